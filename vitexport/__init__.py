@@ -1,0 +1,45 @@
+"""Vision transformers from a PyTorch checkpoint to checked ONNX, INT8 and TensorRT.
+
+The names in `__all__` are the public API. The sub-packages are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from vitexport.errors import GateError, InputError, MachineError, VitexportError, VitexportWarning
+
+if TYPE_CHECKING:
+    from vitexport.pipeline.bench import bench
+    from vitexport.pipeline.build_engine import build_engine
+    from vitexport.pipeline.check import check
+    from vitexport.pipeline.export import export
+    from vitexport.pipeline.list_models import list_models
+    from vitexport.pipeline.load import load
+    from vitexport.pipeline.quantize import quantize
+
+__version__ = "0.1.0"
+__all__ = [
+    "GateError",
+    "InputError",
+    "MachineError",
+    "VitexportError",
+    "VitexportWarning",
+    "bench",
+    "build_engine",
+    "check",
+    "export",
+    "list_models",
+    "load",
+    "quantize",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `vitexport --help` loads not even numpy.
+    if name in __all__:
+        return getattr(import_module(f"vitexport.pipeline.{name}"), name)
+    raise AttributeError(f"module 'vitexport' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from vitexport.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The records in bundle.json, and reading and atomically writing the folder."""

@@ -1,0 +1,146 @@
+"""Opening a bundle. No file leaves here without its hash having been compared."""
+
+import hashlib
+import json
+import shlex
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from vitexport.bundle import journal
+from vitexport.bundle.names import EXPORTS, MANIFEST, PRECISIONS, REFERENCE, Precision, weights_name
+from vitexport.bundle.records import FORMAT_VERSION, Manifest
+from vitexport.errors import InputError, first_line, warn
+
+StrPath = str | PathLike[str]
+Floats = NDArray[np.float32]
+
+RANDOM_WEIGHTS = "This bundle has random weights: it is good for timing, and its answers mean nothing."
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+@dataclass
+class Bundle:
+    """A bundle on disk: its `path`, and its bundle.json as `manifest`."""
+
+    path: Path
+    manifest: Manifest
+    _intact: set[tuple[str, str]] = field(default_factory=set, repr=False, compare=False)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def argument(self) -> str:
+        """The path as it is typed in a shell."""
+        return shlex.quote(str(self.path))
+
+    def locate(self, name: str) -> Path:
+        return self.path / name
+
+    def file(self, name: str) -> Path:
+        """The path of a file that is whole, as are its external weights."""
+        if weights_name(name) in self.manifest.files:
+            self.file(weights_name(name))
+        record, path = self.manifest.files.get(name), self.locate(name)
+        if record is None or not path.is_file():
+            raise _damaged(self.path, f"{name} is missing")
+        if (name, record.sha256) not in self._intact:
+            if (size := path.stat().st_size) != record.size:
+                raise _damaged(self.path, f"{name} has {size:,} bytes, not {record.size:,}")
+            if sha256(path) != record.sha256:
+                raise _damaged(self.path, f"{name} is not the file that was checked (its hash differs)")
+            self._intact.add((name, record.sha256))
+        return path
+
+    def references(self) -> tuple[Floats, Floats]:
+        """The stored inputs, and PyTorch's logits for them."""
+        with np.load(self.file(REFERENCE), allow_pickle=False) as stored:
+            return stored["input"], stored["logits"]
+
+    def require(self, precision: Precision) -> None:
+        require_known(precision)
+        if precision not in self.manifest.precisions:
+            fix = (
+                f"Add it with: vitexport quantize {self.argument}"
+                if precision == "int8"
+                else f"Export again with --fp16, or build its engine with: vitexport trt {self.argument}"
+            )
+            raise InputError(f"{self.path} has no {precision} model.", fix)
+
+
+def require_known(precision: str) -> None:
+    if precision not in PRECISIONS:
+        raise InputError(f"There is no precision {precision!r}.", f"Choose from {', '.join(PRECISIONS)}.")
+
+
+def open_bundle(path: StrPath) -> Bundle:
+    """Open a bundle in order to use it."""
+    folder = bundle_folder(path)
+    bundle = Bundle(folder, read_manifest(folder))
+    if bundle.manifest.random_weights:
+        warn(RANDOM_WEIGHTS)
+    return bundle
+
+
+def bundle_folder(path: StrPath) -> Path:
+    folder = Path(path)
+    journal.settle(folder)
+    if (folder / MANIFEST).is_file():
+        return folder
+    if folder.is_file() and (folder.parent / MANIFEST).is_file():
+        raise InputError(f"{folder} is one file of a bundle.", f"Name its folder: {folder.parent}")
+    if not folder.is_absolute() and (EXPORTS / folder / MANIFEST).is_file():
+        raise InputError(f"There is no bundle at {folder}.", f"Did you mean {EXPORTS / folder}?")
+    problem = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
+    raise InputError(f"{folder} is not a bundle: {problem}.", "Make one with: vitexport onnx MODEL")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise _damaged(folder, f"{MANIFEST} cannot be read ({first_line(error)})") from error
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise _damaged(folder, f"{MANIFEST} has no format_version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, and this vitexport reads up to {FORMAT_VERSION}.",
+            "Upgrade vitexport on this machine.",
+        )
+    try:
+        manifest = Manifest.model_validate(content)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        where = ".".join(map(str, fault["loc"])) or "its top level"
+        raise _damaged(folder, f"{MANIFEST} is wrong at {where} ({fault['msg']})") from error
+    if not manifest.complete:
+        raise _damaged(folder, f"{MANIFEST} does not list fp32.onnx and {REFERENCE}")
+    return manifest
+
+
+def newest_bundle() -> Path:
+    for pending in EXPORTS.glob(f"*/{journal.COMMIT}"):
+        journal.settle(pending.parent)
+    manifests = list(EXPORTS.glob(f"*/{MANIFEST}"))
+    if not manifests:
+        raise InputError(
+            f"There is no bundle under ./{EXPORTS}.", "Name one, or make one with: vitexport onnx MODEL"
+        )
+    return max(manifests, key=lambda manifest: manifest.stat().st_mtime_ns).parent
+
+
+def _damaged(folder: Path, problem: str) -> InputError:
+    return InputError(f"The bundle {folder} is damaged: {problem}.", "Copy it again, or export it again.")

@@ -1,0 +1,135 @@
+"""Changing a bundle: everything is staged and checked first, then committed as one step."""
+
+import errno
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from vitexport.bundle import journal
+from vitexport.bundle.names import (
+    MANIFEST,
+    OWN_FILES,
+    PRECISIONS,
+    engine_manifest_name,
+    engine_name,
+    onnx_name,
+    weights_name,
+)
+from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
+from vitexport.bundle.records import Check, File, Manifest
+from vitexport.errors import InputError, MachineError, first_line
+
+
+class Draft(Bundle):
+    """A bundle as it will be: staged files hide the ones they are to replace."""
+
+    def stage(self, name: str) -> Path:
+        """Where to write the new version of a file."""
+        path = self.path / journal.STAGING / name
+        path.parent.mkdir(exist_ok=True)
+        return path
+
+    def is_staged(self, name: str) -> bool:
+        return (self.path / journal.STAGING / name).exists()
+
+    def locate(self, name: str) -> Path:
+        return self.stage(name) if self.is_staged(name) else self.path / name
+
+    def update(self, **fields: Any) -> None:
+        self.manifest = self.manifest.model_copy(update=fields)
+
+    def record(self, name: str, check: Check | None = None, reference_noise: float | None = None) -> None:
+        """List a staged file, and its external weights if it has any, in the manifest."""
+        files = dict(self.manifest.files)
+        files[name] = self._describe(name, check=check, reference_noise=reference_noise)
+        weights = weights_name(name)
+        files.pop(weights, None)
+        if self.is_staged(weights):
+            files[weights] = self._describe(weights)
+        self.update(files=files)
+
+    def commit(self) -> Bundle:
+        stale = {name for name in OWN_FILES if ".onnx" in name and name not in self.manifest.files}
+        for precision in PRECISIONS:
+            if onnx_name(precision) in stale or self.is_staged(onnx_name(precision)):
+                stale |= {engine_name(precision), engine_manifest_name(precision)}
+        self.stage(MANIFEST).write_text(self.manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        journal.commit(self.path, sorted(stale))
+        return Bundle(self.path, self.manifest)
+
+    def _describe(self, name: str, **results: Any) -> File:
+        path = self.stage(name)
+        file = File(sha256=sha256(path), size=path.stat().st_size, **results)
+        self._intact.add((name, file.sha256))
+        return file
+
+
+@contextmanager
+def editing(path: StrPath) -> Iterator[Draft]:
+    """A draft of an existing bundle. It is thrown away unless it is committed."""
+    folder = bundle_folder(path)
+    with _staging(folder):
+        yield Draft(folder, open_bundle(folder).manifest)
+
+
+@contextmanager
+def creating(folder: Path, manifest: Manifest) -> Iterator[Draft]:
+    """A draft of a new bundle, which replaces any earlier one in the folder."""
+    require_free(folder)
+    made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
+    try:
+        with _staging(folder):
+            yield Draft(folder, manifest)
+    finally:
+        for parent in made:
+            with suppress(OSError):  # Only empty folders go.
+                parent.rmdir()
+
+
+def require_free(folder: Path) -> None:
+    """Refuse a folder in which we would overwrite or delete files that are not a bundle's."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file, and a bundle is a folder.", "Choose another place with -o.")
+    journal.settle(folder)
+    taken = sorted(name for name in OWN_FILES if (folder / name).exists())
+    if taken and not _holds_bundle(folder):
+        raise InputError(
+            f"{folder} is not a bundle, and its {taken[0]} would be lost.",
+            "Choose another folder with -o, or move that file.",
+        )
+
+
+def _holds_bundle(folder: Path) -> bool:
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+    except OSError:
+        return False
+    except ValueError:
+        # A damaged bundle may be exported over; somebody else's file of the same name may not.
+        return (folder / onnx_name("fp32")).exists()
+    return isinstance(content, dict) and "vitexport_version" in content
+
+
+@contextmanager
+def _staging(folder: Path) -> Iterator[None]:
+    staging = folder / journal.STAGING
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with journal.lock(folder) as alone:
+            if not alone:
+                raise InputError(f"Another command is writing {folder}.", "Wait for it, then try again.")
+            journal.finish(folder)
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            try:
+                yield
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        cause = f"Cannot write {folder}: {first_line(error)}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise MachineError(cause, "Free some disk space, there and in TMPDIR, and try again.") from error
+        raise InputError(cause, "Use a folder that you can write to.") from error

@@ -1,0 +1,1 @@
+"""Building TensorRT engines, and what they were built for."""

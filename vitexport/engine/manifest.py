@@ -1,0 +1,65 @@
+"""The JSON beside each engine. TensorRT cannot say why a plan does not load, so this is compared first."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vitexport.bundle.names import Precision, engine_manifest_name, engine_name, onnx_name
+from vitexport.bundle.reading import Bundle, sha256
+from vitexport.bundle.records import Check, Record
+from vitexport.engine.device import Gpu
+from vitexport.engine.library import RTX, Library, describe
+from vitexport.errors import InputError
+
+
+class EngineManifest(Record):
+    precision: Precision
+    library: str
+    version: str
+    gpu: Gpu | None
+    """None where TensorRT-RTX built it without one."""
+    source: str
+    source_sha256: str
+    sha256: str
+    random_weights: bool
+    verified: bool = False
+    check: Check | None = None
+
+
+def has_engine(bundle: Bundle, precision: Precision) -> bool:
+    return bundle.locate(engine_name(precision)).exists()
+
+
+def read_engine(bundle: Bundle, precision: Precision) -> tuple[Path, EngineManifest]:
+    """An engine that is whole, and was built from the bundle's present ONNX file."""
+    if not has_engine(bundle, precision):
+        raise InputError(f"{bundle.path} has no {precision} engine.", f"Build it with: {_command(bundle, precision)}")
+    try:
+        manifest = EngineManifest.model_validate_json(bundle.locate(engine_manifest_name(precision)).read_bytes())
+    except (OSError, ValidationError) as error:
+        raise unusable(bundle, precision, "has no readable JSON beside it") from error
+    source = bundle.manifest.files.get(onnx_name(precision))
+    if source is None or source.sha256 != manifest.source_sha256:
+        raise unusable(bundle, precision, f"was built from another {manifest.source}")
+    path = bundle.locate(engine_name(precision))
+    if sha256(path) != manifest.sha256:
+        raise unusable(bundle, precision, "is damaged")
+    return path, manifest
+
+
+def require_fit(bundle: Bundle, manifest: EngineManifest, library: Library, gpu: Gpu) -> None:
+    # An RTX plan is finished on the GPU that loads it; a standard one is tied to the GPU's generation.
+    same_gpu = manifest.library == RTX or (manifest.gpu and manifest.gpu.compute_capability == gpu.compute_capability)
+    if (manifest.library, manifest.version) != (library.name, library.version) or not same_gpu:
+        built = f"{describe(manifest.library, manifest.version)} on {manifest.gpu or 'no GPU'}"
+        raise unusable(bundle, manifest.precision, f"was built with {built}, and this is {library} on {gpu}")
+
+
+def unusable(bundle: Bundle, precision: Precision, problem: str) -> InputError:
+    return InputError(
+        f"{bundle.path / engine_name(precision)} {problem}.", f"Rebuild it here: {_command(bundle, precision)}"
+    )
+
+
+def _command(bundle: Bundle, precision: Precision) -> str:
+    return f"vitexport trt {bundle.argument} --{precision}"

@@ -1,0 +1,62 @@
+"""What can go wrong. Each error names a cause and a fix, and its class is its exit code."""
+
+import warnings
+from importlib import import_module
+from types import ModuleType
+
+
+class VitexportError(Exception):
+    """The base of every error that vitexport raises on purpose."""
+
+    exit_code = 2
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.fix}"
+
+
+class GateError(VitexportError):
+    """A stage drifted too far from PyTorch, or could not be built as asked."""
+
+    exit_code = 1
+
+
+class InputError(VitexportError):
+    """A file, a name or an option is wrong."""
+
+    exit_code = 2
+
+
+class MachineError(VitexportError):
+    """This machine lacks something: an extra, TensorRT, a GPU, the network, disk space."""
+
+    exit_code = 3
+
+
+class VitexportWarning(UserWarning):
+    """A caveat on a result that was still produced."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, VitexportWarning, stacklevel=3)
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's error, cut down to fit inside one of our sentences."""
+    text = getattr(error, "strerror", None) or str(error)
+    return (text.strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+def require(module: str, *, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except Exception as error:  # A broken install can raise anything.
+        raise MachineError(
+            f"This needs {module}, which cannot be imported ({first_line(error)}).",
+            f"Install it with: pip install 'vitexport[{extra}]'",
+        ) from error

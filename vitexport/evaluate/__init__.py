@@ -1,0 +1,1 @@
+"""Drift, the gates on it, and timing."""

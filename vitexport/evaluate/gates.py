@@ -1,0 +1,77 @@
+"""How much drift each precision may have. docs/precision.md gives the reasons for the figures."""
+
+import math
+from dataclasses import dataclass
+
+from vitexport.evaluate.drift import Drift
+
+FP32_RELATIVE_ERROR = 1e-4
+FP16_COSINE = 0.999
+FP16_NOISE = 0.04
+NOISE_PER_DISAGREEMENT = 4.0
+"""A budget of 3% disagreement allows noise of 0.12."""
+REFERENCE_SLACK = 1.5
+"""Another kernel rounds the same INT8 file differently, which gives other noise of the same size."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    passed: bool
+    basis: str
+
+
+def judge_fp32(drift: Drift) -> Verdict:
+    limit = FP32_RELATIVE_ERROR * drift.peak
+    basis = f"largest error {drift.max_abs_error:.1e} (at most {limit:.1e})"
+    return Verdict(drift.max_abs_error <= limit, basis)
+
+
+def judge_fp16(drift: Drift) -> Verdict:
+    basis = f"cosine {drift.cosine:.6f} (at least {FP16_COSINE}) and noise {drift.noise:.4f} (at most {FP16_NOISE})"
+    return Verdict(drift.cosine >= FP16_COSINE and drift.noise <= FP16_NOISE, basis)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The INT8 gate."""
+
+    min_agreement: float
+    random_weights: bool
+
+    @property
+    def noise_limit(self) -> float:
+        return NOISE_PER_DISAGREEMENT * (1 - self.min_agreement)
+
+    def can_count_on(self, samples: int) -> bool:
+        """Whether there are enough pictures for three to disagree within the budget, and at least 100."""
+        return not self.random_weights and samples >= 100 and samples * (1 - self.min_agreement) >= 3 - 1e-9
+
+    def judge_new(self, drift: Drift) -> Verdict:
+        """For a model being made. Doubt counts against it, so that it also passes on other pictures."""
+        return self._judge(drift, drift.noise_bound, "noise, at 95% confidence, up to", self.noise_limit)
+
+    def judge(self, drift: Drift) -> Verdict:
+        if self.can_count_on(drift.samples):
+            return self._judge(drift, drift.noise, "noise", REFERENCE_SLACK * self.noise_limit)
+        return self._judge(drift, drift.noise, "noise", self.noise_limit)
+
+    def judge_on_references(self, drift: Drift, recorded_noise: float) -> Verdict:
+        """The stored pictures may be unlike the calibration's, so a run is held to what the file gave on them."""
+        limit = REFERENCE_SLACK * recorded_noise
+        basis = f"noise {drift.noise:.3f} (at most {limit:.3f}; it was {recorded_noise:.3f} when the file was made)"
+        return Verdict(drift.noise <= limit, basis)
+
+    def _judge(self, drift: Drift, noise: float, noise_name: str, limit: float) -> Verdict:
+        basis = f"{noise_name} {noise:.3f} (at most {limit:.3f})"
+        wanted = f"(at least {self.min_agreement:.1%})"
+        if self.random_weights:
+            agreement, basis = math.inf, f"{basis} alone, since top-1 means nothing with random weights"
+        elif self.can_count_on(drift.samples):
+            agreement = drift.top1_agreement
+            basis = f"top-1 agreement {agreement:.1%} {wanted} and {basis}"
+        else:
+            agreement = drift.clear_agreement
+            basis = f"{basis}, since {drift.samples} samples are too few to measure agreement"
+            if drift.clear_samples:
+                basis += f"; and {agreement:.1%} agreement {wanted} on the {drift.clear_samples} that are no near ties"
+        return Verdict(noise <= limit and agreement >= self.min_agreement, basis)

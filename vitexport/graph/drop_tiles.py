@@ -1,0 +1,45 @@
+"""A Tile that only spells out broadcasting is moved past the arithmetic that reads it, until it is not needed."""
+
+import numpy as np
+import onnx_ir as ir
+
+from vitexport.graph import editing
+from vitexport.graph.editing import Emitter, dims, operand
+
+
+def drop_tiles(model: ir.Model) -> int:
+    before = len(editing.nodes(model, "Tile"))
+    for node in editing.nodes(model, *editing.ELEMENTWISE_UNARY, *editing.ELEMENTWISE_BINARY):
+        _untile(node)
+    editing.tidy(model)
+    return max(0, before - len(editing.nodes(model, "Tile")))
+
+
+def _untile(node: ir.Node) -> None:
+    inputs = [operand(node, slot) for slot in range(len(node.inputs))]
+    plain = [_before_tiling(value) for value in inputs]
+    output = node.outputs[0]
+    if plain == inputs or any(value.shape is None for value in (*plain, output)):
+        return
+    full = dims(output)
+    padded = [[1] * (len(full) - len(dims(value))) + dims(value) for value in plain]
+    small = [next((side for side in sides if side != 1), 1) for sides in zip(*padded, strict=True)]
+    repeats = [side if now == 1 else 1 for now, side in zip(small, full, strict=True)]
+    if not all(isinstance(repeat, int) for repeat in repeats):
+        return
+
+    emit = Emitter(node)
+    result = emit.op(node.op_type, *plain, **node.attributes)
+    result.type, result.shape = output.type, ir.Shape(small)
+    if small != full:
+        result = emit.op("Tile", result, emit.constant(np.array(repeats), "repeats", np.int64))
+    editing.replace(output, result)
+
+
+def _before_tiling(value: ir.Value) -> ir.Value:
+    tile = editing.producer(value, "Tile")
+    repeats = editing.constant(operand(tile, 1)) if tile else None
+    if tile is None or repeats is None or len(dims(operand(tile))) != len(repeats):
+        return value
+    broadcasts = all(side == 1 or repeat == 1 for side, repeat in zip(dims(operand(tile)), repeats, strict=True))
+    return operand(tile) if broadcasts else value

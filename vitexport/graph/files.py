@@ -1,0 +1,37 @@
+"""ONNX files on disk."""
+
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from vitexport.bundle.names import weights_name
+from vitexport.errors import GateError, first_line
+
+EXTERNAL_ABOVE_BYTES = 1900 << 20
+"""Protobuf stops at 2 GiB."""
+
+
+def load(path: Path) -> ir.Model:
+    return ir.load(path)
+
+
+def save(model: ir.Model, path: Path, *, external: bool = False) -> None:
+    """One file where that is possible. `external` puts the weights beside it anyway, which takes less memory."""
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    data = path.with_name(weights_name(path.name))
+    data.unlink(missing_ok=True)
+    if external or size > EXTERNAL_ABOVE_BYTES:
+        ir.save(model, path, external_data=data.name, size_threshold_bytes=1024)
+    else:
+        # Weights that were read from beside another file must not keep pointing there.
+        ir.save(ir.external_data.load_to_model(model), path)
+
+
+def validate(path: Path) -> None:
+    try:
+        onnx.checker.check_model(path, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise GateError(
+            f"{path.name} is not valid ONNX: {first_line(error)}.", "This is a fault in vitexport: please report it."
+        ) from error

@@ -1,0 +1,40 @@
+"""The exact rewrites, in order."""
+
+import onnx_ir as ir
+
+from vitexport.graph.drop_nan_guards import drop_nan_guards
+from vitexport.graph.drop_tiles import drop_tiles
+from vitexport.graph.editing import tidy
+from vitexport.graph.einsum_to_matmul import einsum_to_matmul
+from vitexport.graph.fold_scales import fold_scales
+from vitexport.graph.fuse_unfold_linear import fuse_unfold_linear
+from vitexport.graph.fuse_unfold_norm_linear import fuse_unfold_norm_linear
+from vitexport.graph.merge_key_transposes import merge_key_transposes
+from vitexport.graph.narrow_to_class_token import narrow_to_class_token
+from vitexport.graph.simplify import simplify
+from vitexport.graph.split_qkv import split_qkv
+from vitexport.graph.unfold_to_conv import unfold_to_conv
+
+PASSES = (
+    fuse_unfold_norm_linear,
+    fuse_unfold_linear,
+    unfold_to_conv,
+    einsum_to_matmul,
+    drop_tiles,
+    drop_nan_guards,
+    split_qkv,
+    merge_key_transposes,
+    fold_scales,
+    narrow_to_class_token,
+)
+
+
+def optimize(model: ir.Model) -> tuple[ir.Model, dict[str, int]]:
+    """The rewritten model, and how many places each pass changed. The model passed in is used up."""
+    model = simplify(model)
+    counts = {}
+    for rewrite in PASSES:
+        counts[rewrite.__name__] = rewrite(model)
+        if counts[rewrite.__name__]:
+            tidy(model)
+    return simplify(model), counts

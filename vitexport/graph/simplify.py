@@ -1,0 +1,54 @@
+"""Constant folding and onnxsim, kept from the fusions that would hide linear layers from later stages."""
+
+import contextlib
+import io
+
+import onnx_ir as ir
+import onnxsim
+from onnx_ir.passes import common
+from onnxscript import optimizer
+
+from vitexport.graph import editing
+
+_SKIPPED = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
+_LARGE = 4096
+
+
+def simplify(model: ir.Model) -> ir.Model:
+    """The model passed in is used up."""
+    # This also turns sequences, which TensorRT lacks, into Split.
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    editing.tidy(model)
+
+    weights = _lift_weights(model.graph)
+    with contextlib.redirect_stdout(io.StringIO()):
+        simplified, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED)
+    result = ir.from_proto(simplified)
+    assert isinstance(result, ir.Model)
+    for value in [value for value in result.graph.inputs if value.name in weights]:
+        result.graph.inputs.remove(value)
+        value.const_value = weights[str(value.name)]
+        result.graph.register_initializer(value)
+
+    result.ir_version = model.ir_version
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(result)
+    editing.tidy(result)
+    common.RemoveUnusedOpsetsPass()(result)
+    return result
+
+
+def _lift_weights(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """Show onnxsim the linear layers' weights as inputs: no copies of them, and no 2 GB limit."""
+    lifted = {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        is_weight = all(
+            use.node.op_type in ("MatMul", "Gemm") and not editing.is_constant(use.node.inputs[0])
+            for use in value.uses()
+        )
+        if tensor is not None and tensor.size > _LARGE and is_weight:
+            lifted[name] = tensor
+            del graph.initializers[name]
+            value.const_value = None
+            graph.inputs.append(value)
+    return lifted

@@ -1,0 +1,1 @@
+"""Pictures, video, preprocessing and data folders."""

@@ -1,0 +1,1 @@
+"""The only importer of torch: the registry, the families, checkpoints and tracing."""

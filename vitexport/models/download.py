@@ -1,0 +1,118 @@
+"""Published weights, fetched once into a cache that never holds half a file."""
+
+import http.client
+import io
+import os
+import tempfile
+import urllib.parse
+import urllib.request
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import huggingface_hub
+from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+from vitexport import progress
+from vitexport.errors import InputError, MachineError, first_line
+from vitexport.models.checkpoint import read_checkpoint
+from vitexport.models.registry import HubRepository, Release
+
+RELEASES = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
+_TIMEOUT_SECONDS = 30
+
+
+def url_of(source: Release | HubRepository) -> str:
+    """The address as it is shown and recorded: without any password."""
+    if isinstance(source, HubRepository):
+        url = urlsplit(huggingface_hub.hf_hub_url(source.name, source.file))
+    else:
+        url = urlsplit(_release_url(source))
+    return url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+
+
+def cached(source: Release | HubRepository) -> Path | None:
+    if isinstance(source, HubRepository):
+        found = huggingface_hub.try_to_load_from_cache(source.name, source.file)
+        return Path(found) if isinstance(found, str) else None
+    path = _cache() / source.file
+    return path if path.is_file() else None
+
+
+def fetch(source: Release | HubRepository) -> Path:
+    if path := cached(source):
+        return path
+    with progress.task(f"Downloading {source.file}") as update:
+        if isinstance(source, HubRepository):
+            return _fetch_from_hub(source, update)
+        return _fetch_release(source, update)
+
+
+def _cache() -> Path:
+    if chosen := os.environ.get("VITEXPORT_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vitexport"
+
+
+def _release_url(source: Release) -> str:
+    return f"{(os.environ.get('VITEXPORT_WEIGHTS_URL') or RELEASES).rstrip('/')}/{source.file}"
+
+
+def _fetch_release(source: Release, update: progress.Update) -> Path:
+    target = _cache() / source.file
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
+            partial = Path(scratch) / source.file
+            _download(source, partial, update)
+            # A proxy's login page also arrives as "200 OK", and must not be cached.
+            read_checkpoint(partial, name="what it sent")
+            partial.replace(target)
+    except InputError as error:
+        raise _unavailable(source, error.cause.rstrip(".")) from error
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise _unavailable(source, first_line(error)) from error
+    return target
+
+
+def _download(source: Release, target: Path, update: progress.Update) -> None:
+    url, given = url_of(source), urlsplit(_release_url(source))
+    passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
+    if given.username:
+        user, password = (urllib.parse.unquote(part or "") for part in (given.username, given.password))
+        passwords.add_password(None, url, user, password, is_authenticated=True)
+    opener = urllib.request.build_opener(urllib.request.HTTPBasicAuthHandler(passwords))
+    with opener.open(url, timeout=_TIMEOUT_SECONDS) as response, target.open("wb") as file:
+        total = int(response.headers.get("Content-Length") or 0) or None
+        while block := response.read(1 << 18):
+            file.write(block)
+            update(file.tell(), total)
+        if total and file.tell() < total:
+            raise ConnectionError(f"the connection broke after {file.tell():,} of {total:,} bytes")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _fetch_from_hub(source: HubRepository, update: progress.Update) -> Path:
+    class Forwarded(tqdm):
+        """Hands the hub's progress to our listener in place of drawing it."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **{**options, "file": io.StringIO(), "disable": False})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            update(int(self.n), self.total and int(self.total))
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(source.name, source.file, tqdm_class=Forwarded))
+    except Exception as error:  # The hub passes on the errors of whichever HTTP client it uses.
+        raise _unavailable(source, first_line(error.__cause__ or error)) from error
+
+
+def _unavailable(source: Release | HubRepository, reason: str) -> MachineError:
+    mirror = "HF_ENDPOINT" if isinstance(source, HubRepository) else "VITEXPORT_WEIGHTS_URL"
+    return MachineError(
+        f"Cannot download {url_of(source)} ({reason}).",
+        f"Fetch it on another machine and pass --checkpoint FILE, name a mirror in {mirror}, "
+        "or pass --random-weights to try the tools without it.",
+    )

@@ -1,0 +1,65 @@
+"""The transformer that every family shares. Attribute names are the checkpoints' key names."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vitexport.models.registry import ModelSpec
+
+
+class Mlp(nn.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, hidden)
+        self.fc2 = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(functional.gelu(self.fc1(x)))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, qkv_bias: bool) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width, bias=qkv_bias)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, tokens, width = x.shape
+        q, k, v = self.qkv(x).reshape(batch, tokens, 3, self.heads, -1).permute(2, 0, 3, 1, 4).unbind()
+        mixed = functional.scaled_dot_product_attention(q, k, v)
+        return self.proj(mixed.transpose(1, 2).reshape(batch, tokens, width))
+
+
+class Block(nn.Module):
+    def __init__(self, spec: ModelSpec, qkv_bias: bool, epsilon: float) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(spec.width, epsilon)
+        self.attn = Attention(spec.width, spec.heads, qkv_bias)
+        self.norm2 = nn.LayerNorm(spec.width, epsilon)
+        self.mlp = Mlp(spec.width, spec.mlp_ratio * spec.width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attn(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class Encoder(nn.Module):
+    """A classifier on the class token. A family adds the step from pixels to tokens."""
+
+    def __init__(self, spec: ModelSpec, classes: int, qkv_bias: bool, epsilon: float) -> None:
+        super().__init__()
+        tokens = (spec.size // spec.stride) ** 2 + 1
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, spec.width))
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, spec.width))
+        self.blocks = nn.Sequential(*(Block(spec, qkv_bias, epsilon) for _ in range(spec.depth)))
+        self.norm = nn.LayerNorm(spec.width, epsilon)
+        self.head = nn.Linear(spec.width, classes)
+
+    def tokenize(self, images: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens = self.tokenize(images)
+        x = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], dim=1) + self.pos_embed
+        return self.head(self.norm(self.blocks(x))[:, 0])

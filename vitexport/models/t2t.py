@@ -1,0 +1,112 @@
+"""T2T-ViT (Yuan et al., 2021), with the authors' key names."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vitexport.models.encoder import Encoder, Mlp
+from vitexport.models.registry import ModelSpec
+
+TOKEN_WIDTH = 64
+_FEATURES = 32
+_DENOMINATOR_FLOOR = 1e-8
+
+
+class TokenPerformer(nn.Module):
+    """Linear attention through fixed random features, computed on logarithms.
+
+    The paper's form divides sums of exponentials, which overflow FP16, and adds 1e-8, which FP16 cannot
+    hold. Here each query takes a softmax over the 32 features and one more entry that stands for the
+    1e-8. The function is the same, and no value is ever large.
+    """
+
+    w: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width)
+        self.kqv = nn.Linear(width, 3 * TOKEN_WIDTH)
+        self.proj = nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH)
+        self.norm2 = nn.LayerNorm(TOKEN_WIDTH)
+        self.mlp = nn.Sequential(nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH), nn.GELU(), nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH))
+        self.register_buffer("w", nn.init.orthogonal_(torch.empty(_FEATURES, TOKEN_WIDTH), math.sqrt(_FEATURES)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        k, q, v = self.kqv(self.norm1(x)).chunk(3, dim=-1)
+        x = v + self.proj(self._attend(q, k, v))
+        return x + self.mlp(self.norm2(x))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        keys = self._log_features(k)
+        peak = keys.amax(dim=1, keepdim=True)
+        weights = (keys - peak).exp()
+        mass = weights.sum(dim=1, keepdim=True)
+        feature_values = (weights / mass).transpose(1, 2) @ v
+
+        # The two features' factors of 1/sqrt(32) are moved over to the floor.
+        logits = self._log_features(q) + (peak + mass.log())
+        floor = torch.full_like(logits[..., :1], math.log(_DENOMINATOR_FLOOR * _FEATURES))
+        return torch.cat([logits, floor], dim=-1).softmax(dim=-1)[..., :_FEATURES] @ feature_values
+
+    def _log_features(self, u: Tensor) -> Tensor:
+        return functional.linear(u, self.w) - (u * u).sum(dim=-1, keepdim=True) / 2
+
+
+class TokenAttention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        # By the input's width, not the head's: the weights were trained so.
+        self.scale = width**-0.5
+        self.qkv = nn.Linear(width, 3 * TOKEN_WIDTH, bias=False)
+        self.proj = nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unsqueeze(1).chunk(3, dim=-1)
+        mixed = functional.scaled_dot_product_attention(q, k, v, scale=self.scale)
+        return v.squeeze(1) + self.proj(mixed.squeeze(1))
+
+
+class TokenTransformer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(width)
+        self.attn = TokenAttention(width)
+        self.norm2 = nn.LayerNorm(TOKEN_WIDTH)
+        self.mlp = Mlp(TOKEN_WIDTH, TOKEN_WIDTH)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.attn(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class TokensToToken(nn.Module):
+    """Three overlapping soft splits, with a token layer after the first two."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        layer = TokenPerformer if spec.tokens == "performer" else TokenTransformer
+        self.soft_split0 = nn.Unfold(7, stride=4, padding=2)
+        self.attention1 = layer(3 * 7 * 7)
+        self.soft_split1 = nn.Unfold(3, stride=2, padding=1)
+        self.attention2 = layer(TOKEN_WIDTH * 3 * 3)
+        self.soft_split2 = nn.Unfold(3, stride=2, padding=1)
+        self.project = nn.Linear(TOKEN_WIDTH * 3 * 3, spec.width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = images.shape[2:]
+        x = self.attention1(self.soft_split0(images).transpose(1, 2))
+        x = x.transpose(1, 2).unflatten(2, (height // 4, width // 4))
+        x = self.attention2(self.soft_split1(x).transpose(1, 2))
+        x = x.transpose(1, 2).unflatten(2, (height // 8, width // 8))
+        return self.project(self.soft_split2(x).transpose(1, 2))
+
+
+class T2TViT(Encoder):
+    def __init__(self, spec: ModelSpec, classes: int, epsilon: float) -> None:
+        super().__init__(spec, classes, qkv_bias=False, epsilon=epsilon)
+        self.tokens_to_token = TokensToToken(spec)
+
+    def tokenize(self, images: Tensor) -> Tensor:
+        return self.tokens_to_token(images)

@@ -1,0 +1,1 @@
+"""The steps in order. Each public function has the module of its name."""

@@ -1,0 +1,95 @@
+"""Small rules, each naming nodes that must stay FP32 in an FP16 model."""
+
+from collections.abc import Iterator, Mapping
+
+import onnx_ir as ir
+from onnx import defs
+
+from vitexport.graph import editing
+from vitexport.graph.editing import operand
+from vitexport.precision.ranges import Range
+
+FP16_MAX = 65504.0
+FP16_SMALLEST_NORMAL = 2.0**-14
+HEADROOM = 8
+"""Pictures that were not measured may go this many times further."""
+
+_SUMMING = ("LayerNormalization", "GroupNormalization", "InstanceNormalization", "ReduceMean", "ReduceSum", "CumSum")
+_GROWING = ("Exp", "Pow", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp", "ReduceProd")
+_BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Erf", "LayerNormalization")
+_STEEP_NEAR_ZERO = {"Div": 1, "Log": 0, "Sqrt": 0, "Reciprocal": 0}
+
+
+def by_construction(model: ir.Model) -> set[ir.Node]:
+    """What stays FP32 whatever the pictures."""
+    return {*_sums(model), *_unbounded_regions(model), *_outputs(model), *_without_fp16(model)}
+
+
+def by_measurement(model: ir.Model, ranges: Mapping[str, Range]) -> set[ir.Node]:
+    return {*_out_of_range(model, ranges), *_near_zero_arguments(model, ranges)}
+
+
+def _sums(model: ir.Model) -> list[ir.Node]:
+    """A strongly typed engine promises FP32 accumulation only where the node itself is FP32."""
+    return editing.nodes(model, *_SUMMING)
+
+
+def _unbounded_regions(model: ir.Model) -> Iterator[ir.Node]:
+    """From each square or exponential to the division or Softmax that brings the values back.
+
+    This covers a LayerNorm spelled out in operators, and the performer in any form. The nodes that feed
+    a region stay too: they are the centring and the numerator, whose rounding the division would magnify.
+    """
+    unbounded: set[ir.Value] = set()
+    for node in model.graph:
+        is_square = node.op_type == "Mul" and node.inputs[0] is node.inputs[1]
+        has_weights = node.op_type in ("MatMul", "Gemm", "Conv") and editing.is_constant(node.inputs[1])
+        is_pooling = node.op_type == "Conv" and editing.dims(operand(node, 1))[0] == 1
+        continues = not unbounded.isdisjoint(node.inputs) and (is_pooling or not has_weights)
+        if not (is_square or node.op_type in _GROWING or continues):
+            continue
+        yield node
+        yield from _producers(node)
+        divides_back = node.op_type == "Div" and node.inputs[1] in unbounded
+        if not (divides_back or node.op_type in _BOUNDING or _scales_back(node)):
+            unbounded.update(node.outputs)
+
+
+def _scales_back(node: ir.Node) -> bool:
+    """x * rsqrt(...), as RMSNorm is usually written."""
+    return node.op_type == "Mul" and any(value and editing.producer(value, "Reciprocal") for value in node.inputs)
+
+
+def _outputs(model: ir.Model) -> Iterator[ir.Node]:
+    """Rounding the logits themselves would only make ties."""
+    return (node for value in model.graph.outputs if (node := value.producer()))
+
+
+def _without_fp16(model: ir.Model) -> Iterator[ir.Node]:
+    for node in model.graph:
+        schema = defs.get_schema(node.op_type, model.opset_imports[node.domain], node.domain)
+        makes_own_floats = node.op_type in ("ConstantOfShape", "EyeLike") or node.op_type.startswith("Random")
+        takes_fp16 = any("tensor(float16)" in formal.types for formal in schema.inputs)
+        if makes_own_floats or not takes_fp16:
+            yield node
+
+
+def _out_of_range(model: ir.Model, ranges: Mapping[str, Range]) -> Iterator[ir.Node]:
+    """Whatever makes or reads a tensor that FP16 would overflow on, or flush to zero."""
+    for node in model.graph:
+        found = (ranges.get(str(value.name)) for value in (*node.inputs, *node.outputs) if value is not None)
+        peaks = [each.peak for each in found if each and each.peak != 0]
+        if not all(FP16_SMALLEST_NORMAL <= peak <= FP16_MAX / HEADROOM for peak in peaks):
+            yield node
+
+
+def _near_zero_arguments(model: ir.Model, ranges: Mapping[str, Range]) -> Iterator[ir.Node]:
+    for node in editing.nodes(model, *_STEEP_NEAR_ZERO):
+        argument = ranges.get(str(operand(node, _STEEP_NEAR_ZERO[node.op_type]).name))
+        if argument and argument.smallest < FP16_SMALLEST_NORMAL * HEADROOM:
+            yield node
+            yield from _producers(node)
+
+
+def _producers(node: ir.Node) -> Iterator[ir.Node]:
+    return (source for value in node.inputs if value is not None and (source := value.producer()))

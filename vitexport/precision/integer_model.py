@@ -1,0 +1,52 @@
+"""The calibrated model that both INT8 files are written from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from vitexport.graph import editing
+from vitexport.graph.linear import Linear
+from vitexport.precision.grid import Grid
+from vitexport.precision.sites import find_sites
+from vitexport.precision.smoothing import smooth
+from vitexport.precision.weights import IntegerWeight, quantize_weight
+
+
+@dataclass(frozen=True)
+class IntegerLayer:
+    grid: Grid
+    weight: IntegerWeight
+
+
+@dataclass(frozen=True)
+class IntegerModel:
+    smoothed: ir.Model
+    """A float graph with smoothed inputs, weights that lie on their integer grids, and corrected biases."""
+    layers: dict[str, IntegerLayer]
+    """By the name of the MatMul node."""
+
+    def layers_in(self, copy: ir.Model) -> list[tuple[Linear, IntegerLayer]]:
+        found = ((Linear.at(node), self.layers.get(str(node.name))) for node in copy.graph)
+        return [(linear, integer) for linear, integer in found if linear and integer]
+
+
+def make_integer_model(model: ir.Model, grids: Mapping[str, Grid]) -> IntegerModel:
+    """Sites without a grid stay as they are. So does `model`."""
+    smoothed = model.clone()
+    chosen = {
+        str(layer.matmul.name): grids[name]
+        for name, site in find_sites(smoothed).items()
+        if name in grids
+        for layer in site.layers
+    }
+    smooth(smoothed, grids)
+    layers = {}
+    for node in editing.nodes(smoothed, "MatMul"):
+        if (grid := chosen.get(str(node.name))) and (layer := Linear.at(node)):
+            weight = quantize_weight(layer.weight)
+            layer.set_bias(layer.bias + grid.bias_correction(layer.weight, weight.values))
+            layer.set_weight(weight.values)
+            layers[str(node.name)] = IntegerLayer(grid, weight)
+    editing.tidy(smoothed)
+    return IntegerModel(smoothed, layers)

@@ -1,0 +1,66 @@
+"""Which sites harm the logits most, found by giving the float model one site's error at a time.
+
+A layer's own output error is no guide: some errors die in the next LayerNorm, and some reach the class token.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from vitexport import progress
+from vitexport.bundle.reading import Floats
+from vitexport.graph.editing import Emitter, dims
+from vitexport.graph.linear import Linear
+from vitexport.precision.grid import Grid
+from vitexport.precision.session import exposing, open_session, values_by_name
+from vitexport.precision.sites import Site
+from vitexport.precision.weights import quantize_weight
+
+
+def measure_harm(
+    model: ir.Model, sites: Mapping[str, Site], grids: Mapping[str, Grid], batches: Sequence[Floats]
+) -> dict[str, float]:
+    """Each site's mean squared error in the logits, with every other site in float."""
+    tensors = [str(site.input.name) for site in sites.values()]
+    layers = [layer for site in sites.values() for layer in site.layers]
+    session = open_session(_with_error_inputs(exposing(model, tensors), layers))
+    no_errors = {_error_input(layer): np.zeros([1] * len(dims(layer.output)), np.float32) for layer in layers}
+    harm = dict.fromkeys(sites, 0.0)
+    for batch in progress.track(batches, "Finding the fragile layers"):
+        feed = {"input": batch, **no_errors}
+        reference, *inputs = session.run(["logits", *tensors], feed)
+        # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
+        errors = {
+            name: {_error_input(layer): _output_error(layer, grids[name], values) for layer in site.layers}
+            for (name, site), values in zip(sites.items(), inputs, strict=True)
+        }
+        for name, error in errors.items():
+            (logits,) = session.run(["logits"], feed | error)
+            harm[name] += float(np.square(logits - reference).mean()) / len(batches)
+    return harm
+
+
+def _output_error(layer: Linear, grid: Grid, values: Floats) -> Floats:
+    smoothed = grid.smooth(layer.weight)
+    rounded = quantize_weight(smoothed).values
+    difference = grid.levels(values) @ rounded - grid.exact_levels(values) @ smoothed
+    return np.float32(grid.scale) * difference + grid.bias_correction(smoothed, rounded)
+
+
+def _with_error_inputs(probe: ir.Model, layers: list[Linear]) -> ir.Model:
+    values = values_by_name(probe)
+    for layer in layers:
+        output = values[str(layer.output.name)]
+        error = ir.Value(name=_error_input(layer), type=output.type, shape=ir.Shape([None] * len(dims(output))))
+        probe.graph.inputs.append(error)
+        readers, source = list(output.uses()), output.producer()
+        assert source is not None
+        spoiled = Emitter(source, after=True).op("Add", output, error)
+        for reader, slot in readers:
+            reader.replace_input_with(slot, spoiled)
+    return probe
+
+
+def _error_input(layer: Linear) -> str:
+    return f"{layer.matmul.name}/error"

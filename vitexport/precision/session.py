@@ -1,0 +1,32 @@
+"""Running a graph that exists only in memory, and looking at the tensors inside it."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from vitexport.graph import files
+from vitexport.runtime.cpu import create_session
+
+
+def open_session(model: ir.Model, threads: int | None = None, *, optimize: bool = True) -> Any:
+    # Through a file: serializing in memory would copy all the weights twice, and stop at 2 GB.
+    with tempfile.TemporaryDirectory(prefix="vitexport-", ignore_cleanup_errors=True) as folder:
+        path = Path(folder) / "probe.onnx"
+        files.save(model, path, external=True)
+        return create_session(path, threads, optimize=optimize)
+
+
+def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
+    made = (value for node in model.graph for value in node.outputs)
+    return {str(value.name): value for value in (*model.graph.inputs, *made)}
+
+
+def exposing(model: ir.Model, names: Iterable[str]) -> ir.Model:
+    """A copy that also returns these tensors. It shares the weights."""
+    probe = model.clone()
+    values = values_by_name(probe)
+    probe.graph.outputs.extend(values[name] for name in names)
+    return probe
