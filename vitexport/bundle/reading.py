@@ -127,7 +127,7 @@ def read_manifest(folder: Path) -> Manifest:
         where = ".".join(map(str, fault["loc"])) or "its top level"
         raise _damaged(folder, f"{MANIFEST} is wrong at {where} ({fault['msg']})") from error
     if not manifest.complete:
-        raise _damaged(folder, f"{MANIFEST} does not list fp32.onnx and {REFERENCE}")
+        raise _damaged(folder, f"{MANIFEST} does not list all of its files")
     return manifest
 
 

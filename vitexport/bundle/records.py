@@ -4,7 +4,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, StringConstraints, model_validator
 
-from vitexport.bundle.names import REFERENCE, Precision, onnx_name
+from vitexport.bundle.names import INT8_CPU, REFERENCE, Precision, onnx_name
 
 FORMAT_VERSION = 1
 
@@ -111,4 +111,5 @@ class Manifest(Record):
 
     @property
     def complete(self) -> bool:
-        return REFERENCE in self.files and "fp32" in self.precisions
+        int8_parts = (self.quantization is not None, "int8" in self.precisions, INT8_CPU in self.files)
+        return REFERENCE in self.files and "fp32" in self.precisions and len(set(int8_parts)) == 1

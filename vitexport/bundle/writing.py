@@ -41,15 +41,20 @@ class Draft(Bundle):
     def update(self, **fields: Any) -> None:
         self.manifest = self.manifest.model_copy(update=fields)
 
-    def record(self, name: str, check: Check | None = None, reference_noise: float | None = None) -> None:
+    def record(self, name: str) -> None:
         """List a staged file, and its external weights if it has any, in the manifest."""
-        files = dict(self.manifest.files)
-        files[name] = self._describe(name, check=check, reference_noise=reference_noise)
+        files = {**self.manifest.files, name: self._describe(name)}
         weights = weights_name(name)
         files.pop(weights, None)
         if self.is_staged(weights):
             files[weights] = self._describe(weights)
         self.update(files=files)
+
+    def annotate(self, name: str, check: Check, reference_noise: float | None = None) -> None:
+        file = self.manifest.files[name].model_copy(
+            update={"check": check, "reference_noise": reference_noise}
+        )
+        self.update(files={**self.manifest.files, name: file})
 
     def commit(self) -> Bundle:
         stale = {name for name in OWN_FILES if ".onnx" in name and name not in self.manifest.files}
@@ -60,9 +65,9 @@ class Draft(Bundle):
         journal.commit(self.path, sorted(stale))
         return Bundle(self.path, self.manifest)
 
-    def _describe(self, name: str, **results: Any) -> File:
+    def _describe(self, name: str) -> File:
         path = self.stage(name)
-        file = File(sha256=sha256(path), size=path.stat().st_size, **results)
+        file = File(sha256=sha256(path), size=path.stat().st_size)
         self._intact.add((name, file.sha256))
         return file
 

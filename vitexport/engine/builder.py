@@ -24,7 +24,10 @@ def build(library: Library, onnx_file: Path, timing_cache: bytes = b"") -> Built
     library.take_errors()
 
     def failure(reason: str) -> GateError:
-        return GateError(f"{library} cannot build {onnx_file.name}: {reason}.", "Try a newer TensorRT, or another precision.")
+        return GateError(
+            f"{library} cannot build {onnx_file.name}: {reason}.",
+            "Try a newer TensorRT, or another precision.",
+        )
 
     builder = trt.Builder(library.logger)
     # The flag's number differs between 10 and 11.

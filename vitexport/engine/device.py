@@ -8,7 +8,9 @@ from typing import Any
 from vitexport.bundle.records import Record
 from vitexport.errors import MachineError, first_line
 
-_INSTALL_BINDINGS = "Install them with: pip install cuda-bindings (on CUDA 12 and JetPack 6: 'cuda-bindings<13')"
+_INSTALL_BINDINGS = (
+    "Install them with: pip install cuda-bindings (on CUDA 12 and JetPack 6: 'cuda-bindings<13')"
+)
 
 
 class Gpu(Record):
@@ -23,14 +25,18 @@ def cuda_runtime() -> ModuleType:
     try:
         return import_module("cuda.bindings.runtime")
     except Exception as error:  # A broken install can raise anything.
-        raise MachineError(f"The CUDA bindings cannot be imported ({first_line(error)}).", _INSTALL_BINDINGS) from error
+        raise MachineError(
+            f"The CUDA bindings cannot be imported ({first_line(error)}).", _INSTALL_BINDINGS
+        ) from error
 
 
 def call(function: str, *arguments: Any) -> Any:
     """Call the CUDA runtime, which returns its status in place of raising."""
     status, *results = getattr(cuda_runtime(), function)(*arguments)
     if status != 0:
-        raise MachineError(f"{function} failed with {status.name}.", "Check the GPU's driver and free memory.")
+        raise MachineError(
+            f"{function} failed with {status.name}.", "Check the GPU's driver and free memory."
+        )
     return results[0] if results else None
 
 
@@ -56,4 +62,7 @@ def find_gpu() -> Gpu | None:
     if status != 0 or not count:
         return None
     properties = call("cudaGetDeviceProperties", 0)
-    return Gpu(name=properties.name.decode().rstrip("\0"), compute_capability=f"{properties.major}.{properties.minor}")
+    return Gpu(
+        name=properties.name.decode().rstrip("\0"),
+        compute_capability=f"{properties.major}.{properties.minor}",
+    )

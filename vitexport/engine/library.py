@@ -59,7 +59,9 @@ def load_library(*names: str) -> Library:
                 faults.append(f"{name} cannot be imported ({first_line(error)}).")
             continue
         if name == STANDARD and int(library.version.split(".")[0]) < 10:
-            raise MachineError(f"{library} is too old: 10 or later is needed.", "On a Jetson, use JetPack 6.1 or later.")
+            raise MachineError(
+                f"{library} is too old: 10 or later is needed.", "On a Jetson, use JetPack 6.1 or later."
+            )
         return library
     missing = "TensorRT" if STANDARD in names else "TensorRT-RTX"
     raise MachineError(" ".join(faults) or f"{missing} is not installed.", _INSTALL)

@@ -33,9 +33,13 @@ def has_engine(bundle: Bundle, precision: Precision) -> bool:
 def read_engine(bundle: Bundle, precision: Precision) -> tuple[Path, EngineManifest]:
     """An engine that is whole, and was built from the bundle's present ONNX file."""
     if not has_engine(bundle, precision):
-        raise InputError(f"{bundle.path} has no {precision} engine.", f"Build it with: {_command(bundle, precision)}")
+        raise InputError(
+            f"{bundle.path} has no {precision} engine.", f"Build it with: {_command(bundle, precision)}"
+        )
     try:
-        manifest = EngineManifest.model_validate_json(bundle.locate(engine_manifest_name(precision)).read_bytes())
+        manifest = EngineManifest.model_validate_json(
+            bundle.locate(engine_manifest_name(precision)).read_bytes()
+        )
     except (OSError, ValidationError) as error:
         raise unusable(bundle, precision, "has no readable JSON beside it") from error
     source = bundle.manifest.files.get(onnx_name(precision))
@@ -49,7 +53,9 @@ def read_engine(bundle: Bundle, precision: Precision) -> tuple[Path, EngineManif
 
 def require_fit(bundle: Bundle, manifest: EngineManifest, library: Library, gpu: Gpu) -> None:
     # An RTX plan is finished on the GPU that loads it; a standard one is tied to the GPU's generation.
-    same_gpu = manifest.library == RTX or (manifest.gpu and manifest.gpu.compute_capability == gpu.compute_capability)
+    same_gpu = manifest.library == RTX or (
+        manifest.gpu and manifest.gpu.compute_capability == gpu.compute_capability
+    )
     if (manifest.library, manifest.version) != (library.name, library.version) or not same_gpu:
         built = f"{describe(manifest.library, manifest.version)} on {manifest.gpu or 'no GPU'}"
         raise unusable(bundle, manifest.precision, f"was built with {built}, and this is {library} on {gpu}")
@@ -57,7 +63,8 @@ def require_fit(bundle: Bundle, manifest: EngineManifest, library: Library, gpu:
 
 def unusable(bundle: Bundle, precision: Precision, problem: str) -> InputError:
     return InputError(
-        f"{bundle.path / engine_name(precision)} {problem}.", f"Rebuild it here: {_command(bundle, precision)}"
+        f"{bundle.path / engine_name(precision)} {problem}.",
+        f"Rebuild it here: {_command(bundle, precision)}",
     )
 
 

@@ -28,7 +28,9 @@ class Drift:
         ranked = np.sort(wanted, axis=1)
         clear = ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])] >= CLEAR_LEAD
         agreed = (got.argmax(axis=1) == wanted.argmax(axis=1)) & np.isfinite(got).all(axis=1)
-        with np.errstate(invalid="ignore", over="ignore"):  # NaN spreads into every figure, and fails every gate.
+        with np.errstate(
+            invalid="ignore", over="ignore"
+        ):  # NaN spreads into every figure, and fails every gate.
             errors = np.square(got - wanted).sum(axis=1)
             lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(wanted, axis=1)
             self._cosines += float((((got * wanted).sum(axis=1) + _TINY) / (lengths + _TINY)).sum())

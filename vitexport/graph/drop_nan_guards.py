@@ -12,7 +12,7 @@ class _DropNanGuard(RewriteRuleClassBase):
     def pattern(self, op: Any, weights: Any, zero: Any) -> Any:
         return op.Where(op.IsNaN(weights), zero, weights)
 
-    def check(self, context: Any, weights: ir.Value, zero: ir.Value) -> MatchResult:  # type: ignore[override]
+    def check(self, context: Any, weights: ir.Value, zero: ir.Value) -> MatchResult:
         result = MatchResult()
         softmax = editing.producer(weights, "Softmax")
         if softmax is None or editing.producer(editing.operand(softmax), "MatMul") is None:

@@ -1,4 +1,4 @@
-"""A Tile that only spells out broadcasting is moved past the arithmetic that reads it, until it is not needed."""
+"""A Tile that only spells out broadcasting is moved past the arithmetic on it, until it is not needed."""
 
 import numpy as np
 import onnx_ir as ir
@@ -29,7 +29,7 @@ def _untile(node: ir.Node) -> None:
         return
 
     emit = Emitter(node)
-    result = emit.op(node.op_type, *plain, **node.attributes)
+    result = emit.op(node.op_type, *plain, domain=node.domain, **node.attributes)
     result.type, result.shape = output.type, ir.Shape(small)
     if small != full:
         result = emit.op("Tile", result, emit.constant(np.array(repeats), "repeats", np.int64))
@@ -41,5 +41,7 @@ def _before_tiling(value: ir.Value) -> ir.Value:
     repeats = editing.constant(operand(tile, 1)) if tile else None
     if tile is None or repeats is None or len(dims(operand(tile))) != len(repeats):
         return value
-    broadcasts = all(side == 1 or repeat == 1 for side, repeat in zip(dims(operand(tile)), repeats, strict=True))
+    broadcasts = all(
+        side == 1 or repeat == 1 for side, repeat in zip(dims(operand(tile)), repeats, strict=True)
+    )
     return operand(tile) if broadcasts else value

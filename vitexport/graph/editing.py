@@ -11,7 +11,21 @@ from onnx_ir.passes import common
 Dim = int | ir.SymbolicDim
 
 ELEMENTWISE_UNARY = frozenset(
-    {"Abs", "Cast", "Erf", "Exp", "Gelu", "Identity", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Tanh"}
+    {
+        "Abs",
+        "Cast",
+        "Erf",
+        "Exp",
+        "Gelu",
+        "Identity",
+        "Log",
+        "Neg",
+        "Reciprocal",
+        "Relu",
+        "Sigmoid",
+        "Sqrt",
+        "Tanh",
+    }
 )
 ELEMENTWISE_BINARY = frozenset({"Add", "Div", "Mul", "Pow", "Sub"})
 
@@ -95,8 +109,12 @@ class Emitter:
         self._anchor, self._graph, self._after = anchor, anchor.graph, after
         self._layer = layer or layer_of(anchor)
         if "names" not in self._graph.meta:
-            outputs = (item.name for node in self._graph for item in (node, *node.outputs))
-            self._graph.meta["names"] = {*self._graph.initializers, *outputs}
+            outputs = (value.name for node in self._graph for value in node.outputs)
+            self._graph.meta["names"] = {
+                *self._graph.initializers,
+                *outputs,
+                *(node.name for node in self._graph),
+            }
 
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
         name = self._name(op_type)
@@ -111,7 +129,9 @@ class Emitter:
 
     def constant(self, values: ArrayLike, role: str, dtype: Any = np.float32) -> ir.Value:
         tensor = ir.Tensor(np.asarray(values, dtype, order="C"), name=self._name(role))
-        value = ir.Value(name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor)
+        value = ir.Value(
+            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
+        )
         self._graph.register_initializer(value)
         return value
 

@@ -18,7 +18,11 @@ def load(path: Path) -> ir.Model:
 
 def save(model: ir.Model, path: Path, *, external: bool = False) -> None:
     """One file where that is possible. `external` puts the weights beside it anyway, which takes less memory."""
-    size = sum(value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None)
+    size = sum(
+        value.const_value.nbytes
+        for value in model.graph.initializers.values()
+        if value.const_value is not None
+    )
     data = path.with_name(weights_name(path.name))
     data.unlink(missing_ok=True)
     if external or size > EXTERNAL_ABOVE_BYTES:
@@ -33,5 +37,6 @@ def validate(path: Path) -> None:
         onnx.checker.check_model(path, full_check=True)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
         raise GateError(
-            f"{path.name} is not valid ONNX: {first_line(error)}.", "This is a fault in vitexport: please report it."
+            f"{path.name} is not valid ONNX: {first_line(error)}.",
+            "This is a fault in vitexport: please report it.",
         ) from error

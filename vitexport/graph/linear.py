@@ -34,7 +34,7 @@ class Linear:
         """The layer whose output this is."""
         add = editing.producer(value, "Add")
         for candidate in add.inputs if add else (value,):
-            layer = cls.at(candidate and candidate.producer())
+            layer = cls.at(candidate.producer() if candidate else None)
             if layer and layer.output is value:
                 return layer
         return None

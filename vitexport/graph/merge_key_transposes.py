@@ -13,7 +13,7 @@ class _MergeKeyTranspose(RewriteRuleClassBase):
         stacked = op.Reshape(keys, ANY_VALUE, _outputs=["stacked"])
         return op.Reshape(op.Transpose(stacked, perm=[0, 2, 1]), ANY_VALUE, _outputs=["swapped"])
 
-    def check(self, context: Any, keys: ir.Value, stacked: ir.Value, swapped: ir.Value) -> MatchResult:  # type: ignore[override]
+    def check(self, context: Any, keys: ir.Value, stacked: ir.Value, swapped: ir.Value) -> MatchResult:
         result = MatchResult()
         last_two, after = dims(keys)[-2:], dims(swapped)
         if len(after) < 3 or dims(stacked)[1:] != last_two or after[-2:] != last_two[::-1]:

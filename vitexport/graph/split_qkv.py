@@ -47,7 +47,9 @@ def _picks(stack: ir.Value) -> dict[ir.Value, int] | None:
     """Which of the three parts each reader takes, or None if any of them does something else."""
     picks = {}
     for node in stack.consumers():
-        arguments = [None if (array := constant(value)) is None else array.tolist() for value in node.inputs[1:]]
+        arguments = [
+            None if (array := constant(value)) is None else array.tolist() for value in node.inputs[1:]
+        ]
         on_first_axis = node.attributes.get_int("axis", 0) == 0
         if node.op_type == "Gather" and on_first_axis and isinstance(arguments[0], int):
             picks[node.outputs[0]] = arguments[0] % 3
@@ -66,4 +68,8 @@ def _picks(stack: ir.Value) -> dict[ir.Value, int] | None:
 
 def _past_squeeze(picked: ir.Value) -> ir.Value:
     squeeze = editing.sole_consumer(picked, "Squeeze")
-    return squeeze.outputs[0] if squeeze and dims(squeeze.outputs[0]) == dims(picked)[1:] and len(dims(picked)) == 5 else picked
+    return (
+        squeeze.outputs[0]
+        if squeeze and dims(squeeze.outputs[0]) == dims(picked)[1:] and len(dims(picked)) == 5
+        else picked
+    )

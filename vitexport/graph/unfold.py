@@ -41,7 +41,9 @@ class Unfold:
         transpose = editing.sole_consumer(self.node.outputs[0], "Transpose")
         return transpose.outputs[0] if transpose and editing.permutation(transpose) == [0, 2, 1] else None
 
-    def convolve(self, emit: Emitter, images: ir.Value, rows: NDArray[Any], *bias: ir.Value, group: int = 1) -> ir.Value:
+    def convolve(
+        self, emit: Emitter, images: ir.Value, rows: NDArray[Any], *bias: ir.Value, group: int = 1
+    ) -> ir.Value:
         """A Conv over the same windows. Each of `rows` holds one filter, in a window's order."""
         return emit.op(
             "Conv",

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from PIL import Image, ImageOps
@@ -42,6 +42,10 @@ class Inputs:
             for path in self.paths:
                 yield preprocess(_view(read_image(path), view), self.preprocessing)[None]
 
+    def halves(self) -> tuple["Inputs", "Inputs"]:
+        """With no picture in both, unless there is only one."""
+        return replace(self, paths=self.paths[::2]), replace(self, paths=self.paths[1::2] or self.paths)
+
 
 @dataclass(frozen=True)
 class CalibrationData:
@@ -49,6 +53,10 @@ class CalibrationData:
     sha256: str
     calibration: Inputs
     held_out: Inputs
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.source == BUILT_IN
 
 
 def built_in_photos() -> list[Path]:
@@ -60,7 +68,9 @@ def built_in_photos() -> list[Path]:
 def calibration_data(folder: Path | None, preprocessing: Preprocessing) -> CalibrationData:
     pictures = _distinct(find_files(folder) if folder else built_in_photos())
     if not pictures:
-        raise InputError(f"None of the pictures in {folder} can be read.", "Name a folder of JPEG or PNG files.")
+        raise InputError(
+            f"None of the pictures in {folder} can be read.", "Name a folder of JPEG or PNG files."
+        )
     digest = hashlib.sha256("".join(pictures).encode()).hexdigest()
     calibration = list(pictures.values())
     if len(calibration) < _TOO_FEW_TO_SPLIT:
@@ -100,7 +110,7 @@ def _distinct(paths: list[Path]) -> dict[str, Path]:
         try:
             found[hashlib.sha256(read_image(path).tobytes()).hexdigest()] = path
         except InputError as error:
-            unreadable.append(InputError(error.cause, error.fix))  # Without the traceback's pixels.
+            unreadable.append(error.cause)
     warn_unreadable(unreadable)
     return dict(sorted(found.items()))
 

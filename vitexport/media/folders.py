@@ -1,7 +1,7 @@
 """Finding pictures in folders, and their classes from the folders' names."""
 
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,8 +87,7 @@ def _plain(name: str) -> str:
     return " ".join(name.replace("_", " ").casefold().split())
 
 
-def warn_unreadable(errors: Iterable[InputError]) -> None:
-    causes = [error.cause for error in errors]
+def warn_unreadable(causes: Sequence[str]) -> None:
     if causes:
         more = f" And {len(causes) - _MAX_NAMED} more." if len(causes) > _MAX_NAMED else ""
         warn(f"Unreadable pictures left out: {len(causes)}. {' '.join(causes[:_MAX_NAMED])}{more}")

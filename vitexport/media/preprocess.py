@@ -31,4 +31,6 @@ def _fit(image: Image.Image, recipe: Preprocessing) -> Image.Image:
 
     # Enlarging all of a strip could take gigabytes, so only the part that is kept is resized.
     x, y = image.width / full_width, image.height / full_height
-    return image.resize((width, height), resample, (left * x, top * y, (left + width) * x, (top + height) * y))
+    return image.resize(
+        (width, height), resample, (left * x, top * y, (left + width) * x, (top + height) * y)
+    )

@@ -75,7 +75,9 @@ def _read(path: Path, name: str) -> object:
         with torch.serialization.safe_globals(_harmless_classes()), path.open("rb") as stream:
             return torch.load(stream, map_location="cpu", weights_only=True)
     except Exception as error:  # Unpickling damaged bytes can raise anything.
-        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        refused = (
+            re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        )
         if refused:
             raise InputError(
                 f"{name} holds a {refused[1]}, and loading that could run code.",

@@ -40,7 +40,9 @@ class TorchModel:
                 "It must take one float32 batch of RGB pictures of that size.",
             ) from error
         if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != (len(batch),):
-            raise InputError(f"{self.name} does not return logits.", "It must return one tensor: batch by classes.")
+            raise InputError(
+                f"{self.name} does not return logits.", "It must return one tensor: batch by classes."
+            )
         return np.asarray(logits.numpy(), np.float32)
 
 
@@ -58,7 +60,9 @@ def with_random_weights(spec: ModelSpec) -> TorchModel:
 
 def with_published_weights(spec: ModelSpec) -> TorchModel:
     if spec.weights is None:
-        raise InputError(f"{spec.name} has no published classifier.", "Pass --checkpoint FILE or --random-weights.")
+        raise InputError(
+            f"{spec.name} has no published classifier.", "Pass --checkpoint FILE or --random-weights."
+        )
     model = from_checkpoint(spec, download.fetch(spec.weights))
     origin = {"origin": "published", "source": download.url_of(spec.weights)}
     return replace(model, weights=model.weights.model_copy(update=origin))
@@ -70,17 +74,25 @@ def from_checkpoint(spec: ModelSpec, path: Path) -> TorchModel:
     layout, tensors = layouts.recognise(checkpoint.tensors)
     spec, module = _skeleton(spec, tensors, layout)
     if faults := _faults(module, tensors):
-        fitting = [name for name, other in MODELS.items() if not _faults(_skeleton(other, tensors, layout)[1], tensors)]
+        fitting = [
+            name
+            for name, other in MODELS.items()
+            if not _faults(_skeleton(other, tensors, layout)[1], tensors)
+        ]
         more = f", and {len(faults) - _MAX_NAMED} more" if len(faults) > _MAX_NAMED else ""
         raise InputError(
             f"{path} does not fit {spec.name}: {'; '.join(faults[:_MAX_NAMED])}{more}.",
-            f"It fits {fitting[0]}: use that name." if fitting else "No built-in model fits it: check the file.",
+            f"It fits {fitting[0]}: use that name."
+            if fitting
+            else "No built-in model fits it: check the file.",
         )
     for key, tensor in tensors.items():
         if not np.isfinite(tensor.numpy()).all():
             raise InputError(f"{key} in {path} holds NaN or infinity.", "Use a checkpoint from before that.")
     module.load_state_dict(tensors, assign=True)
-    weights = Weights(origin="checkpoint", source=str(path.absolute()), sha256=sha256(path), entry=checkpoint.entry)
+    weights = Weights(
+        origin="checkpoint", source=str(path.absolute()), sha256=sha256(path), entry=checkpoint.entry
+    )
     return TorchModel(spec.name, module, weights, layout.preprocessing(spec.size))
 
 
@@ -98,7 +110,11 @@ def reload(manifest: Manifest) -> TorchModel | None:
     spec, weights = MODELS.get(manifest.model), manifest.weights
     if spec is None or weights.source is None:
         return None
-    path = download.cached(spec.weights) if weights.origin == "published" and spec.weights else Path(weights.source)
+    path = (
+        download.cached(spec.weights)
+        if weights.origin == "published" and spec.weights
+        else Path(weights.source)
+    )
     if path is None or not path.is_file() or sha256(path) != weights.sha256:
         return None
     return from_checkpoint(spec, path)

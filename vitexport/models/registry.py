@@ -14,6 +14,7 @@ class Release:
     """A file among the T2T-ViT authors' releases."""
 
     file: str
+    name: str = "yitu-opensource/T2T-ViT"
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,13 @@ class ModelSpec:
     size: int = 224
 
 
-def _t2t(name: str, tokens: Tokens, width: int, depth: int, ratio: int, size: float, top1: float) -> ModelSpec:
+def _t2t(
+    name: str, tokens: Tokens, width: int, depth: int, ratio: int, size: float, top1: float
+) -> ModelSpec:
     stem = name.replace("t2t_vit_t", "T2T_ViTt").replace("t2t_vit", "T2T_ViT")
-    return ModelSpec(name, tokens, width, depth, width // 64, ratio, size, Release(f"{top1}_{stem}.pth.tar"), top1)
+    return ModelSpec(
+        name, tokens, width, depth, width // 64, ratio, size, Release(f"{top1}_{stem}.pth.tar"), top1
+    )
 
 
 def _augreg(name: str, width: int, depth: int, size: float) -> ModelSpec:

@@ -30,8 +30,12 @@ class TokenPerformer(nn.Module):
         self.kqv = nn.Linear(width, 3 * TOKEN_WIDTH)
         self.proj = nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH)
         self.norm2 = nn.LayerNorm(TOKEN_WIDTH)
-        self.mlp = nn.Sequential(nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH), nn.GELU(), nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH))
-        self.register_buffer("w", nn.init.orthogonal_(torch.empty(_FEATURES, TOKEN_WIDTH), math.sqrt(_FEATURES)))
+        self.mlp = nn.Sequential(
+            nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH), nn.GELU(), nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH)
+        )
+        self.register_buffer(
+            "w", nn.init.orthogonal_(torch.empty(_FEATURES, TOKEN_WIDTH), math.sqrt(_FEATURES))
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         k, q, v = self.kqv(self.norm1(x)).chunk(3, dim=-1)

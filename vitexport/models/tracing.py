@@ -65,12 +65,18 @@ def trace(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
 
 
 def _unfold(
-    self: ir.Value, kernel_size: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
+    self: ir.Value,
+    kernel_size: Sequence[int],
+    dilation: Sequence[int],
+    padding: Sequence[int],
+    stride: Sequence[int],
 ) -> ir.Value:
     def pair(sides: Sequence[int]) -> list[int]:
         return [sides[0], sides[-1]]
 
-    return _UNFOLD(self, kernel=pair(kernel_size), dilations=pair(dilation), pads=pair(padding), strides=pair(stride))
+    return _UNFOLD(
+        self, kernel=pair(kernel_size), dilations=pair(dilation), pads=pair(padding), strides=pair(stride)
+    )
 
 
 def _name_after_modules(model: ir.Model) -> None:

@@ -24,7 +24,11 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
             # Unsigned inputs are what x86 kernels take, and their zero point costs nothing.
             scale = emit.constant(layer.grid.scale, "input_scale")
             zero_point = emit.constant(layer.grid.zero_point, "input_zero_point", np.uint8)
-            quantized[linear.input] = emit.op("QuantizeLinear", linear.input, scale, zero_point), scale, zero_point
+            quantized[linear.input] = (
+                emit.op("QuantizeLinear", linear.input, scale, zero_point),
+                scale,
+                zero_point,
+            )
         levels, scale, zero_point = quantized[linear.input]
         product = emit.op(
             "MatMulIntegerToFloat",

@@ -14,7 +14,14 @@ FP16_SMALLEST_NORMAL = 2.0**-14
 HEADROOM = 8
 """Pictures that were not measured may go this many times further."""
 
-_SUMMING = ("LayerNormalization", "GroupNormalization", "InstanceNormalization", "ReduceMean", "ReduceSum", "CumSum")
+_SUMMING = (
+    "LayerNormalization",
+    "GroupNormalization",
+    "InstanceNormalization",
+    "ReduceMean",
+    "ReduceSum",
+    "CumSum",
+)
 _GROWING = ("Exp", "Pow", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp", "ReduceProd")
 _BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Erf", "LayerNormalization")
 _STEEP_NEAR_ZERO = {"Div": 1, "Log": 0, "Sqrt": 0, "Reciprocal": 0}
@@ -57,7 +64,9 @@ def _unbounded_regions(model: ir.Model) -> Iterator[ir.Node]:
 
 def _scales_back(node: ir.Node) -> bool:
     """x * rsqrt(...), as RMSNorm is usually written."""
-    return node.op_type == "Mul" and any(value and editing.producer(value, "Reciprocal") for value in node.inputs)
+    return node.op_type == "Mul" and any(
+        value and editing.producer(value, "Reciprocal") for value in node.inputs
+    )
 
 
 def _outputs(model: ir.Model) -> Iterator[ir.Node]:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from vitexport.bundle.reading import Floats
-from vitexport.precision.statistics import Statistics
+from vitexport.precision.statistics import Extent, Statistics
 from vitexport.precision.weights import quantize_weight
 
-ALPHAS = (0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
-CLIPS = (0.85, 0.7, 0.55, 0.4, 0.3, 0.2)
+ALPHAS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
+CLIPS = ((0.85, 0.7, 0.55, 0.4, 0.3), (1.2, 1.5, 2.0))
+"""Shares of the measured range: tighter ones, and then wider ones for pictures that go beyond it."""
 _QUIETEST_CHANNEL = 1e-2
 
 
@@ -51,34 +52,42 @@ class Grid:
         return np.float32(self.scale) * (self.mean_levels @ (smoothed - rounded) + self.mean_error @ rounded)
 
 
-def search_grid(statistics: Statistics, weight: Floats, one_sided: bool) -> Grid:
-    """First the smoothing strength, then the clipping, by the layer's output error on the sampled tokens."""
+def search_grid(statistics: Statistics, weight: Floats, one_sided: bool) -> tuple[Grid, Grid]:
+    """First the smoothing strength, then the clipping, by the layer's output error on unseen tokens.
+
+    Returns the grid over all pictures, and its twin over the first half, to be tried on the second.
+    """
     rows, shares = statistics.rows, statistics.shares
     weight_peaks = _floored(np.abs(weight).max(axis=1))
     exact = (rows - shares @ rows) @ weight
 
-    def error(grid: Grid) -> float:
+    def error(alpha: float, clip: float) -> float:
+        grid = _grid(statistics.first_half, weight_peaks, one_sided, alpha, clip)
         levels = grid.levels(rows)
         levels -= shares @ levels  # The mean error is corrected in the bias.
         difference = levels @ (quantize_weight(grid.smooth(weight)).values * np.float32(grid.scale)) - exact
         return float(shares @ np.einsum("ij,ij->i", difference, difference))
 
-    def candidate(alpha: float, clip: float) -> Grid:
-        return _grid(statistics, weight_peaks, one_sided, alpha, clip)
-
-    best_error, alpha = min((error(candidate(alpha, 1)), alpha) for alpha in ALPHAS)
-    best = candidate(alpha, 1)
-    for clip in CLIPS:
-        grid = candidate(alpha, clip)
-        if (found := error(grid)) >= best_error:
+    least, alpha = min((error(alpha, 1), alpha) for alpha in ALPHAS)
+    clip = 1.0
+    for direction in CLIPS:
+        for tried in direction:
+            if (found := error(alpha, tried)) >= least:
+                break
+            least, clip = found, tried
+        if clip != 1:
             break
-        best, best_error = grid, found
-    mean = shares @ best.exact_levels(rows)
-    return replace(best, mean_levels=mean, mean_error=mean - shares @ best.levels(rows))
+
+    def finished(extent: Extent) -> Grid:
+        grid = _grid(extent, weight_peaks, one_sided, alpha, clip)
+        mean = shares @ grid.exact_levels(rows)
+        return replace(grid, mean_levels=mean, mean_error=mean - shares @ grid.levels(rows))
+
+    return finished(statistics.extent), finished(statistics.first_half)
 
 
-def _grid(statistics: Statistics, weight_peaks: Floats, one_sided: bool, alpha: float, clip: float) -> Grid:
-    low, high = statistics.low, statistics.high
+def _grid(extent: Extent, weight_peaks: Floats, one_sided: bool, alpha: float, clip: float) -> Grid:
+    low, high = extent.low, extent.high
     # After GELU most values are zero, and a shift would make each of them round to something else.
     shift = np.zeros_like(low) if one_sided else (low + high) / 2
     peaks = _floored(np.maximum(high - shift, shift - low))

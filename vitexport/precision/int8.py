@@ -7,12 +7,11 @@ from itertools import islice
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats
 from vitexport.errors import InputError
 from vitexport.precision.grid import Grid, search_grid
 from vitexport.precision.sensitivity import measure_harm
 from vitexport.precision.sites import find_sites
-from vitexport.precision.statistics import collect
+from vitexport.precision.statistics import Halves, collect
 
 _PICTURES_FOR_RANKING = 10
 
@@ -25,19 +24,18 @@ class Candidate:
     """Of the multiply-adds that could be INT8."""
 
 
-def candidates(model: ir.Model, batches: progress.Counted[Floats]) -> Iterator[Candidate]:
+def candidates(model: ir.Model, halves: Halves) -> Iterator[Candidate]:
     """First every linear layer in INT8, then more and more of the most harmful ones back in float."""
     sites = find_sites(model)
     if not sites:
         raise InputError("This model has no linear layers that INT8 would speed up.", "Use FP16.")
-    statistics = collect(model, sites, batches)
-    grids = {
-        name: search_grid(statistics.pop(name), site.weight, site.one_sided)
-        for name, site in progress.track(sites.items(), "Choosing scales")
-    }
+    statistics = collect(model, sites, halves)
+    grids, trial_grids = {}, {}
+    for name, site in progress.track(sites.items(), "Choosing scales"):
+        grids[name], trial_grids[name] = search_grid(statistics.pop(name), site.weight, site.one_sided)
     yield Candidate(grids, [], 1.0)
 
-    harm = measure_harm(model, sites, grids, list(islice(batches, _PICTURES_FOR_RANKING)))
+    harm = measure_harm(model, sites, trial_grids, list(islice(halves[1], _PICTURES_FOR_RANKING)))
     ranked = sorted(sites, key=lambda name: -harm[name] / sites[name].multiply_adds)
     total = sum(site.multiply_adds for site in sites.values())
     count = 0

@@ -53,7 +53,9 @@ def _fold_weight_quantizers(model: ir.Model) -> None:
         if quantize is None or (weight := constant(quantize.inputs[0])) is None:
             continue
         shape = [-1 if axis == quantize.attributes.get_int("axis", 1) else 1 for axis in range(weight.ndim)]
-        into, back = (np.asarray(constant(node.inputs[1]), np.float32).reshape(shape) for node in (quantize, dequantize))
+        into, back = (
+            np.asarray(constant(node.inputs[1]), np.float32).reshape(shape) for node in (quantize, dequantize)
+        )
         folded = np.rint(weight / into).clip(-128, 127) * back
         editing.replace(dequantize.outputs[0], Emitter(dequantize).constant(folded, "folded", weight.dtype))
     editing.tidy(model)

@@ -52,7 +52,9 @@ def _with_error_inputs(probe: ir.Model, layers: list[Linear]) -> ir.Model:
     values = values_by_name(probe)
     for layer in layers:
         output = values[str(layer.output.name)]
-        error = ir.Value(name=_error_input(layer), type=output.type, shape=ir.Shape([None] * len(dims(output))))
+        error = ir.Value(
+            name=_error_input(layer), type=output.type, shape=ir.Shape([None] * len(dims(output)))
+        )
         probe.graph.inputs.append(error)
         readers, source = list(output.uses()), output.producer()
         assert source is not None

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 
 import numpy as np
 import onnx_ir as ir
@@ -57,11 +57,16 @@ def find_sites(model: ir.Model) -> dict[str, Site]:
 
     sites: dict[str, Site] = {}
     for layers in by_input.values():
-        name = stem = ".".join(commonprefix([layer.name.split(".") for layer in layers])) or layers[0].name
+        name = stem = _common_module(layers) or layers[0].name
         while name in sites:  # A module that is called twice.
             name = f"{stem}#{sum(known.partition('#')[0] == stem for known in sites) + 1}"
         sites[name] = Site(name, layers)
     return sites
+
+
+def _common_module(layers: list[Linear]) -> str:
+    levels = zip(*(layer.name.split(".") for layer in layers), strict=False)
+    return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 def _rows(value: ir.Value) -> int:

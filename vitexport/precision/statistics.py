@@ -1,6 +1,11 @@
-"""One pass over the calibration pictures, in memory that does not grow with their number."""
+"""One pass over the calibration pictures, in memory that does not grow with their number.
+
+The pictures come in two halves, so that a grid made from the first can be tried on the second. Tried on
+the pictures that set its ranges, a grid never clips, and the tightest one always looks best.
+"""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
@@ -11,22 +16,34 @@ from vitexport.errors import GateError
 from vitexport.precision.session import exposing, open_session
 from vitexport.precision.sites import Site
 
+Halves = tuple[progress.Counted[Floats], progress.Counted[Floats]]
+
 SAMPLE_ROWS = 1536
-_FEWEST_ROWS_A_PICTURE = 12
+_FEWEST_ROWS_A_PICTURE = 16
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Each channel's lowest and highest value."""
+
+    low: Floats
+    high: Floats
+
+    def including(self, tokens: Floats) -> "Extent":
+        return Extent(np.minimum(self.low, tokens.min(axis=0)), np.maximum(self.high, tokens.max(axis=0)))
 
 
 class Statistics:
-    """Each channel's range over every token, and a sample of whole tokens to measure errors on."""
-
     def __init__(self, channels: int) -> None:
-        self.low = np.full(channels, np.inf, np.float32)
-        self.high = np.full(channels, -np.inf, np.float32)
+        infinity = np.full(channels, np.inf, np.float32)
+        self.extent = self.first_half = Extent(infinity, -infinity)
         self._rows = np.empty((SAMPLE_ROWS, channels), np.float32)
         self._counts = np.empty(SAMPLE_ROWS, np.float32)
         self._filled = 0
 
     @property
     def rows(self) -> Floats:
+        """A sample of the second half's tokens."""
         return self._rows[: self._filled]
 
     @property
@@ -35,9 +52,11 @@ class Statistics:
         counts = self._counts[: self._filled]
         return counts / counts.sum()
 
-    def observe(self, tokens: Floats, quota: int, random: np.random.Generator) -> None:
-        self.low = np.minimum(self.low, tokens.min(axis=0))
-        self.high = np.maximum(self.high, tokens.max(axis=0))
+    def observe_first(self, tokens: Floats) -> None:
+        self.extent = self.first_half = self.first_half.including(tokens)
+
+    def observe_second(self, tokens: Floats, quota: int, random: np.random.Generator) -> None:
+        self.extent = self.extent.including(tokens)
         quota = min(quota, len(tokens))
         if self._filled + quota > SAMPLE_ROWS:
             return
@@ -51,16 +70,27 @@ class Statistics:
         self._filled += quota
 
 
-def collect(model: ir.Model, sites: Mapping[str, Site], batches: progress.Counted[Floats]) -> dict[str, Statistics]:
+def collect(model: ir.Model, sites: Mapping[str, Site], halves: Halves) -> dict[str, Statistics]:
     tensors = [str(site.input.name) for site in sites.values()]
     session = open_session(exposing(model, tensors))
     statistics = {name: Statistics(site.channels) for name, site in sites.items()}
-    quota = max(SAMPLE_ROWS // len(batches), _FEWEST_ROWS_A_PICTURE)
+    first, second = halves
+    quota = max(SAMPLE_ROWS // len(second), _FEWEST_ROWS_A_PICTURE)
     random = np.random.default_rng(0)
-    for batch in progress.track(batches, "Calibrating"):
-        for (name, site), values in zip(sites.items(), session.run(tensors, {"input": batch}), strict=True):
-            statistics[name].observe(values.reshape(-1, site.channels), quota, random)
+    with progress.task("Calibrating") as update:
+        for done, batch in enumerate(batch for half in halves for batch in half):
+            update(done, len(first) + len(second))
+            for found, values in zip(
+                statistics.values(), session.run(tensors, {"input": batch}), strict=True
+            ):
+                tokens = values.reshape(-1, values.shape[-1])
+                if done < len(first):
+                    found.observe_first(tokens)
+                else:
+                    found.observe_second(tokens, quota, random)
     for name, found in statistics.items():
-        if not np.isfinite(found.high - found.low).all():
-            raise GateError(f"The input of {name} is NaN or infinite on a calibration picture.", "Check the weights.")
+        if not np.isfinite(found.extent.high - found.extent.low).all():
+            raise GateError(
+                f"The input of {name} is NaN or infinite on a calibration picture.", "Check the weights."
+            )
     return statistics

@@ -24,7 +24,9 @@ def tensorrt_form(integer_model: IntegerModel, batches: Iterable[Floats]) -> ir.
             dequantized[linear.input] = _round_trip(emit, linear.input, np.array(layer.grid.scale))
         linear.matmul.replace_input_with(0, dequantized[linear.input])
         # A float weight through Q and DQ is the form that every TensorRT release is known to take.
-        linear.matmul.replace_input_with(1, _round_trip(emit, operand(linear.matmul, 1), layer.weight.scale, axis=1))
+        linear.matmul.replace_input_with(
+            1, _round_trip(emit, operand(linear.matmul, 1), layer.weight.scale, axis=1)
+        )
     editing.tidy(model)
     return model
 
@@ -46,6 +48,9 @@ def _centre_one_sided_inputs(model: ir.Model, integer_model: IntegerModel) -> No
 def _round_trip(emit: Emitter, value: ir.Value, scale: Floats, **axis: int) -> ir.Value:
     # The scale's type is the type that TensorRT computes in on both sides.
     assert value.dtype is not None
-    parameters = emit.constant(scale, "scale", value.dtype.numpy()), emit.constant(np.zeros_like(scale), "zero", np.int8)
+    parameters = (
+        emit.constant(scale, "scale", value.dtype.numpy()),
+        emit.constant(np.zeros_like(scale), "zero", np.int8),
+    )
     levels = emit.op("QuantizeLinear", value, *parameters, **axis)  # type: ignore[arg-type]
     return emit.op("DequantizeLinear", levels, *parameters, **axis)  # type: ignore[arg-type]

@@ -14,10 +14,14 @@ from vitexport.runtime.tensorrt import TensorRtRunner
 BackendOption = Literal["auto", "cpu", "tensorrt"]
 
 
-def choose(bundle: Bundle, precision: Precision | None, backend: BackendOption) -> list[tuple[Precision, Backend]]:
+def choose(
+    bundle: Bundle, precision: Precision | None, backend: BackendOption
+) -> list[tuple[Precision, Backend]]:
     """All that fits the options, the most exact first. `auto` takes engines where they can run."""
     if backend not in get_args(BackendOption):
-        raise InputError(f"There is no back end {backend!r}.", f"Choose from {', '.join(get_args(BackendOption))}.")
+        raise InputError(
+            f"There is no back end {backend!r}.", f"Choose from {', '.join(get_args(BackendOption))}."
+        )
     if precision is not None:
         require_known(precision)
     engines = [each for each in PRECISIONS if precision in (None, each) and has_engine(bundle, each)]
@@ -30,7 +34,9 @@ def choose(bundle: Bundle, precision: Precision | None, backend: BackendOption) 
 
 def open_runner(bundle: Bundle, precision: Precision, backend: Backend, threads: int | None = None) -> Runner:
     if threads is not None and not 1 <= threads <= 1024:
-        raise InputError(f"{threads} threads cannot be used.", "Pass 1 to 1024, or leave it out for one a core.")
+        raise InputError(
+            f"{threads} threads cannot be used.", "Pass 1 to 1024, or leave it out for one a core."
+        )
     if backend == "tensorrt":
         return TensorRtRunner(bundle, precision)
     name = cpu_name(precision)

@@ -29,7 +29,7 @@ class Buffer:
         self._host_address = int(call("cudaMallocHost", self._bytes))
         cleanup.callback(call, "cudaFreeHost", self._host_address)
         memory = (ctypes.c_byte * self._bytes).from_address(self._host_address)
-        self.host = np.frombuffer(memory, np.float32).reshape(shape)
+        self.host = np.frombuffer(memoryview(memory), np.float32).reshape(shape)
 
     def upload(self, stream: Stream) -> None:
         direction = self._directions.cudaMemcpyHostToDevice

@@ -71,10 +71,14 @@ class Predictor:
         """Each picture, and each frame of each video, in files and folders. A bad file does not stop it."""
         _require_positive(top)
         sources: list[str | Prediction] = []
-        for path in map(fspath, paths):
+        for path in [fspath(path) for path in paths]:
             try:
                 is_folder = Path(path).is_dir()
-                sources += map(str, find_files(Path(path), images.SUFFIXES | video.SUFFIXES)) if is_folder else [path]
+                sources += (
+                    map(str, find_files(Path(path), images.SUFFIXES | video.SUFFIXES))
+                    if is_folder
+                    else [path]
+                )
             except InputError as error:
                 sources.append(Prediction(path, [], error=str(error)))
         for source in progress.track(sources, "Predicting"):

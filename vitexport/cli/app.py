@@ -1,0 +1,84 @@
+"""The `vitexport` command: errors become one message and an exit code, and caveats become notes."""
+
+import io
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Annotated
+
+import typer
+
+from vitexport import __version__, progress
+from vitexport.cli import bench, check, models, onnx, predict, quantize, trt
+from vitexport.cli.terminal import Bars, note, show
+from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line
+
+app = typer.Typer(
+    add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False
+)
+for command in (
+    models.models,
+    onnx.onnx,
+    quantize.quantize,
+    trt.trt,
+    predict.predict,
+    check.check,
+    bench.bench,
+):
+    app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        show(f"vitexport {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Take a vision transformer from PyTorch to checked ONNX, INT8 and TensorRT."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with _reporting():
+            app(arguments, prog_name="vitexport")
+    except VitexportError as error:
+        _fail(error)
+    except MemoryError:
+        _fail(
+            MachineError("This machine ran out of memory.", "Close other programs, or use a smaller model.")
+        )
+    except OSError as error:
+        _fail(
+            InputError(
+                f"Cannot use {error.filename or 'a file'}: {first_line(error)}.", "Check it and try again."
+            )
+        )
+
+
+def _fail(error: VitexportError) -> None:
+    note(f"Error: {error.cause}")
+    note(error.fix)
+    sys.exit(error.exit_code)
+
+
+@contextmanager
+def _reporting() -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", VitexportWarning)
+        warnings.showwarning = lambda message, *_, **__: note(f"Note: {message}")
+        if sys.stderr.isatty():
+            bars = Bars()
+            stack.callback(bars.stop)
+            stack.enter_context(progress.listening(bars))
+        yield

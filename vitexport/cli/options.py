@@ -1,0 +1,42 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from vitexport.bundle.names import Precision
+from vitexport.cli.terminal import note
+
+BundleArgument = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[BUNDLE]",
+        help="The bundle's folder. By default, the newest under ./exports.",
+        show_default=False,
+    ),
+]
+Calib = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="Calibration pictures like the real ones. By default, the built-in photos."
+    ),
+]
+PrecisionOption = Annotated[Precision | None, typer.Option(help="By default, every one that the bundle has.")]
+Backend = Annotated[
+    Literal["auto", "cpu", "tensorrt"],
+    typer.Option(help="auto takes an engine if there is one and a GPU to run it."),
+]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=1024, metavar="N", help="CPU threads. By default, one a core.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def resolve(bundle: Path | None) -> Path:
+    if bundle is None:
+        from vitexport.bundle.reading import newest_bundle
+
+        bundle = newest_bundle()
+        note(f"Using {bundle}, the newest bundle.")
+    return bundle

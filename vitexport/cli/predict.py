@@ -1,0 +1,59 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import vitexport
+from vitexport.bundle.names import Precision
+from vitexport.cli import options
+from vitexport.cli.terminal import note, show, show_json
+from vitexport.errors import InputError
+
+if TYPE_CHECKING:
+    from vitexport.runtime.predictor import Prediction
+
+
+def predict(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
+    inputs: Annotated[
+        list[str], typer.Argument(metavar="INPUT...", help="Pictures, videos, or folders of them.")
+    ],
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many classes to give.")] = 5,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each picture or frame.")
+    ] = False,
+    precision: Annotated[
+        Precision | None, typer.Option(help="By default, the most exact that the back end has.")
+    ] = None,
+    backend: options.Backend = "auto",
+    threads: options.Threads = None,
+) -> None:
+    """Classify pictures, folders, and videos frame by frame.
+
+    Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
+    """
+    failed = False
+    with vitexport.load(bundle, precision=precision, backend=backend, threads=threads) as model:
+        note(f"Running {model.how}.")
+        for prediction in model.stream(*inputs, top=top):
+            if prediction.error:
+                failed = True
+                note(f"Error: {prediction.error}")
+            if as_json:
+                fields = {**asdict(prediction), "random_weights": model.random_weights or None}
+                show_json({**fields, "top": fields["top"] or None})
+            elif not prediction.error:
+                _show(prediction)
+    if failed:
+        raise typer.Exit(InputError.exit_code)
+
+
+def _show(prediction: "Prediction") -> None:
+    if prediction.time is None:
+        show(str(prediction.source))
+        for score in prediction.top:
+            show(f"  {score.score:6.1%}  {score.label}")
+    else:
+        classes = " | ".join(f"{score.label.partition(',')[0]} {score.score:.1%}" for score in prediction.top)
+        show(f"{prediction.source}  {prediction.time:8.3f} s  {classes}")

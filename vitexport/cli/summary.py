@@ -1,0 +1,58 @@
+"""The drift table, which every command that makes or checks something ends with."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from vitexport.cli.terminal import show, show_table
+
+if TYPE_CHECKING:
+    from vitexport.bundle.reading import Bundle
+    from vitexport.bundle.records import Check
+
+
+def show_checks(checks: Mapping[str, "Check"]) -> None:
+    labelled = any(check.top1 is not None for check in checks.values())
+    header = [
+        "stage",
+        "samples",
+        *(["top-1"] if labelled else []),
+        "agrees",
+        "cosine",
+        "max error",
+        "noise",
+        "gate",
+    ]
+    rows = [
+        [
+            name,
+            str(check.samples),
+            *([f"{check.top1:.1%}"] if labelled else []),
+            f"{check.top1_agreement:.1%}",
+            f"{check.cosine:.6f}",
+            f"{check.max_abs_error:.1e}",
+            f"{check.noise:.4f}",
+            "passed" if check.passed else "FAILED",
+        ]
+        for name, check in checks.items()
+    ]
+    show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    for name, check in checks.items():
+        show()
+        show(f"{name}: ran {check.how}, against {check.reference}.")
+        show(f"  The gate rests on {check.basis}.")
+
+
+def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:
+    files = bundle.manifest.files.items()
+    show_checks(
+        {name: file.check for name, file in files if file.check and file.check.precision in precisions}
+    )
+    if "int8" in precisions and (made := bundle.manifest.quantization):
+        total = len(made.int8_layers) + len(made.float_layers)
+        put_back = f" Put back to float: {', '.join(made.float_layers)}." if made.float_layers else ""
+        show()
+        show(
+            f"{len(made.int8_layers)} of {total} linear layers are INT8, calibrated on {made.calibration_pictures} "
+            f"pictures and judged on {made.held_out_pictures} others.{put_back}"
+        )
+    show()

@@ -1,0 +1,40 @@
+from typing import Annotated
+
+import typer
+
+import vitexport
+from vitexport.bundle.names import PRECISIONS
+from vitexport.cli import options
+from vitexport.cli.summary import show_checks, show_files
+from vitexport.cli.terminal import note, show
+from vitexport.errors import InputError
+
+
+def trt(
+    bundle: options.BundleArgument = None,
+    fp32: Annotated[bool, typer.Option("--fp32", help="Build the FP32 engine.")] = False,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Build the FP16 engine. This is the default.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Build the INT8 engine.")] = False,
+    calib: options.Calib = None,
+) -> None:
+    """Build a TensorRT engine, first making the precision if the bundle lacks it.
+
+    Example: vitexport trt --int8 --calib photos
+    """
+    chosen = [precision for precision, flag in zip(PRECISIONS, (fp32, fp16, int8), strict=True) if flag]
+    if len(chosen) > 1:
+        raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16 and --int8.")
+    precision = chosen[0] if chosen else "fp16"
+    engine = vitexport.build_engine(options.resolve(bundle), precision=precision, calib=calib)
+    if engine.added_precision:
+        show_files(engine.bundle, [precision])
+    if engine.check:
+        show_checks({engine.path.name: engine.check})
+        show()
+        show(f"Built {engine.path}, and verified it on this GPU.")
+        note(f"Next: vitexport predict {engine.bundle.argument} PICTURE --precision {precision}")
+    else:
+        show(f"Built {engine.path}. It is not verified: there is no GPU here to run it.")
+        note(
+            f"Next, on an RTX GPU: vitexport check {engine.bundle.argument}. A Jetson builds its own engine."
+        )

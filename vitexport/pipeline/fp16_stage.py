@@ -1,0 +1,33 @@
+"""fp32.onnx to a checked fp16.onnx."""
+
+from itertools import islice
+
+from vitexport import progress
+from vitexport.bundle.names import onnx_name
+from vitexport.bundle.reading import Bundle, Floats
+from vitexport.bundle.writing import Draft
+from vitexport.graph import files
+from vitexport.media.calibration import CalibrationData
+from vitexport.pipeline.verification import check_on_references, enforce, rounding_runner
+from vitexport.precision.fp16 import convert_to_fp16
+
+_OWN_PICTURES = 16
+
+
+def range_pictures(bundle: Bundle, data: CalibrationData | None) -> list[Floats]:
+    """What FP16's ranges are measured on: the stored pictures, and some of the user's."""
+    own = islice(data.calibration, _OWN_PICTURES) if data and not data.is_built_in else ()
+    return [*bundle.references()[0][:, None], *own]
+
+
+def add_fp16(draft: Draft, data: CalibrationData | None) -> None:
+    name = onnx_name("fp16")
+    model = files.load(draft.file(onnx_name("fp32")))
+    convert_to_fp16(model, progress.track(range_pictures(draft, data), "Measuring ranges"))
+    files.save(model, draft.stage(name))
+    del model
+    files.validate(draft.stage(name))
+    draft.record(name)
+    with rounding_runner(draft, "fp16") as runner:
+        check = check_on_references(draft, runner)
+    draft.annotate(name, enforce(check, "This model needs more precision than FP16 has: use FP32."))

@@ -1,0 +1,30 @@
+"""`vitexport.list_models`."""
+
+from dataclasses import dataclass
+
+from vitexport.models.registry import MODELS
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    size: int
+    million_parameters: float
+    top1: float | None
+    """On ImageNet, in percent, as the weights' authors publish it."""
+    weights: str | None
+    """Where the published weights come from, if there are any."""
+
+
+def list_models() -> list[ModelInfo]:
+    """The built-in models."""
+    return [
+        ModelInfo(
+            spec.name,
+            spec.size,
+            spec.million_parameters,
+            spec.top1,
+            spec.weights.name if spec.weights else None,
+        )
+        for spec in MODELS.values()
+    ]

@@ -1,0 +1,24 @@
+"""`vitexport.load`."""
+
+from vitexport.bundle.names import Precision
+from vitexport.bundle.reading import StrPath, open_bundle
+from vitexport.pipeline.verification import check_on_references, enforce
+from vitexport.runtime.choice import BackendOption, choose, open_runner
+from vitexport.runtime.predictor import Predictor
+from vitexport.runtime.tensorrt import TensorRtRunner
+
+
+def load(
+    bundle: StrPath,
+    *,
+    precision: Precision | None = None,
+    backend: BackendOption = "auto",
+    threads: int | None = None,
+) -> Predictor:
+    """Load a bundle for inference. Without a precision, the most exact one that the back end has runs."""
+    opened = open_bundle(bundle)
+    runner = open_runner(opened, *choose(opened, precision, backend)[0], threads)
+    if isinstance(runner, TensorRtRunner) and not runner.engine_manifest.verified:
+        # It was built without a GPU, so this is the first chance to see its answers.
+        enforce(check_on_references(opened, runner), "Rebuild it on this machine with vitexport trt.")
+    return Predictor(opened.manifest, runner)

@@ -1,0 +1,28 @@
+"""`vitexport.quantize`."""
+
+from pathlib import Path
+
+from vitexport.bundle.reading import Bundle, StrPath
+from vitexport.bundle.writing import editing
+from vitexport.errors import InputError
+from vitexport.media.calibration import calibration_data
+from vitexport.pipeline import tooling
+
+DEFAULT_MIN_AGREEMENT = 0.97
+
+
+def quantize(
+    bundle: StrPath, *, calib: StrPath | None = None, min_agreement: float = DEFAULT_MIN_AGREEMENT
+) -> Bundle:
+    """Add INT8 to a bundle, calibrated on a folder of pictures or else on the built-in photos."""
+    if not 0 < min_agreement <= 1:
+        raise InputError(
+            f"An agreement of {min_agreement} is not a share.", "Pass one between 0 and 1, such as 0.97."
+        )
+    with editing(bundle) as draft:
+        tooling.require_onnx_tooling()
+        from vitexport.pipeline.int8_stage import add_int8
+
+        data = calibration_data(None if calib is None else Path(calib), draft.manifest.preprocessing)
+        add_int8(draft, data, min_agreement)
+        return draft.commit()

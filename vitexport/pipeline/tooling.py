@@ -1,0 +1,33 @@
+"""The extras that a step needs, asked for before it starts so that a missing one is a clear message."""
+
+from vitexport.errors import MachineError, require
+
+_ONNX_TOOLING = ("onnxruntime", "onnx", "onnx_ir")
+_EXPORTING = ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub")
+
+
+def require_onnx_tooling() -> None:
+    for module in _ONNX_TOOLING:
+        require(module, extra="export")
+
+
+def require_exporter() -> None:
+    require_onnx_tooling()
+    for module in _EXPORTING:
+        require(module, extra="export")
+
+
+def has_onnx_tooling() -> bool:
+    try:
+        require_onnx_tooling()
+    except MachineError:
+        return False
+    return True
+
+
+def has_exporter() -> bool:
+    try:
+        require_exporter()
+    except MachineError:
+        return False
+    return True
