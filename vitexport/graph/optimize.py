@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from vitexport.graph.absorb_keys_and_values import absorb_keys_and_values
 from vitexport.graph.drop_nan_guards import drop_nan_guards
 from vitexport.graph.drop_tiles import drop_tiles
 from vitexport.graph.editing import tidy
@@ -13,19 +14,23 @@ from vitexport.graph.merge_key_transposes import merge_key_transposes
 from vitexport.graph.narrow_to_class_token import narrow_to_class_token
 from vitexport.graph.simplify import simplify
 from vitexport.graph.split_qkv import split_qkv
+from vitexport.graph.stride_heads import stride_heads
 from vitexport.graph.unfold_to_conv import unfold_to_conv
 
-PASSES = (
-    fuse_unfold_norm_linear,
-    fuse_unfold_linear,
-    unfold_to_conv,
-    einsum_to_matmul,
-    drop_tiles,
-    drop_nan_guards,
-    split_qkv,
-    merge_key_transposes,
-    fold_scales,
-    narrow_to_class_token,
+# onnxsim runs before and after each group, so the second finds plain, merged reshapes and transposes.
+GROUPS = (
+    (
+        fuse_unfold_norm_linear,
+        fuse_unfold_linear,
+        unfold_to_conv,
+        einsum_to_matmul,
+        drop_tiles,
+        drop_nan_guards,
+        split_qkv,
+        merge_key_transposes,
+        fold_scales,
+    ),
+    (narrow_to_class_token, absorb_keys_and_values, stride_heads),
 )
 
 
@@ -33,8 +38,10 @@ def optimize(model: ir.Model) -> tuple[ir.Model, dict[str, int]]:
     """The rewritten model, and how many places each pass changed. The model passed in is used up."""
     model = simplify(model)
     counts = {}
-    for rewrite in PASSES:
-        counts[rewrite.__name__] = rewrite(model)
-        if counts[rewrite.__name__]:
-            tidy(model)
-    return simplify(model), counts
+    for group in GROUPS:
+        for rewrite in group:
+            counts[rewrite.__name__] = rewrite(model)
+            if counts[rewrite.__name__]:
+                tidy(model)
+        model = simplify(model)
+    return model, counts

@@ -1,16 +1,15 @@
-"""Shifting and scaling each channel of a site's input, with the inverse in its weights. The output is unchanged."""
+"""Shifting and scaling each channel of a site's input, and undoing it in the weights: the output stays."""
 
 from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from vitexport.graph import editing
-from vitexport.graph.editing import Emitter, dims, operand
-from vitexport.graph.linear import Linear, norm_parameters
+from vitexport.graph.attention import BY_HEAD, Heads, averaging_softmax
+from vitexport.graph.editing import Emitter, operand
+from vitexport.graph.linear import norm_parameters
 from vitexport.precision.grid import Grid
 from vitexport.precision.sites import Site, find_sites
-
-_SWAP_HEADS_AND_TOKENS = [0, 2, 1, 3]
 
 
 def smooth(model: ir.Model, grids: Mapping[str, Grid]) -> int:
@@ -48,25 +47,16 @@ def _fold_into_norm(site: Site, grid: Grid) -> bool:
 
 
 def _fold_into_values(site: Site, grid: Grid) -> bool:
-    """Attention averages the values channel by channel, with weights that sum to 1, so both pass through it."""
+    """Attention averages each channel of the values with weights that sum to 1, so both pass through it."""
     joined = editing.producer(site.input, "Reshape")
-    by_token = joined and editing.private_producer(operand(joined), "Transpose")
-    mixed = by_token and editing.private_producer(operand(by_token), "MatMul")
-    softmax = mixed and editing.producer(operand(mixed), "Softmax")
-    by_head = mixed and editing.private_producer(operand(mixed, 1), "Transpose")
-    split = by_head and editing.private_producer(operand(by_head), "Reshape")
-    if by_token is None or softmax is None or by_head is None or split is None:
+    by_token = editing.private_producer(operand(joined), "Transpose") if joined else None
+    mix = editing.private_producer(operand(by_token), "MatMul") if by_token else None
+    if by_token is None or mix is None or tuple(editing.permutation(by_token)) != BY_HEAD:
         return False
-    values = Linear.making(operand(split)) if editing.sole_consumer(operand(split)) else None
-    if (
-        values is None
-        or softmax.attributes.get_int("axis", -1) not in (-1, 3)
-        or any(editing.permutation(node) != _SWAP_HEADS_AND_TOKENS for node in (by_token, by_head))
-        or dims(split.outputs[0])[2:] != dims(by_token.outputs[0])[2:]
-        or dims(split.outputs[0])[:2] != dims(values.output)[:-1]
-        or values.shape[1] != site.channels
-    ):
+    heads = Heads.making(operand(mix, 1), BY_HEAD)
+    if heads is None or averaging_softmax(mix) is None or heads.linear.shape[1] != site.channels:
         return False
+    values = heads.linear
     values.set_bias((values.bias - grid.shift) * grid.gain)
     values.set_weight(values.weight * grid.gain)
     return True

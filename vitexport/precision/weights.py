@@ -36,9 +36,9 @@ def quantize_weight(weight: Floats) -> IntegerWeight:
 
 
 def _up_to_fp16(scale: Floats) -> Floats:
-    """TensorRT reads the scales as FP16 and refuses zero. Rounding them here gives both forms one grid."""
-    scale = scale.clip(FP16_SMALLEST_NORMAL, FP16_MAX)
-    nearest = scale.astype(np.float16)
-    below = nearest < scale
-    nearest[below] = np.nextafter(nearest[below], np.float16(np.inf))
-    return nearest.astype(np.float32)
+    """Up to 4 significant bits. With a level's 7, each weight is then exact in FP16's 11.
+
+    So TensorRT's file, whose weights and scales are FP16, holds the very numbers that the CPU's does.
+    """
+    fraction, exponent = np.frexp(scale.clip(FP16_SMALLEST_NORMAL, FP16_MAX / 256))
+    return np.ldexp(np.ceil(fraction * 16) / 16, exponent).astype(np.float32)
