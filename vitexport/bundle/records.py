@@ -2,7 +2,15 @@
 
 from typing import Annotated, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, StringConstraints, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    StringConstraints,
+    model_validator,
+)
 
 from vitexport.bundle.names import INT8_CPU, REFERENCE, Precision, onnx_name
 
@@ -74,7 +82,7 @@ class Quantization(Record):
     calibration_sha256: str
     calibration_pictures: int
     held_out_pictures: int
-    min_agreement: float
+    min_agreement: Annotated[float, Field(gt=0, le=1)]
     int8_layers: tuple[str, ...]
     float_layers: tuple[str, ...]
     """The layers that were put back to hold the budget."""
@@ -96,9 +104,11 @@ class Manifest(Record):
     files: dict[FileName, File] = {}
 
     @model_validator(mode="after")
-    def _names_fit_classes(self) -> "Manifest":
+    def _parts_agree(self) -> "Manifest":
         if any(names is not None and len(names) != self.classes for names in (self.labels, self.class_ids)):
             raise ValueError(f"the labels do not number {self.classes}")
+        if self.input.shape[1:] != (3, *self.preprocessing.size):
+            raise ValueError("the input's shape is not the preprocessing's size")
         return self
 
     @property

@@ -40,7 +40,5 @@ def check(
         show_checks({stage.precision: stage for stage in report.stages})
     if not report.passed:
         failed = ", ".join(stage.precision for stage in report.stages if not stage.passed)
-        note(
-            f"Error: {failed} drifts too far. Calibrate on pictures like these, or use a more exact precision."
-        )
+        note(f"Error: {failed} drifts too far. Calibrate on pictures like these, or use more precision.")
         raise typer.Exit(GateError.exit_code)

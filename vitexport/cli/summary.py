@@ -52,7 +52,7 @@ def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:
         put_back = f" Put back to float: {', '.join(made.float_layers)}." if made.float_layers else ""
         show()
         show(
-            f"{len(made.int8_layers)} of {total} linear layers are INT8, calibrated on {made.calibration_pictures} "
-            f"pictures and judged on {made.held_out_pictures} others.{put_back}"
+            f"{len(made.int8_layers)} of {total} linear layers are INT8, calibrated on "
+            f"{made.calibration_pictures} pictures and judged on {made.held_out_pictures} others.{put_back}"
         )
     show()

@@ -14,7 +14,7 @@ _TINY = 1e-30
 
 class Drift:
     def __init__(self, anchors: Floats | None = None) -> None:
-        """`anchors` are the reference's logits on further pictures. They give `noise` a scale even for one sample."""
+        """`anchors` are the reference's logits on other pictures, which give one sample's `noise` a scale."""
         self.samples = self.clear_samples = 0
         self.max_abs_error = self.peak = 0.0
         self._agreed = self._clear_agreed = self._pooled = 0

@@ -27,7 +27,8 @@ def judge_fp32(drift: Drift) -> Verdict:
 
 
 def judge_fp16(drift: Drift) -> Verdict:
-    basis = f"cosine {drift.cosine:.6f} (at least {FP16_COSINE}) and noise {drift.noise:.4f} (at most {FP16_NOISE})"
+    basis = f"cosine {drift.cosine:.6f} (at least {FP16_COSINE})"
+    basis += f" and noise {drift.noise:.4f} (at most {FP16_NOISE})"
     return Verdict(drift.cosine >= FP16_COSINE and drift.noise <= FP16_NOISE, basis)
 
 
@@ -56,9 +57,9 @@ class Budget:
         return self._judge(drift, drift.noise, "noise", self.noise_limit)
 
     def judge_on_references(self, drift: Drift, recorded_noise: float) -> Verdict:
-        """The stored pictures may be unlike the calibration's, so a run is held to what the file gave on them."""
+        """The stored pictures may be unlike the user's, so a run is held to what the file gave on them."""
         limit = REFERENCE_SLACK * recorded_noise
-        basis = f"noise {drift.noise:.3f} (at most {limit:.3f}; it was {recorded_noise:.3f} when the file was made)"
+        basis = f"noise {drift.noise:.3f} (at most {limit:.3f}, from {recorded_noise:.3f} when it was made)"
         return Verdict(drift.noise <= limit, basis)
 
     def _judge(self, drift: Drift, noise: float, noise_name: str, limit: float) -> Verdict:
@@ -73,5 +74,6 @@ class Budget:
             agreement = drift.clear_agreement
             basis = f"{basis}, since {drift.samples} samples are too few to measure agreement"
             if drift.clear_samples:
-                basis += f"; and {agreement:.1%} agreement {wanted} on the {drift.clear_samples} that are no near ties"
+                clear = f"the {drift.clear_samples} with a clear answer"
+                basis += f"; and {agreement:.1%} agreement {wanted} on {clear}"
         return Verdict(noise <= limit and agreement >= self.min_agreement, basis)

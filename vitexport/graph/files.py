@@ -17,7 +17,7 @@ def load(path: Path) -> ir.Model:
 
 
 def save(model: ir.Model, path: Path, *, external: bool = False) -> None:
-    """One file where that is possible. `external` puts the weights beside it anyway, which takes less memory."""
+    """One file where that is possible. `external` puts the weights beside it anyway, in less memory."""
     size = sum(
         value.const_value.nbytes
         for value in model.graph.initializers.values()

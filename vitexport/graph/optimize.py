@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from vitexport.errors import GateError
 from vitexport.graph.absorb_keys_and_values import absorb_keys_and_values
 from vitexport.graph.drop_nan_guards import drop_nan_guards
 from vitexport.graph.drop_tiles import drop_tiles
@@ -44,4 +45,9 @@ def optimize(model: ir.Model) -> tuple[ir.Model, dict[str, int]]:
             if counts[rewrite.__name__]:
                 tidy(model)
         model = simplify(model)
+    if foreign := sorted({f"{node.domain}::{node.op_type}" for node in model.graph if node.domain}):
+        raise GateError(
+            f"The graph holds operators that are not standard ONNX: {', '.join(foreign)}.",
+            "Write them with PyTorch's own functions. If the model has none such, please report this.",
+        )
     return model, counts

@@ -1,4 +1,4 @@
-"""Constant folding and onnxsim, kept from the fusions that would hide linear layers from later stages."""
+"""Constant folding and onnxsim, without the fusions that later stages or TensorRT cannot take."""
 
 import contextlib
 import io
@@ -10,7 +10,9 @@ from onnxscript import optimizer
 
 from vitexport.graph import editing
 
-_SKIPPED = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
+_HIDE_LINEAR_LAYERS = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
+_NOT_FOR_TENSORRT = ["fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"]
+_SKIPPED = _HIDE_LINEAR_LAYERS + _NOT_FOR_TENSORRT
 _LARGE = 4096
 
 

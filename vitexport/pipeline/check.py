@@ -68,9 +68,7 @@ def _open_faithful(bundle: Bundle, precision: Precision, backend: Backend, threa
     if (precision, backend) == ("fp16", "cpu"):
         if tooling.has_onnx_tooling():
             return verification.rounding_runner(bundle, precision, threads)
-        warn(
-            "Without the [export] extra the CPU computes fp16.onnx mostly in FP32, so its rounding is not checked."
-        )
+        warn("Without the [export] extra the CPU widens fp16.onnx to FP32, so its rounding is not checked.")
     return open_runner(bundle, precision, backend, threads)
 
 
@@ -120,7 +118,7 @@ def _check_on_pictures(
 def _reference(
     bundle: Bundle, cleanup: ExitStack, threads: int | None
 ) -> tuple[str, Callable[[Floats], Floats]]:
-    """PyTorch where it and the weights are at hand. Otherwise fp32.onnx, once it has passed on the stored pictures."""
+    """PyTorch, if it and the weights are at hand. Otherwise fp32.onnx, if it passes on the stored pictures."""
     if bundle.manifest.weights.source and tooling.has_exporter():
         from vitexport.models.loading import reload
 

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import MANIFEST, Precision
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Manifest
-from vitexport.errors import MachineError, first_line, require
+from vitexport.errors import InputError, MachineError, first_line, require
 from vitexport.runtime.runner import Runner
 
 
@@ -34,6 +34,11 @@ class CpuRunner(Runner):
     def __init__(self, manifest: Manifest, precision: Precision, session: Any, what: str) -> None:
         super().__init__(manifest, precision, f"{what}, in ONNX Runtime on the CPU")
         self._session = session
+        shapes = [end.shape for end in (*session.get_inputs(), *session.get_outputs())]
+        if shapes != [list(self.input_shape), [self.input_shape[0], self.classes]]:
+            raise InputError(
+                f"The bundle is damaged: {MANIFEST} does not describe {what}.", "Export it again."
+            )
 
     def _infer(self, batch: Floats) -> Floats:
         return self._session.run(None, {"input": batch})[0]

@@ -1,0 +1,93 @@
+import errno
+import itertools
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.folders import snapshot
+from vitexport import InputError, MachineError
+from vitexport.bundle.reading import open_bundle
+from vitexport.bundle.writing import creating, editing
+
+# Replaces two files and drops three, and dies without cleaning up at its nth change to the disk.
+DYING_WRITER = """
+import os, sys
+from vitexport.bundle.writing import editing
+
+with editing(sys.argv[1]) as draft:
+    for name in ("fp32.onnx", "reference.npz"):
+        draft.stage(name).write_text("new")
+        draft.record(name)
+    kept = {name: file for name, file in draft.manifest.files.items() if "int8" not in name}
+    draft.update(files=kept, quantization=None)
+    left = int(sys.argv[2])
+
+    def count_down(event, arguments):
+        global left
+        if event in ("os.rename", "os.remove", "os.rmdir") and (left := left - 1) < 0:
+            os._exit(9)
+
+    sys.addaudithook(count_down)
+    draft.commit()
+"""
+
+
+def test_a_kill_at_any_moment_leaves_the_old_bundle_or_the_new(vit_bundle, tmp_path):
+    found = []
+    for moment in itertools.count():
+        folder = shutil.copytree(vit_bundle.path, tmp_path / str(moment))
+        code = subprocess.run([sys.executable, "-c", DYING_WRITER, folder, str(moment)]).returncode
+        assert code in (0, 9)
+        survivor = open_bundle(folder)
+        for name in survivor.manifest.files:
+            survivor.file(name)
+        found.append("old" if survivor.manifest == vit_bundle.manifest else "new")
+        with editing(folder):
+            pass
+        assert set(snapshot(folder)) == {"bundle.json", *survivor.manifest.files}
+        if code == 0:
+            break
+    assert found == ["old"] + ["new"] * moment
+    assert moment > 5
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [
+        (KeyboardInterrupt(), KeyboardInterrupt),
+        (OSError(errno.ENOSPC, "No space left on device"), MachineError),
+    ],
+)
+def test_an_interrupt_or_a_full_disk_changes_nothing(bundle, fault, raised):
+    before = snapshot(bundle.path)
+    with pytest.raises(raised), editing(bundle) as draft:
+        draft.stage("fp32.onnx").write_text("half")
+        raise fault
+    assert snapshot(bundle.path) == before
+
+
+def test_a_second_writer_is_refused_and_a_reader_is_not(bundle, cli):
+    with editing(bundle) as draft:
+        draft.stage("fp16.onnx").write_text("half")
+        outcome = cli("quantize", bundle.path)
+        assert (outcome.code, "Another command is writing" in outcome.err) == (2, True)
+        assert draft.is_staged("fp16.onnx")
+        assert cli("check", bundle.path).code == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("fp16.onnx", "mine"), ("bundle.json", '{"mine": 1}'), ("bundle.json", "mine")]
+)
+def test_somebody_elses_files_are_never_overwritten(name, text, vit_bundle, tmp_path):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match=f"{name} would be lost"), creating(tmp_path, vit_bundle.manifest):
+        pass
+    assert snapshot(tmp_path) == {name: text.encode()}
+
+
+def test_a_first_export_that_fails_leaves_no_folder(vit_bundle, tmp_path):
+    with pytest.raises(KeyboardInterrupt), creating(tmp_path / "exports" / "new", vit_bundle.manifest):
+        raise KeyboardInterrupt
+    assert snapshot(tmp_path) == {}

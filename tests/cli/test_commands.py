@@ -1,0 +1,146 @@
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+import vitexport
+from tests.support.folders import snapshot
+from tests.support.pictures import blobs, write_folder, write_video
+
+COMMAND = [sys.executable, "-m", "vitexport"]
+
+
+def test_models(cli):
+    rows = [line.split() for line in cli("models").out.splitlines()]
+    assert ["t2t_vit_14", "224", "21.5M", "81.5", "yitu-opensource/T2T-ViT"] in rows
+    assert ["vit_huge_patch14_224", "224", "632.0M", "-", "none"] in rows
+    assert len(json.loads(cli("models", "--json").out)) == len(rows) - 1
+
+
+def test_predict_does_the_rest_when_one_file_is_unreadable(vit_bundle, cli, tmp_path):
+    (write_folder(tmp_path / "in", 2) / "000b.jpg").write_text("not a picture")
+    write_video(tmp_path / "in" / "clip.mp4", [blobs(0), blobs(1)])
+    outcome = cli(
+        "predict", vit_bundle.path, "in", "absent.png", "--json", "--top", "2", "--precision", "int8"
+    )
+    lines = [json.loads(line) for line in outcome.out.splitlines()]
+    assert outcome.code == 2
+    assert "Running int8-cpu.onnx, in ONNX Runtime on the CPU" in outcome.err
+    assert [(line["source"], sorted(line)) for line in lines] == [
+        ("in/000.png", ["source", "top"]),
+        ("in/000b.jpg", ["error", "source"]),
+        ("in/001.png", ["source", "top"]),
+        *[("in/clip.mp4", ["source", "time", "top"])] * 2,
+        ("absent.png", ["error", "source"]),
+    ]
+    assert [line["time"] for line in lines[3:5]] == [0, 0.1]
+    assert [sorted(score) for score in lines[0]["top"]] == [["index", "label", "score"]] * 2
+    assert lines[4]["top"][0]["score"] == pytest.approx(lines[2]["top"][0]["score"], abs=0.01)
+
+
+def test_bench(vit_bundle, cli):
+    report = json.loads(cli("bench", vit_bundle.path, "--json", "--runs", "2", "--threads", "1").out)
+    fp32, int8 = report["stages"]
+    assert (fp32["precision"], int8["precision"], report["threads"]) == ("fp32", "int8", 1)
+    assert int8["speedup"] == pytest.approx(fp32["p50_ms"] / int8["p50_ms"])
+    assert (
+        "fp16.onnx (widened to FP32)"
+        in cli("bench", vit_bundle.path, "--precision", "fp16", "--runs", "1").out
+    )
+
+
+def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos, cli, tmp_path):
+    folder = shutil.copytree(t2t_bundle.path, tmp_path / "copy")
+    for arguments in (
+        ["predict", folder, photos / "000.png"],
+        ["check", folder],
+        ["bench", folder, "--runs", "1"],
+    ):
+        outcome = cli(*arguments, "--json")
+        assert (
+            outcome.code,
+            "has random weights" in outcome.err,
+            json.loads(outcome.out)["random_weights"],
+        ) == (0, True, True)
+    outcome = cli("quantize", folder)
+    assert "has random weights" in outcome.err and "top-1 means nothing" in outcome.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("onnx t2t_vit_41", "Did you mean t2t_vit_"),
+        ("onnx t2t_vit_7 --checkpoint absent.pth", "absent.pth does not exist"),
+        ("onnx t2t_vit_7 --checkpoint a --random-weights", "contradict"),
+        ("onnx t2t_vit_7 --int8 --calib empty", "no pictures in empty"),
+        ("onnx t2t_vit_7 --calib empty", "Add --int8"),
+        ("onnx t2t_vit_7 -o copy/bundle.json", "is a file"),
+        ("quantize", "no bundle under ./exports"),
+        ("quantize copy --calib absent", "absent does not exist"),
+        ("quantize copy --calib empty", "no pictures in empty"),
+        ("quantize copy --min-agreement 97", "such as 0.97"),
+        ("trt copy --fp16 --int8", "one precision"),
+        ("check copy --data empty", "no pictures in empty"),
+        ("check copy/fp32.onnx", "Name its folder"),
+        ("predict absent a.jpg", "absent is not a bundle"),
+        ("predict copy empty", "no pictures in empty"),
+    ],
+)
+def test_bad_input_gets_one_message_and_changes_nothing(arguments, message, bundle, cli, tmp_path):
+    (tmp_path / "empty").mkdir()
+    before = snapshot(tmp_path)
+    outcome = cli(*arguments.split())
+    assert (outcome.code, outcome.out, outcome.err.count("Error:")) == (2, "", 1)
+    assert message in outcome.err
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])
+def test_names_stay_intact_whatever_the_encoding(encoding, vit_bundle, tmp_path):
+    path = tmp_path / "[red]犬 :dog: \x1b[2J.png"
+    blobs(0).save(path)
+
+    def run(*options):
+        environment = os.environ | {"PYTHONIOENCODING": encoding}
+        return subprocess.check_output(
+            [*COMMAND, "predict", vit_bundle.path, path, *options], env=environment
+        )
+
+    assert json.loads(run("--json"))["source"] == str(path)
+    assert "[red]犬 :dog: \\x1b[2J.png".encode(encoding, "backslashreplace") in run()
+
+
+def test_bars_go_to_a_terminal_and_results_to_the_pipe(vit_bundle, photos):
+    terminal, its_end = pty.openpty()
+    command = [*COMMAND, "predict", vit_bundle.path, photos, "--json"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=its_end, env=os.environ | {"TERM": "xterm"}
+    ) as process:
+        os.close(its_end)
+        results, drawn = process.stdout.read(), b""
+        with suppress(OSError):
+            while block := os.read(terminal, 4096):
+                drawn += block
+    os.close(terminal)
+    assert len([json.loads(line) for line in results.splitlines()]) == 40
+    assert b"Predicting" in drawn
+
+
+def test_help_imports_nothing_heavy():
+    trace = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
+    assert "typer" in imported and not imported & {"numpy", "pydantic", "torch", "av", "PIL"}
+    assert all(
+        name in trace.stdout for name in ("models", "onnx", "quantize", "trt", "predict", "check", "bench")
+    )
+
+
+def test_version(cli):
+    assert cli("--version").out == f"vitexport {vitexport.__version__}\n"

@@ -1,0 +1,111 @@
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import vitexport
+from tests.support import pictures, standin, tiny
+from tests.support.server import Server
+from vitexport.cli.app import main
+from vitexport.models import registry
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full-size", action="store_true", help="also export every model whole, and use every photo"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full-size"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full_size")])
+        items[:] = [item for item in items if not item.get_closest_marker("full_size")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Tiny models join the registry, and no test reaches the user's cache or the authors' releases."""
+    with pytest.MonkeyPatch.context() as patch, Server() as empty_mirror:
+        for spec in (tiny.T2T, tiny.T2T_TRANSFORMER, tiny.VIT):
+            patch.setitem(registry.MODELS, spec.name, spec)
+        patch.setenv("VITEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("VITEXPORT_WEIGHTS_URL", empty_mirror.url)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(__file__).parents[2] / "shared"
+    if not (folder / "images").is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the photos and clips in ../shared are absent")
+    return folder
+
+
+@pytest.fixture
+def mirror(monkeypatch, tmp_path):
+    with Server() as server:
+        monkeypatch.setenv("VITEXPORT_WEIGHTS_URL", server.url)
+        monkeypatch.setenv("VITEXPORT_CACHE", str(tmp_path / "cache"))
+        yield server
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return pictures.write_folder(tmp_path_factory.mktemp("photos"), 40)
+
+
+@pytest.fixture(scope="session")
+def t2t_bundle(tmp_path_factory):
+    """Random weights, every precision. Shared, so never changed."""
+    folder = tmp_path_factory.mktemp("t2t") / "bundle"
+    return vitexport.export(tiny.T2T.name, output=folder, random_weights=True, fp16=True, int8=True)
+
+
+@pytest.fixture(scope="session")
+def vit_bundle(tmp_path_factory, photos):
+    """From a ten-class checkpoint, every precision. Shared, so never changed."""
+    folder = tmp_path_factory.mktemp("vit")
+    torch.save(tiny.module(tiny.VIT, classes=10).state_dict(), folder / "best.pth")
+    return vitexport.export(
+        tiny.VIT.name,
+        output=folder / "bundle",
+        checkpoint=folder / "best.pth",
+        fp16=True,
+        int8=True,
+        calib=photos,
+    )
+
+
+@pytest.fixture
+def bundle(vit_bundle, tmp_path):
+    """A copy of `vit_bundle` that a test may change."""
+    return replace(vit_bundle, path=Path(shutil.copytree(vit_bundle.path, tmp_path / "copy")), _intact=set())
+
+
+@pytest.fixture
+def standin_gpu(monkeypatch):
+    return standin.install(monkeypatch)
+
+
+@dataclass
+class Outcome:
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,51 @@
+"""Real builds with TensorRT-RTX, which needs no GPU."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import standin, tiny
+from vitexport.bundle.reading import sha256
+from vitexport.engine.device import find_gpu
+
+rtx = pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("fixture", ["t2t_bundle", "vit_bundle"])
+def test_engines_build(fixture, precision, request, cli, tmp_path):
+    folder = shutil.copytree(request.getfixturevalue(fixture).path, tmp_path / "exports" / "a b [c] 模型")
+    outcome = cli("trt", f"--{precision}")
+    assert outcome.code == 0, outcome.err
+    manifest = json.loads((folder / "engines" / f"{precision}.json").read_text())
+    assert manifest["verified"] == (find_gpu() is not None) == ("not verified" not in outcome.out)
+    assert manifest["source_sha256"] == sha256(folder / f"{precision}.onnx")
+    assert manifest["sha256"] == sha256(folder / "engines" / f"{precision}.engine")
+    assert manifest["random_weights"] == (fixture == "t2t_bundle") == ("random weights" in outcome.err)
+    assert (folder / "engines" / f"{precision}.engine").stat().st_size > 100_000
+
+
+def test_trt_makes_the_precisions_that_are_lacking(cli, tmp_path):
+    assert cli("onnx", tiny.T2T_TRANSFORMER.name, "--random-weights").code == 0
+    assert cli("trt").code == 0
+    outcome = cli("trt", "--int8")
+    assert outcome.code == 0
+    assert "Using exports/tiny_t2t_t" in outcome.err and "Your own pictures are better" in outcome.err
+    assert {path.name for path in tmp_path.glob("exports/*/engines/*.engine")} == {
+        "fp16.engine",
+        "int8.engine",
+    }
+
+
+def test_the_stand_in_offers_no_name_that_the_real_libraries_lack():
+    cuda = pytest.importorskip("cuda.bindings.runtime")
+    gpu = standin.Gpu()
+    for fake, real in ((standin.cuda_module(gpu), cuda), (standin.tensorrt_module(gpu, "11.0"), rtx)):
+        for name, member in vars(fake).items():
+            if not name.startswith("_"):
+                inner = [part for part in getattr(member, "__dict__", ()) if not part.startswith("_")]
+                assert [part for part in inner if not hasattr(getattr(real, name), part)] == []
+                assert hasattr(real, name)
+    assert {"set_tensor_address", "execute_async_v3"} <= set(dir(rtx.IExecutionContext))
+    assert "create_execution_context" in dir(rtx.ICudaEngine)

@@ -1,0 +1,71 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.pictures import write_folder
+from vitexport import InputError, VitexportWarning
+from vitexport.media.calibration import built_in_photos, calibration_data
+from vitexport.media.folders import find_files, read_dataset
+from vitexport.models import layouts
+
+RECIPE = layouts.T2T.preprocessing(32)
+
+
+def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):
+    write_folder(tmp_path / "inner", 1)
+    for name in (".DS_Store", "._000.png", "Thumbs.db", "README", "B.JPG"):
+        (tmp_path / name).touch()
+    (tmp_path / "inner" / "up").symlink_to(tmp_path)
+    assert [path.name for path in find_files(tmp_path)] == ["B.JPG", "000.png"]
+
+
+def test_classes_by_id_label_or_index(t2t_bundle, tmp_path):
+    names = {"007": 7, "Golden_Retriever": 207, "n01443537": 1, "tench": 0}
+    for name in names:
+        write_folder(tmp_path / name, 1)
+    assert {
+        sample.path.parent.name: sample.label for sample in read_dataset(tmp_path, t2t_bundle.manifest)
+    } == names
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("my dog", "fits none"), ("crane", "fits classes 134 and 517"), (".", "beside the class folders")],
+)
+def test_a_picture_without_a_sure_class_is_an_error(name, message, t2t_bundle, tmp_path):
+    write_folder(tmp_path / "tench", 1)
+    write_folder(tmp_path / name, 1)
+    with pytest.raises(InputError, match=message):
+        read_dataset(tmp_path, t2t_bundle.manifest)
+
+
+def test_held_out_pictures_are_never_calibrated_on_even_as_copies(photos, tmp_path):
+    for copy in ("a", "b"):
+        shutil.copytree(photos, tmp_path / copy)
+    data = calibration_data(tmp_path, RECIPE)
+    seen, unseen = ({path.name for path in part.paths} for part in (data.calibration, data.held_out))
+    assert (len(data.calibration.paths), len(data.held_out.paths), seen & unseen) == (30, 10, set())
+
+
+def test_names_and_order_do_not_matter(photos, tmp_path):
+    for index, path in enumerate(sorted(photos.iterdir())):
+        shutil.copy(path, tmp_path / f"{99 - index}.png")
+    first, second = calibration_data(photos, RECIPE), calibration_data(tmp_path, RECIPE)
+    assert first.sha256 == second.sha256
+    assert np.array_equal(list(first.calibration), list(second.calibration))
+
+
+def test_three_pictures_are_all_used_and_judged_on_the_built_in_ones(tmp_path):
+    (write_folder(tmp_path, 3) / "cut.jpg").touch()
+    with pytest.warns(VitexportWarning) as notes:
+        data = calibration_data(tmp_path, RECIPE)
+    assert "left out: 1" in str(notes[0].message) and "cut.jpg" in str(notes[0].message)
+    assert "Too few pictures" in str(notes[1].message)
+    assert (len(data.calibration.paths), set(data.held_out.paths)) == (3, set(built_in_photos()))
+    assert len({batch.tobytes() for batch in data.calibration}) == 18
+
+
+def test_each_built_in_photo_is_credited():
+    credits = (built_in_photos()[0].parent / "README.md").read_text()
+    assert [path.name for path in built_in_photos() if f"`{path.name}`" not in credits] == []

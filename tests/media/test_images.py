@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+from PIL import Image, features
+
+from tests.support.pictures import blobs, difference
+from vitexport import InputError
+from vitexport.bundle.records import Preprocessing
+from vitexport.media.images import read_image, to_rgb
+from vitexport.media.preprocess import preprocess
+from vitexport.models import layouts
+
+PICTURE = blobs(0)
+GREY = PICTURE.convert("L")
+SIXTEEN_BITS = Image.fromarray(np.asarray(GREY, np.uint16) * 257)
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "shown", "tolerance"),
+    [
+        ("a.JPG", PICTURE, PICTURE, 3),
+        ("cmyk.jpg", PICTURE.convert("CMYK"), PICTURE, 3),
+        ("a.webp", PICTURE, PICTURE, 4),
+        ("a.avif", PICTURE, PICTURE, 4),
+        ("a.bmp", PICTURE, PICTURE, 0),
+        ("rgba.png", PICTURE.convert("RGBA"), PICTURE, 0),
+        ("palette.png", PICTURE.quantize(), PICTURE.quantize(), 0),
+        ("grey.png", GREY, GREY, 0),
+        ("grey-alpha.png", GREY.convert("LA"), GREY, 0),
+        ("deep.png", SIXTEEN_BITS, GREY, 0),
+        ("deep.tif", SIXTEEN_BITS, GREY, 0),
+        ("float.tif", Image.fromarray(np.asarray(GREY, np.float32) / 255), GREY, 0),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_ordinary_files_read_as_shown(name, image, shown, tolerance, tmp_path):
+    if name.endswith("avif") and not features.check("avif"):
+        pytest.skip("this Pillow has no AVIF")
+    image.save(tmp_path / name)
+    assert difference(read_image(tmp_path / name), shown.convert("RGB")).mean() <= tolerance
+
+
+def test_the_content_decides_the_format(tmp_path):
+    PICTURE.save(tmp_path / "a.jpg", "PNG")
+    assert read_image(tmp_path / "a.jpg").tobytes() == PICTURE.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("orientation", "stored"),
+    [
+        (2, "FLIP_LEFT_RIGHT"),
+        (3, "ROTATE_180"),
+        (4, "FLIP_TOP_BOTTOM"),
+        (5, "TRANSPOSE"),
+        (6, "ROTATE_90"),
+        (7, "TRANSVERSE"),
+        (8, "ROTATE_270"),
+    ],
+)
+def test_exif_orientations_come_out_upright(orientation, stored, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    PICTURE.transpose(Image.Transpose[stored]).save(tmp_path / "a.jpg", exif=exif, quality=95)
+    assert difference(read_image(tmp_path / "a.jpg"), PICTURE).mean() < 3
+
+
+def test_colours_under_full_transparency_do_not_matter():
+    assert np.asarray(to_rgb(np.dstack([np.asarray(PICTURE), np.zeros((80, 96), np.uint8)]))).min() == 255
+
+
+@pytest.mark.parametrize(
+    ("keep", "message"), [(0, "is empty"), (3, "not a picture"), (900, "cannot be read")]
+)
+def test_broken_files_are_named(keep, message, tmp_path):
+    PICTURE.save(tmp_path / "a.png")
+    (tmp_path / "a.png").write_bytes((tmp_path / "a.png").read_bytes()[:keep])
+    with pytest.raises(InputError, match=rf"a\.png.* {message}"):
+        read_image(tmp_path / "a.png")
+
+
+@pytest.mark.parametrize("side", [12_500, 32_000])
+def test_a_huge_picture_is_refused_from_its_header(side, tmp_path):
+    (tmp_path / "a.pgm").write_bytes(f"P5 {side} {side} 255\n".encode())
+    with pytest.raises(InputError, match="more than 150,000,000 pixels"):
+        read_image(tmp_path / "a.pgm")
+
+
+@pytest.mark.parametrize("wrong", [np.zeros((8, 8, 3), np.float32), np.zeros((3, 8, 8), np.uint8), b"bytes"])
+def test_other_arrays_are_refused(wrong):
+    with pytest.raises(InputError, match="is not a picture"):
+        to_rgb(wrong)
+
+
+def test_t2t_preprocessing_is_the_authors():
+    image = blobs(1, (767, 575))
+    kept = image.resize((330, 248), Image.Resampling.BICUBIC).crop((53, 12, 277, 236))
+    wanted = (np.asarray(kept) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
+    assert (
+        difference(preprocess(image, layouts.T2T.preprocessing(224)), wanted.transpose(2, 0, 1)).max() < 1e-6
+    )
+
+
+def test_fine_stripes_match_transformers_processor():
+    transformers = pytest.importorskip("transformers")
+    stripes = Image.fromarray((np.indices((575, 767, 3)).sum(axis=0) % 3 * 127).astype(np.uint8))
+    wanted = transformers.ViTImageProcessorPil()(stripes, return_tensors="np")["pixel_values"][0]
+    assert difference(preprocess(stripes, layouts.TRANSFORMERS.preprocessing(224)), wanted).max() < 1e-6
+
+
+def test_a_long_strip_gives_its_centre():
+    recipe = Preprocessing(
+        size=(224, 224), short_side=248, interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1)
+    )
+    strip = Image.new("RGB", (1, 60_000))
+    strip.paste("white", (0, 29_990, 1, 30_010))
+    assert preprocess(strip, recipe).min() == 1

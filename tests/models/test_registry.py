@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from vitexport import InputError
+from vitexport.models import loading
+from vitexport.models.registry import MODELS, find_model
+
+STORED_VALUES = {
+    "t2t_vit_7": 4_310_222,
+    "t2t_vit_10": 5_889_230,
+    "t2t_vit_12": 6_941_902,
+    "t2t_vit_14": 21_545_550,
+    "t2t_vit_19": 39_177_422,
+    "t2t_vit_24": 64_105_934,
+    "t2t_vit_t_14": 21_541_070,
+    "t2t_vit_t_19": 39_172_942,
+    "t2t_vit_t_24": 64_101_454,
+    "vit_tiny_patch16_224": 5_717_416,
+    "vit_small_patch16_224": 22_050_664,
+    "vit_base_patch16_224": 86_567_656,
+    "vit_large_patch16_224": 304_326_632,
+    "vit_huge_patch14_224": 632_045_800,
+}
+
+
+@pytest.mark.parametrize("name", list(MODELS))
+def test_sizes_are_the_published_ones(name):
+    with torch.device("meta"):
+        tensors = loading.build(MODELS[name], 1000, 1e-6).state_dict()
+    assert sum(tensor.numel() for tensor in tensors.values()) == STORED_VALUES[name]
+    assert MODELS[name].million_parameters == round(STORED_VALUES[name] / 1e6, 1)
+
+
+def test_release_files():
+    assert MODELS["t2t_vit_14"].weights.file == "81.5_T2T_ViT_14.pth.tar"
+    assert MODELS["t2t_vit_t_24"].weights.file == "82.6_T2T_ViTt_24.pth.tar"
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("t2t_vit14", "t2t_vit_14"),
+        ("T2T-ViT-7", "t2t_vit_7"),
+        ("vit_base", "vit_base_patch16_224"),
+        ("vit_bse_patch16", "vit_base_patch16_224"),
+    ],
+)
+def test_a_wrong_name_suggests_the_nearest(typed, meant):
+    with pytest.raises(InputError, match=rf"Did you mean {meant}\?"):
+        find_model(typed)
+
+
+def test_imagenet_classes():
+    ids, labels = loading.imagenet_classes()
+    assert len(set(ids)) == len(labels) == 1000
+    assert (ids[207], labels[207]) == ("n02099601", "golden retriever")

@@ -1,0 +1,124 @@
+"""ViT-B's published weights on the evaluation photos, which nothing is calibrated or tuned on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import vitexport
+from tests.support.graphs import optimized_operators
+from vitexport.media.folders import read_dataset
+from vitexport.pipeline.verification import rounding_runner
+
+pytestmark = pytest.mark.real_weights
+REPOSITORY = "google/vit-base-patch16-224"
+
+
+@pytest.fixture(scope="module")
+def vit_b(shared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vit_b")
+    yield vitexport.export(
+        "vit_base_patch16_224", output=folder, fp16=True, int8=True, calib=shared / "images/calibration"
+    )
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def evaluation(vit_b, shared):
+    """Inputs, labels, and fp32.onnx's logits, which the first test holds to PyTorch's."""
+    samples, model = (
+        read_dataset(shared / "images/eval", vit_b.manifest),
+        vitexport.load(vit_b, precision="fp32"),
+    )
+    inputs = np.stack([model.preprocess(sample.path) for sample in samples])
+    return inputs, np.array([sample.label for sample in samples]), model.run(inputs)
+
+
+@pytest.fixture
+def scores(evaluation, record_property):
+    """A runner's agreement, and the points of top-1 that it loses."""
+    inputs, labels, wanted = evaluation
+
+    def measure(runner):
+        logits = runner.run(inputs)
+        agreement, top1 = (logits.argmax(1) == wanted.argmax(1)).mean(), (logits.argmax(1) == labels).mean()
+        cosine = (
+            (logits * wanted).sum(1) / np.linalg.norm(logits, axis=1) / np.linalg.norm(wanted, axis=1)
+        ).mean()
+        record_property("figures", f"agreement {agreement:.2%}, top-1 {top1:.2%}, cosine {cosine:.6f}")
+        return agreement, 100 * ((wanted.argmax(1) == labels).mean() - top1)
+
+    return measure
+
+
+def test_fp32_gives_transformers_logits_with_its_own_processor(
+    vit_b, evaluation, shared, request, record_property
+):
+    from transformers import ViTForImageClassification, ViTImageProcessorPil
+
+    model, processor = (
+        ViTForImageClassification.from_pretrained(REPOSITORY),
+        ViTImageProcessorPil.from_pretrained(REPOSITORY),
+    )
+    _, labels, logits = evaluation
+    step, errors = 1 if request.config.getoption("--full-size") else 8, []
+    for sample, ours in zip(
+        read_dataset(shared / "images/eval", vit_b.manifest)[::step], logits[::step], strict=True
+    ):
+        with torch.no_grad():
+            theirs = (
+                model(**processor(Image.open(sample.path).convert("RGB"), return_tensors="pt"))
+                .logits[0]
+                .numpy()
+            )
+        assert ours.argmax() == theirs.argmax()
+        errors.append(np.abs(ours - theirs).max())
+    record_property("figures", f"largest error {max(errors):.1e}")
+    assert max(errors) < 1e-3
+    assert (logits.argmax(1) == labels).sum() == 343
+
+
+def test_fp16(vit_b, scores):
+    assert scores(rounding_runner(vit_b, "fp16"))[0] >= 0.994
+
+
+def test_int8(vit_b, scores):
+    agreement, loss = scores(vitexport.load(vit_b, precision="int8", backend="cpu"))
+    assert agreement >= 0.975 and loss <= 1
+
+
+@pytest.mark.full_size
+def test_int8_for_tensorrt(vit_b, scores):
+    agreement, loss = scores(rounding_runner(vit_b, "int8"))
+    assert agreement >= 0.975 and loss <= 1
+
+
+def test_int8_from_the_built_in_photos(vit_b, scores, tmp_path):
+    bundle = vitexport.quantize(shutil.copytree(vit_b.path, tmp_path / "copy"))
+    assert scores(vitexport.load(bundle, precision="int8", backend="cpu"))[0] >= 0.965
+    shutil.rmtree(bundle.path)
+
+
+def test_the_linear_layers_run_as_integer_kernels(vit_b, tmp_path):
+    # q, k, v, the projection and the MLP's two, in the eleven blocks that see every token.
+    assert vit_b.manifest.quantization.float_layers == ()
+    assert optimized_operators(vit_b.file("int8-cpu.onnx"), tmp_path)["MatMulIntegerToFloat"] == 6 * 11
+
+
+def test_photos_and_video_are_classified(vit_b, shared, cli):
+    coffee = Path(__file__).parents[2] / "calibration/coffee.jpg"
+    sources = (coffee, shared / "images/eval/n01443537", shared / "video/walk.mkv")
+    outcome = cli("predict", vit_b.path, *sources, "--precision", "int8", "--json")
+    cup, fish, *frames = map(json.loads, outcome.out.splitlines())
+    assert (cup["top"][0]["label"], fish["top"][0]["label"]) == ("espresso", "goldfish, Carassius auratus")
+    assert (outcome.code, len(frames)) == (0, 89)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_engines_build(vit_b, precision):
+    pytest.importorskip("tensorrt_rtx")
+    assert vitexport.build_engine(vit_b, precision=precision).path.stat().st_size > 80e6

@@ -1,0 +1,111 @@
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+import torch
+from torch import nn
+
+from tests.support import paper
+from tests.support.graphs import Function, assert_same, in_torch, normal, parse, run, traced
+from vitexport.graph.optimize import optimize
+from vitexport.models.tracing import trace
+from vitexport.precision.fp16 import FP16, FP32, convert_to_fp16, retype
+from vitexport.precision.rounding import round_fp16
+from vitexport.precision.session import open_session
+
+
+def run_rounded(model, x):
+    onnx.checker.check_model(ir.to_proto(model), full_check=True)
+    rounded = model.clone()
+    round_fp16(rounded)
+    return open_session(rounded, optimize=False).run(None, {"input": x})[0]
+
+
+def converted(model, x):
+    assert convert_to_fp16(model, [x]) > 0
+    return model
+
+
+def carelessly_converted(model):
+    careless = model.clone()
+    retype(careless, {careless.graph.outputs[0].producer()})
+    return careless
+
+
+def test_every_fp16_tensor_is_really_rounded():
+    body = "a = Add(input, k) b = Mul(a, input) c = Sub(b, k) logits = Neg(c)"
+    model = parse(f"g (float[100] input) => (logits) {{ {body} }}", k=np.array(100.3, np.float32))
+    x = np.append(normal(99), np.float32(300))
+    with np.errstate(over="ignore"):
+        half, k = x.astype(np.float16), np.float16(100.3)
+        wanted = -((half + k) * half - k)
+    assert np.isinf(wanted[-1])
+    assert np.array_equal(run_rounded(carelessly_converted(model), x), wanted)
+
+
+def spelled_out_norm(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def rms_norm(x):
+    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)
+
+
+FRAGILE = {
+    "activations near 1e5": lambda x: (x * 2e5 + 1) * 1e-5,
+    "activations near 1e-8": lambda x: (x * 1e-4 + 1e-5).relu() * 1e-4 / 1e-8,
+    "a small divisor": lambda x: x.relu() * 1e-3 / (x.relu() * 1e-3 + 1e-8),
+    "a norm of values near 300": lambda x: spelled_out_norm(x * 600),
+    "an RMS norm of values near 300": lambda x: rms_norm(x * 600),
+}
+
+
+@pytest.mark.parametrize("name", FRAGILE)
+def test_what_fp16_would_ruin_stays_fp32(name):
+    torch.manual_seed(0)
+    parts = {
+        "first": nn.Linear(16, 16),
+        "rest": nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 4)),
+    }
+    module = Function(lambda m, x: m.rest(FRAGILE[name](m.first(x))), **parts)
+    x = normal(1, 8, 16)
+    model, wanted = traced(module, x.shape), in_torch(module, x)
+    assert not np.allclose(run_rounded(carelessly_converted(model), x), wanted, atol=0.02)
+    assert_same(run_rounded(converted(model, x), x), wanted, 3e-3)
+    assert [node.outputs[0].dtype for node in model.graph if node.op_type == "Gelu"] == [FP16]
+
+
+@pytest.mark.parametrize("form", ["the paper's", "ours"])
+def test_the_performer_is_safe_on_inputs_unlike_those_measured(form):
+    module = paper.performers(gain=1.2)[form == "ours"]
+    x = normal(1, 40, 24)
+    model = converted(optimize(trace(module, x.shape))[0], np.zeros_like(x))
+    assert_same(run_rounded(model, x), in_torch(module, x), 1e-2)
+
+
+def test_a_flat_picture_survives_the_fused_norm(t2t_bundle):
+    fp32, fp16 = (ir.load(t2t_bundle.file(name)) for name in ("fp32.onnx", "fp16.onnx"))
+    for x in (np.full((1, 3, 64, 64), 1.37, np.float32), 1.37 + 2e-3 * normal(1, 3, 64, 64)):
+        assert_same(run_rounded(fp16, x), run(fp32, x), 5e-3)
+
+
+@pytest.mark.parametrize("name", ["fp16.onnx", "int8.onnx"])
+def test_norms_are_fp32_and_the_blocks_products_fp16(t2t_bundle, name):
+    graph = ir.load(t2t_bundle.file(name)).graph
+    norms = [node for node in graph if node.op_type == "LayerNormalization"]
+    products = [node for node in graph if node.op_type == "MatMul" and node.name.startswith("blocks")]
+    assert (len(norms), len(products)) == (7, 16)
+    assert {value.dtype for node in norms for value in node.inputs} == {FP32}
+    assert {value.dtype for node in products for value in node.inputs} == {FP16}
+
+
+def test_a_modules_own_casts_and_interpolation():
+    def forward(m, x):
+        x = nn.functional.interpolate(m.conv(x).half().float(), scale_factor=2.0, mode="bilinear")
+        return m.head((x * (x > 0).float()).flatten(1))
+
+    torch.manual_seed(0)
+    module = Function(forward, conv=nn.Conv2d(3, 4, 3), head=nn.Linear(256, 5))
+    x = normal(1, 3, 6, 6)
+    assert_same(run_rounded(converted(traced(module, x.shape), x), x), in_torch(module, x), 3e-3)

@@ -1,0 +1,24 @@
+"""The real architectures, small enough to export in a second."""
+
+import torch
+
+from vitexport.models import layouts, loading
+from vitexport.models.registry import ModelSpec, Release
+
+T2T = ModelSpec("tiny_t2t", "performer", 64, 2, 2, 2, 0.2, Release("tiny.pth.tar"), size=64)
+T2T_TRANSFORMER = ModelSpec("tiny_t2t_t", "transformer", 64, 2, 2, 2, 0.2, size=64)
+VIT = ModelSpec("tiny_vit", "patches", 64, 3, 2, 4, 0.2, size=64)
+
+
+def module(spec, classes=1000, seed=0):
+    """No weight is left at 0 or 1, where a rewrite that dropped it would go unseen."""
+    torch.manual_seed(seed)
+    return jitter(loading.build(spec, classes, layouts.native_layout(spec).epsilon))
+
+
+def jitter(model):
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model.eval()
