@@ -1,4 +1,4 @@
-"""Whole models. The counts are asserted so that a pattern which stops matching fails, and is not just slow."""
+"""Whole models. With the counts asserted, a pattern that stops matching fails, and is not just slow."""
 
 import onnx_ir as ir
 import pytest

@@ -118,7 +118,7 @@ def _check_on_pictures(
 def _reference(
     bundle: Bundle, cleanup: ExitStack, threads: int | None
 ) -> tuple[str, Callable[[Floats], Floats]]:
-    """PyTorch, if it and the weights are at hand. Otherwise fp32.onnx, if it passes on the stored pictures."""
+    """PyTorch, if it and the weights are at hand. Otherwise fp32.onnx, if it passes on stored pictures."""
     if bundle.manifest.weights.source and tooling.has_exporter():
         from vitexport.models.loading import reload
 

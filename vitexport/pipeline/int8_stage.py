@@ -42,7 +42,7 @@ def add_int8(draft: Draft, data: CalibrationData, min_agreement: float) -> None:
             break
     else:
         raise GateError(
-            f"INT8 misses the budget of {min_agreement:.1%} agreement even with one INT8 layer: "
+            f"Even one INT8 layer misses the budget of {min_agreement:.1%} agreement: "
             f"{check.basis}. Nothing was written.",
             "Lower --min-agreement, calibrate on more pictures like the real ones, or use FP16.",
         )
