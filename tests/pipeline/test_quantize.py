@@ -5,7 +5,7 @@ from PIL import Image
 
 import vitexport
 from tests.support.folders import snapshot
-from tests.support.pictures import write_folder
+from tests.support.pictures import blobs, write_folder
 from vitexport.pipeline import int8_stage
 from vitexport.precision.tensorrt_form import tensorrt_form
 
@@ -49,6 +49,13 @@ def test_the_same_pictures_give_the_same_files_and_a_black_one_does_no_harm(bund
     assert vitexport.quantize(bundle, calib=folder).manifest.files == bundle.manifest.files
     Image.new("RGB", (64, 64)).save(folder / "0 black.png")
     assert noise(vitexport.quantize(bundle, calib=folder)) < 1.3 * noise(bundle)
+
+
+def test_a_narrow_calibration_comes_with_a_warning(bundle, tmp_path):
+    for seed in range(40):
+        Image.blend(Image.new("RGB", (96, 80), "grey"), blobs(seed), 0.05).save(tmp_path / f"{seed}.bmp")
+    with pytest.warns(vitexport.VitexportWarning, match="only on pictures like the calibration's"):
+        vitexport.quantize(bundle, calib=tmp_path)
 
 
 def test_one_picture_is_enough_to_run(bundle, tmp_path):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport.bundle.records import Manifest
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, first_line, warn
 from vitexport.media import images
 
 _MAX_NAMED = 5
@@ -23,7 +23,12 @@ def find_files(folder: Path, suffixes: Collection[str] = images.SUFFIXES) -> lis
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}.", "Name a folder of pictures.")
-    files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes]
+    try:
+        files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes]
+    except OSError as error:
+        raise InputError(
+            f"Cannot list {error.filename}: {first_line(error)}.", "Make it readable."
+        ) from error
     if not files:
         raise InputError(f"There are no pictures in {folder}.", "Name a folder with JPEG or PNG files.")
     return files

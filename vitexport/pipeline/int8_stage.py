@@ -48,8 +48,12 @@ def add_int8(draft: Draft, data: CalibrationData, min_agreement: float) -> None:
         )
 
     if candidate.integer_share < 0.5:
+        warn(f"Only {candidate.integer_share:.0%} of the linear layers' work is INT8: expect little gain.")
+    elsewhere = draft.manifest.files[INT8_CPU].reference_noise or 0.0
+    if elsewhere > trial.budget.noise_limit:
         warn(
-            f"Only {candidate.integer_share:.0%} of the linear layers' work stays INT8, so expect little speed-up."
+            f"INT8 holds the budget on the held-out pictures, but not on the stored photos "
+            f"(noise {elsewhere:.2f}). Use it only on pictures like the calibration's."
         )
     draft.update(
         quantization=Quantization(
@@ -80,11 +84,9 @@ class _Trial:
         del model
         files.validate(draft.stage(name))
         draft.record(name)
-        with (
-            open_runner(draft, "int8", "cpu")
-            if name == INT8_CPU
-            else verification.rounding_runner(draft, "int8") as runner
-        ):
+        for_cpu = name == INT8_CPU
+        runner = open_runner(draft, "int8", "cpu") if for_cpu else verification.rounding_runner(draft, "int8")
+        with runner:
             drift = verification.measure(runner, self.inputs, self.logits, anchors=draft.references()[1])
             check = verification.to_check(runner, verification.FP32_FILE, drift, self.budget.judge_new(drift))
             if check.passed:
