@@ -1,7 +1,10 @@
 """What can go wrong. Each error names a cause and a fix, and its class is its exit code."""
 
+import inspect
+import traceback
 import warnings
 from importlib import import_module
+from itertools import takewhile
 from types import ModuleType
 
 
@@ -42,7 +45,12 @@ class VitexportWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, VitexportWarning, stacklevel=3)
+    """Attributed to the caller's own line, however deep in the package it arises."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    inside = takewhile(
+        lambda frame: str(frame.f_globals.get("__name__")).startswith(("vitexport.", "contextlib")), frames
+    )
+    warnings.warn(message, VitexportWarning, stacklevel=1 + sum(1 for _ in inside))
 
 
 def first_line(error: BaseException) -> str:

@@ -48,6 +48,13 @@ def test_damage_gets_one_clear_message(message, bundle, cli):
     assert message in outcome.err
 
 
+def test_checking_one_precision_also_covers_its_file_for_tensorrt(bundle):
+    flip_a_byte(bundle.path / "int8.onnx")
+    assert vitexport.check(bundle, precision="fp32").passed
+    with pytest.raises(InputError, match=r"int8\.onnx is not the file"):
+        vitexport.check(bundle, precision="int8")
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_manifest_with_any_value_spoiled_is_refused_or_works(seed, bundle, photos):
     choose = random.Random(seed).choice

@@ -131,6 +131,14 @@ def test_bars_go_to_a_terminal_and_results_to_the_pipe(vit_bundle, photos):
     assert b"Predicting" in drawn
 
 
+def test_a_closed_pipe_is_not_a_failed_gate():
+    reader, writer = os.pipe()
+    os.close(reader)
+    finished = subprocess.run([*COMMAND, "models"], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (finished.returncode, finished.stderr) == (141, b"")
+
+
 def test_help_imports_nothing_heavy():
     trace = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], "--help"], capture_output=True, text=True

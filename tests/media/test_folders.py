@@ -20,6 +20,20 @@ def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):
     assert [path.name for path in find_files(tmp_path)] == ["B.JPG", "000.png"]
 
 
+def test_a_folder_that_cannot_be_listed_is_a_note(tmp_path, monkeypatch):
+    (write_folder(tmp_path, 1) / "lost+found").mkdir()
+    iterdir = type(tmp_path).iterdir
+
+    def refusing(folder):  # No permission stops root.
+        if folder.name == "lost+found":
+            raise PermissionError(13, "Permission denied")
+        return iterdir(folder)
+
+    monkeypatch.setattr(type(tmp_path), "iterdir", refusing)
+    with pytest.warns(VitexportWarning, match=r"lost\+found, which cannot be listed"):
+        assert [path.name for path in find_files(tmp_path)] == ["000.png"]
+
+
 def test_classes_by_id_label_or_index(t2t_bundle, tmp_path):
     names = {"007": 7, "Golden_Retriever": 207, "n01443537": 1, "tench": 0}
     for name in names:

@@ -28,6 +28,7 @@ SIXTEEN_BITS = Image.fromarray(np.asarray(GREY, np.uint16) * 257)
         ("grey-alpha.png", GREY.convert("LA"), GREY, 0),
         ("deep.png", SIXTEEN_BITS, GREY, 0),
         ("deep.tif", SIXTEEN_BITS, GREY, 0),
+        ("wide.tif", GREY.convert("I"), GREY, 0),
         ("float.tif", Image.fromarray(np.asarray(GREY, np.float32) / 255), GREY, 0),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -103,10 +103,11 @@ def test_weights_too_large_for_one_file_lie_beside_it_and_move_with_it(tmp_path,
         (42, "is not a model"),
     ],
 )
-def test_what_cannot_be_exported_says_why(model, message, tmp_path):
+def test_what_cannot_be_exported_says_why(model, message, tmp_path, capsys):
     with pytest.raises(InputError, match=message):
         vitexport.export(model, output=tmp_path / "new")
     assert snapshot(tmp_path) == {}
+    assert capsys.readouterr() == ("", "")
 
 
 def test_the_public_names():

@@ -26,9 +26,10 @@ def test_a_tighter_budget_puts_layers_back_until_it_holds(bundle, photos):
     assert vitexport.check(tighter).passed
 
 
-def test_a_hopeless_budget_exits_1_and_changes_nothing(bundle, cli):
+@pytest.mark.parametrize("budget", ["0.99999", "1"])
+def test_a_hopeless_budget_exits_1_and_changes_nothing(budget, bundle, cli):
     before = snapshot(bundle.path)
-    outcome = cli("quantize", bundle.path, "--min-agreement", "1")
+    outcome = cli("quantize", bundle.path, "--min-agreement", budget)
     assert (outcome.code, "misses the budget" in outcome.err) == (1, True)
     assert snapshot(bundle.path) == before
 

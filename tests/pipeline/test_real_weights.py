@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import vitexport
 from tests.support.graphs import optimized_operators
@@ -59,6 +58,7 @@ def test_fp32_gives_transformers_logits_with_its_own_processor(
     vit_b, evaluation, shared, request, record_property
 ):
     from transformers import ViTForImageClassification, ViTImageProcessorPil
+    from transformers.image_utils import load_image  # Like us, it turns one photo upright by its EXIF tag.
 
     model, processor = (
         ViTForImageClassification.from_pretrained(REPOSITORY),
@@ -70,11 +70,7 @@ def test_fp32_gives_transformers_logits_with_its_own_processor(
         read_dataset(shared / "images/eval", vit_b.manifest)[::step], logits[::step], strict=True
     ):
         with torch.no_grad():
-            theirs = (
-                model(**processor(Image.open(sample.path).convert("RGB"), return_tensors="pt"))
-                .logits[0]
-                .numpy()
-            )
+            theirs = model(**processor(load_image(str(sample.path)), return_tensors="pt")).logits[0].numpy()
         assert ours.argmax() == theirs.argmax()
         errors.append(np.abs(ours - theirs).max())
     record_property("figures", f"largest error {max(errors):.1e}")

@@ -63,8 +63,9 @@ def test_eight_threads_get_the_serial_results(model):
 
 
 def test_random_weights_are_a_warning(t2t_bundle):
-    with pytest.warns(VitexportWarning, match="random weights"):
+    with pytest.warns(VitexportWarning, match="random weights") as notes:
         assert vitexport.load(t2t_bundle).random_weights
+    assert notes[0].filename == __file__
 
 
 WITHOUT_THE_EXPORTER = """

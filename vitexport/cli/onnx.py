@@ -25,7 +25,7 @@ def onnx(
     int8: Annotated[bool, typer.Option("--int8", help="Also write INT8.")] = False,
     calib: options.Calib = None,
 ) -> None:
-    """Export a model to a bundle of ONNX files, each checked against PyTorch.
+    """Export a model to a bundle of checked ONNX files.
 
     Example: vitexport onnx vit_base_patch16_224 --fp16 --int8 --calib photos
     """

@@ -11,7 +11,7 @@ from vitexport.cli.terminal import note
 BundleArgument = Annotated[
     Path | None,
     typer.Argument(
-        metavar="[BUNDLE]",
+        metavar="BUNDLE",
         help="The bundle's folder. By default, the newest under ./exports.",
         show_default=False,
     ),

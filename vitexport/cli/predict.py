@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def predict(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT...", help="Pictures, videos, or folders of them.")
+        list[str], typer.Argument(metavar="INPUT", help="Pictures, videos, or folders of them.")
     ],
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many classes to give.")] = 5,
     as_json: Annotated[

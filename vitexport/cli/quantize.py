@@ -15,7 +15,7 @@ def quantize(
         float, typer.Option(metavar="SHARE", help="How often top-1 must be the float model's.")
     ] = 0.97,
 ) -> None:
-    """Add INT8 to a bundle, keeping in float the layers that the accuracy budget needs.
+    """Add INT8 to a bundle, within an accuracy budget.
 
     Example: vitexport quantize --calib photos --min-agreement 0.98
     """

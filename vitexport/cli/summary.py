@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from vitexport.bundle.names import INT8_CPU
 from vitexport.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
@@ -50,9 +51,12 @@ def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:
     if "int8" in precisions and (made := bundle.manifest.quantization):
         total = len(made.int8_layers) + len(made.float_layers)
         put_back = f" Put back to float: {', '.join(made.float_layers)}." if made.float_layers else ""
+        check = bundle.manifest.files[INT8_CPU].check
+        crops = f", as {check.samples} crops" if check and check.samples > made.held_out_pictures else ""
         show()
         show(
             f"{len(made.int8_layers)} of {total} linear layers are INT8, calibrated on "
-            f"{made.calibration_pictures} pictures and judged on {made.held_out_pictures} others.{put_back}"
+            f"{made.calibration_pictures} pictures and judged on {made.held_out_pictures} others"
+            f"{crops}.{put_back}"
         )
     show()

@@ -2,17 +2,20 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from vitexport.errors import MachineError, first_line
 from vitexport.progress import Update
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+_KILLED_BY_SIGPIPE = 141
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -22,8 +25,17 @@ def _plain(text: str) -> str:
 
 
 def show(text: str = "") -> None:
-    sys.stdout.write(_plain(text) + "\n")
-    sys.stdout.flush()
+    try:
+        sys.stdout.write(_plain(text) + "\n")
+        sys.stdout.flush()
+    except OSError as error:
+        # Or Python would try the same write again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            sys.exit(_KILLED_BY_SIGPIPE)
+        raise MachineError(
+            f"Cannot write the results: {first_line(error)}.", "Send them elsewhere."
+        ) from error
 
 
 def note(text: str) -> None:
@@ -84,7 +96,7 @@ class Bars:
             progress.BarColumn(),
             progress.TaskProgressColumn(),
             progress.TimeElapsedColumn(),
-            console=Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True),
+            console=Console(file=sys.stderr, markup=False, emoji=False, highlight=False, soft_wrap=True),
             transient=True,
             refresh_per_second=4,
             # On one terminal results must scroll above the bars; piped, they must stay on stdout.

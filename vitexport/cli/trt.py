@@ -17,7 +17,7 @@ def trt(
     int8: Annotated[bool, typer.Option("--int8", help="Build the INT8 engine.")] = False,
     calib: options.Calib = None,
 ) -> None:
-    """Build a TensorRT engine, first making the precision if the bundle lacks it.
+    """Build a TensorRT engine. A precision that the bundle lacks is made first.
 
     Example: vitexport trt --int8 --calib photos
     """

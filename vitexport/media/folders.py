@@ -23,12 +23,7 @@ def find_files(folder: Path, suffixes: Collection[str] = images.SUFFIXES) -> lis
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}.", "Name a folder of pictures.")
-    try:
-        files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes]
-    except OSError as error:
-        raise InputError(
-            f"Cannot list {error.filename}: {first_line(error)}.", "Make it readable."
-        ) from error
+    files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes]
     if not files:
         raise InputError(f"There are no pictures in {folder}.", "Name a folder with JPEG or PNG files.")
     return files
@@ -38,10 +33,15 @@ def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
     real = os.path.realpath(folder)
     if real in above:  # Links are followed, but not in circles.
         return
-    for path in sorted(folder.iterdir()):
+    try:
+        paths = sorted(folder.iterdir())
+    except OSError as error:
+        warn(f"Passed over {folder}, which cannot be listed: {first_line(error)}.")
+        return
+    for path in paths:
         if path.name.startswith((".", "__MACOSX", "@eaDir")):
             continue
-        if path.is_dir():
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on what it may not look at)
             yield from _walk(path, above | {real})
         else:
             yield path

@@ -50,6 +50,8 @@ def read_image(path: Path) -> Image.Image:
         raise InputError(f"{path} does not exist.", "Check the path.") from error
     except UnidentifiedImageError as error:
         problem = "is empty" if path.stat().st_size == 0 else "is not a picture in a known format"
+        if path.suffix.lower() in (".heic", ".heif"):
+            problem = "is HEIC, which Pillow cannot read"
         raise InputError(f"{path} {problem}.", "Use JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF.") from error
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}.", "Copy it again.") from error
@@ -59,7 +61,11 @@ def _as_shown(image: Image.Image) -> Image.Image:
     image = ImageOps.exif_transpose(image) or image
     if image.mode.startswith("I"):
         # Pillow's own conversion clips 16 bits to 255 instead of scaling them.
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
+        values = np.asarray(image)
+        is_widened_byte = image.mode == "I" and values.max() <= 255
+        image = Image.fromarray(
+            np.rint(values / (1 if is_widened_byte else 257)).clip(0, 255).astype(np.uint8)
+        )
     elif image.mode == "F":
         values = np.nan_to_num(np.asarray(image))
         values = values * 255 if values.max() <= 1 else values

@@ -48,8 +48,8 @@ def check(
     opened = open_bundle(bundle)
     stages = choose(opened, precision, backend)
     samples = None if data is None else read_dataset(Path(data), opened.manifest)
-    if precision is None:
-        for name in opened.manifest.files:
+    for name in opened.manifest.files:
+        if name.startswith(precision or ""):  # Also those that do not run here: another machine needs them.
             opened.file(name)
     unchecked = [each for each in PRECISIONS if precision in (None, each) and has_engine(opened, each)]
     if backend == "auto" and unchecked and stages[0][1] != "tensorrt":
@@ -105,9 +105,9 @@ def _check_on_pictures(
             top1 = right / count if labelled else None
             if (runner.precision, runner.backend, reference_name) == ("fp32", "cpu", verification.FP32_FILE):
                 # Comparing it with itself could not fail.
-                checks.append(
-                    verification.check_on_references(bundle, runner).model_copy(update={"top1": top1})
-                )
+                stored = verification.check_on_references(bundle, runner)
+                basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
+                checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
             else:
                 verdict = verification.judge(bundle, runner.precision, drift)
                 checks.append(verification.to_check(runner, reference_name, drift, verdict, top1))

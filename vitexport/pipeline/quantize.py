@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.writing import editing
-from vitexport.errors import InputError
+from vitexport.errors import GateError, InputError
 from vitexport.media.calibration import calibration_data
 from vitexport.pipeline import tooling
 
@@ -18,6 +18,11 @@ def quantize(
     if not 0 < min_agreement <= 1:
         raise InputError(
             f"An agreement of {min_agreement} is not a share.", "Pass one between 0 and 1, such as 0.97."
+        )
+    if min_agreement == 1:
+        raise GateError(
+            "Every INT8 model misses the budget of 100%: any rounding can flip a near tie.",
+            "Ask for less, such as 0.99.",
         )
     with editing(bundle) as draft:
         tooling.require_onnx_tooling()
