@@ -96,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calib", type=Path, help="calibration pictures (default: the built-in photos)")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--runs", type=int, default=60)
+    parser.add_argument("--runs", type=int, default=100)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     print(f"{describe_cpu()}; {options.threads} threads; medians of {options.runs} runs", flush=True)
