@@ -1,10 +1,12 @@
-"""The fixed names inside a bundle."""
+"""Fixed names and defaults. It imports nothing heavy, so that the CLI can build its options from it."""
 
 from pathlib import Path
 from typing import Literal
 
 Precision = Literal["fp32", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
+BackendOption = Literal["auto", "cpu", "tensorrt"]
+DEFAULT_MIN_AGREEMENT = 0.97
 
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"

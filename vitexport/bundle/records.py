@@ -1,6 +1,6 @@
 """The contents of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal
 
 from pydantic import (
     BaseModel,
@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from vitexport.bundle.names import INT8_CPU, REFERENCE, Precision, onnx_name
+from vitexport.bundle.names import INT8_CPU, PRECISIONS, REFERENCE, Precision, onnx_name
 
 FORMAT_VERSION = 1
 
@@ -113,7 +113,7 @@ class Manifest(Record):
 
     @property
     def precisions(self) -> list[Precision]:
-        return [precision for precision in get_args(Precision) if onnx_name(precision) in self.files]
+        return [precision for precision in PRECISIONS if onnx_name(precision) in self.files]
 
     @property
     def random_weights(self) -> bool:

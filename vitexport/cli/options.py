@@ -1,11 +1,11 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import BackendOption, Precision
 from vitexport.cli.terminal import note
 
 BundleArgument = Annotated[
@@ -24,7 +24,7 @@ Calib = Annotated[
 ]
 PrecisionOption = Annotated[Precision | None, typer.Option(help="By default, every one that the bundle has.")]
 Backend = Annotated[
-    Literal["auto", "cpu", "tensorrt"],
+    BackendOption,
     typer.Option(help="auto takes an engine if there is one and a GPU to run it."),
 ]
 Threads = Annotated[

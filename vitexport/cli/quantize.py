@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 import vitexport
+from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT
 from vitexport.cli import options
 from vitexport.cli.summary import show_files
 from vitexport.cli.terminal import note, show
@@ -13,7 +14,7 @@ def quantize(
     calib: options.Calib = None,
     min_agreement: Annotated[
         float, typer.Option(metavar="SHARE", help="How often top-1 must be the float model's.")
-    ] = 0.97,
+    ] = DEFAULT_MIN_AGREEMENT,
 ) -> None:
     """Add INT8 to a bundle, within an accuracy budget.
 

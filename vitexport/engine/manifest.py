@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from vitexport.bundle.names import Precision, engine_manifest_name, engine_name, onnx_name
+from vitexport.bundle.names import PRECISIONS, Precision, engine_manifest_name, engine_name, onnx_name
 from vitexport.bundle.reading import Bundle, sha256
 from vitexport.bundle.records import Check, Record
 from vitexport.engine.device import Gpu
@@ -26,13 +26,16 @@ class EngineManifest(Record):
     check: Check | None = None
 
 
-def has_engine(bundle: Bundle, precision: Precision) -> bool:
-    return bundle.locate(engine_name(precision)).exists()
+def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision]:
+    """The precisions that have an engine: among all of them, or only the one given."""
+    return [
+        each for each in PRECISIONS if precision in (None, each) and bundle.locate(engine_name(each)).exists()
+    ]
 
 
 def read_engine(bundle: Bundle, precision: Precision) -> tuple[Path, EngineManifest]:
     """An engine that is whole, and was built from the bundle's present ONNX file."""
-    if not has_engine(bundle, precision):
+    if not built_engines(bundle, precision):
         raise InputError(
             f"{bundle.path} has no {precision} engine.", f"Build it with: {_command(bundle, precision)}"
         )

@@ -7,11 +7,11 @@ from statistics import fmean, median
 
 import numpy as np
 
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import StrPath, open_bundle
 from vitexport.errors import InputError
 from vitexport.evaluate.timing import time_interleaved
-from vitexport.runtime.choice import BackendOption, choose, open_runner
+from vitexport.runtime.choice import choose, open_runner
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitexport.bundle.names import TIMING_CACHE, Precision, engine_manifest_name, engine_name, onnx_name
+from vitexport.bundle.names import (
+    DEFAULT_MIN_AGREEMENT,
+    TIMING_CACHE,
+    Precision,
+    engine_manifest_name,
+    engine_name,
+    onnx_name,
+)
 from vitexport.bundle.reading import Bundle, StrPath, require_known, sha256
 from vitexport.bundle.records import Check
 from vitexport.bundle.writing import Draft, editing
@@ -14,7 +21,6 @@ from vitexport.engine.manifest import EngineManifest
 from vitexport.errors import InputError, MachineError
 from vitexport.media.calibration import calibration_data
 from vitexport.pipeline import tooling
-from vitexport.pipeline.quantize import DEFAULT_MIN_AGREEMENT
 from vitexport.pipeline.verification import check_on_references, enforce
 from vitexport.runtime.choice import open_runner
 

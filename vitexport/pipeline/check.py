@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport import progress
-from vitexport.bundle.names import PRECISIONS, Precision
+from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle, Floats, StrPath, open_bundle
 from vitexport.bundle.records import Check
-from vitexport.engine.manifest import has_engine
+from vitexport.engine.manifest import built_engines
 from vitexport.errors import GateError, InputError, warn
 from vitexport.evaluate.drift import Drift
 from vitexport.media.folders import Sample, read_dataset, warn_unreadable
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import preprocess
 from vitexport.pipeline import tooling, verification
-from vitexport.runtime.choice import BackendOption, choose, open_runner
+from vitexport.runtime.choice import choose, open_runner
 from vitexport.runtime.runner import Backend, Runner
 
 
@@ -51,7 +51,7 @@ def check(
     for name in opened.manifest.files:
         if name.startswith(precision or ""):  # Also those that do not run here: another machine needs them.
             opened.file(name)
-    unchecked = [each for each in PRECISIONS if precision in (None, each) and has_engine(opened, each)]
+    unchecked = built_engines(opened, precision)
     if backend == "auto" and unchecked and stages[0][1] != "tensorrt":
         warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
     if samples is not None:
@@ -78,7 +78,8 @@ def _check_on_pictures(
     with ExitStack() as cleanup:
         runners = [cleanup.enter_context(_open_faithful(bundle, *stage, threads)) for stage in stages]
         reference_name, reference = _reference(bundle, cleanup, threads)
-        drifts = [Drift(anchors=bundle.references()[1]) for _ in runners]
+        anchors = bundle.references()[1]
+        drifts = [Drift(anchors) for _ in runners]
         correct, reference_correct, unreadable = [0] * len(runners), 0, []
         for sample in progress.track(samples, "Checking"):
             try:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitexport.bundle.names import EXPORTS
+from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, EXPORTS
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath
 from vitexport.bundle.writing import creating, require_free
 from vitexport.errors import InputError, warn
@@ -11,7 +11,6 @@ from vitexport.media.calibration import calibration_data
 from vitexport.media.folders import find_files
 from vitexport.models.registry import ModelSpec, find_model
 from vitexport.pipeline import tooling
-from vitexport.pipeline.quantize import DEFAULT_MIN_AGREEMENT
 
 if TYPE_CHECKING:
     from torch import nn

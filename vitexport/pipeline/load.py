@@ -1,9 +1,9 @@
 """`vitexport.load`."""
 
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import StrPath, open_bundle
 from vitexport.pipeline.verification import check_on_references, enforce
-from vitexport.runtime.choice import BackendOption, choose, open_runner
+from vitexport.runtime.choice import choose, open_runner
 from vitexport.runtime.predictor import Predictor
 from vitexport.runtime.tensorrt import TensorRtRunner
 

@@ -2,13 +2,12 @@
 
 from pathlib import Path
 
+from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.writing import editing
 from vitexport.errors import GateError, InputError
 from vitexport.media.calibration import calibration_data
 from vitexport.pipeline import tooling
-
-DEFAULT_MIN_AGREEMENT = 0.97
 
 
 def quantize(

@@ -1,17 +1,15 @@
 """Which back end and precision run a bundle. What was asked for is never swapped for something else."""
 
-from typing import Literal, get_args
+from typing import get_args
 
-from vitexport.bundle.names import PRECISIONS, Precision, cpu_name
+from vitexport.bundle.names import BackendOption, Precision, cpu_name
 from vitexport.bundle.reading import Bundle, require_known
 from vitexport.engine.device import find_gpu
-from vitexport.engine.manifest import has_engine
+from vitexport.engine.manifest import built_engines
 from vitexport.errors import InputError
 from vitexport.runtime.cpu import CpuRunner, create_session
 from vitexport.runtime.runner import Backend, Runner
 from vitexport.runtime.tensorrt import TensorRtRunner
-
-BackendOption = Literal["auto", "cpu", "tensorrt"]
 
 
 def choose(
@@ -24,7 +22,7 @@ def choose(
         )
     if precision is not None:
         require_known(precision)
-    engines = [each for each in PRECISIONS if precision in (None, each) and has_engine(bundle, each)]
+    engines = built_engines(bundle, precision)
     if backend == "tensorrt" or (backend == "auto" and engines and find_gpu()):
         return [(each, "tensorrt") for each in engines or [precision or "fp16"]]
     if precision is not None:
