@@ -36,17 +36,16 @@ def make_files(name: str, folder: Path) -> None:
     import torch
     from onnxruntime.quantization import quantize_dynamic
 
-    from vitexport.models import loading, registry
+    from vitexport.models import built_in
+    from vitexport.models.request import Request, Source
 
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     # Speed does not depend on the weights' values, so T2T-ViT needs no download.
     vitexport.export(name, output=folder, random_weights=name == T2T)
-    load = loading.with_random_weights if name == T2T else loading.with_published_weights
+    module = built_in.load(Request(Source.parse(name), random_weights=name == T2T)).module
     example = (torch.zeros(1, 3, 224, 224),)
-    program = torch.onnx.export(
-        load(registry.MODELS[name]).module, example, input_names=["input"], verbose=False
-    )
+    program = torch.onnx.export(module, example, input_names=["input"], verbose=False)
     onnx.save(program.model_proto, folder / "raw.onnx")
     onnx.save(onnxsim.simplify(program.model_proto)[0], folder / "plain.onnx")
     if name == VIT:

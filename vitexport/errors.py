@@ -1,8 +1,11 @@
 """What can go wrong. Each error names a cause and a fix, and its class is its exit code."""
 
 import inspect
+import logging
 import traceback
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from itertools import takewhile
 from types import ModuleType
@@ -51,6 +54,19 @@ def warn(message: str) -> None:
         lambda frame: str(frame.f_globals.get("__name__")).startswith(("vitexport.", "contextlib")), frames
     )
     warnings.warn(message, VitexportWarning, stacklevel=1 + sum(1 for _ in inside))
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Without what other libraries log and warn about their own insides."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)
 
 
 def first_line(error: BaseException) -> str:

@@ -74,7 +74,7 @@ def test_attention_written_by_hand_with_a_distillation_token():
     torch.manual_seed(0)
     _, counts = optimized(Function(forward, qkv=nn.Linear(16, 48)), (1, 9, 16))
     assert counts["split_qkv"] == 1
-    assert counts["narrow_to_class_token"] == 11
+    assert (counts["fold_scales"], counts["narrow_to_class_token"]) == (1, 10)
     assert "absorb_keys_and_values" not in counts
 
 

@@ -6,10 +6,11 @@ import pytest
 from tests.support.pictures import write_folder
 from vitexport import InputError, VitexportWarning
 from vitexport.media.calibration import built_in_photos, calibration_data
-from vitexport.media.folders import find_files, read_dataset
+from vitexport.media.datasets import read_dataset
+from vitexport.media.folders import find_files
 from vitexport.models import layouts
 
-RECIPE = layouts.T2T.preprocessing(32)
+RECIPE = layouts.T2T.preprocessing((32, 32))
 
 
 def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):

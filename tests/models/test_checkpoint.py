@@ -12,7 +12,6 @@ from tests.support import tiny
 from tests.support.graphs import assert_same, normal
 from vitexport import InputError
 from vitexport.models.checkpoint import read_checkpoint
-from vitexport.models.loading import from_checkpoint
 
 WEIGHTS = tiny.module(tiny.T2T, classes=10).state_dict()
 OTHER = tiny.module(tiny.T2T, classes=10, seed=1).state_dict()
@@ -78,14 +77,14 @@ FORMS = {
 def test_every_form_gives_the_same_weights(form, tmp_path):
     content, entry = FORMS[form]
     (tmp_path / "weights").write_bytes(content)
-    model = from_checkpoint(tiny.T2T, tmp_path / "weights")
+    model = tiny.load(tiny.T2T, tmp_path / "weights")
     assert model.weights.entry == entry
     torch.testing.assert_close(model.module.state_dict(), WEIGHTS, rtol=0, atol=0)
 
 
 def test_half_precision(tmp_path):
     torch.save({key: value.half() for key, value in WEIGHTS.items()}, tmp_path / "half.pth")
-    assert from_checkpoint(tiny.T2T, tmp_path / "half.pth").run(normal(1, 3, 64, 64)).dtype == np.float32
+    assert tiny.load(tiny.T2T, tmp_path / "half.pth").run(normal(1, 3, 64, 64)).dtype == np.float32
 
 
 BROKEN = {
@@ -132,13 +131,13 @@ def test_loading_is_strict(change, message, tmp_path):
         {key: value for key, value in (WEIGHTS | change).items() if value is not None}, tmp_path / "weights"
     )
     with pytest.raises(InputError, match=message):
-        from_checkpoint(tiny.T2T, tmp_path / "weights")
+        tiny.load(tiny.T2T, tmp_path / "weights")
 
 
 def test_the_model_that_would_fit_is_named(tmp_path):
     torch.save(WEIGHTS, tmp_path / "weights")
     with pytest.raises(InputError, match="It fits tiny_t2t:"):
-        from_checkpoint(tiny.VIT, tmp_path / "weights")
+        tiny.load(tiny.VIT, tmp_path / "weights")
 
 
 @pytest.mark.parametrize("naming", ["on disk", "in memory"])
@@ -157,7 +156,7 @@ def test_transformers_checkpoints(naming, tmp_path):
     theirs.save_pretrained(tmp_path)
     if naming == "in memory":
         torch.save(theirs.state_dict(), tmp_path / "model.safetensors")
-    ours = from_checkpoint(tiny.VIT, tmp_path / "model.safetensors")
+    ours = tiny.load(tiny.VIT, tmp_path / "model.safetensors")
     x = normal(2, 3, 32, 32)
     assert_same(ours.run(x), theirs(torch.from_numpy(x)).logits.detach().numpy())
     assert (ours.preprocessing.size, ours.preprocessing.short_side, ours.module.norm.eps) == (

@@ -11,7 +11,6 @@ from tests.support import tiny
 from tests.support.server import Server
 from vitexport import InputError, MachineError, progress
 from vitexport.models import download
-from vitexport.models.loading import with_published_weights
 from vitexport.models.registry import MODELS, HubRepository
 
 FILE = tiny.T2T.weights.file
@@ -32,7 +31,7 @@ def test_weights_download_once_with_progress(mirror, content):
         yield lambda *step: updates.append(step)
 
     with progress.listening(listener):
-        first, second = with_published_weights(tiny.T2T), with_published_weights(tiny.T2T)
+        first, second = tiny.load(tiny.T2T), tiny.load(tiny.T2T)
     assert len(mirror.requests) == 1
     assert len(updates) > 1
     assert updates[-1] == (len(content), len(content))
@@ -56,7 +55,7 @@ def test_a_failed_download_leaves_nothing_and_can_be_tried_again(fault, mirror, 
 def test_a_mirrors_password_is_sent_and_not_recorded(mirror, content, monkeypatch):
     mirror.files[FILE] = content
     monkeypatch.setenv("VITEXPORT_WEIGHTS_URL", mirror.url.replace("//", "//me:secret@") + "/")
-    assert with_published_weights(tiny.T2T).weights.source == f"{mirror.url}/{FILE}"
+    assert tiny.load(tiny.T2T).weights.source == f"{mirror.url}/{FILE}"
     assert mirror.requests == [(f"/{FILE}", "Basic " + base64.b64encode(b"me:secret").decode())]
 
 
@@ -84,4 +83,4 @@ def test_the_default_address_is_the_authors(monkeypatch):
 
 def test_a_model_without_published_weights_says_so():
     with pytest.raises(InputError, match="--checkpoint FILE or --random-weights"):
-        with_published_weights(MODELS["vit_huge_patch14_224"])
+        tiny.load(MODELS["vit_huge_patch14_224"])

@@ -5,15 +5,14 @@ import pytest
 import torch
 
 import vitexport
-from tests.support import paper
+from tests.support import paper, tiny
 from tests.support.graphs import assert_same, in_torch, normal
 from tests.support.parity import cases
-from vitexport.models import loading
-from vitexport.models.registry import MODELS
+from vitexport.models.registry import MODELS, sibling_releases
 from vitexport.pipeline.verification import rounding_runner
 
-CASES = {name: case for name, case in cases.load_cases().items() if case["model"] in MODELS}
-# Between them these have every structure; the others differ in width and depth.
+CASES = cases.load_cases()
+# Shallow copies of the others are exported in test_every_model.py.
 ALWAYS_EXPORTED = ("t2t_vit_7_ten_classes", "t2t_vit_7_tiny_denominator")
 
 
@@ -27,14 +26,18 @@ def error(logits, case):
     return np.abs(logits[0, : len(case["first_logits"])] - case["first_logits"]).max()
 
 
-def test_every_t2t_model_has_a_case():
-    assert {case["model"] for case in CASES.values()} == {name for name in MODELS if name.startswith("t2t")}
+def test_every_t2t_architecture_that_its_authors_can_run_has_a_case():
+    others = {"t2t_vit_c_14", *(each.name for spec in MODELS.values() for each in sibling_releases(spec))}
+    assert {case["model"] for case in CASES.values()} == {
+        name for name in MODELS if name[:3] == "t2t"
+    } - others
+    assert len(CASES) == 17
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_pytorch(name, tmp_path):
     case = CASES[name]
-    model = loading.from_checkpoint(MODELS[case["model"]], checkpoint(case, tmp_path))
+    model = tiny.load(MODELS[case["model"]], checkpoint(case, tmp_path))
     assert model.preprocessing.size == (case["size"], case["size"])
     assert error(model.run(cases.model_input(case)), case) < 2e-4
 
@@ -49,7 +52,7 @@ def test_onnx(name, tmp_path, record_property):
         case["model"], output=tmp_path / "b", checkpoint=checkpoint(case, tmp_path), fp16=fragile
     )
     logits = vitexport.load(bundle, precision="fp32").run(cases.model_input(case))
-    record_property("error", error(logits, case))
+    record_property("error", float(error(logits, case)))
     assert error(logits, case) < 2e-4
     assert logits.shape == (1, case["tensors"]["head.weight"][0])
     assert (bundle.manifest.labels is None) == (logits.shape[1] != 1000)
@@ -59,7 +62,7 @@ def test_onnx(name, tmp_path, record_property):
             case["first_logits"],
         )
         cosine = got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted)
-        record_property("fp16 cosine", cosine)
+        record_property("fp16 cosine", float(cosine))
         assert cosine >= 0.999
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from vitexport import InputError
-from vitexport.models import loading
+from vitexport.models import built_in, class_names
 from vitexport.models.registry import MODELS, find_model
 
 STORED_VALUES = {
@@ -15,6 +15,17 @@ STORED_VALUES = {
     "t2t_vit_t_14": 21_541_070,
     "t2t_vit_t_19": 39_172_942,
     "t2t_vit_t_24": 64_101_454,
+    "t2t_vit_14_384": 21_691_470,
+    "t2t_vit_14_cifar10": 21_545_550 - 990 * 385,
+    "t2t_vit_14_cifar100": 21_545_550 - 900 * 385,
+    "t2t_vit_19_cifar10": 39_177_422 - 990 * 449,
+    "t2t_vit_19_cifar100": 39_177_422 - 900 * 449,
+    "t2t_vit_c_14": 21_545_550 - 169_958 + 46_400,  # Two convolutions in place of the performers.
+    "t2t_vit_14_resnext": 21_545_550,
+    "t2t_vit_14_wide": 25_156_302,
+    "t2t_vit_14_se": 21_803_598,
+    "t2t_vit_16_ghost": 16_253_262,
+    "t2t_vit_dense": 23_647_062,
     "vit_tiny_patch16_224": 5_717_416,
     "vit_small_patch16_224": 22_050_664,
     "vit_base_patch16_224": 86_567_656,
@@ -26,7 +37,7 @@ STORED_VALUES = {
 @pytest.mark.parametrize("name", list(MODELS))
 def test_sizes_are_the_published_ones(name):
     with torch.device("meta"):
-        tensors = loading.build(MODELS[name], 1000, 1e-6).state_dict()
+        tensors = built_in.build(MODELS[name], MODELS[name].classes, 1e-6).state_dict()
     assert sum(tensor.numel() for tensor in tensors.values()) == STORED_VALUES[name]
     assert MODELS[name].million_parameters == round(STORED_VALUES[name] / 1e6, 1)
 
@@ -34,6 +45,7 @@ def test_sizes_are_the_published_ones(name):
 def test_release_files():
     assert MODELS["t2t_vit_14"].weights.file == "81.5_T2T_ViT_14.pth.tar"
     assert MODELS["t2t_vit_t_24"].weights.file == "82.6_T2T_ViTt_24.pth.tar"
+    assert MODELS["t2t_vit_14_384"].weights.file == "83.3_T2T_ViT_14.pth.tar"
 
 
 @pytest.mark.parametrize(
@@ -51,6 +63,6 @@ def test_a_wrong_name_suggests_the_nearest(typed, meant):
 
 
 def test_imagenet_classes():
-    ids, labels = loading.imagenet_classes()
+    ids, labels = class_names.of("imagenet").ids, class_names.of("imagenet").names
     assert len(set(ids)) == len(labels) == 1000
     assert (ids[207], labels[207]) == ("n02099601", "golden retriever")

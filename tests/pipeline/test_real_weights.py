@@ -10,7 +10,7 @@ import torch
 
 import vitexport
 from tests.support.graphs import optimized_operators
-from vitexport.media.folders import read_dataset
+from vitexport.media.datasets import read_dataset
 from vitexport.pipeline.verification import rounding_runner
 
 pytestmark = pytest.mark.real_weights

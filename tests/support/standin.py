@@ -6,6 +6,7 @@ refuses freed memory and copies in the wrong direction.
 
 import ctypes
 import enum
+import struct
 import sys
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -60,7 +61,7 @@ def cuda_module(gpu):
         return (ok,)
 
     def copy(target, source, size, direction, stream):
-        assert len(gpu.view(source, direction[0])) == len(gpu.view(target, direction[1])) == size
+        assert len(gpu.view(source, direction[0])) == len(gpu.view(target, direction[1])) >= size
         gpu.streams[stream].append(lambda: ctypes.memmove(target, source, size))
         return (ok,)
 
@@ -115,6 +116,11 @@ def tensorrt_module(gpu, version):
 
     class Config:
         cache = progress_monitor = None
+        profile = ()
+
+        def add_optimization_profile(self, profile):
+            self.profile = profile.shapes
+            return 0
 
         def clear_flag(self, flag):
             gpu.cleared_flags.append(flag)
@@ -130,6 +136,11 @@ def tensorrt_module(gpu, version):
         def get_timing_cache(self):
             return self.cache
 
+    class Profile:
+        def set_shape(self, name, smallest, usual, largest):
+            assert name == "input" and smallest <= usual <= largest and smallest[1:] == largest[1:]
+            self.shapes = smallest[0], largest[0]
+
     class Builder:
         def __init__(self, logger):
             self.logger = logger
@@ -137,6 +148,9 @@ def tensorrt_module(gpu, version):
         def create_network(self, flags):
             assert flags == 1 << strongly_typed
             return SimpleNamespace()
+
+        def create_optimization_profile(self):
+            return Profile()
 
         def create_builder_config(self):
             return Config()
@@ -147,7 +161,7 @@ def tensorrt_module(gpu, version):
             if not config.progress_monitor.step_complete("build", 0) or fails("build", self.logger):
                 return None
             config.progress_monitor.phase_finish("build")
-            return network.source
+            return struct.pack("ii", *(config.profile or (0, 0))) + network.source
 
     class OnnxParser:
         num_errors = 1
@@ -163,8 +177,13 @@ def tensorrt_module(gpu, version):
             return "stand-in refuses to parse"
 
     class Context:
-        def __init__(self, session, logger):
-            self.session, self.logger, self.addresses = session, logger, {}
+        def __init__(self, session, profile, logger):
+            self.session, self.profile, self.logger, self.addresses = session, profile, logger, {}
+            self.shape = session.get_inputs()[0].shape
+
+        def set_input_shape(self, name, shape):
+            self.shape = list(shape)
+            return self.profile[0] <= shape[0] <= self.profile[1]
 
         def set_tensor_address(self, name, address):
             self.addresses[name] = address
@@ -173,10 +192,13 @@ def tensorrt_module(gpu, version):
         def execute_async_v3(self, stream):
             def compute():
                 source, target = (gpu.view(self.addresses[name], "device") for name in ("input", "logits"))
-                batch = source.view(np.float32).reshape(self.session.get_inputs()[0].shape)
-                target.view(np.float32)[:] = gpu.spoil(self.session.run(None, {"input": batch})[0]).ravel()
+                dtype = np.uint8 if "uint8" in self.session.get_inputs()[0].type else np.float32
+                batch = source.view(dtype)[: np.prod(shape)].reshape(shape)
+                outputs = gpu.spoil(self.session.run(None, {"input": batch})[0]).ravel()
+                target.view(np.float32)[: len(outputs)] = outputs
 
-            if fails("execute", self.logger):
+            shape = self.shape
+            if fails("execute", self.logger) or not isinstance(shape[0], int):
                 return False
             gpu.streams[stream].append(compute)
             return True
@@ -191,10 +213,11 @@ def tensorrt_module(gpu, version):
             options = onnxruntime.SessionOptions()
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.log_severity_level = 3
-            session = onnxruntime.InferenceSession(plan, options)
+            session = onnxruntime.InferenceSession(plan[8:], options)
+            profile = struct.unpack("ii", plan[:8])
             return SimpleNamespace(
                 create_execution_context=lambda: (
-                    None if fails("start", self.logger) else Context(session, self.logger)
+                    None if fails("start", self.logger) else Context(session, profile, self.logger)
                 )
             )
 

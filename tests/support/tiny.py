@@ -2,8 +2,9 @@
 
 import torch
 
-from vitexport.models import layouts, loading
+from vitexport.models import built_in, layouts
 from vitexport.models.registry import ModelSpec, Release
+from vitexport.models.request import Request, Source
 
 T2T = ModelSpec("tiny_t2t", "performer", 64, 2, 2, 2, 0.2, Release("tiny.pth.tar"), size=64)
 T2T_TRANSFORMER = ModelSpec("tiny_t2t_t", "transformer", 64, 2, 2, 2, 0.2, size=64)
@@ -13,7 +14,11 @@ VIT = ModelSpec("tiny_vit", "patches", 64, 3, 2, 4, 0.2, size=64)
 def module(spec, classes=1000, seed=0):
     """No weight is left at 0 or 1, where a rewrite that dropped it would go unseen."""
     torch.manual_seed(seed)
-    return jitter(loading.build(spec, classes, layouts.native_layout(spec).epsilon))
+    return jitter(built_in.build(spec, classes, layouts.native_layout(spec).epsilon))
+
+
+def load(spec, checkpoint=None, **options):
+    return built_in.load(Request(Source.parse(spec.name), checkpoint, **options))
 
 
 def jitter(model):

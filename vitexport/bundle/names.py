@@ -6,6 +6,7 @@ from typing import Literal
 Precision = Literal["fp32", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 BackendOption = Literal["auto", "cpu", "tensorrt"]
+Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 DEFAULT_MIN_AGREEMENT = 0.97
 
 EXPORTS = Path("exports")

@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ from vitexport.errors import InputError, first_line, warn
 
 StrPath = str | PathLike[str]
 Floats = NDArray[np.float32]
+Pixels = NDArray[Any]
+"""What a model takes: normalised float32, or with --uint8-input the bytes, channels last."""
 
 RANDOM_WEIGHTS = "This bundle has random weights: it is good for timing, and its answers mean nothing."
 
@@ -64,8 +67,8 @@ class Bundle:
             self._intact.add((name, record.sha256))
         return path
 
-    def references(self) -> tuple[Floats, Floats]:
-        """The stored inputs, and PyTorch's logits for them."""
+    def references(self) -> tuple[Pixels, Floats]:
+        """The stored inputs, and PyTorch's outputs for them."""
         with np.load(self.file(REFERENCE), allow_pickle=False) as stored:
             return stored["input"], stored["logits"]
 

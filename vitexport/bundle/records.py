@@ -12,12 +12,15 @@ from pydantic import (
     model_validator,
 )
 
-from vitexport.bundle.names import INT8_CPU, PRECISIONS, REFERENCE, Precision, onnx_name
+from vitexport.bundle.names import INT8_CPU, PRECISIONS, REFERENCE, Interpolation, Precision, onnx_name
 
 FORMAT_VERSION = 1
+MAX_BATCH = 256
 
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+Size = tuple[PositiveInt, PositiveInt]
+"""Height and width."""
 
 
 class Record(BaseModel):
@@ -35,18 +38,56 @@ class Weights(Record):
 
 class Input(Record):
     name: str = "input"
-    dtype: Literal["float32"] = "float32"
+    dtype: Literal["float32", "uint8"] = "float32"
     shape: tuple[PositiveInt, ...]
+    """With the smallest batch."""
+    max_batch: PositiveInt | None = None
+    """Only where the batch is a range."""
+
+    @property
+    def batches(self) -> range:
+        return range(self.shape[0], (self.max_batch or self.shape[0]) + 1)
 
 
 class Preprocessing(Record):
-    size: tuple[PositiveInt, PositiveInt]
-    """Height and width."""
+    """Resize, crop the centre to `size`, and normalise."""
+
+    size: Size
     short_side: PositiveInt | None
-    """Resize to this, then crop the centre. None squashes the whole picture to `size`."""
-    interpolation: Literal["bilinear", "bicubic"]
+    """Resize to this, keeping the proportions."""
+    cover: Size | None = None
+    """Or resize, keeping the proportions, until this box is just covered."""
+    squash: Size | None = None
+    """Or resize to exactly this. Without any of the three, it is `size`."""
+    crop_rounding: Literal["nearest", "down"] = "nearest"
+    """Where an odd margin puts the crop: torchvision rounds to nearest, and transformers down."""
+    interpolation: Interpolation
     mean: tuple[float, float, float]
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    normalise_in_graph: bool = False
+    """The model takes the bytes themselves, channels last."""
+
+    @property
+    def sample_shape(self) -> tuple[int, int, int]:
+        return (*self.size, 3) if self.normalise_in_graph else (3, *self.size)
+
+    @property
+    def dtype(self) -> Literal["float32", "uint8"]:
+        return "uint8" if self.normalise_in_graph else "float32"
+
+    def __str__(self) -> str:
+        box = self.cover or self.squash or self.size
+        resize = f"{'to cover' if self.cover else 'to'} {format_size(box)}"
+        if self.short_side:
+            resize = f"of the short side to {self.short_side}"
+        crop = f", centre crop to {format_size(self.size)}"
+        squashed = not (self.short_side or self.cover) and box == self.size
+        mean, std = (",".join(f"{value:.6g}" for value in values) for values in (self.mean, self.std))
+        return f"{self.interpolation} resize {resize}{'' if squashed else crop}, mean {mean}, std {std}"
+
+
+def format_size(size: tuple[int, int]) -> str:
+    return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
 
 class Check(Record):
@@ -59,6 +100,7 @@ class Check(Record):
     reference: str
     samples: int
     top1_agreement: float
+    """For embeddings, how often a picture's nearest neighbour is the reference's."""
     cosine: float
     max_abs_error: float
     noise: float
@@ -86,6 +128,8 @@ class Quantization(Record):
     int8_layers: tuple[str, ...]
     float_layers: tuple[str, ...]
     """The layers that were put back to hold the budget."""
+    int8_share: float | None = None
+    """Of all the model's multiply-adds."""
 
 
 class Manifest(Record):
@@ -95,11 +139,15 @@ class Manifest(Record):
     weights: Weights
     input: Input
     preprocessing: Preprocessing
-    classes: PositiveInt
+    classes: PositiveInt | None
+    embedding_size: PositiveInt | None = None
+    """In place of `classes`, for a model without a classifier."""
     labels: tuple[str, ...] | None = None
     class_ids: tuple[str, ...] | None = None
     """WordNet ids, in the order of the labels."""
     rewrites: dict[str, int] = {}
+    not_in_tensorrt: tuple[str, ...] = ()
+    """Operators of the model that TensorRT lacks."""
     quantization: Quantization | None = None
     files: dict[FileName, File] = {}
 
@@ -107,9 +155,18 @@ class Manifest(Record):
     def _parts_agree(self) -> "Manifest":
         if any(names is not None and len(names) != self.classes for names in (self.labels, self.class_ids)):
             raise ValueError(f"the labels do not number {self.classes}")
-        if self.input.shape[1:] != (3, *self.preprocessing.size):
+        recipe = self.preprocessing
+        if (self.input.shape[1:], self.input.dtype) != (recipe.sample_shape, recipe.dtype):
             raise ValueError("the input's shape is not the preprocessing's size")
+        if not 0 < len(self.input.batches) <= self.input.batches[-1] <= MAX_BATCH:
+            raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
+        if (self.classes is None) == (self.embedding_size is None):
+            raise ValueError("it needs one of classes and embedding_size")
         return self
+
+    @property
+    def output_size(self) -> int:
+        return self.classes or self.embedding_size or 0
 
     @property
     def precisions(self) -> list[Precision]:

@@ -12,6 +12,10 @@ def bench(
     bundle: options.BundleArgument = None,
     as_json: options.Json = False,
     runs: Annotated[int, typer.Option(min=1, metavar="N", help="Timed runs of each precision.")] = 30,
+    batch: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="For a bundle with a range. By default, its smallest."),
+    ] = None,
     precision: options.PrecisionOption = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
@@ -21,7 +25,7 @@ def bench(
     Example: vitexport bench --threads 2
     """
     report = vitexport.bench(
-        options.resolve(bundle), precision=precision, backend=backend, threads=threads, runs=runs
+        options.resolve(bundle), precision=precision, backend=backend, threads=threads, runs=runs, batch=batch
     )
     if as_json:
         show_json(asdict(report))

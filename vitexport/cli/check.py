@@ -15,8 +15,8 @@ def check(
     data: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR",
-            help="Pictures to check on; a folder per class adds top-1. By default, the stored ones.",
+            metavar="DIR|FILE",
+            help="A folder or list of pictures; their classes add top-1. By default, the stored ones.",
         ),
     ] = None,
     as_json: options.Json = False,

@@ -19,7 +19,8 @@ BundleArgument = Annotated[
 Calib = Annotated[
     Path | None,
     typer.Option(
-        metavar="DIR", help="Calibration pictures like the real ones. By default, the built-in photos."
+        metavar="DIR",
+        help="A folder or list of pictures like the real ones. By default, the built-in photos.",
     ),
 ]
 PrecisionOption = Annotated[Precision | None, typer.Option(help="By default, every one that the bundle has.")]

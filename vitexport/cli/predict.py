@@ -1,4 +1,5 @@
 from dataclasses import asdict
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,34 +24,56 @@ def predict(
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON for each picture or frame.")
     ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="For embeddings: the .npy file. By default, a new embeddings.npy.",
+        ),
+    ] = None,
     precision: Annotated[
         Precision | None, typer.Option(help="By default, the most exact that the back end has.")
     ] = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Classify pictures, folders, and videos frame by frame.
+    """Classify or embed pictures, folders, and videos frame by frame.
 
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
-    failed = False
+    failed, rows = False, 0
     with vitexport.load(bundle, precision=precision, backend=backend, threads=threads) as model:
         note(f"Running {model.how}.")
-        for prediction in model.stream(*inputs, top=top):
+        if model.embedding_size and output is None:
+            output = _unused_name()
+        for prediction in model.stream(*inputs, top=top, output=output):
+            rows += prediction.row is not None
             if prediction.error:
                 failed = True
                 note(f"Error: {prediction.error}")
             if as_json:
                 fields = {**asdict(prediction), "random_weights": model.random_weights or None}
-                show_json({**fields, "top": fields["top"] or None})
+                show_json({**fields, "top": fields["top"] or None, "embedding": None})
             elif not prediction.error:
                 _show(prediction)
+    if rows:
+        note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
     if failed:
         raise typer.Exit(InputError.exit_code)
 
 
+def _unused_name() -> Path:
+    names = (Path("embeddings.npy" if number == 1 else f"embeddings-{number}.npy") for number in count(1))
+    return next(name for name in names if not name.exists())
+
+
 def _show(prediction: "Prediction") -> None:
-    if prediction.time is None:
+    if prediction.row is not None:
+        time = "" if prediction.time is None else f"  {prediction.time:.3f} s"
+        show(f"{prediction.row}  {prediction.source}{time}")
+    elif prediction.time is None:
         show(str(prediction.source))
         for score in prediction.top:
             show(f"  {score.score:6.1%}  {score.label}")

@@ -8,7 +8,22 @@ from vitexport.cli.terminal import show, show_table
 
 if TYPE_CHECKING:
     from vitexport.bundle.reading import Bundle
-    from vitexport.bundle.records import Check
+    from vitexport.bundle.records import Check, Manifest
+
+
+def show_model(manifest: "Manifest") -> None:
+    weights, takes = manifest.weights, manifest.input
+    batch = f"{takes.shape[0]} to {takes.max_batch}" if takes.max_batch else takes.shape[0]
+    named = f", from {manifest.labels[0]!r} to {manifest.labels[-1]!r}" if manifest.labels else ", by index"
+    origin = {"random": "random", "module": "the module's own"}.get(weights.origin, weights.source)
+    show(f"Weights   {origin}" + (f", under {weights.entry}" if weights.entry else ""))
+    show(f"Pictures  {manifest.preprocessing}")
+    show(f"Input     {takes.dtype}, {' x '.join(map(str, takes.shape[1:]))}, batch {batch}")
+    if manifest.embedding_size:
+        show(f"Output    an embedding of {manifest.embedding_size} values")
+    else:
+        show(f"Output    {manifest.classes} classes{named}")
+    show()
 
 
 def show_checks(checks: Mapping[str, "Check"]) -> None:
@@ -53,9 +68,10 @@ def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:
         put_back = f" Put back to float: {', '.join(made.float_layers)}." if made.float_layers else ""
         check = bundle.manifest.files[INT8_CPU].check
         crops = f", as {check.samples} crops" if check and check.samples > made.held_out_pictures else ""
+        share = "" if made.int8_share is None else f" ({made.int8_share:.0%} of the multiply-adds)"
         show()
         show(
-            f"{len(made.int8_layers)} of {total} linear layers are INT8, calibrated on "
+            f"{len(made.int8_layers)} of {total} layers are INT8{share}, calibrated on "
             f"{made.calibration_pictures} pictures and judged on {made.held_out_pictures} others"
             f"{crops}.{put_back}"
         )

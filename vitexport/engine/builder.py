@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vitexport import progress
+from vitexport.bundle.records import Input
 from vitexport.engine.library import RTX, Library
 from vitexport.errors import GateError
 
@@ -19,7 +20,7 @@ class Built:
     timing_cache: bytes | None
 
 
-def build(library: Library, onnx_file: Path, timing_cache: bytes = b"") -> Built:
+def build(library: Library, onnx_file: Path, takes: Input, timing_cache: bytes = b"") -> Built:
     trt = library.api
     library.take_errors()
 
@@ -38,6 +39,12 @@ def build(library: Library, onnx_file: Path, timing_cache: bytes = b"") -> Built
         raise failure(" | ".join(faults) or library.take_errors())
 
     config = builder.create_builder_config()
+    if takes.max_batch:
+        # Kernels are chosen for the largest batch, which is what a folder or a video is run in.
+        profile, largest = builder.create_optimization_profile(), (takes.max_batch, *takes.shape[1:])
+        profile.set_shape(takes.name, takes.shape, largest, largest)
+        if config.add_optimization_profile(profile) < 0:
+            raise failure(library.take_errors())
     if hasattr(trt.BuilderFlag, "TF32"):
         # TF32 has FP16's precision, and what is FP32 in our files is so because FP16 was not enough.
         config.clear_flag(trt.BuilderFlag.TF32)

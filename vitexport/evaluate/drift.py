@@ -1,4 +1,4 @@
-"""How far one model's logits are from another's, summed as they stream past."""
+"""How far one model's outputs are from another's, summed as they stream past."""
 
 import math
 
@@ -6,18 +6,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitexport.bundle.reading import Floats
+from vitexport.evaluate.agreement import Classes, Neighbours
 
-CLEAR_LEAD = math.log(2)
-"""A top class this far ahead in logits is twice as likely as the next."""
 _TINY = 1e-30
 
 
 class Drift:
-    def __init__(self, anchors: Floats | None = None) -> None:
-        """`anchors` are the reference's logits on other pictures, which give one sample's `noise` a scale."""
-        self.samples = self.clear_samples = 0
+    def __init__(self, anchors: Floats | None = None, *, embeddings: bool = False) -> None:
+        """`anchors` are the reference's outputs on other pictures: a scale for `noise`, and neighbours."""
+        self.embeddings = embeddings
+        self._answers = Neighbours(anchors) if embeddings else Classes()
+        self.samples = 0
         self.max_abs_error = self.peak = 0.0
-        self._agreed = self._clear_agreed = self._pooled = 0
+        self._pooled = 0
         self._cosines = self._errors = self._errors_squared = self._energy = 0.0
         self._total = np.zeros(1)
         if anchors is not None:
@@ -25,20 +26,14 @@ class Drift:
 
     def add(self, logits: Floats, reference: Floats) -> None:
         got, wanted = logits.astype(np.float64), reference.astype(np.float64)
-        ranked = np.sort(wanted, axis=1)
-        clear = ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])] >= CLEAR_LEAD
-        agreed = (got.argmax(axis=1) == wanted.argmax(axis=1)) & np.isfinite(got).all(axis=1)
-        with np.errstate(
-            invalid="ignore", over="ignore"
-        ):  # NaN spreads into every figure, and fails every gate.
+        # NaN spreads into every figure, and fails every gate.
+        with np.errstate(invalid="ignore", over="ignore"):
             errors = np.square(got - wanted).sum(axis=1)
             lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(wanted, axis=1)
             self._cosines += float((((got * wanted).sum(axis=1) + _TINY) / (lengths + _TINY)).sum())
             self.max_abs_error = float(np.maximum(self.max_abs_error, np.abs(got - wanted).max()))
         self.samples += len(wanted)
-        self.clear_samples += int(clear.sum())
-        self._agreed += int(agreed.sum())
-        self._clear_agreed += int((agreed & clear).sum())
+        self._answers.add(got, wanted)
         self._errors += float(errors.sum())
         self._errors_squared += float(np.square(errors).sum())
         self.peak = max(self.peak, float(np.abs(wanted).max()))
@@ -46,12 +41,17 @@ class Drift:
 
     @property
     def top1_agreement(self) -> float:
-        return self._agreed / self.samples
+        return self._answers.tally().agreed / self.samples
+
+    @property
+    def clear_samples(self) -> int:
+        return self._answers.tally().clear
 
     @property
     def clear_agreement(self) -> float:
         """Top-1 agreement without the near ties, which any rounding may flip."""
-        return self._clear_agreed / self.clear_samples if self.clear_samples else 1.0
+        tally = self._answers.tally()
+        return tally.clear_agreed / tally.clear if tally.clear else 1.0
 
     @property
     def cosine(self) -> float:

@@ -7,9 +7,12 @@ from vitexport.evaluate.drift import Drift
 
 FP32_RELATIVE_ERROR = 1e-4
 FP16_COSINE = 0.999
+FP16_EMBEDDING_COSINE = 0.9995
 FP16_NOISE = 0.04
 NOISE_PER_DISAGREEMENT = 4.0
 """A budget of 3% disagreement allows noise of 0.12."""
+EMBEDDING_DISTANCE_PER_DISAGREEMENT = 1 / 3
+"""A budget of 3% disagreement asks embeddings for a mean cosine of 0.99."""
 REFERENCE_SLACK = 1.5
 """Another kernel rounds the same INT8 file differently, which gives other noise of the same size."""
 
@@ -27,9 +30,21 @@ def judge_fp32(drift: Drift) -> Verdict:
 
 
 def judge_fp16(drift: Drift) -> Verdict:
-    basis = f"cosine {drift.cosine:.6f} (at least {FP16_COSINE})"
-    basis += f" and noise {drift.noise:.4f} (at most {FP16_NOISE})"
-    return Verdict(drift.cosine >= FP16_COSINE and drift.noise <= FP16_NOISE, basis)
+    cosine = FP16_EMBEDDING_COSINE if drift.embeddings else FP16_COSINE
+    basis = (
+        f"cosine {drift.cosine:.6f} (at least {cosine}) and noise {drift.noise:.4f} (at most {FP16_NOISE})"
+    )
+    passed = drift.cosine >= cosine and drift.noise <= FP16_NOISE
+    if drift.embeddings:
+        return Verdict(passed and drift.clear_agreement == 1, basis + _neighbours(drift, 1))
+    return Verdict(passed, basis)
+
+
+def _neighbours(drift: Drift, wanted: float) -> str:
+    if not drift.clear_samples:
+        return "; no picture has a clear nearest neighbour"
+    agreement = f"{drift.clear_agreement:.1%} nearest-neighbour agreement (at least {wanted:.1%})"
+    return f"; and {agreement} on the {drift.clear_samples} with a clear one"
 
 
 @dataclass(frozen=True)
@@ -52,7 +67,7 @@ class Budget:
         return self._judge(drift, drift.noise_bound, "noise, at 95% confidence, up to", self.noise_limit)
 
     def judge(self, drift: Drift) -> Verdict:
-        if self.can_count_on(drift.samples):
+        if self.can_count_on(drift.samples) or drift.embeddings:
             return self._judge(drift, drift.noise, "noise", REFERENCE_SLACK * self.noise_limit)
         return self._judge(drift, drift.noise, "noise", self.noise_limit)
 
@@ -65,6 +80,11 @@ class Budget:
     def _judge(self, drift: Drift, noise: float, noise_name: str, limit: float) -> Verdict:
         basis = f"{noise_name} {noise:.3f} (at most {limit:.3f})"
         wanted = f"(at least {self.min_agreement:.1%})"
+        if drift.embeddings:
+            cosine = 1 - EMBEDDING_DISTANCE_PER_DISAGREEMENT * (1 - self.min_agreement)
+            basis = f"cosine {drift.cosine:.4f} (at least {cosine:.4f}), {basis}"
+            passed = drift.cosine >= cosine and noise <= limit and drift.clear_agreement >= self.min_agreement
+            return Verdict(passed, basis + _neighbours(drift, self.min_agreement))
         if self.random_weights:
             agreement, basis = math.inf, f"{basis} alone, since top-1 means nothing with random weights"
         elif self.can_count_on(drift.samples):

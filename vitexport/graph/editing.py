@@ -1,5 +1,7 @@
 """The few moves that every pass makes on a graph."""
 
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -57,6 +59,21 @@ def is_constant(value: ir.Value | None) -> bool:
 def dims(value: ir.Value) -> list[Dim]:
     """Empty where the shape is not known."""
     return list(value.shape or ())
+
+
+def per_sample(side: ir.SymbolicDim) -> int:
+    """64 for a side of `64*batch`, as Swin's windows have. 0 if it is not known to be such a multiple."""
+    found = re.fullmatch(r"(?:(\d+)\*)?(?:batch|s\d+)", str(side.value))
+    return int(found[1] or 1) if found else 0
+
+
+def count(sides: Sequence[Dim]) -> int:
+    """How many elements such a shape has, with a batch range taken as 1."""
+    return math.prod(side if isinstance(side, int) else per_sample(side) or 1 for side in sides)
+
+
+def batch_of(model: ir.Model) -> int:
+    return count(dims(model.graph.inputs[0])[:1])
 
 
 def producer(value: ir.Value, *op_types: str) -> ir.Node | None:
@@ -143,7 +160,14 @@ class Emitter:
         return self.integers(*(dim if isinstance(dim, int) else -1 for dim in shape))
 
     def reshape(self, value: ir.Value, shape: Sequence[Dim]) -> ir.Value:
-        return self.op("Reshape", value, self.shape(shape))
+        reshaped = self.op("Reshape", value, self.shape(shape))
+        while value.type is None and (source := value.producer()):
+            value = operand(source)
+        reshaped.type, reshaped.shape = (
+            value.type,
+            ir.Shape(shape),
+        )  # Inference would lose track of the batch.
+        return reshaped
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:
         return value if list(perm) == sorted(perm) else self.op("Transpose", value, perm=list(perm))

@@ -1,4 +1,7 @@
-"""Multiplying a linear layer's output by a number, as attention does, is folded into its weight."""
+"""Multiplying a linear layer's output by a constant is folded into its weight.
+
+That is attention's scale, before or after the scores are made, and LayerScale's factor for each channel.
+"""
 
 import onnx_ir as ir
 
@@ -10,27 +13,41 @@ _ONLY_MOVE_VALUES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze")
 
 
 def fold_scales(model: ir.Model) -> int:
-    return sum(_rewrite(node, 0) or _rewrite(node, 1) for node in editing.nodes(model, "Mul"))
+    return sum(
+        _rewrite(node, 0) or (node.op_type == "Mul" and _rewrite(node, 1))
+        for node in editing.nodes(model, "Mul", "Div")
+    )
 
 
-def _rewrite(mul: ir.Node, slot: int) -> bool:
-    scaled, factor = operand(mul, slot), editing.constant(operand(mul, 1 - slot))
-    if factor is None or factor.size != 1 or factor.ndim > len(dims(scaled)):
+def _rewrite(node: ir.Node, slot: int) -> bool:
+    scaled, factor = operand(node, slot), editing.constant(operand(node, 1 - slot))
+    if factor is None or factor.ndim > len(dims(scaled)) or (node.op_type == "Div" and not factor.all()):
         return False
-    linear = source_linear(scaled)
+    if factor.size == 1:
+        linear = _source_linear(scaled)
+    else:
+        by_channel = factor.size == factor.shape[-1] == dims(scaled)[-1] and editing.sole_consumer(scaled)
+        linear = Linear.making(scaled) if by_channel else None
     if linear is None:
         return False
-    linear.set_weight(linear.weight * factor.item())
+    factor = factor.ravel() if node.op_type == "Mul" else 1 / factor.ravel()
+    linear.set_weight(linear.weight * factor)
     if linear.add:
-        linear.set_bias(linear.bias * factor.item())
-    editing.replace(mul.outputs[0], scaled)
-    assert mul.graph is not None
-    mul.graph.remove(mul, safe=True)
+        linear.set_bias(linear.bias * factor)
+    editing.replace(node.outputs[0], scaled)
+    assert node.graph is not None
+    node.graph.remove(node, safe=True)
     return True
 
 
-def source_linear(value: ir.Value) -> Linear | None:
-    """The layer whose output reaches `value` rearranged but unchanged, and reaches nothing else."""
+def _source_linear(value: ir.Value) -> Linear | None:
+    """A layer that `value` is proportional to, and whose output reaches nothing else."""
     while node := editing.private_producer(value, *_ONLY_MOVE_VALUES):
         value = operand(node)
-    return Linear.making(value) if editing.sole_consumer(value) else None
+    if not editing.sole_consumer(value):
+        return None
+    if linear := Linear.making(value):
+        return linear
+    if product := editing.producer(value, "MatMul"):
+        return _source_linear(operand(product, 0)) or _source_linear(operand(product, 1))
+    return None

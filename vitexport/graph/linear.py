@@ -40,6 +40,10 @@ class Linear:
         return None
 
     @property
+    def node(self) -> ir.Node:
+        return self.matmul
+
+    @property
     def name(self) -> str:
         return editing.layer_of(self.matmul)
 
@@ -66,6 +70,10 @@ class Linear:
         if self.add is None:
             return np.zeros(self.shape[1], np.float32)
         return np.asarray(constant(operand(self.add, self._bias_slot(self.add))), np.float32)
+
+    @property
+    def multiply_adds(self) -> int:
+        return editing.count(dims(self.input)) * self.shape[1]
 
     def set_weight(self, weight: ArrayLike) -> None:
         # Always a new constant: the old one may be shared with another layer.

@@ -8,12 +8,17 @@ from vitexport.graph.drop_nan_guards import drop_nan_guards
 from vitexport.graph.drop_tiles import drop_tiles
 from vitexport.graph.editing import tidy
 from vitexport.graph.einsum_to_matmul import einsum_to_matmul
+from vitexport.graph.fold_batch_norms import fold_batch_norms
 from vitexport.graph.fold_scales import fold_scales
+from vitexport.graph.fold_to_conv_transpose import fold_to_conv_transpose
 from vitexport.graph.fuse_unfold_linear import fuse_unfold_linear
 from vitexport.graph.fuse_unfold_norm_linear import fuse_unfold_norm_linear
+from vitexport.graph.gemm_to_matmul import gemm_to_matmul
 from vitexport.graph.merge_key_transposes import merge_key_transposes
 from vitexport.graph.narrow_to_class_token import narrow_to_class_token
+from vitexport.graph.pin_reshapes import pin_reshapes
 from vitexport.graph.simplify import simplify
+from vitexport.graph.spell_out_heads import spell_out_heads
 from vitexport.graph.split_qkv import split_qkv
 from vitexport.graph.stride_heads import stride_heads
 from vitexport.graph.unfold_to_conv import unfold_to_conv
@@ -21,17 +26,26 @@ from vitexport.graph.unfold_to_conv import unfold_to_conv
 # onnxsim runs before and after each group, so the second finds plain, merged reshapes and transposes.
 GROUPS = (
     (
+        pin_reshapes,
+        gemm_to_matmul,
+        fold_batch_norms,
+        fold_to_conv_transpose,
         fuse_unfold_norm_linear,
         fuse_unfold_linear,
         unfold_to_conv,
         einsum_to_matmul,
         drop_tiles,
-        drop_nan_guards,
         split_qkv,
         merge_key_transposes,
-        fold_scales,
     ),
-    (narrow_to_class_token, absorb_keys_and_values, stride_heads),
+    (
+        drop_nan_guards,
+        spell_out_heads,
+        fold_scales,
+        narrow_to_class_token,
+        absorb_keys_and_values,
+        stride_heads,
+    ),
 )
 
 

@@ -8,6 +8,7 @@ import onnxsim
 from onnx_ir.passes import common
 from onnxscript import optimizer
 
+from vitexport.errors import quiet
 from vitexport.graph import editing
 
 _HIDE_LINEAR_LAYERS = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
@@ -19,7 +20,8 @@ _LARGE = 4096
 def simplify(model: ir.Model) -> ir.Model:
     """The model passed in is used up."""
     # This also turns sequences, which TensorRT lacks, into Split.
-    optimizer.fold_constants(model, onnx_shape_inference=True)
+    with quiet():
+        optimizer.fold_constants(model, onnx_shape_inference=True)
     editing.tidy(model)
 
     weights = _lift_weights(model.graph)

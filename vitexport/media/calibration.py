@@ -6,12 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Preprocessing
 from vitexport.errors import InputError, warn
+from vitexport.media.datasets import list_pictures
 from vitexport.media.folders import find_files, warn_unreadable
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import preprocess
@@ -27,20 +29,22 @@ _VIEWS = ((0, 0, 1), (0.2, 0.2, 0.6), (0, 0, 0.7), (0.3, 0.3, 0.7), (0.4, 0, 0.6
 
 @dataclass(frozen=True)
 class Inputs:
-    """Preprocessed batches of one, read from disk on every pass so that memory stays flat."""
+    """Preprocessed batches, read from disk on every pass so that memory stays flat. The last may be short."""
 
     paths: Sequence[Path]
     preprocessing: Preprocessing
     views: int = 1
+    batch: int = 1
 
     def __len__(self) -> int:
-        return len(self.paths) * self.views
+        return math.ceil(len(self.paths) * self.views / self.batch)
 
-    def __iter__(self) -> Iterator[Floats]:
+    def __iter__(self) -> Iterator[Pixels]:
         # View by view, so that the first few inputs are all different pictures.
-        for view in range(self.views):
-            for path in self.paths:
-                yield preprocess(_view(read_image(path), view), self.preprocessing)[None]
+        views = [(path, view) for view in range(self.views) for path in self.paths]
+        for start in range(0, len(views), self.batch):
+            pictures = (_view(read_image(path), view) for path, view in views[start : start + self.batch])
+            yield np.stack([preprocess(picture, self.preprocessing) for picture in pictures])
 
     def halves(self) -> tuple["Inputs", "Inputs"]:
         """With no picture in both, unless there is only one."""
@@ -65,8 +69,9 @@ def built_in_photos() -> list[Path]:
     return find_files(in_wheel if in_wheel.is_dir() else in_checkout)
 
 
-def calibration_data(folder: Path | None, preprocessing: Preprocessing) -> CalibrationData:
-    pictures = _distinct(find_files(folder) if folder else built_in_photos())
+def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: int = 1) -> CalibrationData:
+    """`folder` may also be a list file."""
+    pictures = _distinct([each.path for each in list_pictures(folder)] if folder else built_in_photos())
     if not pictures:
         raise InputError(
             f"None of the pictures in {folder} can be read.", "Name a folder of JPEG or PNG files."
@@ -91,8 +96,8 @@ def calibration_data(folder: Path | None, preprocessing: Preprocessing) -> Calib
     return CalibrationData(
         source=str(folder.absolute()) if folder else BUILT_IN,
         sha256=digest,
-        calibration=_padded(calibration, preprocessing, 48),
-        held_out=_padded(held_out, preprocessing, 18),
+        calibration=_padded(calibration, preprocessing, 48, batch),
+        held_out=_padded(held_out, preprocessing, 18, batch),
     )
 
 
@@ -115,9 +120,9 @@ def _distinct(paths: list[Path]) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
-def _padded(paths: list[Path], preprocessing: Preprocessing, wanted: int) -> Inputs:
+def _padded(paths: list[Path], preprocessing: Preprocessing, wanted: int, batch: int) -> Inputs:
     """Few pictures are stretched with crops and mirror images."""
-    return Inputs(paths, preprocessing, min(math.ceil(wanted / len(paths)), len(_VIEWS)))
+    return Inputs(paths, preprocessing, min(math.ceil(wanted / len(paths)), len(_VIEWS)), batch)
 
 
 def _view(image: Image.Image, index: int) -> Image.Image:

@@ -21,11 +21,12 @@ SUFFIXES = frozenset(
 )
 
 
-def to_rgb(picture: Picture) -> Image.Image:
+def to_rgb(picture: Picture, *, bgr: bool = False) -> Image.Image:
+    """`bgr` says that an array is in OpenCV's order. Files and Pillow images know their own."""
     if isinstance(picture, Image.Image):
         return _as_shown(picture)
     if isinstance(picture, np.ndarray):
-        return _from_array(picture)
+        return _from_array(picture, bgr)
     if isinstance(picture, str | PathLike):
         return read_image(Path(picture))
     raise InputError(
@@ -75,11 +76,15 @@ def _as_shown(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
-    is_picture = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))
+def _from_array(array: NDArray[Any], bgr: bool) -> Image.Image:
+    is_picture = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
     if array.dtype != np.uint8 or not is_picture or array.size == 0:
         raise InputError(
             f"An array of {array.dtype} with shape {array.shape} is not a picture.",
             "Pass uint8 RGB as (height, width, 3). A preprocessed batch goes to run().",
         )
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if bgr and array.ndim == 3:
+        array = array[..., [2, 1, 0, 3][: array.shape[2]]]
     return _as_shown(Image.fromarray(array))

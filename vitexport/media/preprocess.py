@@ -1,36 +1,50 @@
 """The one preprocessing that serves calibration, checks, pictures and video."""
 
+import math
+
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Preprocessing
 
-_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _LONG_STRIP = 16
 
 
-def preprocess(image: Image.Image, recipe: Preprocessing) -> Floats:
-    """An RGB picture as one normalised sample: 3, height, width."""
-    pixels = np.asarray(_fit(image, recipe), dtype=np.float32) / np.float32(255)
-    pixels = (pixels - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
-    return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+def preprocess(image: Image.Image, recipe: Preprocessing) -> Pixels:
+    """An RGB picture as one sample, in the form that the model takes."""
+    pixels = np.array(_fit(image, recipe))
+    return pixels if recipe.normalise_in_graph else normalise(pixels, recipe)
+
+
+def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
+    """Bytes with the channels last to floats with the channels first, for a sample or a batch."""
+    values = pixels.astype(np.float32) / np.float32(255)
+    values = (values - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
+    return np.ascontiguousarray(np.moveaxis(values, -1, -3))
 
 
 def _fit(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     height, width = recipe.size
-    resample = _FILTERS[recipe.interpolation]
-    if recipe.short_side is None:
-        return image.resize((width, height), resample)
-
-    # The rounding is torchvision's, with which the weights were evaluated.
-    full_width, full_height = (int(recipe.short_side * side / min(image.size)) for side in image.size)
-    left, top = round((full_width - width) / 2), round((full_height - height) / 2)
-    if max(image.size) <= _LONG_STRIP * min(image.size):
+    resample = Image.Resampling[recipe.interpolation.upper()]
+    full_height, full_width = _resized_size(image, recipe)
+    to_pixel = round if recipe.crop_rounding == "nearest" else math.floor
+    left, top = to_pixel((full_width - width) / 2), to_pixel((full_height - height) / 2)
+    if full_height * full_width <= _LONG_STRIP * height * width:
         return image.resize((full_width, full_height), resample).crop((left, top, left + width, top + height))
 
     # Enlarging all of a strip could take gigabytes, so only the part that is kept is resized.
     x, y = image.width / full_width, image.height / full_height
-    return image.resize(
-        (width, height), resample, (left * x, top * y, (left + width) * x, (top + height) * y)
-    )
+    kept = (left * x, top * y, min((left + width) * x, image.width), min((top + height) * y, image.height))
+    return image.resize((width, height), resample, kept)
+
+
+def _resized_size(image: Image.Image, recipe: Preprocessing) -> tuple[int, int]:
+    """The roundings are torchvision's and timm's, with which the weights were evaluated."""
+    if recipe.short_side:
+        width, height = (int(recipe.short_side * side / min(image.size)) for side in image.size)
+        return height, width
+    if recipe.cover:
+        shrink = min(image.height / recipe.cover[0], image.width / recipe.cover[1])
+        return round(image.height / shrink), round(image.width / shrink)
+    return recipe.squash or recipe.size

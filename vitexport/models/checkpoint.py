@@ -1,8 +1,9 @@
-"""Reading the tensors out of a weights file, without running anything that is in it."""
+"""Reading the tensors out of a weights file, without running anything that is in it unless asked to."""
 
 import argparse
 import pickle
 import re
+import types
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,15 +13,18 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from torch import nn
 
 from vitexport.errors import InputError, first_line
 
 Tensors = dict[str, torch.Tensor]
 
 # The averaged weights come first: they are the ones whose accuracy is published.
-_ENTRIES = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model", "net")
+_AVERAGED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema")
+_ENTRIES = (*_AVERAGED, "state_dict", "model_state_dict", "model", "net")
 _WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")
-_PROFILER_COUNTERS = ("total_ops", "total_params")
+_COUNTERS = ("total_ops", "total_params", "n_averaged")
+"""Left behind by profilers, and by PyTorch's weight averaging."""
 _FETCH_AGAIN = "Download it again."
 
 
@@ -28,36 +32,54 @@ _FETCH_AGAIN = "Download it again."
 class Checkpoint:
     tensors: Tensors
     entry: str | None
+    other_entries: list[str]
+    architecture: str | None
+    """The model's name, which timm's training script saves."""
 
 
-def read_checkpoint(path: Path, name: str | None = None) -> Checkpoint:
+def read_checkpoint(
+    path: Path, name: str | None = None, *, entry: str | None = None, trusted: bool = False
+) -> Checkpoint:
     """`name` is what errors call the file."""
     name = name or str(path)
-    content = _read(path, name)
-    if isinstance(content, Mapping):
-        for entry in (*_ENTRIES, None):
-            if tensors := _tensors(content if entry is None else content.get(entry)):
-                return Checkpoint(tensors, entry)
-    raise InputError(
-        f"{name} holds no weights, at its top level or under {', '.join(_ENTRIES)}.",
-        "Save them with torch.save(model.state_dict(), FILE).",
-    )
+    content = _read(path, name, trusted)
+    parts = content if isinstance(content, Mapping) else {}
+    # Metrics and random states are also mappings of tensors, but only weights have dotted names.
+    entries = [
+        key
+        for key in dict.fromkeys((*_ENTRIES, *parts))
+        if any(key in (*_ENTRIES, entry) or "." in part for part in _tensors(parts.get(key)))
+    ]
+    if entry is not None and entry not in entries:
+        fix = f"Choose from {', '.join(entries)}." if entries else "Leave out --entry."
+        raise InputError(f"{name} has no weights under {entry!r}.", fix)
+    entry = entry or next(iter(entries), None)
+    if not (tensors := _tensors(content if entry is None else parts[entry])):
+        raise InputError(f"{name} holds no weights.", "Save them with torch.save(model.state_dict(), FILE).")
+    architecture = parts.get("arch")
+    others = [other for other in entries if other != entry]
+    return Checkpoint(tensors, entry, others, architecture if isinstance(architecture, str) else None)
 
 
 def _tensors(content: object) -> Tensors:
+    if isinstance(content, nn.Module):
+        content = content.state_dict()
     if not isinstance(content, Mapping):
         return {}
     return {
-        _WRAPPER_PREFIX.sub("", key): value.detach().float()
+        _WRAPPER_PREFIX.sub("", key): value.detach().float() if value.is_floating_point() else value
         for key, value in content.items()
-        if isinstance(key, str) and isinstance(value, torch.Tensor) and not key.endswith(_PROFILER_COUNTERS)
+        if isinstance(key, str) and isinstance(value, torch.Tensor) and not key.endswith(_COUNTERS)
     }
 
 
-def _read(path: Path, name: str) -> object:
+def _read(path: Path, name: str, trusted: bool) -> object:
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"The checkpoint {name} {problem}.", "Name a .pth, .pth.tar or .safetensors file.")
+        folder = f", or export hf:{path}" if (path / "config.json").is_file() else ""
+        raise InputError(
+            f"The checkpoint {name} {problem}.", f"Name a .pth, .pth.tar or .safetensors file{folder}."
+        )
     with path.open("rb") as stream:
         start = stream.read(256)
     if not start:
@@ -73,7 +95,12 @@ def _read(path: Path, name: str) -> object:
         if start[8:9] == b"{":
             return safetensors.torch.load_file(path)
         with torch.serialization.safe_globals(_harmless_classes()), path.open("rb") as stream:
-            return torch.load(stream, map_location="cpu", weights_only=True)
+            return torch.load(stream, map_location="cpu", weights_only=not trusted)
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"{name} holds a class that cannot be imported here ({first_line(error)}).",
+            "Install its package, or add its folder to PYTHONPATH.",
+        ) from error
     except Exception as error:  # Unpickling damaged bytes can raise anything.
         refused = (
             re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
@@ -81,7 +108,7 @@ def _read(path: Path, name: str) -> object:
         if refused:
             raise InputError(
                 f"{name} holds a {refused[1]}, and loading that could run code.",
-                "If you trust the file, load it in Python and save its state_dict() alone.",
+                "If you trust the file, pass --trust-checkpoint.",
             ) from error
         # torch's own text for these advises loading unsafely.
         detail = "" if "weights_only" in str(error) else f" ({first_line(error)})"
@@ -93,6 +120,7 @@ def _harmless_classes() -> list[Any]:
     scalar, array = np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0]
     return [
         argparse.Namespace,
+        types.SimpleNamespace,
         np.dtype,
         np.ndarray,
         *{type(np.dtype(code)) for code in "?bhilqBHILQefdU"},

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import huggingface_hub
+from huggingface_hub import errors
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from vitexport import progress
@@ -20,6 +21,7 @@ from vitexport.models.registry import HubRepository, Release
 
 RELEASES = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
 _TIMEOUT_SECONDS = 30
+_NOT_FOR_US = (401, 403, 404)
 
 
 def url_of(source: Release | HubRepository) -> str:
@@ -31,24 +33,46 @@ def url_of(source: Release | HubRepository) -> str:
     return url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
 
 
-def cached(source: Release | HubRepository) -> Path | None:
+def _cached(source: Release | HubRepository) -> Path | None:
     if isinstance(source, HubRepository):
         found = huggingface_hub.try_to_load_from_cache(source.name, source.file)
         return Path(found) if isinstance(found, str) else None
-    path = _cache() / source.file
+    path = cache_folder() / source.file
     return path if path.is_file() else None
 
 
-def fetch(source: Release | HubRepository) -> Path:
-    if path := cached(source):
+def fetch(source: Release | HubRepository, *, offline: bool = False) -> Path:
+    if path := _cached(source):
         return path
+    if offline:
+        raise InputError(f"{source.file} of {source.name} is not on this machine.", "Export it again.")
     with progress.task(f"Downloading {source.file}") as update:
         if isinstance(source, HubRepository):
             return _fetch_from_hub(source, update)
         return _fetch_release(source, update)
 
 
-def _cache() -> Path:
+def fetch_named(source: HubRepository, offline: bool) -> Path:
+    """From a repository that the user named, so that one which is not there is bad input."""
+    fix = "Check the name. A private or gated repository needs: hf auth login"
+    try:
+        return fetch(source, offline=offline)
+    except errors.HFValidationError as error:
+        raise InputError(
+            f"{source.name} is neither a folder nor a repository's name.", "Check it."
+        ) from error
+    except MachineError as error:
+        cause = error.__cause__
+        while cause is not None and not isinstance(cause, errors.HfHubHTTPError):
+            cause = cause.__cause__
+        if cause is not None and cause.response.status_code in _NOT_FOR_US:
+            raise InputError(
+                f"There is no folder {source.name}, and the Hub offers no {source.file} of that name.", fix
+            ) from error
+        raise
+
+
+def cache_folder() -> Path:
     if chosen := os.environ.get("VITEXPORT_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vitexport"
@@ -59,7 +83,7 @@ def _release_url(source: Release) -> str:
 
 
 def _fetch_release(source: Release, update: progress.Update) -> Path:
-    target = _cache() / source.file
+    target = cache_folder() / source.file
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:

@@ -1,5 +1,7 @@
 """The transformer that every family shares. Attribute names are the checkpoints' key names."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -32,29 +34,35 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, spec: ModelSpec, qkv_bias: bool, epsilon: float) -> None:
+    def __init__(self, width: int, epsilon: float, attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        self.norm1 = nn.LayerNorm(spec.width, epsilon)
-        self.attn = Attention(spec.width, spec.heads, qkv_bias)
-        self.norm2 = nn.LayerNorm(spec.width, epsilon)
-        self.mlp = Mlp(spec.width, spec.mlp_ratio * spec.width)
+        self.norm1 = nn.LayerNorm(width, epsilon)
+        self.attn = attention
+        self.norm2 = nn.LayerNorm(width, epsilon)
+        self.mlp = mlp
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.attn(self.norm1(x))
         return x + self.mlp(self.norm2(x))
 
 
+def plain_block(spec: ModelSpec, width: int, epsilon: float, *, qkv_bias: bool) -> Block:
+    return Block(width, epsilon, Attention(width, spec.heads, qkv_bias), Mlp(width, spec.mlp_ratio * width))
+
+
 class Encoder(nn.Module):
     """A classifier on the class token. A family adds the step from pixels to tokens."""
 
-    def __init__(self, spec: ModelSpec, classes: int, qkv_bias: bool, epsilon: float) -> None:
+    def __init__(
+        self, spec: ModelSpec, classes: int, epsilon: float, blocks: Sequence[nn.Module], final_width: int
+    ) -> None:
         super().__init__()
         tokens = (spec.size // spec.stride) ** 2 + 1
         self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, spec.width))
         self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, spec.width))
-        self.blocks = nn.Sequential(*(Block(spec, qkv_bias, epsilon) for _ in range(spec.depth)))
-        self.norm = nn.LayerNorm(spec.width, epsilon)
-        self.head = nn.Linear(spec.width, classes)
+        self.blocks = nn.Sequential(*blocks)
+        self.norm = nn.LayerNorm(final_width, epsilon)
+        self.head: nn.Module = nn.Linear(final_width, classes)
 
     def tokenize(self, images: Tensor) -> Tensor:
         raise NotImplementedError

@@ -1,44 +1,68 @@
 """Whose checkpoint a file is. That decides its key names, LayerNorm epsilon and preprocessing."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.names import Interpolation
+from vitexport.bundle.records import Preprocessing, Size
+from vitexport.media.recipes import HALF, IMAGENET_MEAN, IMAGENET_STD, Rgb, make_recipe
 from vitexport.models.checkpoint import Tensors
 from vitexport.models.registry import ModelSpec
 
-Rgb = tuple[float, float, float]
+Renames = Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
 class Layout:
+    name: str
     epsilon: float
     mean: Rgb
     std: Rgb
-    interpolation: Literal["bilinear", "bicubic"]
+    interpolation: Interpolation
     crop: float | None
     """The share of the short side that is kept. None squashes the picture."""
-    crop_above_224: float | None
+    antialias_positions: bool = False
+    align_positions: bool = False
 
-    def preprocessing(self, size: int) -> Preprocessing:
-        crop = self.crop if size <= 224 else self.crop_above_224
-        return Preprocessing(
-            size=(size, size),
-            short_side=int(size / crop) if crop else None,
-            interpolation=self.interpolation,
-            mean=self.mean,
-            std=self.std,
+    def preprocessing(self, size: Size) -> Preprocessing:
+        return make_recipe(size, self.crop, self.interpolation, self.mean, self.std)
+
+    def resize_positions(self, table: Tensor, grid: Size) -> Tensor:
+        """As the layout's own library does it. The class token's row stays as it is."""
+        side = round((table.shape[1] - 1) ** 0.5)
+        if grid == (side, side):
+            return table
+        maps = functional.interpolate(
+            table[:, 1:].unflatten(1, (side, side)).permute(0, 3, 1, 2),
+            grid,
+            mode="bicubic",
+            align_corners=self.align_positions,
+            antialias=self.antialias_positions,
         )
+        return torch.cat([table[:, :1], maps.flatten(2).transpose(1, 2)], dim=1)
 
 
-_HALF = (0.5, 0.5, 0.5)
-T2T = Layout(1e-5, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), "bicubic", 0.9, 0.9)
-TIMM = Layout(1e-6, _HALF, _HALF, "bicubic", 0.9, 1.0)
-TRANSFORMERS = Layout(1e-12, _HALF, _HALF, "bilinear", None, None)
+T2T = Layout("T2T-ViT", 1e-5, IMAGENET_MEAN, IMAGENET_STD, "bicubic", 0.9)
+CIFAR = Layout("T2T-ViT", 1e-5, (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010), "bilinear", None)
+TIMM = Layout("timm", 1e-6, HALF, HALF, "bicubic", 0.9, antialias_positions=True)
+TRANSFORMERS = Layout("transformers", 1e-12, HALF, HALF, "bilinear", None)
+TORCHVISION = Layout(
+    "torchvision", 1e-6, IMAGENET_MEAN, IMAGENET_STD, "bilinear", 0.875, align_positions=True
+)
 
+_FROM_MMPRETRAIN = (
+    (r"^backbone\.", ""),
+    (r"^encoder\.", "blocks."),
+    (r"\.ln(\d)\.", r".norm\1."),
+    (r"ffn\.layers\.0\.0", "mlp.fc1"),
+    (r"ffn\.layers\.1", "mlp.fc2"),
+    (r"^head\.layers\.head", "head"),
+)
 # transformers has one naming on disk and another in memory.
 _FROM_TRANSFORMERS = (
     (r"^vit\.", ""),
@@ -57,30 +81,77 @@ _FROM_TRANSFORMERS = (
     (r"^layernorm\.", "norm."),
     (r"^classifier\.", "head."),
 )
+_FROM_TORCHVISION = (
+    (r"^conv_proj", "patch_embed.proj"),
+    (r"^class_token", "cls_token"),
+    (r"^encoder\.pos_embedding", "pos_embed"),
+    (r"^encoder\.layers\.encoder_layer_", "blocks."),
+    (r"\.ln_(\d)\.", r".norm\1."),
+    (r"self_attention\.in_proj_", "attn.qkv."),
+    (r"self_attention\.out_proj", "attn.proj"),
+    (r"mlp\.(0|linear_1)\.", "mlp.fc1."),
+    (r"mlp\.(3|linear_2)\.", "mlp.fc2."),
+    (r"^encoder\.ln\.", "norm."),
+    (r"^heads\.head\.", "head."),
+)
+_LANDMARK = re.compile(r"(vit\.)?embeddings\.cls_token$|(backbone\.)?cls_token$|class_token$")
 
 
 def native_layout(spec: ModelSpec) -> Layout:
-    return TIMM if spec.tokens == "patches" else T2T
+    if spec.tokens == "patches":
+        return TIMM
+    return T2T if spec.dataset == "imagenet" else CIFAR
 
 
 def recognise(tensors: Tensors) -> tuple[Layout, Tensors]:
     """The layout, and the tensors under our key names."""
+    tensors = _unwrapped(tensors)
+    if any(key.startswith("backbone.") for key in tensors):
+        tensors = _renamed(tensors, _FROM_MMPRETRAIN)
     if any(key.startswith("tokens_to_token.") for key in tensors):
         return T2T, tensors
-    if any(key.endswith("embeddings.cls_token") for key in tensors):
+    if any(key.startswith(("vit.", "embeddings.")) for key in tensors):
         return TRANSFORMERS, _from_transformers(tensors)
+    if any(key.startswith("conv_proj.") for key in tensors):
+        return TORCHVISION, _renamed(tensors, _FROM_TORCHVISION)
     return TIMM, tensors
 
 
-def _from_transformers(tensors: Tensors) -> Tensors:
+def for_model(layout: Layout, spec: ModelSpec) -> Layout:
+    """Each library's preprocessing also depends on the model, and on the size that it was trained at."""
+    if layout is T2T:
+        return native_layout(spec)
+    if layout is TIMM and spec.size > 224:
+        return replace(layout, crop=1.0)
+    if layout is TORCHVISION and (spec.size > 224 or spec.stride == 14):  # Only SWAG's weights are such.
+        return replace(layout, crop=1.0, interpolation="bicubic")
+    if layout is TORCHVISION and spec.name == "vit_large_patch16_224":
+        return replace(layout, crop=224 / 242)
+    return layout
+
+
+def _unwrapped(tensors: Tensors) -> Tensors:
+    """A training wrapper, such as a Lightning module, puts its own name before every key."""
+    prefix = next((key[: found.start()] for key in tensors if (found := _LANDMARK.search(key))), "")
+    if not prefix.endswith("."):
+        return tensors
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+
+
+def _renamed(tensors: Tensors, renames: Renames) -> Tensors:
     renamed = {}
     for key, tensor in tensors.items():
-        for pattern, replacement in _FROM_TRANSFORMERS:
+        for pattern, replacement in renames:
             key = re.sub(pattern, replacement, key)
-        if not key.startswith("pooler."):  # Classification does not use it.
-            renamed[key] = tensor
+        renamed[key] = tensor
+    return renamed
+
+
+def _from_transformers(tensors: Tensors) -> Tensors:
+    renamed = _renamed(tensors, _FROM_TRANSFORMERS)
     for query in [key for key in renamed if ".attn.q." in key]:
         parts = [query.replace(".q.", f".{part}.") for part in "qkv"]
         if all(part in renamed and renamed[part].shape == renamed[query].shape for part in parts):
             renamed[query.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(part) for part in parts])
-    return renamed
+    # Classification uses neither.
+    return {key: value for key, value in renamed.items() if not re.match("pooler|embeddings.mask_token", key)}

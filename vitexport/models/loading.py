@@ -1,152 +1,124 @@
-"""A PyTorch model, ready to trace, with all that its bundle has to say about it."""
+"""From a request to a PyTorch model, whatever its source, and from a bundle back to its model."""
 
-import copy
-import math
-from dataclasses import dataclass, replace
-from importlib import resources
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
 
-from vitexport.bundle.reading import Floats, sha256
-from vitexport.bundle.records import Manifest, Preprocessing, Weights
-from vitexport.errors import InputError, first_line, warn
-from vitexport.models import download, layouts
-from vitexport.models.checkpoint import Tensors, read_checkpoint
-from vitexport.models.registry import MODELS, ModelSpec
-from vitexport.models.t2t import T2TViT
-from vitexport.models.vit import ViT
+from vitexport import progress
+from vitexport.bundle.reading import sha256
+from vitexport.bundle.records import Manifest, Size, format_size
+from vitexport.errors import InputError, warn
+from vitexport.models import built_in, from_file, from_module, from_timm, from_transformers, trust, untrained
+from vitexport.models.outputs import drop_classifier
+from vitexport.models.request import Request, Source
+from vitexport.models.torch_model import TorchModel
 
-IMAGENET_CLASSES = 1000
-_MAX_NAMED = 3
+_USUAL_PATCHES = (14, 16, 32)
+_USUAL_SIZES = (224, 256, 384)
 
 
-@dataclass(frozen=True)
-class TorchModel:
-    name: str
-    module: nn.Module
-    weights: Weights
-    preprocessing: Preprocessing
+@contextmanager
+def opened(request: Request, module: object = None, batch: int = 1) -> Iterator[TorchModel]:
+    """`module` is the model itself, where that is the source. `batch` is a size that it takes."""
+    is_file = request.source.kind == "file"
+    with from_file.importable(Path(request.source.name)) if is_file else nullcontext():
+        # Not named, so that only the caller holds the weights.
+        yield _prepared(request, module, batch)
 
-    def run(self, batch: Floats) -> Floats:
-        try:
-            with torch.no_grad():
-                logits = self.module(torch.from_numpy(batch))
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            raise InputError(
-                f"{self.name} fails on an input of shape {batch.shape}: {first_line(error)}.",
-                "It must take one float32 batch of RGB pictures of that size.",
-            ) from error
-        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != (len(batch),):
-            raise InputError(
-                f"{self.name} does not return logits.", "It must return one tensor: batch by classes."
+
+def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
+    """The model behind a bundle. This downloads nothing, and runs only code that was run before."""
+    weights, fix = manifest.weights, "Export it again."
+    if weights.origin == "module" and ".py:" not in manifest.model:
+        raise InputError("it was passed as a module", fix)
+    source = Source.parse(manifest.model)
+    checkpoint = (
+        Path(weights.source or "")
+        if weights.origin == "checkpoint" and weights.source != source.name
+        else None
+    )
+    if checkpoint and not (checkpoint.is_file() and sha256(checkpoint) == weights.sha256):
+        raise InputError(f"{checkpoint} is missing or has changed", fix)
+    request = trust.as_once_allowed(
+        Request(
+            source,
+            checkpoint,
+            weights.entry if checkpoint else None,
+            manifest.random_weights,
+            manifest.preprocessing.size,
+            features=manifest.embedding_size is not None,
+            offline=True,
+        )
+    )
+    if request is None:
+        raise InputError(f"{source.name} has changed, or you have not exported it on this machine", fix)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # They were all said at the export.
+        return cleanup.enter_context(opened(request, batch=manifest.input.batches[0]))
+
+
+def _prepared(request: Request, module: object, batch: int) -> TorchModel:
+    with progress.task("Loading the model"):
+        model = _load(request, module)
+        if request.source.kind == "built-in":
+            return model
+        _require_size(model, batch)
+        if request.random_weights:
+            untrained.wake(model)
+        if request.features and not model.embeds:
+            dropped = drop_classifier(model.module, torch.rand(batch, 3, *model.preprocessing.size))
+            warn(
+                f"The embedding is the input of {' and '.join(dropped)}."
+                if dropped
+                else "The model ends in no classifier, so its own output is the embedding."
             )
-        return np.asarray(logits.numpy(), np.float32)
+            model = replace(model, embeds=True, labels=None)
+    trust.remember(request)
+    return model
 
 
-def build(spec: ModelSpec, classes: int, epsilon: float) -> nn.Module:
-    return (ViT if spec.tokens == "patches" else T2TViT)(spec, classes, epsilon).eval()
+def _load(request: Request, module: object) -> TorchModel:
+    match request.source.kind:
+        case "built-in":
+            return built_in.load(request)
+        case "timm":
+            return from_timm.load(request, request.source.name)
+        case "hf":
+            return from_transformers.load(request)
+        case "file":
+            return from_file.load(request)
+        case "module":
+            return from_module.load(module, request)
 
 
-def with_random_weights(spec: ModelSpec) -> TorchModel:
-    layout = layouts.native_layout(spec)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        module = build(spec, IMAGENET_CLASSES, layout.epsilon)
-    return TorchModel(spec.name, module, Weights(origin="random"), layout.preprocessing(spec.size))
+def _require_size(model: TorchModel, batch: int) -> None:
+    """Where the model fails at its size, the error names the nearest sizes at which it does not."""
 
-
-def with_published_weights(spec: ModelSpec) -> TorchModel:
-    if spec.weights is None:
-        raise InputError(
-            f"{spec.name} has no published classifier.", "Pass --checkpoint FILE or --random-weights."
-        )
-    model = from_checkpoint(spec, download.fetch(spec.weights))
-    origin = {"origin": "published", "source": download.url_of(spec.weights)}
-    return replace(model, weights=model.weights.model_copy(update=origin))
-
-
-def from_checkpoint(spec: ModelSpec, path: Path) -> TorchModel:
-    """Strict: a tensor left at its random start would pass every later drift check."""
-    checkpoint = read_checkpoint(path)
-    layout, tensors = layouts.recognise(checkpoint.tensors)
-    spec, module = _skeleton(spec, tensors, layout)
-    if faults := _faults(module, tensors):
-        fitting = [
-            name
-            for name, other in MODELS.items()
-            if not _faults(_skeleton(other, tensors, layout)[1], tensors)
-        ]
-        more = f", and {len(faults) - _MAX_NAMED} more" if len(faults) > _MAX_NAMED else ""
-        raise InputError(
-            f"{path} does not fit {spec.name}: {'; '.join(faults[:_MAX_NAMED])}{more}.",
-            f"It fits {fitting[0]}: use that name."
-            if fitting
-            else "No built-in model fits it: check the file.",
-        )
-    for key, tensor in tensors.items():
-        if not np.isfinite(tensor.numpy()).all():
-            raise InputError(f"{key} in {path} holds NaN or infinity.", "Use a checkpoint from before that.")
-    module.load_state_dict(tensors, assign=True)
-    weights = Weights(
-        origin="checkpoint", source=str(path.absolute()), sha256=sha256(path), entry=checkpoint.entry
-    )
-    return TorchModel(spec.name, module, weights, layout.preprocessing(spec.size))
-
-
-def from_module(module: object) -> TorchModel:
-    """A copy on the CPU, in FP32 and evaluation mode: the caller's module stays as it is."""
-    if not isinstance(module, nn.Module):
-        raise InputError(f"A {type(module).__name__} is not a model.", "Pass a model's name or an nn.Module.")
-    warn("Assumed for this module: 224 px, bicubic resize to 248 and centre crop, ImageNet's mean and std.")
-    copied = copy.deepcopy(module).cpu().float().eval()
-    return TorchModel(type(module).__name__, copied, Weights(origin="module"), layouts.T2T.preprocessing(224))
-
-
-def reload(manifest: Manifest) -> TorchModel | None:
-    """The very model that a bundle was exported from, if its weights are on this machine."""
-    spec, weights = MODELS.get(manifest.model), manifest.weights
-    if spec is None or weights.source is None:
+    def failure(size: Size) -> InputError | None:
+        try:
+            model.run(np.zeros((batch, 3, *size), np.float32))
+        except InputError as error:
+            return error
         return None
-    path = (
-        download.cached(spec.weights)
-        if weights.origin == "published" and spec.weights
-        else Path(weights.source)
-    )
-    if path is None or not path.is_file() or sha256(path) != weights.sha256:
-        return None
-    return from_checkpoint(spec, path)
 
-
-def imagenet_classes() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """WordNet ids, and labels."""
-    table = resources.files(__package__).joinpath("imagenet.tsv").read_text(encoding="utf-8")
-    ids, labels = zip(*(line.split("\t") for line in table.splitlines() if line[0] != "#"), strict=True)
-    return ids, labels
-
-
-def _skeleton(spec: ModelSpec, tensors: Tensors, layout: layouts.Layout) -> tuple[ModelSpec, nn.Module]:
-    """The model without storage, with the class count and picture size that the tensors imply."""
-    head, positions = tensors.get("head.weight"), tensors.get("pos_embed")
-    classes = len(head) if head is not None and head.ndim == 2 and len(head) else IMAGENET_CLASSES
-    if positions is not None and positions.ndim == 3 and positions.shape[1] > 1:
-        side = math.isqrt(positions.shape[1] - 1)
-        if side * side + 1 == positions.shape[1]:
-            spec = replace(spec, size=side * spec.stride)
-    with torch.device("meta"):
-        return spec, build(spec, classes, layout.epsilon)
-
-
-def _faults(module: nn.Module, tensors: Tensors) -> list[str]:
-    wanted = module.state_dict()
-    return [
-        *(f"{key} is missing" for key in wanted if key not in tensors),
-        *(
-            f"{key} is {list(tensors[key].shape)}, not {list(tensor.shape)}"
-            for key, tensor in wanted.items()
-            if key in tensors and tensors[key].shape != tensor.shape
-        ),
-        *(f"{key} has no place in it" for key in tensors if key not in wanted),
-    ]
+    height, width = size = model.preprocessing.size
+    if (error := failure(size)) is None:
+        return
+    if error.__cause__ is None:  # It ran, and its output is the trouble.
+        raise error
+    rounded = {
+        ((height // patch + up) * patch, (width // patch + up) * patch)
+        for patch in _USUAL_PATCHES
+        for up in (0, 1)
+    }
+    candidates = (rounded | {(side, side) for side in _USUAL_SIZES}) - {size}
+    nearest = sorted(candidates, key=lambda each: (abs(each[0] - height) + abs(each[1] - width), each))
+    working = [format_size(each) for each in nearest if min(each) and failure(each) is None][:2]
+    raise InputError(
+        error.cause, f"It works with --size {' or '.join(working)}." if working else error.fix
+    ) from error

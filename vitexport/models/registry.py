@@ -1,12 +1,14 @@
 """The built-in models, one record each. This file imports no torch, so listing them is quick."""
 
 import difflib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from vitexport.errors import InputError
 
-Tokens = Literal["performer", "transformer", "patches"]
+Tokens = Literal["performer", "transformer", "convolution", "patches"]
+Backbone = Literal["plain", "se", "ghost", "dense"]
+Dataset = Literal["imagenet", "cifar10", "cifar100"]
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,18 @@ class ModelSpec:
     million_parameters: float
     weights: Release | HubRepository | None = None
     top1: float | None = None
-    """On ImageNet, as the weights' authors publish it."""
+    """On its data set, as the weights' authors publish it."""
     stride: int = 16
     """Pixels per token, along each side."""
     size: int = 224
+    backbone: Backbone = "plain"
+    stages: tuple[int, ...] = ()
+    """The Dense backbone's layers between its transitions."""
+    dataset: Dataset = "imagenet"
+
+    @property
+    def classes(self) -> int:
+        return {"imagenet": 1000, "cifar10": 10, "cifar100": 100}[self.dataset]
 
 
 def _t2t(
@@ -49,11 +59,27 @@ def _t2t(
     )
 
 
+def _ablation(
+    name: str, width: int, depth: int, heads: int, size: float, top1: float, backbone: Backbone = "plain"
+) -> ModelSpec:
+    """From the paper's comparison of backbones. No weights were released."""
+    return ModelSpec(name, "performer", width, depth, heads, 3, size, top1=top1, backbone=backbone)
+
+
+def _cifar(base: ModelSpec, dataset: Dataset, size: float, top1: float, file: str) -> ModelSpec:
+    name = f"{base.name}_{dataset}"
+    return replace(
+        base, name=name, million_parameters=size, weights=Release(file), top1=top1, dataset=dataset
+    )
+
+
 def _augreg(name: str, width: int, depth: int, size: float) -> ModelSpec:
     weights = HubRepository(f"timm/{name}.augreg_in21k_ft_in1k")
     return ModelSpec(name, "patches", width, depth, width // 64, 4, size, weights)
 
 
+_T2T_14 = _t2t("t2t_vit_14", "performer", 384, 14, 3, 21.5, 81.5)
+_T2T_19 = _t2t("t2t_vit_19", "performer", 448, 19, 3, 39.2, 81.9)
 _GOOGLE_BASE = HubRepository("google/vit-base-patch16-224")
 
 MODELS = {
@@ -62,12 +88,27 @@ MODELS = {
         _t2t("t2t_vit_7", "performer", 256, 7, 2, 4.3, 71.7),
         _t2t("t2t_vit_10", "performer", 256, 10, 2, 5.9, 75.2),
         _t2t("t2t_vit_12", "performer", 256, 12, 2, 6.9, 76.5),
-        _t2t("t2t_vit_14", "performer", 384, 14, 3, 21.5, 81.5),
-        _t2t("t2t_vit_19", "performer", 448, 19, 3, 39.2, 81.9),
+        _T2T_14,
+        _T2T_19,
         _t2t("t2t_vit_24", "performer", 512, 24, 3, 64.1, 82.3),
         _t2t("t2t_vit_t_14", "transformer", 384, 14, 3, 21.5, 81.7),
         _t2t("t2t_vit_t_19", "transformer", 448, 19, 3, 39.2, 82.4),
         _t2t("t2t_vit_t_24", "transformer", 512, 24, 3, 64.1, 82.6),
+        replace(_t2t("t2t_vit_14", "performer", 384, 14, 3, 21.7, 83.3), name="t2t_vit_14_384", size=384),
+        _cifar(_T2T_14, "cifar10", 21.2, 98.3, "cifar10_t2t-vit_14_98.3.pth"),
+        _cifar(
+            _T2T_14, "cifar100", 21.2, 88.4, "cirfar100_t2t-vit-14_88.4.pth"
+        ),  # The release's own spelling.
+        _cifar(_T2T_19, "cifar10", 38.7, 98.4, "cifar10_t2t-vit_19_98.4.pth"),
+        _cifar(_T2T_19, "cifar100", 38.8, 89.0, "cifar100_t2t-vit-19_89.0.pth"),
+        ModelSpec("t2t_vit_c_14", "convolution", 384, 14, 6, 3, 21.4, top1=80.8),
+        _ablation("t2t_vit_14_resnext", 384, 14, 32, 21.5, 81.5),
+        _ablation("t2t_vit_14_wide", 768, 4, 12, 25.2, 77.9),
+        _ablation("t2t_vit_14_se", 384, 14, 6, 21.8, 81.6, "se"),
+        _ablation("t2t_vit_16_ghost", 384, 16, 6, 16.3, 79.5, "ghost"),
+        replace(
+            _ablation("t2t_vit_dense", 128, 19, 8, 23.6, 80.6, "dense"), mlp_ratio=2, stages=(3, 6, 6, 4)
+        ),
         _augreg("vit_tiny_patch16_224", 192, 12, 5.7),
         _augreg("vit_small_patch16_224", 384, 12, 22.1),
         ModelSpec("vit_base_patch16_224", "patches", 768, 12, 12, 4, 86.6, _GOOGLE_BASE),
@@ -84,4 +125,13 @@ def find_model(name: str) -> ModelSpec:
     begun = [known for known in MODELS if plain and known.startswith(plain)]
     nearest = begun[:3] or difflib.get_close_matches(plain, MODELS, n=1, cutoff=0.5)
     hint = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
-    raise InputError(f"There is no model named {name!r}.", f"{hint}`vitexport models` lists them all.")
+    raise InputError(
+        f"There is no model named {name!r}.",
+        f"{hint}`vitexport models` lists ours. Others are timm:NAME, hf:REPO or file.py:callable.",
+    )
+
+
+def sibling_releases(spec: ModelSpec) -> list[ModelSpec]:
+    """The same architecture, trained at another size or on other data."""
+    names = (f"{spec.name}_{suffix}" for suffix in ("384", "cifar10", "cifar100"))
+    return [MODELS[name] for name in names if name in MODELS]

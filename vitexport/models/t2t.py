@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from vitexport.models.encoder import Encoder, Mlp
 from vitexport.models.registry import ModelSpec
+from vitexport.models.t2t_backbones import backbone
 
 TOKEN_WIDTH = 64
 _FEATURES = 32
@@ -107,10 +108,23 @@ class TokensToToken(nn.Module):
         return self.project(self.soft_split2(x).transpose(1, 2))
 
 
+class ConvolutionTokens(nn.Module):
+    """The paper's ablation. Its authors' code defines nothing between the three convolutions."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        self.soft_split0 = nn.Conv2d(3, TOKEN_WIDTH, 7, stride=4, padding=2)
+        self.soft_split1 = nn.Conv2d(TOKEN_WIDTH, TOKEN_WIDTH, 3, stride=2, padding=1)
+        self.project = nn.Conv2d(TOKEN_WIDTH, spec.width, 3, stride=2, padding=1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.project(self.soft_split1(self.soft_split0(images))).flatten(2).transpose(1, 2)
+
+
 class T2TViT(Encoder):
     def __init__(self, spec: ModelSpec, classes: int, epsilon: float) -> None:
-        super().__init__(spec, classes, qkv_bias=False, epsilon=epsilon)
-        self.tokens_to_token = TokensToToken(spec)
+        super().__init__(spec, classes, epsilon, *backbone(spec, epsilon))
+        self.tokens_to_token = (ConvolutionTokens if spec.tokens == "convolution" else TokensToToken)(spec)
 
     def tokenize(self, images: Tensor) -> Tensor:
         return self.tokens_to_token(images)

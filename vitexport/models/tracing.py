@@ -2,23 +2,26 @@
 
 import ast
 import io
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+import re
+from collections.abc import Sequence
+from contextlib import redirect_stderr
 
 import onnx_ir as ir
 import torch
 from onnx import defs
 from onnxscript import values
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vitexport.errors import InputError, first_line
+from vitexport.errors import InputError, first_line, quiet
+from vitexport.models.constant_resizes import with_constant_resizes
+from vitexport.models.outputs import WRAPPED
 
 OPSET = 20
 """The newest that TensorRT 10.3 parses."""
 IR_VERSION = 9
 
+_BATCH_IS_FIXED = re.compile("Constraints violated|specialized")
 _OUR_OPSET = values.Opset("vitexport", 1)
 _UNFOLD = values.Op(
     _OUR_OPSET,
@@ -38,12 +41,17 @@ _UNFOLD = values.Op(
 )
 
 
-def trace(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
-    """The module as it is written, but for Unfold, which stays one node for the rewrites to find."""
+def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None = None) -> ir.Model:
+    """The module as it is written, but for Unfold, which stays one node for the rewrites to find.
+
+    With `max_batch`, the batch may be anything from the shape's own up to that.
+    """
     try:
-        with _quiet():
+        # The exporter prints a whole graph when it fails. And with a fused attention kernel it records views
+        # that only that kernel's strides allow, and then trips over them.
+        with quiet(), redirect_stderr(io.StringIO()), sdpa_kernel(SDPBackend.MATH):
             program = torch.onnx.export(
-                torch.export.export(module, (torch.zeros(*input_shape),), strict=False),
+                _export(module, input_shape, max_batch),
                 input_names=["input"],
                 output_names=["logits"],
                 opset_version=OPSET,
@@ -52,9 +60,21 @@ def trace(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
                 optimize=False,
                 verbose=False,
             )
+    except MemoryError:
+        raise
     except Exception as error:  # Tracing runs the user's code, which can raise anything.
+        if max_batch and _BATCH_IS_FIXED.search(str(error)):
+            raise InputError(
+                "The model fixes its batch size inside, so it cannot take a range.",
+                "Pass one size to --batch, or make its reshapes and loops independent of the batch.",
+            ) from error
+        if lacking := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", _causes(error)):
+            raise InputError(
+                f"The model uses {lacking[1]}, which PyTorch cannot export to ONNX.",
+                "Write that step with other operators.",
+            ) from error
         raise InputError(
-            f"{type(module).__name__} cannot be traced: {first_line(error.__cause__ or error)}.",
+            f"The model cannot be traced: {first_line(error.__cause__ or error)}.",
             "Its forward pass must work under torch.export: no branching on tensor values.",
         ) from error
     assert program is not None
@@ -63,6 +83,21 @@ def trace(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version
     _name_after_modules(model)
     return model
+
+
+def _export(
+    module: nn.Module, input_shape: Sequence[int], max_batch: int | None
+) -> torch.export.ExportedProgram:
+    smallest, *sample = input_shape
+    # A batch that is traced at size 1 becomes fixed, without a word.
+    example = [max(smallest, 2) if max_batch else smallest, *sample]
+    dynamic = ({0: torch.export.Dim("batch", min=smallest, max=max_batch)},) if max_batch else None
+    with with_constant_resizes(module, (input_shape, example)):
+        return torch.export.export(module, (torch.zeros(*example),), dynamic_shapes=dynamic, strict=False)
+
+
+def _causes(error: BaseException | None) -> str:
+    return "" if error is None else f"{error} {_causes(error.__cause__)}"
 
 
 def _unfold(
@@ -84,21 +119,18 @@ def _name_after_modules(model: ir.Model) -> None:
     """`blocks.9.mlp.fc2/MatMul_431` in place of `node_MatMul_431`, in profiles and in our reports."""
     for index, node in enumerate(model.graph):
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = scopes[-2] if len(scopes) > 1 else ""
+        module = _owner_of_weight(node) or (scopes[-2] if len(scopes) > 1 else "")
+        module = re.sub(rf"^({WRAPPED}(\.|$)|_empty_nn_module.*)", "", module).replace("/", "_")
         node.name = f"{module or 'model'}/{node.op_type}_{index}"
         # The rest holds stack traces, with the paths of the exporting machine.
         node.metadata_props.clear()
     model.graph.metadata_props.clear()
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter warns about its own internals, and prints a whole graph when it fails."""
-    previous = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(previous)
+def _owner_of_weight(node: ir.Node) -> str | None:
+    """For a layer that its parent calls as a function, as nn.MultiheadAttention does both of its own."""
+    weight = node.inputs[1] if node.op_type in ("MatMul", "Gemm") else None
+    if weight is not None and (source := weight.producer()) and source.op_type == "Transpose":
+        weight = source.inputs[0]
+    found = re.fullmatch("(.+)[._]weight", weight.name or "") if weight and weight.is_initializer() else None
+    return found[1] if found else None

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from vitexport.models.encoder import Encoder
+from vitexport.models.encoder import Encoder, plain_block
 from vitexport.models.registry import ModelSpec
 
 
@@ -17,7 +17,8 @@ class PatchEmbedding(nn.Module):
 
 class ViT(Encoder):
     def __init__(self, spec: ModelSpec, classes: int, epsilon: float) -> None:
-        super().__init__(spec, classes, qkv_bias=True, epsilon=epsilon)
+        blocks = [plain_block(spec, spec.width, epsilon, qkv_bias=True) for _ in range(spec.depth)]
+        super().__init__(spec, classes, epsilon, blocks, spec.width)
         self.patch_embed = PatchEmbedding(spec.width, spec.stride)
 
     def tokenize(self, images: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from vitexport.engine.builder import build
 from vitexport.engine.device import find_gpu
 from vitexport.engine.library import library_for_building
 from vitexport.engine.manifest import EngineManifest
-from vitexport.errors import InputError, MachineError
+from vitexport.errors import InputError, MachineError, warn
 from vitexport.media.calibration import calibration_data
 from vitexport.pipeline import tooling
 from vitexport.pipeline.verification import check_on_references, enforce
@@ -49,10 +49,13 @@ def build_engine(bundle: StrPath, *, precision: Precision = "fp16", calib: StrPa
         raise InputError("FP32 needs no calibration pictures.", "Use --int8 or --fp16, or leave out --calib.")
     with editing(bundle) as draft:
         library, gpu = library_for_building(), find_gpu()
+        if lacking := draft.manifest.not_in_tensorrt:
+            warn(f"TensorRT 10 lacks {'; '.join(lacking)}, so this build will probably fail.")
         added = _provide(draft, precision, None if calib is None else Path(calib))
 
         source, cache = onnx_name(precision), draft.locate(TIMING_CACHE)
-        built = build(library, draft.file(source), cache.read_bytes() if cache.is_file() else b"")
+        timings = cache.read_bytes() if cache.is_file() else b""
+        built = build(library, draft.file(source), draft.manifest.input, timings)
         draft.stage(engine_name(precision)).write_bytes(built.plan)
         if built.timing_cache is not None:
             draft.stage(TIMING_CACHE).write_bytes(built.timing_cache)
@@ -83,7 +86,8 @@ def _provide(draft: Draft, precision: Precision, calib: Path | None) -> bool:
     """Make the ONNX file if it is missing, or was calibrated on other pictures than these."""
     if precision in draft.manifest.precisions and calib is None:
         return False
-    data = calibration_data(calib, draft.manifest.preprocessing) if calib else None
+    form = draft.manifest.preprocessing, draft.manifest.input.shape[0]
+    data = calibration_data(calib, *form) if calib else None
     earlier = draft.manifest.quantization
     if precision == "int8" and earlier and data and earlier.calibration_sha256 == data.sha256:
         return False
@@ -100,7 +104,7 @@ def _provide(draft: Draft, precision: Precision, calib: Path | None) -> bool:
     if precision == "fp16":
         fp16_stage.add_fp16(draft, data)
     else:
-        data = data or calibration_data(None, draft.manifest.preprocessing)
+        data = data or calibration_data(None, *form)
         int8_stage.add_int8(draft, data, earlier.min_agreement if earlier else DEFAULT_MIN_AGREEMENT)
     return True
 

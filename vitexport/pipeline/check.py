@@ -1,21 +1,25 @@
 """`vitexport.check`."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+
+import numpy as np
 
 from vitexport import progress
 from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import Bundle, Floats, StrPath, open_bundle
-from vitexport.bundle.records import Check
+from vitexport.bundle.reading import Bundle, Pixels, StrPath, open_bundle
+from vitexport.bundle.records import Check, Manifest
 from vitexport.engine.manifest import built_engines
-from vitexport.errors import GateError, InputError, warn
-from vitexport.evaluate.drift import Drift
-from vitexport.media.folders import Sample, read_dataset, warn_unreadable
+from vitexport.errors import InputError, warn
+from vitexport.media.datasets import Sample, read_dataset
+from vitexport.media.folders import warn_unreadable
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import preprocess
 from vitexport.pipeline import tooling, verification
+from vitexport.pipeline.reference import open_reference
 from vitexport.runtime.choice import choose, open_runner
 from vitexport.runtime.runner import Backend, Runner
 
@@ -41,9 +45,9 @@ def check(
     backend: BackendOption = "auto",
     threads: int | None = None,
 ) -> CheckReport:
-    """Measure each precision's drift from PyTorch, on the stored pictures or on a folder.
+    """Measure each precision's drift from PyTorch, on the stored pictures or on a folder or list file.
 
-    A folder with a sub-folder per class also gives top-1. A failed gate is reported, not raised.
+    Pictures with classes also give top-1. A failed gate is reported, not raised.
     """
     opened = open_bundle(bundle)
     stages = choose(opened, precision, backend)
@@ -77,58 +81,51 @@ def _check_on_pictures(
 ) -> CheckReport:
     with ExitStack() as cleanup:
         runners = [cleanup.enter_context(_open_faithful(bundle, *stage, threads)) for stage in stages]
-        reference_name, reference = _reference(bundle, cleanup, threads)
+        reference = open_reference(bundle, runners, cleanup, threads)
         anchors = bundle.references()[1]
-        drifts = [Drift(anchors) for _ in runners]
-        correct, reference_correct, unreadable = [0] * len(runners), 0, []
-        for sample in progress.track(samples, "Checking"):
-            try:
-                batch = preprocess(read_image(sample.path), bundle.manifest.preprocessing)[None]
-            except InputError as error:
-                unreadable.append(error.cause)
-                continue
-            wanted = reference(batch)
-            reference_correct += int(wanted.argmax() == sample.label)
+        drifts = [verification.new_drift(bundle, anchors) for _ in runners]
+        correct, reference_correct = [0] * len(runners), 0
+        for batch, labels in _readable(samples, bundle.manifest):
+            wanted = reference.run(batch)
+            reference_correct += int((wanted.argmax(axis=1) == labels).sum())
             for index, runner in enumerate(runners):
-                logits = runner.run(batch)
-                drifts[index].add(logits, wanted)
-                correct[index] += int(logits.argmax() == sample.label)
+                outputs = wanted if runner is reference.runner else runner.run(batch)
+                drifts[index].add(outputs, wanted)
+                correct[index] += int((outputs.argmax(axis=1) == labels).sum())
 
-        count = len(samples) - len(unreadable)
-        if count == 0:
-            raise InputError(
-                f"None of the pictures can be read. {unreadable[0]}", "Name a folder of JPEG or PNG files."
-            )
-        warn_unreadable(unreadable)
-        labelled = samples[0].label is not None
+        count, labelled = drifts[0].samples, samples[0].label is not None
         checks = []
         for runner, drift, right in zip(runners, drifts, correct, strict=True):
             top1 = right / count if labelled else None
-            if (runner.precision, runner.backend, reference_name) == ("fp32", "cpu", verification.FP32_FILE):
+            if runner is reference.runner:
                 # Comparing it with itself could not fail.
-                stored = verification.check_on_references(bundle, runner)
+                stored = reference.on_stored_pictures
                 basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
                 checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
             else:
                 verdict = verification.judge(bundle, runner.precision, drift)
-                checks.append(verification.to_check(runner, reference_name, drift, verdict, top1))
+                checks.append(verification.to_check(runner, reference.name, drift, verdict, top1))
     reference_top1 = reference_correct / count if labelled else None
-    return CheckReport(count, reference_name, checks, bundle.manifest.random_weights, reference_top1)
+    return CheckReport(count, reference.name, checks, bundle.manifest.random_weights, reference_top1)
 
 
-def _reference(
-    bundle: Bundle, cleanup: ExitStack, threads: int | None
-) -> tuple[str, Callable[[Floats], Floats]]:
-    """PyTorch, if it and the weights are at hand. Otherwise fp32.onnx, if it passes on stored pictures."""
-    if bundle.manifest.weights.source and tooling.has_exporter():
-        from vitexport.models.loading import reload
+def _readable(samples: list[Sample], manifest: Manifest) -> Iterator[tuple[Pixels, list[int | None]]]:
+    """Batches with their labels. The pictures that cannot be read are named at the end."""
+    unreadable = []
 
-        if model := reload(bundle.manifest):
-            return verification.PYTORCH, model.run
-    warn("The PyTorch model cannot be loaded here, so the pictures are compared with fp32.onnx.")
-    runner = cleanup.enter_context(open_runner(bundle, "fp32", "cpu", threads))
-    if not (stored := verification.check_on_references(bundle, runner)).passed:
-        raise GateError(
-            f"fp32.onnx drifts from {stored.reference} here: {stored.basis}.", "Upgrade ONNX Runtime."
+    def read() -> Iterator[tuple[Pixels, int | None]]:
+        for sample in progress.track(samples, "Checking"):
+            try:
+                yield preprocess(read_image(sample.path), manifest.preprocessing), sample.label
+            except InputError as error:
+                unreadable.append(error.cause)
+
+    pictures = read()
+    while group := list(islice(pictures, manifest.input.batches[-1])):
+        yield np.stack([pixels for pixels, _ in group]), [label for _, label in group]
+    if len(unreadable) == len(samples):
+        raise InputError(
+            f"None of the pictures can be read. {unreadable[0]}",
+            "Name a folder of JPEG or PNG files. A list's paths are relative to the list.",
         )
-    return verification.FP32_FILE, runner.run
+    warn_unreadable(unreadable)

@@ -1,21 +1,28 @@
 """`vitexport.export`."""
 
+from collections.abc import Sequence
+from contextlib import ExitStack
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, EXPORTS
+from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, EXPORTS, Interpolation
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath
+from vitexport.bundle.records import Preprocessing
 from vitexport.bundle.writing import creating, require_free
 from vitexport.errors import InputError, warn
 from vitexport.media.calibration import calibration_data
-from vitexport.media.folders import find_files
-from vitexport.models.registry import ModelSpec, find_model
+from vitexport.media.datasets import list_pictures
+from vitexport.media.labels import LabelFile, Labels, require_count
+from vitexport.media.recipes import Channels, Crop, Overrides
+from vitexport.models.request import Request, Source
 from vitexport.pipeline import tooling
+from vitexport.pipeline.shapes import Numbers, parse_batch, parse_size
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from vitexport.models.loading import TorchModel
+    from vitexport.models.torch_model import TorchModel
 
 
 def export(
@@ -27,32 +34,59 @@ def export(
     fp16: bool = False,
     int8: bool = False,
     calib: StrPath | None = None,
+    size: Numbers | None = None,
+    batch: Numbers = 1,
+    labels: StrPath | Sequence[str] | None = None,
+    features: bool = False,
+    uint8_input: bool = False,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+    crop: Crop | None = None,
+    interpolation: Interpolation | None = None,
+    entry: str | None = None,
+    trust_checkpoint: bool = False,
+    trust_remote_code: bool = False,
 ) -> Bundle:
-    """Write a bundle, by default to exports/MODEL, from a built-in model's name or a classifier module.
+    """Write a bundle, by default to exports/MODEL. Each argument is the option of `vitexport onnx`.
 
+    `model` is a built-in name, "timm:NAME", "hf:REPO_OR_FOLDER", "file.py:callable" or a module.
     An earlier bundle in that folder is replaced only once every stage has passed its gate.
     """
-    spec = find_model(model) if isinstance(model, str) else None
-    if checkpoint is not None and random_weights:
-        raise InputError("--checkpoint and --random-weights contradict each other.", "Pass one of them.")
-    if spec is None and (checkpoint is not None or random_weights):
-        raise InputError("A module brings its own weights.", "Load them into it, and pass no checkpoint.")
+    # What can be refused is refused before the slow work.
+    request = Request(
+        Source.parse(model) if isinstance(model, str) else Source("module", type(model).__name__),
+        checkpoint=None if checkpoint is None else Path(checkpoint),
+        entry=entry,
+        random_weights=random_weights,
+        size=None if size is None else parse_size(size),
+        features=features,
+        trust_checkpoint=trust_checkpoint,
+        trust_remote_code=trust_remote_code,
+    )
+    batches, overrides = parse_batch(batch), Overrides.parse(mean, std, crop, interpolation)
+    given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
     if calib is not None and not (fp16 or int8):
         raise InputError("FP32 needs no calibration pictures.", "Add --int8 or --fp16, or leave out --calib.")
-    # What can be refused is refused before the slow work.
     pictures = None if calib is None else Path(calib)
     if pictures:
-        find_files(pictures)
-    folder = Path(output) if output is not None else EXPORTS / (spec.name if spec else type(model).__name__)
+        list_pictures(pictures)
+    folder = Path(output) if output is not None else EXPORTS / request.source.folder_name
     require_free(folder)
     tooling.require_exporter()
+    from vitexport.models import loading
     from vitexport.pipeline import fp16_stage, fp32_stage, int8_stage
 
-    torch_model = _load(spec or model, checkpoint, random_weights)
-    data = calibration_data(pictures, torch_model.preprocessing) if pictures or int8 else None
-    inputs, logits = fp32_stage.run_references(torch_model)
-    with creating(folder, fp32_stage.describe(torch_model, logits.shape[1])) as draft:
-        fp32_stage.add_fp32(draft, torch_model, inputs, logits)
+    if random_weights:
+        warn(RANDOM_WEIGHTS)
+    with ExitStack() as stack:
+        torch_model = stack.enter_context(loading.opened(request, model, batches[0]))
+        recipe = _preprocessing(torch_model, overrides, uint8_input)
+        inputs, outputs = fp32_stage.run_references(torch_model, recipe, batches)
+        names = _labels(torch_model, given_labels, outputs.shape[1])
+        data = calibration_data(pictures, recipe, batches[0]) if pictures or int8 else None
+        manifest = fp32_stage.describe(torch_model, recipe, batches, outputs.shape[1], names)
+        draft = stack.enter_context(creating(folder, manifest))
+        fp32_stage.add_fp32(draft, torch_model, inputs, outputs)
         del torch_model
         if fp16:
             fp16_stage.add_fp16(draft, data)
@@ -61,14 +95,26 @@ def export(
         return draft.commit()
 
 
-def _load(model: object, checkpoint: StrPath | None, random_weights: bool) -> "TorchModel":
-    from vitexport.models import loading
+def _preprocessing(model: "TorchModel", overrides: Overrides, uint8_input: bool) -> Preprocessing:
+    recipe = overrides.apply(model.preprocessing).model_copy(update={"normalise_in_graph": uint8_input})
+    if model.assumed and overrides.left_open and model.weights.origin != "random":
+        options = ", ".join(overrides.left_open)
+        warn(f"Assumed for {model.assumed}: {recipe}. If it was trained otherwise, pass {options}.")
+    return recipe
 
-    if not isinstance(model, ModelSpec):
-        return loading.from_module(model)
-    if random_weights:
-        warn(RANDOM_WEIGHTS)
-        return loading.with_random_weights(model)
-    if checkpoint is None:
-        return loading.with_published_weights(model)
-    return loading.from_checkpoint(model, Path(checkpoint))
+
+def _labels(model: "TorchModel", given: LabelFile | Sequence[str] | None, width: int) -> Labels | None:
+    from vitexport.pipeline.fp32_stage import default_labels
+
+    if model.embeds:
+        if given is not None:
+            raise InputError(
+                f"{model.name} gives embeddings here, which have no classes.", "Leave out --labels."
+            )
+        return None
+    if given is None:
+        return default_labels(model, width)
+    if isinstance(given, LabelFile):
+        return given.parse(width)
+    require_count(len(given), width, "The list")
+    return Labels(tuple(map(str, given)))

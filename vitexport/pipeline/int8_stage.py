@@ -48,7 +48,7 @@ def add_int8(draft: Draft, data: CalibrationData, min_agreement: float) -> None:
         )
 
     if candidate.integer_share < 0.5:
-        warn(f"Only {candidate.integer_share:.0%} of the linear layers' work is INT8: expect little gain.")
+        warn(f"Only {candidate.integer_share:.0%} of the multiply-adds are INT8: it gains little or nothing.")
     elsewhere = draft.manifest.files[INT8_CPU].reference_noise or 0.0
     if elsewhere > trial.budget.noise_limit:
         warn(
@@ -64,6 +64,7 @@ def add_int8(draft: Draft, data: CalibrationData, min_agreement: float) -> None:
             min_agreement=min_agreement,
             int8_layers=tuple(candidate.grids),
             float_layers=tuple(candidate.float_layers),
+            int8_share=round(candidate.integer_share, 3),
         )
     )
 
@@ -87,7 +88,8 @@ class _Trial:
         for_cpu = name == INT8_CPU
         runner = open_runner(draft, "int8", "cpu") if for_cpu else verification.rounding_runner(draft, "int8")
         with runner:
-            drift = verification.measure(runner, self.inputs, self.logits, anchors=draft.references()[1])
+            drift = verification.new_drift(draft, anchors=draft.references()[1])
+            verification.measure(runner, self.inputs, self.logits, drift)
             check = verification.to_check(runner, verification.FP32_FILE, drift, self.budget.judge_new(drift))
             if check.passed:
                 noise = verification.measure_on_references(draft, runner).noise

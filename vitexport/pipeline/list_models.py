@@ -11,7 +11,7 @@ class ModelInfo:
     size: int
     million_parameters: float
     top1: float | None
-    """On ImageNet, in percent, as the weights' authors publish it."""
+    """On its data set, in percent, as the weights' authors publish it."""
     weights: str | None
     """Where the published weights come from, if there are any."""
 

@@ -27,6 +27,7 @@ def quantize(
         tooling.require_onnx_tooling()
         from vitexport.pipeline.int8_stage import add_int8
 
-        data = calibration_data(None if calib is None else Path(calib), draft.manifest.preprocessing)
+        pictures = None if calib is None else Path(calib)
+        data = calibration_data(pictures, draft.manifest.preprocessing, draft.manifest.input.shape[0])
         add_int8(draft, data, min_agreement)
         return draft.commit()

@@ -1,10 +1,11 @@
 """Comparing a runner with a reference, and refusing what fails."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator
+from itertools import cycle
 
 from vitexport import progress
 from vitexport.bundle.names import Precision, cpu_name, onnx_name
-from vitexport.bundle.reading import Bundle, Floats
+from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.evaluate.drift import Drift
@@ -26,17 +27,28 @@ def rounding_runner(bundle: Bundle, precision: Precision, threads: int | None = 
     return CpuRunner(bundle.manifest, precision, session, f"{name} with every FP16 tensor rounded")
 
 
-def measure(runner: Runner, inputs: Iterable[Floats], logits: Floats, anchors: Floats | None = None) -> Drift:
-    drift = Drift(anchors)
-    title = f"Checking {runner.precision}"
-    for index, batch in zip(progress.track(range(len(logits)), title), inputs, strict=True):
-        drift.add(runner.run(batch), logits[index : index + 1])
+def new_drift(bundle: Bundle, anchors: Floats | None = None) -> Drift:
+    return Drift(anchors, embeddings=bundle.manifest.embedding_size is not None)
+
+
+def measure(runner: Runner, batches: progress.Counted[Pixels], wanted: Floats, drift: Drift) -> Drift:
+    for batch in progress.track(batches, f"Checking {runner.precision}"):
+        drift.add(runner.run(batch), wanted[drift.samples : drift.samples + len(batch)])
     return drift
 
 
 def measure_on_references(bundle: Bundle, runner: Runner) -> Drift:
-    inputs, logits = bundle.references()
-    return measure(runner, inputs[:, None], logits)
+    inputs, wanted = bundle.references()
+    return measure(runner, list(in_batches(inputs, bundle.manifest.input.batches)), wanted, new_drift(bundle))
+
+
+def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
+    """Of a range, both ends and a size between them are tried. The last batch may be short."""
+    for size in cycle(dict.fromkeys((*sizes[:2], sizes[-1]))):
+        if not len(samples):
+            return
+        yield samples[:size]
+        samples = samples[size:]
 
 
 def check_on_references(bundle: Bundle, runner: Runner) -> Check:

@@ -1,4 +1,4 @@
-"""A typed FP16 graph, with a Cast wherever it meets a node that stays FP32. Input and output stay FP32."""
+"""A typed FP16 graph, with a Cast wherever it meets a node that stays FP32. Its ends keep their types."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Pixels
 from vitexport.graph import editing
 from vitexport.graph.editing import Emitter
 from vitexport.precision import fp32_rules
@@ -15,7 +15,7 @@ from vitexport.precision.ranges import measure_ranges
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-def convert_to_fp16(model: ir.Model, batches: Iterable[Floats]) -> int:
+def convert_to_fp16(model: ir.Model, batches: Iterable[Pixels]) -> int:
     """In place. Returns the number of nodes that now compute in FP16."""
     ranges = measure_ranges(model, batches)
     return retype(model, fp32_rules.by_construction(model) | fp32_rules.by_measurement(model, ranges))

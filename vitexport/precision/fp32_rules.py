@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import onnx_ir as ir
 from onnx import defs
 
-from vitexport.graph import editing
+from vitexport.graph import editing, take_bytes
 from vitexport.graph.editing import operand
 from vitexport.precision.ranges import Range
 
@@ -29,7 +29,7 @@ _STEEP_NEAR_ZERO = {"Div": 1, "Log": 0, "Sqrt": 0, "Reciprocal": 0}
 
 def by_construction(model: ir.Model) -> set[ir.Node]:
     """What stays FP32 whatever the pictures."""
-    return {*_sums(model), *_unbounded_regions(model), *_outputs(model), *_without_fp16(model)}
+    return {*_sums(model), *_unbounded_regions(model), *_ends(model), *_without_fp16(model)}
 
 
 def by_measurement(model: ir.Model, ranges: Mapping[str, Range]) -> set[ir.Node]:
@@ -69,9 +69,10 @@ def _scales_back(node: ir.Node) -> bool:
     )
 
 
-def _outputs(model: ir.Model) -> Iterator[ir.Node]:
-    """Rounding the logits themselves would only make ties."""
-    return (node for value in model.graph.outputs if (node := value.producer()))
+def _ends(model: ir.Model) -> Iterator[ir.Node]:
+    """Rounding the logits themselves would only make ties. Bytes are normalised as the host would do it."""
+    yield from (node for value in model.graph.outputs if (node := value.producer()))
+    yield from (node for node in model.graph if editing.layer_of(node) == take_bytes.LAYER)
 
 
 def _without_fp16(model: ir.Model) -> Iterator[ir.Node]:

@@ -9,17 +9,17 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Floats, Pixels
+from vitexport.graph.convolution import Convolution
 from vitexport.graph.editing import Emitter, dims
-from vitexport.graph.linear import Linear
 from vitexport.precision.grid import Grid
-from vitexport.precision.session import exposing, open_session, values_by_name
-from vitexport.precision.sites import Site
+from vitexport.precision.session import exposing, feed, open_session, values_by_name
+from vitexport.precision.sites import Layer, Site
 from vitexport.precision.weights import quantize_weight
 
 
 def measure_harm(
-    model: ir.Model, sites: Mapping[str, Site], grids: Mapping[str, Grid], batches: Sequence[Floats]
+    model: ir.Model, sites: Mapping[str, Site], grids: Mapping[str, Grid], batches: Sequence[Pixels]
 ) -> dict[str, float]:
     """Each site's mean squared error in the logits, with every other site in float."""
     tensors = [str(site.input.name) for site in sites.values()]
@@ -28,27 +28,36 @@ def measure_harm(
     no_errors = {_error_input(layer): np.zeros([1] * len(dims(layer.output)), np.float32) for layer in layers}
     harm = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Finding the fragile layers"):
-        feed = {"input": batch, **no_errors}
-        reference, *inputs = session.run(["logits", *tensors], feed)
+        clean = feed(model, batch) | no_errors
+        reference, *inputs = session.run(["logits", *tensors], clean)
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
-            name: {_error_input(layer): _output_error(layer, grids[name], values) for layer in site.layers}
+            name: _output_errors(site, grids[name], site.channels_last(values))
             for (name, site), values in zip(sites.items(), inputs, strict=True)
         }
         for name, error in errors.items():
-            (logits,) = session.run(["logits"], feed | error)
+            (logits,) = session.run(["logits"], clean | error)
             harm[name] += float(np.square(logits - reference).mean()) / len(batches)
     return harm
 
 
-def _output_error(layer: Linear, grid: Grid, values: Floats) -> Floats:
-    smoothed = grid.smooth(layer.weight)
-    rounded = quantize_weight(smoothed).values
-    difference = grid.levels(values) @ rounded - grid.exact_levels(values) @ smoothed
-    return np.float32(grid.scale) * difference + grid.bias_correction(smoothed, rounded)
+def _output_errors(site: Site, grid: Grid, values: Floats) -> dict[str, Floats]:
+    errors = {}
+    for place, layer in enumerate(site.layers):
+        levels, exact = grid.levels(values), grid.exact_levels(values)
+        if isinstance(layer, Convolution):
+            levels, exact = layer.windows(levels), layer.windows(exact)
+        smoothed = grid.smooth(layer.weight)
+        rounded = quantize_weight(smoothed).values
+        wanted = np.float32(grid.scale) * (exact @ smoothed)
+        error = np.float32(grid.scale) * (levels @ rounded) - wanted + grid.bias_correction(smoothed, rounded)
+        if isinstance(layer, Convolution):
+            error = np.moveaxis(error + grid.outputs[place].error(wanted + layer.bias), -1, 1)
+        errors[_error_input(layer)] = np.ascontiguousarray(error)
+    return errors
 
 
-def _with_error_inputs(probe: ir.Model, layers: list[Linear]) -> ir.Model:
+def _with_error_inputs(probe: ir.Model, layers: list[Layer]) -> ir.Model:
     values = values_by_name(probe)
     for layer in layers:
         output = values[str(layer.output.name)]
@@ -64,5 +73,5 @@ def _with_error_inputs(probe: ir.Model, layers: list[Linear]) -> ir.Model:
     return probe
 
 
-def _error_input(layer: Linear) -> str:
-    return f"{layer.matmul.name}/error"
+def _error_input(layer: Layer) -> str:
+    return f"{layer.node.name}/error"

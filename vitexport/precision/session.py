@@ -7,8 +7,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from vitexport.graph import files
+from vitexport.bundle.reading import Pixels
+from vitexport.graph import editing, files
 from vitexport.runtime.cpu import create_session
+from vitexport.runtime.runner import filled
 
 
 def open_session(model: ir.Model, threads: int | None = None, *, optimize: bool = True) -> Any:
@@ -17,6 +19,11 @@ def open_session(model: ir.Model, threads: int | None = None, *, optimize: bool 
         path = Path(folder) / "probe.onnx"
         files.save(model, path, external=True)
         return create_session(path, threads, optimize=optimize)
+
+
+def feed(model: ir.Model, batch: Pixels) -> dict[str, Pixels]:
+    """The last batch of a folder may be short of a fixed batch size."""
+    return {"input": filled(batch, editing.batch_of(model))}
 
 
 def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
@@ -28,5 +35,5 @@ def exposing(model: ir.Model, names: Iterable[str]) -> ir.Model:
     """A copy that also returns these tensors. It shares the weights."""
     probe = model.clone()
     values = values_by_name(probe)
-    probe.graph.outputs.extend(values[name] for name in names)
+    probe.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
     return probe

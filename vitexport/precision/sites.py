@@ -1,6 +1,5 @@
-"""Where INT8 applies. A site is one tensor with the linear layers that read it, such as q, k and v."""
+"""Where INT8 applies. A site is one tensor with the layers that read it, such as q, k and v."""
 
-import math
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -9,22 +8,33 @@ import onnx_ir as ir
 
 from vitexport.bundle.reading import Floats
 from vitexport.graph import editing
+from vitexport.graph.convolution import Convolution
+from vitexport.graph.editing import count, dims, operand
 from vitexport.graph.linear import Linear
 from vitexport.precision import fp32_rules
 
+Layer = Linear | Convolution
+
 _SMALLEST_SIDE = 16
 """Below this in any direction, a product is bound by memory and integer kernels gain nothing."""
+_CONVOLUTION_HEAVY = 0.15
+"""The share of the work from which convolutions are quantized. A transformer's tokens stay below it."""
 _ONE_SIDED = ("Gelu", "Relu", "HardSwish")
 
 
 @dataclass(frozen=True)
 class Site:
     name: str
-    layers: list[Linear]
+    layers: list[Layer]
 
     @property
     def input(self) -> ir.Value:
         return self.layers[0].input
+
+    @property
+    def convolutions(self) -> list[Convolution]:
+        """All of the layers, or none."""
+        return [layer for layer in self.layers if isinstance(layer, Convolution)]
 
     @property
     def channels(self) -> int:
@@ -32,42 +42,81 @@ class Site:
 
     @property
     def weight(self) -> Floats:
-        """All the layers' weights, side by side."""
-        return np.concatenate([layer.weight for layer in self.layers], axis=1)
+        """A row for each channel: all the layers' weights, for each place in a window, side by side."""
+        stacks = (layer.weight.reshape(-1, *layer.shape) for layer in self.layers)
+        return np.concatenate([matrix for stack in stacks for matrix in stack], axis=1)
 
     @property
     def one_sided(self) -> bool:
-        return editing.producer(self.input, *_ONE_SIDED) is not None
+        return _is_one_sided(self.input)
 
     @property
     def multiply_adds(self) -> int:
-        return _rows(self.input) * sum(math.prod(layer.shape) for layer in self.layers)
+        return sum(layer.multiply_adds for layer in self.layers)
+
+    def channels_last(self, values: Floats) -> Floats:
+        return np.moveaxis(values, 1, -1) if self.convolutions else values
+
+
+def layer_at(node: ir.Node) -> Layer | None:
+    return Linear.at(node) or Convolution.at(node)
 
 
 def find_sites(model: ir.Model) -> dict[str, Site]:
     """By name, in the order in which they run."""
-    fragile = fp32_rules.by_construction(model)
-    by_input: dict[ir.Value, list[Linear]] = {}
-    for node in model.graph:
-        layer = Linear.at(node)
-        if layer is None or node in fragile or editing.is_constant(layer.input):
-            continue
-        if min(_rows(layer.input), *layer.shape) >= _SMALLEST_SIDE:
-            by_input.setdefault(layer.input, []).append(layer)
+    fragile, batch = fp32_rules.by_construction(model), editing.batch_of(model)
+    layers = [
+        layer
+        for node in model.graph
+        if node not in fragile and (layer := layer_at(node)) and not editing.is_constant(layer.input)
+        if min(count(dims(layer.output)) // layer.shape[1] // batch, *layer.shape) >= _SMALLEST_SIDE
+    ]
+    convolving = sum(layer.multiply_adds for layer in layers if isinstance(layer, Convolution))
+    if convolving < _CONVOLUTION_HEAVY * multiply_adds(model):
+        layers = [layer for layer in layers if isinstance(layer, Linear)]
 
+    by_input: dict[tuple[ir.Value, type], list[Layer]] = {}
+    for layer in layers:
+        by_input.setdefault((layer.input, type(layer)), []).append(layer)
     sites: dict[str, Site] = {}
-    for layers in by_input.values():
-        name = stem = _common_module(layers) or layers[0].name
+    for readers in by_input.values():
+        name = stem = _common_module(readers) or readers[0].name
         while name in sites:  # A module that is called twice.
             name = f"{stem}#{sum(known.partition('#')[0] == stem for known in sites) + 1}"
-        sites[name] = Site(name, layers)
+        sites[name] = Site(name, readers)
     return sites
 
 
-def _common_module(layers: list[Linear]) -> str:
+def multiply_adds(model: ir.Model) -> int:
+    """Of all products and convolutions, those that INT8 cannot take included."""
+    total = 0
+    for node in editing.nodes(model, "MatMul", "Gemm", "Conv", "ConvTranspose"):
+        if node.op_type in ("MatMul", "Gemm"):
+            total += count(dims(node.outputs[0])) * count(dims(operand(node))[-1:])
+        else:
+            maps = node.outputs[0] if node.op_type == "Conv" else operand(node)
+            total += count(dims(maps)) * count(dims(operand(node, 1))[1:])
+    return total
+
+
+def _is_one_sided(value: ir.Value) -> bool:
+    """After GELU, ReLU or their kin, such as x * sigmoid(x), however they are then pooled or joined."""
+    node = value.producer()
+    if node is None:
+        return False
+    if node.op_type in ("Concat", "MaxPool", "AveragePool"):
+        return all(_is_one_sided(each) for each in node.inputs if each is not None)
+    if node.op_type == "Mul":
+        return any(_gates(operand(node, slot), operand(node, 1 - slot)) for slot in (0, 1))
+    return node.op_type in _ONE_SIDED
+
+
+def _gates(gate: ir.Value, value: ir.Value) -> bool:
+    sigmoid = editing.producer(gate, "Sigmoid", "HardSigmoid")
+    scaled = editing.producer(operand(sigmoid), "Mul") if sigmoid else None
+    return sigmoid is not None and value in (*sigmoid.inputs, *(scaled.inputs if scaled else ()))
+
+
+def _common_module(layers: list[Layer]) -> str:
     levels = zip(*(layer.name.split(".") for layer in layers), strict=False)
     return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
-
-
-def _rows(value: ir.Value) -> int:
-    return math.prod(side for side in editing.dims(value)[:-1] if isinstance(side, int))

@@ -6,8 +6,9 @@ import onnx_ir as ir
 
 from vitexport.graph import editing
 from vitexport.graph.attention import BY_HEAD, Heads, averaging_softmax
-from vitexport.graph.editing import Emitter, operand
-from vitexport.graph.linear import norm_parameters
+from vitexport.graph.convolution import Convolution
+from vitexport.graph.editing import Emitter, dims, operand
+from vitexport.graph.linear import Linear, norm_parameters
 from vitexport.precision.grid import Grid
 from vitexport.precision.sites import Site, find_sites
 
@@ -20,9 +21,11 @@ def smooth(model: ir.Model, grids: Mapping[str, Grid]) -> int:
         site = sites[name]
         for layer in site.layers:
             weight = layer.weight
-            layer.set_bias(layer.bias + grid.shift @ weight)
+            if grid.shift.any():
+                layer.set_bias(layer.bias + grid.shift @ weight)
             layer.set_weight(grid.smooth(weight))
-        if _is_private(site) and (_fold_into_norm(site, grid) or _fold_into_values(site, grid)):
+        folds = (_fold_into_convolution,) if site.convolutions else (_fold_into_norm, _fold_into_values)
+        if _is_private(site) and any(fold(site, grid) for fold in folds):
             folded += 1
         else:
             _insert(site, grid)
@@ -35,8 +38,22 @@ def _is_private(site: Site) -> bool:
 
 
 def _fold_into_norm(site: Site, grid: Grid) -> bool:
-    norm = editing.producer(site.input, "LayerNormalization")
-    if norm is None or (parameters := norm_parameters(norm)) is None:
+    """Between the norm and the layers, tokens may be rearranged, as Swin shifts and cuts its windows."""
+    values, norms, pending = {site.input}, set(), [site.input]
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and node.op_type == "LayerNormalization":
+            norms.add(node)
+        elif node is not None and (sources := _token_sources(node)):
+            pending += [source for source in sources if source not in values]
+            values.update(sources)
+        else:
+            return False
+    makers = {value.producer() for value in values}
+    inner = values - {site.input}
+    if len(norms) != 1 or any(each.is_graph_output() or set(each.consumers()) - makers for each in inner):
+        return False
+    if (parameters := norm_parameters(norm := norms.pop())) is None:
         return False
     scale, bias = parameters
     emit = Emitter(norm)
@@ -46,27 +63,55 @@ def _fold_into_norm(site: Site, grid: Grid) -> bool:
     return True
 
 
+def _token_sources(node: ir.Node) -> list[ir.Value]:
+    """The inputs of a node that moves whole tokens, and so leaves each channel where it is."""
+    sources = [operand(node, slot) for slot in range(len(node.inputs) if node.op_type == "Concat" else 1)]
+    shape = dims(node.outputs[0]) if node.op_type in ("Reshape", "Transpose", "Concat", "Slice") else []
+    if not shape or any(dims(source)[-1:] != shape[-1:] for source in sources):
+        return []
+    if node.op_type == "Transpose" and editing.permutation(node)[-1] != len(shape) - 1:
+        return []
+    steps = editing.optional(node, 4) if node.op_type == "Slice" else None
+    is_forward = steps is None or ((known := editing.constant(steps)) is not None and known.min() > 0)
+    return sources if is_forward else []
+
+
 def _fold_into_values(site: Site, grid: Grid) -> bool:
     """Attention averages each channel of the values with weights that sum to 1, so both pass through it."""
     joined = editing.producer(site.input, "Reshape")
     by_token = editing.private_producer(operand(joined), "Transpose") if joined else None
     mix = editing.private_producer(operand(by_token), "MatMul") if by_token else None
-    if by_token is None or mix is None or tuple(editing.permutation(by_token)) != BY_HEAD:
+    if by_token is None or mix is None or tuple(editing.permutation(by_token))[2:] != BY_HEAD[2:]:
         return False
     heads = Heads.making(operand(mix, 1), BY_HEAD)
     if heads is None or averaging_softmax(mix) is None or heads.linear.shape[1] != site.channels:
         return False
-    values = heads.linear
-    values.set_bias((values.bias - grid.shift) * grid.gain)
-    values.set_weight(values.weight * grid.gain)
+    _scale_outputs(heads.linear, grid)
     return True
 
 
+def _fold_into_convolution(site: Site, grid: Grid) -> bool:
+    """A positive factor passes through ReLU."""
+    relu = editing.producer(site.input, "Relu")
+    source = editing.private_producer(operand(relu)) if relu else site.input.producer()
+    if (convolution := Convolution.at(source)) is None:
+        return False
+    _scale_outputs(convolution, grid)
+    return True
+
+
+def _scale_outputs(layer: Linear | Convolution, grid: Grid) -> None:
+    layer.set_bias((layer.bias - grid.shift) * grid.gain)
+    layer.set_weight(layer.weight * grid.gain)
+
+
 def _insert(site: Site, grid: Grid) -> None:
-    emit = Emitter(site.layers[0].matmul, site.name)
+    emit = Emitter(site.layers[0].node, site.name)
     value = site.input
     if grid.shift.any():
         value = emit.op("Sub", value, emit.constant(grid.shift, "shift"))
-    value = emit.op("Mul", value, emit.constant(grid.gain, "gain"))
+    value = emit.op(
+        "Mul", value, emit.constant(grid.gain[:, None, None] if site.convolutions else grid.gain, "gain")
+    )
     for layer in site.layers:
-        layer.matmul.replace_input_with(0, value)
+        layer.node.replace_input_with(0, value)

@@ -11,12 +11,12 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Floats, Pixels
 from vitexport.errors import GateError
-from vitexport.precision.session import exposing, open_session
+from vitexport.precision.session import exposing, feed, open_session
 from vitexport.precision.sites import Site
 
-Halves = tuple[progress.Counted[Floats], progress.Counted[Floats]]
+Halves = tuple[progress.Counted[Pixels], progress.Counted[Pixels]]
 
 SAMPLE_ROWS = 1536
 _FEWEST_ROWS_A_PICTURE = 16
@@ -29,15 +29,20 @@ class Extent:
     low: Floats
     high: Floats
 
+    @classmethod
+    def empty(cls, channels: int) -> "Extent":
+        infinity = np.full(channels, np.inf, np.float32)
+        return cls(infinity, -infinity)
+
     def including(self, tokens: Floats) -> "Extent":
         return Extent(np.minimum(self.low, tokens.min(axis=0)), np.maximum(self.high, tokens.max(axis=0)))
 
 
 class Statistics:
-    def __init__(self, channels: int) -> None:
-        infinity = np.full(channels, np.inf, np.float32)
-        self.extent = self.first_half = Extent(infinity, -infinity)
-        self._rows = np.empty((SAMPLE_ROWS, channels), np.float32)
+    def __init__(self, site: Site) -> None:
+        self.extent = self.first_half = Extent.empty(site.channels)
+        self.outputs = [Extent.empty(1) for _ in site.convolutions]
+        self._rows = np.empty((SAMPLE_ROWS, site.channels), np.float32)
         self._counts = np.empty(SAMPLE_ROWS, np.float32)
         self._filled = 0
 
@@ -71,19 +76,21 @@ class Statistics:
 
 
 def collect(model: ir.Model, sites: Mapping[str, Site], halves: Halves) -> dict[str, Statistics]:
-    tensors = [str(site.input.name) for site in sites.values()]
+    watched = ((site.input, *(each.activated for each in site.convolutions)) for site in sites.values())
+    tensors = list(dict.fromkeys(str(value.name) for values in watched for value in values))
     session = open_session(exposing(model, tensors))
-    statistics = {name: Statistics(site.channels) for name, site in sites.items()}
+    statistics = {name: Statistics(site) for name, site in sites.items()}
     first, second = halves
     quota = max(SAMPLE_ROWS // len(second), _FEWEST_ROWS_A_PICTURE)
     random = np.random.default_rng(0)
     with progress.task("Calibrating") as update:
         for done, batch in enumerate(batch for half in halves for batch in half):
             update(done, len(first) + len(second))
-            for found, values in zip(
-                statistics.values(), session.run(tensors, {"input": batch}), strict=True
-            ):
-                tokens = values.reshape(-1, values.shape[-1])
+            values = dict(zip(tensors, session.run(tensors, feed(model, batch)), strict=True))
+            for site, found in zip(sites.values(), statistics.values(), strict=True):
+                outputs = (values[str(each.activated.name)].reshape(-1, 1) for each in site.convolutions)
+                found.outputs = list(map(Extent.including, found.outputs, outputs))
+                tokens = site.channels_last(values[str(site.input.name)]).reshape(-1, site.channels)
                 if done < len(first):
                     found.observe_first(tokens)
                 else:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.bundle.names import MANIFEST, Precision
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError, MachineError, first_line, require
 from vitexport.runtime.runner import Runner
@@ -34,13 +34,15 @@ class CpuRunner(Runner):
     def __init__(self, manifest: Manifest, precision: Precision, session: Any, what: str) -> None:
         super().__init__(manifest, precision, f"{what}, in ONNX Runtime on the CPU")
         self._session = session
-        shapes = [end.shape for end in (*session.get_inputs(), *session.get_outputs())]
-        if shapes != [list(self.input_shape), [self.input_shape[0], self.classes]]:
+        ends = (*session.get_inputs(), *session.get_outputs())
+        shapes = [[side if isinstance(side, int) else None for side in end.shape] for end in ends]
+        batch = None if self.input.max_batch else self.input.shape[0]
+        if shapes != [[batch, *self.input.shape[1:]], [batch, self.output_size]]:
             raise InputError(
                 f"The bundle is damaged: {MANIFEST} does not describe {what}.", "Export it again."
             )
 
-    def _infer(self, batch: Floats) -> Floats:
+    def _infer(self, batch: Pixels) -> Floats:
         return self._session.run(None, {"input": batch})[0]
 
     def close(self) -> None:

@@ -19,22 +19,22 @@ class Stream:
 
 
 class Buffer:
-    """float32 values. `host` is a view of memory that `cleanup` frees, so it must not be handed out."""
+    """Room for the largest batch. `host` is memory that `cleanup` frees, so it must not be handed out."""
 
-    def __init__(self, shape: tuple[int, ...], cleanup: ExitStack) -> None:
-        self._bytes = 4 * math.prod(shape)
+    def __init__(self, shape: tuple[int, ...], dtype: str, cleanup: ExitStack) -> None:
+        size = np.dtype(dtype).itemsize * math.prod(shape)
         self._directions = cuda_runtime().cudaMemcpyKind
-        self.address = int(call("cudaMalloc", self._bytes))
+        self.address = int(call("cudaMalloc", size))
         cleanup.callback(call, "cudaFree", self.address)
-        self._host_address = int(call("cudaMallocHost", self._bytes))
+        self._host_address = int(call("cudaMallocHost", size))
         cleanup.callback(call, "cudaFreeHost", self._host_address)
-        memory = (ctypes.c_byte * self._bytes).from_address(self._host_address)
-        self.host = np.frombuffer(memoryview(memory), np.float32).reshape(shape)
+        memory = (ctypes.c_byte * size).from_address(self._host_address)
+        self.host = np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
-    def upload(self, stream: Stream) -> None:
-        direction = self._directions.cudaMemcpyHostToDevice
-        call("cudaMemcpyAsync", self.address, self._host_address, self._bytes, direction, stream.handle)
+    def upload(self, rows: int, stream: Stream) -> None:
+        size, direction = self.host[:rows].nbytes, self._directions.cudaMemcpyHostToDevice
+        call("cudaMemcpyAsync", self.address, self._host_address, size, direction, stream.handle)
 
-    def download(self, stream: Stream) -> None:
-        direction = self._directions.cudaMemcpyDeviceToHost
-        call("cudaMemcpyAsync", self._host_address, self.address, self._bytes, direction, stream.handle)
+    def download(self, rows: int, stream: Stream) -> None:
+        size, direction = self.host[:rows].nbytes, self._directions.cudaMemcpyDeviceToHost
+        call("cudaMemcpyAsync", self._host_address, self.address, size, direction, stream.handle)

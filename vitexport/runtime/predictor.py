@@ -1,7 +1,8 @@
-"""Pictures and video in, labels out."""
+"""Pictures and video in, labels or embeddings out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from os import PathLike, fspath
 from pathlib import Path
 from types import TracebackType
@@ -11,12 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats, StrPath
+from vitexport.bundle.reading import Floats, Pixels, StrPath
 from vitexport.bundle.records import Manifest
 from vitexport.errors import GateError, InputError
 from vitexport.media import images, video
 from vitexport.media.folders import find_files
 from vitexport.media.images import Picture
+from vitexport.media.npy import writing_rows
 from vitexport.media.preprocess import preprocess
 from vitexport.runtime.runner import Runner
 
@@ -36,6 +38,14 @@ class Prediction:
     """For a frame, seconds since its video began."""
     error: str | None = None
     """Only from `stream`: why the source could not be read. `top` is then empty."""
+    embedding: Floats | None = field(default=None, compare=False, repr=False)
+    """From a model without a classifier, in place of `top`."""
+    row: int | None = None
+    """Where `stream` has put the embedding in its `output`."""
+
+
+_Pending = tuple[Prediction, Pixels | None]
+"""What is known of a picture before the model runs, and its sample unless it is unreadable."""
 
 
 class Predictor:
@@ -44,45 +54,55 @@ class Predictor:
     def __init__(self, manifest: Manifest, runner: Runner) -> None:
         self._preprocessing, self._runner = manifest.preprocessing, runner
         self.precision, self.backend, self.how = runner.precision, runner.backend, runner.how
-        self.labels = manifest.labels or tuple(map(str, range(manifest.classes)))
+        self.labels = manifest.labels or tuple(map(str, range(manifest.classes or 0)))
+        self.embedding_size = manifest.embedding_size
         self.random_weights = manifest.random_weights
 
-    def preprocess(self, picture: Picture) -> Floats:
-        """One sample, with no batch axis."""
-        return preprocess(images.to_rgb(picture), self._preprocessing)
+    def preprocess(self, picture: Picture, *, bgr: bool = False) -> Pixels:
+        """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
+        return preprocess(images.to_rgb(picture, bgr=bgr), self._preprocessing)
 
     def run(self, batch: ArrayLike) -> Floats:
-        """The logits for a batch of preprocessed samples."""
+        """The logits, or the embeddings, for a batch of preprocessed samples."""
         return self._runner.run(batch)
 
     @overload
-    def predict(self, pictures: Picture, *, top: int = 5) -> Prediction: ...
+    def predict(self, pictures: Picture, *, top: int = 5, bgr: bool = False) -> Prediction: ...
     @overload
-    def predict(self, pictures: list[Picture], *, top: int = 5) -> list[Prediction]: ...
-    def predict(self, pictures: Picture | list[Picture], *, top: int = 5) -> Prediction | list[Prediction]:
+    def predict(self, pictures: list[Picture], *, top: int = 5, bgr: bool = False) -> list[Prediction]: ...
+    def predict(
+        self, pictures: Picture | list[Picture], *, top: int = 5, bgr: bool = False
+    ) -> Prediction | list[Prediction]:
         """The likeliest classes for a path, a Pillow image or an RGB array, or for each of a list."""
-        if isinstance(pictures, list | tuple):
-            return [self.predict(picture, top=top) for picture in pictures]
         _require_positive(top)
-        source = fspath(pictures) if isinstance(pictures, str | PathLike) else None
-        return Prediction(source, self._classify(pictures, top))
+        if not isinstance(pictures, list | tuple):
+            return self.predict([pictures], top=top, bgr=bgr)[0]
+        pending = (
+            (
+                Prediction(fspath(each) if isinstance(each, str | PathLike) else None, []),
+                self.preprocess(each, bgr=bgr),
+            )
+            for each in pictures
+        )
+        return list(self._in_batches(pending, top))
 
-    def stream(self, *paths: StrPath, top: int = 5) -> Iterator[Prediction]:
-        """Each picture, and each frame of each video, in files and folders. A bad file does not stop it."""
+    def stream(self, *paths: StrPath, top: int = 5, output: StrPath | None = None) -> Iterator[Prediction]:
+        """Each picture, and each frame of each video, in files and folders. A bad file does not stop it.
+
+        `output` is a .npy file for the embeddings, which appears when the stream has been read to its end.
+        """
         _require_positive(top)
-        sources: list[str | Prediction] = []
-        for path in [fspath(path) for path in paths]:
-            try:
-                is_folder = Path(path).is_dir()
-                sources += (
-                    map(str, find_files(Path(path), images.SUFFIXES | video.SUFFIXES))
-                    if is_folder
-                    else [path]
-                )
-            except InputError as error:
-                sources.append(Prediction(path, [], error=str(error)))
-        for source in progress.track(sources, "Predicting"):
-            yield from [source] if isinstance(source, Prediction) else self._read(source, top)
+        predictions = self._in_batches(self._read_all([fspath(path) for path in paths]), top)
+        if output is None:
+            yield from predictions
+            return
+        if self.embedding_size is None:
+            raise InputError(
+                "This model gives classes, not embeddings.", "Export it with --features, or drop -o."
+            )
+        with writing_rows(Path(output), self.embedding_size) as append:
+            for each in predictions:
+                yield each if each.embedding is None else replace(each, row=append(each.embedding))
 
     def close(self) -> None:
         self._runner.close()
@@ -93,24 +113,51 @@ class Predictor:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _read(self, source: str, top: int) -> Iterator[Prediction]:
+    def _read_all(self, paths: list[str]) -> Iterator[_Pending]:
+        sources: list[str | Prediction] = []
+        for path in paths:
+            try:
+                is_folder = Path(path).is_dir()
+                sources += (
+                    map(str, find_files(Path(path), images.SUFFIXES | video.SUFFIXES))
+                    if is_folder
+                    else [path]
+                )
+            except InputError as error:
+                sources.append(Prediction(path, [], error=str(error)))
+        for source in progress.track(sources, "Predicting"):
+            yield from [(source, None)] if isinstance(source, Prediction) else self._read(source)
+
+    def _read(self, source: str) -> Iterator[_Pending]:
         try:
             if Path(source).suffix.lower() in video.SUFFIXES:
                 for frame in video.read_frames(Path(source)):
-                    yield Prediction(source, self._classify(frame.image, top), frame.time)
+                    yield Prediction(source, [], frame.time), self.preprocess(frame.image)
             else:
-                yield self.predict(source, top=top)
+                yield Prediction(source, []), self.preprocess(source)
         except InputError as error:
-            yield Prediction(source, [], error=str(error))
+            yield Prediction(source, [], error=str(error)), None
 
-    def _classify(self, picture: Picture, top: int) -> list[Score]:
-        logits = self.run(self.preprocess(picture)[None])[0].astype(np.float64)
-        if not np.isfinite(logits).all():
+    def _in_batches(self, pending: Iterator[_Pending], top: int) -> Iterator[Prediction]:
+        while group := list(islice(pending, self._runner.input.batches[-1])):
+            samples = [sample for _, sample in group if sample is not None]
+            outputs = iter(self.run(np.stack(samples)) if samples else ())
+            for prediction, sample in group:
+                yield prediction if sample is None else self._answer(prediction, next(outputs), top)
+
+    def _answer(self, prediction: Prediction, output: Floats, top: int) -> Prediction:
+        if not np.isfinite(output).all():
             raise GateError(f"The {self.precision} model gave NaN or infinity.", "Use --precision fp32.")
+        if self.embedding_size:
+            return replace(prediction, embedding=output)
+        # A lone logit is a yes against a no at zero.
+        logits = np.append(output, [0.0] * (len(output) == 1)).astype(np.float64)
         scores = np.exp(logits - logits.max())
         scores /= scores.sum()
-        best = np.argsort(-logits, kind="stable")[:top].tolist()
-        return [Score(index, self.labels[index], float(scores[index])) for index in best]
+        best = np.argsort(-output, kind="stable")[:top].tolist()
+        return replace(
+            prediction, top=[Score(index, self.labels[index], float(scores[index])) for index in best]
+        )
 
 
 def _require_positive(top: int) -> None:

@@ -1,4 +1,4 @@
-"""What every back end offers: a preprocessed batch in, float32 logits out."""
+"""What every back end offers: a preprocessed batch in, float32 logits or embeddings out."""
 
 from abc import ABC, abstractmethod
 from types import TracebackType
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vitexport.bundle.names import Precision
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
 
@@ -23,28 +23,30 @@ class Runner(ABC):
         self.precision = precision
         self.how = how
         """What really runs, in words."""
-        self.input_shape = manifest.input.shape
-        self.classes = manifest.classes
+        self.input = manifest.input
+        self.output_size = manifest.output_size
         self._closed = False
 
     def run(self, batch: ArrayLike) -> Floats:
         """Any number of samples, whatever batch size the model was exported with."""
         samples = np.asarray(batch)
-        size, *sample_shape = self.input_shape
+        (smallest, *sample_shape), largest = self.input.shape, self.input.batches[-1]
+        takes_bytes = self.input.dtype == "uint8"
         if self._closed:
             raise InputError("This model has been closed.", "Load it again.")
-        if list(samples.shape[1:]) != sample_shape or samples.dtype.kind != "f":
+        right_type = samples.dtype == np.uint8 if takes_bytes else samples.dtype.kind == "f"
+        if list(samples.shape[1:]) != sample_shape or not right_type:
             raise InputError(
-                f"The model takes float batches of shape (N, {', '.join(map(str, sample_shape))}), "
+                f"The model takes {'uint8' if takes_bytes else 'float'} batches "
+                f"of shape (N, {', '.join(map(str, sample_shape))}), "
                 f"not {samples.dtype} of shape {samples.shape}.",
                 "Stack the results of preprocess(), or pass pictures to predict().",
             )
-        logits = np.empty((len(samples), self.classes), np.float32)
-        for start in range(0, len(samples), size):
-            part = np.ascontiguousarray(samples[start : start + size], np.float32)
-            filled = part if len(part) == size else np.resize(part, self.input_shape)
-            logits[start : start + size] = self._infer(filled)[: len(part)]
-        return logits
+        outputs = np.empty((len(samples), self.output_size), np.float32)
+        for start in range(0, len(samples), largest):
+            part = np.ascontiguousarray(samples[start : start + largest], self.input.dtype)
+            outputs[start : start + largest] = self._infer(filled(part, smallest))[: len(part)]
+        return outputs
 
     def close(self) -> None:
         self._closed = True
@@ -56,5 +58,10 @@ class Runner(ABC):
         self.close()
 
     @abstractmethod
-    def _infer(self, batch: Floats) -> Floats:
-        """One batch of the model's own size. May be called from several threads."""
+    def _infer(self, batch: Pixels) -> Floats:
+        """One batch of a size that the model takes. May be called from several threads."""
+
+
+def filled(batch: Pixels, size: int) -> Pixels:
+    """A batch that is too small repeats its own samples."""
+    return batch if len(batch) >= size else np.resize(batch, (size, *batch.shape[1:]))

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from vitexport.bundle.names import Precision, engine_name
-from vitexport.bundle.reading import Bundle, Floats
+from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.engine.device import find_gpu
 from vitexport.engine.library import RTX, STANDARD, load_library
 from vitexport.engine.manifest import read_engine, require_fit, unusable
@@ -30,8 +30,9 @@ class TensorRtRunner(Runner):
 
         with ExitStack() as cleanup:
             self._stream = Stream(cleanup)
-            self._input = Buffer(self.input_shape, cleanup)
-            self._output = Buffer((self.input_shape[0], self.classes), cleanup)
+            largest = self.input.batches[-1]
+            self._input = Buffer((largest, *self.input.shape[1:]), self.input.dtype, cleanup)
+            self._output = Buffer((largest, self.output_size), "float32", cleanup)
             # Runtime, engine and context, which must be let go in the opposite order.
             self._objects: list[Any] = [library.api.Runtime(library.logger)]
             cleanup.callback(_release, self._objects)
@@ -44,18 +45,21 @@ class TensorRtRunner(Runner):
                 self._expect(self._objects[2].set_tensor_address(name, buffer.address), f"bind {name}")
             self._finalize = weakref.finalize(self, cleanup.pop_all().close)
 
-    def _infer(self, batch: Floats) -> Floats:
+    def _infer(self, batch: Pixels) -> Floats:
         with self._lock:
             if not self._finalize.alive:
                 raise InputError("This model has been closed.", "Load it again.")
-            self._input.host[...] = batch
+            rows = len(batch)
+            if self.input.max_batch:
+                self._expect(self._objects[2].set_input_shape("input", batch.shape), "set the batch size")
+            self._input.host[:rows] = batch
             try:
-                self._input.upload(self._stream)
+                self._input.upload(rows, self._stream)
                 self._expect(self._objects[2].execute_async_v3(int(self._stream.handle)), "run the engine")
-                self._output.download(self._stream)
+                self._output.download(rows, self._stream)
             finally:
                 self._stream.synchronize()
-            return self._output.host.copy()
+            return self._output.host[:rows].copy()
 
     def close(self) -> None:
         super().close()

@@ -1,0 +1,27 @@
+"""`--uint8-input`: the graph takes the picture's own bytes, channels last, and normalises them itself."""
+
+import numpy as np
+import onnx_ir as ir
+
+from vitexport.bundle.records import Preprocessing
+from vitexport.graph import editing
+from vitexport.graph.editing import Emitter, dims
+
+LAYER = "normalise"
+
+
+def take_bytes(model: ir.Model, recipe: Preprocessing) -> None:
+    (floats,) = model.graph.inputs
+    name, floats.name = floats.name, None
+    pixels = ir.Value(
+        name=name, type=ir.TensorType(ir.DataType.UINT8), shape=ir.Shape([dims(floats)[0], *recipe.size, 3])
+    )
+    emit = Emitter(model.graph[0], LAYER)
+    # TensorRT takes uint8 only straight into a Cast. The arithmetic is the host's, so the results are too.
+    values = emit.transpose(emit.op("Cast", pixels, to=ir.DataType.FLOAT), [0, 3, 1, 2])
+    values = emit.op("Div", values, emit.constant(255, "levels"))
+    values = emit.op("Sub", values, emit.constant(np.reshape(recipe.mean, (1, 3, 1, 1)), "mean"))
+    values = emit.op("Div", values, emit.constant(np.reshape(recipe.std, (1, 3, 1, 1)), "std"))
+    editing.replace(floats, values)
+    model.graph.inputs[0] = pixels
+    editing.tidy(model)

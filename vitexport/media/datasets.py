@@ -1,0 +1,77 @@
+"""Pictures to check on, with their classes: a flat folder, a folder per class, or a list file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vitexport.bundle.records import Manifest
+from vitexport.errors import InputError
+from vitexport.media.folders import find_files
+from vitexport.media.labels import plain_name
+from vitexport.media.picture_lists import Listed, read_list
+
+
+@dataclass(frozen=True)
+class Sample:
+    path: Path
+    label: int | None
+
+
+def list_pictures(place: Path) -> list[Listed]:
+    if place.is_file():
+        return read_list(place)
+    return [
+        Listed(path, path.relative_to(place).parts[0] if path.parent != place else None)
+        for path in find_files(place)
+    ]
+
+
+def read_dataset(place: Path, manifest: Manifest) -> list[Sample]:
+    """A class is named by WordNet id, label or index. For a model that has no classes, names are ignored."""
+    listed = list_pictures(place)
+    names = [picture.class_name for picture in listed]
+    if manifest.classes is None or not any(names):
+        return [Sample(picture.path, None) for picture in listed]
+    if None in names:
+        path = listed[names.index(None)].path
+        if place.is_file():
+            raise InputError(
+                f"{path} has no class in {place}, and others have.", "Give every row a class, or none."
+            )
+        raise InputError(
+            f"{path} lies beside the class folders, so it has no class.",
+            "Move it into one of them, or out of the data folder.",
+        )
+    classes = _classes_by_name(manifest)
+    labels = {name: _find_class(name, classes, place, manifest) for name in dict.fromkeys(names) if name}
+    return [Sample(picture.path, labels[str(picture.class_name)]) for picture in listed]
+
+
+def _classes_by_name(manifest: Manifest) -> dict[str, list[int]]:
+    """Whole labels and ids win over the synonyms inside labels."""
+    labels = list(enumerate(manifest.labels or ()))
+    synonyms = [(index, name) for index, label in labels for name in label.split(",")]
+    classes = {str(index): [index] for index in range(manifest.output_size)}
+    for names in (synonyms, labels, list(enumerate(manifest.class_ids or ()))):
+        found: dict[str, list[int]] = {}
+        for index, name in names:
+            found.setdefault(plain_name(name), []).append(index)
+        classes |= found
+    return classes
+
+
+def _find_class(name: str, classes: dict[str, list[int]], place: Path, manifest: Manifest) -> int:
+    plain = plain_name(name)
+    as_index = plain.removesuffix(".0").lstrip("0") or "0"
+    matches = sorted(set(classes.get(plain) or classes.get(as_index) or ()))
+    if len(matches) == 1:
+        return matches[0]
+    problem = (
+        f"fits classes {' and '.join(map(str, matches))}" if matches else "fits none of the model's classes"
+    )
+    indices = f"index from 0 to {manifest.output_size - 1}"
+    raise InputError(
+        f"The class name {name!r} in {place} {problem}.",
+        f"Name each class by its WordNet id, its label (such as {manifest.labels[0]!r}) or its {indices}."
+        if manifest.labels
+        else f"This bundle has no labels: export it with --labels FILE, or name each class by its {indices}.",
+    )

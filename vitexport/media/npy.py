@@ -1,0 +1,49 @@
+"""A .npy file that is written a row at a time, so that memory does not grow with it."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from numpy.lib.format import write_array_header_1_0
+
+from vitexport.bundle.reading import Floats
+from vitexport.errors import InputError, MachineError, first_line
+
+
+@contextmanager
+def writing_rows(path: Path, width: int) -> Iterator[Callable[[Floats], int]]:
+    """The function given appends a row, and returns its number. An earlier file stays until the end."""
+    if path.suffix != ".npy" or path.is_dir():
+        raise InputError(f"{path} is not the name of a .npy file.", "Pass -o NAME.npy")
+    partial, rows = path.with_name(f".{path.name}.{os.getpid()}.partial"), 0
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = partial.open("wb")
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {path}: {first_line(error)}.", "Choose another place with -o."
+        ) from error
+
+    def write_header() -> None:
+        # numpy pads it so that the first axis can grow in place.
+        file.seek(0)
+        write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+
+    def append(row: Floats) -> int:
+        nonlocal rows
+        file.write(row.astype("<f4").tobytes())
+        rows += 1
+        return rows - 1
+
+    try:
+        with file:
+            write_header()
+            yield append
+            write_header()
+        if rows:
+            partial.replace(path)
+    except OSError as error:
+        raise MachineError(f"Cannot write {path}: {first_line(error)}.", "Free some disk space.") from error
+    finally:
+        partial.unlink(missing_ok=True)

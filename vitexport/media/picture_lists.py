@@ -1,0 +1,85 @@
+"""List files: a picture's path on each row, with or without its class."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vitexport.errors import InputError
+from vitexport.media import images
+from vitexport.media.labels import plain_name
+from vitexport.media.text import SEPARATORS, cells_of, lines_of, read_text
+
+_PATH = rf".*\.(?:{'|'.join(suffix[1:] for suffix in sorted(images.SUFFIXES))})"
+_PATH_FIRST = re.compile(rf"""["']?(?P<path>{_PATH})["']?\s+["']?(?P<name>.+?)["']?""", re.IGNORECASE)
+_PATH_LAST = re.compile(rf"""(?P<name>\S+)\s+["']?(?P<path>{_PATH})["']?""", re.IGNORECASE)
+_CLASS_COLUMNS = ("label", "class", "class name", "category", "target", "class id", "wnid", "synset")
+_LONGEST_ROW = 4096
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: Path
+    class_name: str | None
+
+
+def read_list(file: Path) -> list[Listed]:
+    """Paths are relative to the list's folder, or else to the current one."""
+    if file.suffix.lower() in images.SUFFIXES:
+        raise InputError(f"{file} is one picture.", "Name a folder of pictures, or a list of them.")
+    lines = lines_of(read_text(file))
+    header = lines.pop(0) if lines and _parse(lines[0], "", file) is None else ""
+    listed = []
+    for line in lines:
+        if (found := _parse(line, header, file)) is not None:
+            listed.append(found)
+        elif not line.startswith("#"):
+            raise InputError(
+                f"This row of {file} names no picture: {line[:80]}",
+                "Write each row as a path, or a path and a class: dogs/1.jpg,207",
+            )
+    if not listed:
+        raise InputError(f"{file} lists no pictures.", "Write a picture's path on each row.")
+    return listed
+
+
+def _parse(line: str, header: str, file: Path) -> Listed | None:
+    if len(line) > _LONGEST_ROW:
+        return None
+    whole = line.rstrip(f"{SEPARATORS} ").strip('"')
+    if _is_picture(whole) and os.path.exists(path := _locate(whole, file)):  # noqa: PTH110 (it never raises)
+        return Listed(path, None)
+    if line.startswith("#"):
+        return None
+
+    readings = [found for separator in SEPARATORS if (found := _by_cells(line, header, separator, file))]
+    spaced = (pattern.fullmatch(line) for pattern in (_PATH_FIRST, _PATH_LAST))
+    readings += [Listed(_locate(found["path"], file), found["name"]) for found in spaced if found]
+    if _is_picture(whole):
+        readings.append(Listed(_locate(whole, file), None))
+    # A name may hold spaces, commas and semicolons, so the reading whose file exists is the right one.
+    existing = (reading for reading in readings if os.path.exists(reading.path))  # noqa: PTH110
+    return next(existing, readings[0] if readings else None)
+
+
+def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | None:
+    cells = cells_of(line, separator)
+    at = next((index for index, cell in enumerate(cells) if _is_picture(cell)), None)
+    if at is None or len(cells) == 1:
+        return None
+    columns = [plain_name(cell) for cell in cells_of(header, separator)] if header else []
+    named = [columns.index(name) for name in _CLASS_COLUMNS if name in columns]
+    if not named and columns[:at] in (["id"], [""], ["index"]) and at + 1 == len(cells):
+        return Listed(_locate(cells[at], file), None)  # The other column only numbers the rows.
+    class_at = named[0] if named else at + 1 if at + 1 < len(cells) else at - 1
+    return Listed(_locate(cells[at], file), cells[class_at] or None if class_at < len(cells) else None)
+
+
+def _is_picture(text: str) -> bool:
+    return text.lower().endswith(tuple(images.SUFFIXES))
+
+
+def _locate(name: str, file: Path) -> Path:
+    spellings = dict.fromkeys((name, name.replace("\\", "/")))
+    places = [base / os.path.expanduser(each) for base in (file.parent, Path()) for each in spellings]  # noqa: PTH111
+    return next(filter(os.path.exists, places), places[0])

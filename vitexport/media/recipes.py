@@ -1,0 +1,120 @@
+"""Making a preprocessing recipe from the figures that libraries and users give."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from vitexport.bundle.names import Interpolation
+from vitexport.bundle.records import Preprocessing, Size
+from vitexport.errors import InputError
+
+Rgb = tuple[float, float, float]
+Channels = float | Sequence[float] | str
+Crop = float | Literal["squash"] | str
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+HALF = (0.5, 0.5, 0.5)
+_SMALLEST_CROP = 0.25
+_LARGEST_STD = 2
+
+
+def make_recipe(
+    size: Size, crop: float | None, interpolation: Interpolation, mean: Rgb, std: Rgb
+) -> Preprocessing:
+    """`crop` is the share of the picture's short side that is kept. None squashes the picture."""
+    recipe = Preprocessing(size=size, short_side=None, interpolation=interpolation, mean=mean, std=std)
+    return _with_crop(recipe, crop)
+
+
+def before_crop(size: Size, crop: float) -> Size:
+    # 224 / (224 / 242) must give 242 again, whichever way the division rounds.
+    height, width = (math.floor(side / crop + 1e-9) for side in size)
+    return height, width
+
+
+def resized(recipe: Preprocessing, size: Size) -> Preprocessing:
+    """The same recipe for another size: it keeps the same share of the picture."""
+    if size == recipe.size:
+        return recipe
+    outer = recipe.short_side or min(recipe.cover or recipe.squash or recipe.size)
+    share, result = min(recipe.size) / outer, recipe.model_copy(update={"size": size})
+    if recipe.short_side or recipe.cover:
+        return _with_crop(result, share)
+    return result.model_copy(update={"squash": recipe.squash and before_crop(size, share)})
+
+
+def _with_crop(recipe: Preprocessing, crop: float | None) -> Preprocessing:
+    box = before_crop(recipe.size, crop) if crop else None
+    square = box is not None and box[0] == box[1]
+    fit = {"short_side": box[0] if box and square else None, "cover": None if square else box, "squash": None}
+    return recipe.model_copy(update=fit)
+
+
+@dataclass(frozen=True)
+class Overrides:
+    """What the user wants otherwise than the model's source has it."""
+
+    mean: Rgb | None = None
+    std: Rgb | None = None
+    crop: float | Literal["squash"] | None = None
+    interpolation: Interpolation | None = None
+
+    @classmethod
+    def parse(
+        cls,
+        mean: Channels | None,
+        std: Channels | None,
+        crop: Crop | None,
+        interpolation: Interpolation | None,
+    ) -> "Overrides":
+        if interpolation is not None and interpolation not in get_args(Interpolation):
+            choices = ", ".join(get_args(Interpolation))
+            raise InputError(f"There is no interpolation {interpolation!r}.", f"Choose from {choices}.")
+        means, stds = _rgb("--mean", mean), _rgb("--std", std)
+        scale = "It applies to pixels from 0 to 1: divide figures for 0 to 255 by 255."
+        if means and not all(0 <= value <= 1 for value in means):
+            raise InputError(f"--mean {mean} is not between 0 and 1.", scale)
+        if stds and not all(1e-4 <= value <= _LARGEST_STD for value in stds):
+            raise InputError(f"--std {std} is not between 0.0001 and {_LARGEST_STD}.", scale)
+        return cls(means, stds, _crop(crop), interpolation)
+
+    def apply(self, recipe: Preprocessing) -> Preprocessing:
+        if self.crop is not None:
+            recipe = _with_crop(recipe, None if self.crop == "squash" else self.crop)
+        given = {"mean": self.mean, "std": self.std, "interpolation": self.interpolation}
+        return recipe.model_copy(update={name: value for name, value in given.items() if value})
+
+    @property
+    def left_open(self) -> list[str]:
+        return [f"--{name}" for name, value in vars(self).items() if value is None]
+
+
+def _rgb(option: str, given: Channels | None) -> Rgb | None:
+    if given is None:
+        return None
+    try:
+        parts = given.strip("[]() ").replace(",", " ").split() if isinstance(given, str) else given
+        values = [float(parts)] if isinstance(parts, int | float) else [float(part) for part in parts]
+        red, green, blue = values * 3 if len(values) == 1 else values
+    except (TypeError, ValueError):
+        raise InputError(
+            f"{option} {given} is not one number or three.", f"Write it as {option} 0.485,0.456,0.406"
+        ) from None
+    return red, green, blue
+
+
+def _crop(given: Crop | None) -> float | Literal["squash"] | None:
+    if given is None:
+        return None
+    if given == "squash":
+        return "squash"
+    try:
+        if _SMALLEST_CROP <= float(given) <= 1:
+            return float(given)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(
+        f"--crop {given} is not a share from {_SMALLEST_CROP} to 1.",
+        "Pass the share of the short side to keep, such as 0.875 for 224 of 256, or squash for no crop.",
+    )

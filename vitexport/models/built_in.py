@@ -1,0 +1,139 @@
+"""The built-in models, with published, trained or random weights."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from vitexport.bundle.records import Size, Weights, format_size
+from vitexport.errors import InputError, warn
+from vitexport.models import class_names, download, layouts, state
+from vitexport.models.checkpoint import Tensors
+from vitexport.models.encoder import Encoder
+from vitexport.models.registry import MODELS, ModelSpec, sibling_releases
+from vitexport.models.request import Request
+from vitexport.models.t2t import T2TViT
+from vitexport.models.torch_model import TorchModel, seeded
+from vitexport.models.vit import ViT
+
+
+def build(spec: ModelSpec, classes: int, epsilon: float) -> Encoder:
+    return (ViT if spec.tokens == "patches" else T2TViT)(spec, classes, epsilon).eval()
+
+
+def load(request: Request) -> TorchModel:
+    spec = MODELS[request.source.name]
+    if request.size:
+        _require_whole_tokens(spec, request.size)
+    if request.random_weights:
+        layout = layouts.native_layout(spec)
+        with seeded():
+            module = build(spec, spec.classes, layout.epsilon)
+        return _finish(request, spec, module, layout, Weights(origin="random"))
+    if request.checkpoint:
+        return _from_checkpoint(request, _release_named(spec, request.checkpoint))
+
+    spec = _release_sized(spec, request.size)
+    if spec.weights is None:
+        raise InputError(
+            f"{spec.name} has no published weights.", "Pass --checkpoint FILE or --random-weights."
+        )
+    path = download.fetch(spec.weights, offline=request.offline)
+    return _from_checkpoint(replace(request, checkpoint=path), spec, download.url_of(spec.weights))
+
+
+def _require_whole_tokens(spec: ModelSpec, size: Size) -> None:
+    if any(side % spec.stride for side in size):
+        below = [max(side // spec.stride, 1) * spec.stride for side in size]
+        above = [math.ceil(side / spec.stride) * spec.stride for side in size]
+        nearest = dict.fromkeys(format_size((height, width)) for height, width in (below, above))
+        raise InputError(
+            f"{spec.name} takes sizes that are multiples of {spec.stride}, and {format_size(size)} is not.",
+            f"Use --size {' or '.join(nearest)}.",
+        )
+
+
+def _release_sized(spec: ModelSpec, size: Size | None) -> ModelSpec:
+    for sibling in sibling_releases(spec):
+        if size == (sibling.size, sibling.size) and sibling.size != spec.size:
+            warn(f"Using {sibling.name}, the release that was trained at that size.")
+            return sibling
+    return spec
+
+
+def _release_named(spec: ModelSpec, path: Path) -> ModelSpec:
+    """Nothing inside a CIFAR release says that it is one, but its name does."""
+    named = (each for each in sibling_releases(spec) if each.weights and each.weights.file == path.name)
+    return next(named, spec)
+
+
+def _from_checkpoint(request: Request, spec: ModelSpec, published_at: str | None = None) -> TorchModel:
+    checkpoint, weights = state.open_checkpoint(request)
+    layout, tensors = layouts.recognise(checkpoint.tensors)
+    trained, module = _skeleton(spec, tensors, layout, request.features)
+    if found := state.faults(module.state_dict(), tensors):
+        raise state.misfit(request.checkpoint, spec.name, found, _what_would_fit(tensors, layout))
+    module.load_state_dict(tensors, assign=True)
+
+    # Shapes do not show the number of heads, so ResNeXt's weights would load into the plain model.
+    saved_as = MODELS.get((checkpoint.architecture or "").lower())
+    if (
+        saved_as
+        and (saved_as.width, saved_as.depth) == (spec.width, spec.depth)
+        and saved_as.heads != spec.heads
+    ):
+        raise InputError(
+            f"{request.checkpoint} was trained as {saved_as.name}, with {saved_as.heads} heads.",
+            "Use that name.",
+        )
+    model = _finish(request, trained, module, layouts.for_model(layout, trained), weights)
+    if published_at:
+        return replace(
+            model, weights=weights.model_copy(update={"origin": "published", "source": published_at})
+        )
+    return replace(model, assumed=f"a checkpoint in {layout.name}'s layout")
+
+
+def _skeleton(
+    spec: ModelSpec, tensors: Tensors, layout: layouts.Layout, headless: bool = False
+) -> tuple[ModelSpec, Encoder]:
+    """The model without storage, with the class count and picture size that the tensors imply."""
+    head, positions = tensors.get("head.weight"), tensors.get("pos_embed")
+    classes = len(head) if head is not None and head.ndim == 2 and len(head) else spec.classes
+    if positions is not None and positions.ndim == 3 and positions.shape[1] > 1:
+        side = math.isqrt(positions.shape[1] - 1)
+        if side * side + 1 == positions.shape[1]:
+            spec = replace(spec, size=side * spec.stride)
+    with torch.device("meta"):
+        module = build(spec, classes, layout.epsilon)
+    if headless and not any(key.startswith("head.") for key in tensors):
+        module.head = nn.Identity()
+    return spec, module
+
+
+def _what_would_fit(tensors: Tensors, layout: layouts.Layout) -> str:
+    for name, spec in MODELS.items():
+        module = _skeleton(spec, tensors, layout, headless=True)[1]
+        if not state.faults(module.state_dict(), tensors):
+            headless = isinstance(module.head, nn.Identity)
+            return f"It fits {name}" + (
+                " without a classifier: add --features." if headless else ": use that name."
+            )
+    return "No built-in model fits it: check the file, or name its model as timm:NAME or file.py:callable."
+
+
+def _finish(
+    request: Request, spec: ModelSpec, module: Encoder, layout: layouts.Layout, weights: Weights
+) -> TorchModel:
+    height, width = request.size or (spec.size, spec.size)
+    table = layout.resize_positions(module.pos_embed.data, (height // spec.stride, width // spec.stride))
+    module.pos_embed = nn.Parameter(table)
+    if request.features:
+        module.head = nn.Identity()
+    is_cifar = spec.dataset != "imagenet" and getattr(module.head, "out_features", 0) == spec.classes
+    labels = class_names.of(spec.dataset) if is_cifar else None
+    return TorchModel(
+        spec.name, module, weights, layout.preprocessing((height, width)), labels, request.features
+    )

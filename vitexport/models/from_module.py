@@ -1,0 +1,63 @@
+"""Any nn.Module. One from timm or transformers is known by its settings; of another we can only assume."""
+
+import copy
+from typing import Any
+
+from torch import nn
+
+from vitexport.bundle.records import Size, Weights
+from vitexport.errors import InputError, first_line
+from vitexport.models import from_timm, from_transformers, layouts
+from vitexport.models.outputs import Adapter, main_output
+from vitexport.models.request import Request
+from vitexport.models.torch_model import TorchModel
+
+_DEFAULT_SIZE = 224
+
+
+def load(module: object, request: Request) -> TorchModel:
+    """A copy: the caller's module stays as it is."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"A {type(module).__name__} is not a model.", "Pass a model's name or an nn.Module.")
+    try:
+        copied = copy.deepcopy(unwrapped(module))
+    except Exception as error:  # Copying runs the user's code.
+        raise InputError(
+            f"{request.source} cannot be copied: {first_line(error)}.", "Export it as file.py:callable."
+        ) from error
+    return describe(copied, Weights(origin="module"), request)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Out of torch.compile and DataParallel, which cannot be traced."""
+    while hasattr(module, "_orig_mod") or isinstance(
+        module, nn.DataParallel | nn.parallel.DistributedDataParallel
+    ):
+        module = module.get_submodule("_orig_mod" if hasattr(module, "_orig_mod") else "module")
+    return module
+
+
+def describe(module: nn.Module, weights: Weights, request: Request) -> TorchModel:
+    name, module = str(request.source), module.cpu().float().eval()
+    libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    if (
+        "timm" in libraries
+        and getattr(module, "pretrained_cfg", None)
+        and hasattr(module, "reset_classifier")
+    ):
+        return from_timm.describe(name, module, weights, request)
+    if "transformers" in libraries and hasattr(module, "config"):
+        return from_transformers.describe(name, module, weights, request)
+    layout = layouts.TORCHVISION if "torchvision" in libraries else layouts.T2T
+    recipe = layout.preprocessing(request.size or _declared_size(module))
+    adapter = Adapter(module, lambda wrapped, images: main_output(wrapped(images)))
+    return TorchModel(name, adapter, weights, recipe, assumed="a bare module")
+
+
+def _declared_size(module: Any) -> Size:
+    match getattr(module, "image_size", None) or getattr(module, "img_size", None):
+        case int(side):
+            return side, side
+        case (int(height), int(width)):
+            return height, width
+    return _DEFAULT_SIZE, _DEFAULT_SIZE

@@ -1,0 +1,209 @@
+"""`timm:NAME`, and timm's modules. Preprocessing and labels are timm's own."""
+
+import difflib
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+from torch import nn
+
+from vitexport.bundle.names import Interpolation
+from vitexport.bundle.reading import sha256
+from vitexport.bundle.records import Preprocessing, Size, Weights, format_size
+from vitexport.errors import InputError, first_line, require, warn
+from vitexport.media.labels import Labels
+from vitexport.media.recipes import before_crop, make_recipe
+from vitexport.models import download, state
+from vitexport.models.checkpoint import Tensors
+from vitexport.models.registry import HubRepository
+from vitexport.models.request import Request
+from vitexport.models.torch_model import TorchModel, seeded
+
+
+def load(request: Request, name: str) -> TorchModel:
+    name = _resolve(name, request)
+    if request.checkpoint:
+        checkpoint, weights = state.open_checkpoint(request)
+        module = _from_tensors(name, checkpoint.tensors, request)
+    elif request.random_weights:
+        module, weights = _create(name, request.size), Weights(origin="random")
+    else:
+        weights, overlay = _published(name, request)
+        module = _create(name, request.size, pretrained=True, pretrained_cfg_overlay=overlay)
+    return describe(str(request.source), module, weights, request)
+
+
+def describe(name: str, module: Any, weights: Weights, request: Request) -> TorchModel:
+    embeds = module.num_classes == 0 or _is_image_tower(module)
+    if request.features and not embeds:
+        module.reset_classifier(0)
+    embeds = embeds or request.features
+    recipe = _preprocessing(module, request.size)
+    is_published = weights.origin == "published"
+    labels = None if embeds else _labels(module, is_published)
+    assumed = None if is_published else f"timm's {module.pretrained_cfg.get('architecture', 'model')}"
+    return TorchModel(name, module.eval(), weights, recipe, labels, embeds, assumed)
+
+
+def _resolve(name: str, request: Request) -> str:
+    """A name that timm can make without the network."""
+    timm = require("timm", extra="timm")
+    scheme, _, place = name.partition(":")
+    if scheme in ("hf-hub", "hf_hub") or ("/" in name and not place and not Path(name).is_dir()):
+        files = ["config.json"] + ["model.safetensors"] * (
+            not request.checkpoint and not request.random_weights
+        )
+        paths = [download.fetch_named(HubRepository(place or name, file), request.offline) for file in files]
+        return f"local-dir:{paths[0].parent}"
+    if scheme == "local-dir":
+        return name
+    if not timm.is_model(name):
+        nearest = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)
+        hint = f"Did you mean timm:{nearest[0]}? " if nearest else ""
+        raise InputError(f"timm has no model named {name!r}.", f"{hint}timm.list_models() lists them.")
+    architecture, _, tag = name.partition(".")
+    if tag and name not in (tagged := timm.list_pretrained(f"{architecture}.*")):
+        raise InputError(
+            f"timm has no weights named {name!r}.", f"It has {', '.join(tagged) or 'none for it'}."
+        )
+    return name
+
+
+def _published(name: str, request: Request) -> tuple[Weights, dict[str, Any] | None]:
+    """The weights' record, and the settings that point timm at our download of them."""
+    import timm
+
+    if name.startswith("local-dir:"):
+        return Weights(origin="published", source=request.source.name), None
+    settings = timm.get_pretrained_cfg(name)
+    if settings is None or not settings.hf_hub_id:
+        raise InputError(
+            f"timm has no weights for {name} on the Hugging Face Hub.",
+            "Pass --checkpoint FILE or --random-weights.",
+        )
+    source = HubRepository(settings.hf_hub_id, settings.hf_hub_filename or "model.safetensors")
+    path = download.fetch(source, offline=request.offline)
+    weights = Weights(origin="published", source=download.url_of(source), sha256=sha256(path))
+    return weights, {"file": str(path), "custom_load": source.file.endswith(".npz")}
+
+
+def _create(name: str, size: Size | None, **options: Any) -> Any:
+    import timm
+
+    with seeded():
+        try:
+            if size is not None:
+                try:
+                    return timm.create_model(
+                        name, img_size=size[0] if size[0] == size[1] else size, **options
+                    )
+                except TypeError as error:
+                    if "img_size" not in str(error):  # A CNN takes any size, and has no such argument.
+                        raise
+            return timm.create_model(name, **options)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each of its families fails in its own way.
+            if size is None:
+                raise InputError(
+                    f"timm cannot make {name}: {first_line(error)}.", "Check its files."
+                ) from error
+            raise InputError(
+                f"timm cannot make {name} at size {format_size(size)}: {first_line(error)}.",
+                f"Use its own size, {format_size(_own_size(timm.create_model(name)))}.",
+            ) from error
+
+
+def _from_tensors(name: str, tensors: Tensors, request: Request) -> nn.Module:
+    """The classes are read from the head, and the size it was trained at from the position table."""
+    module = _create(name, None)
+    wanted = module.state_dict()
+    tensors = state.under_names(wanted, tensors)
+    heads = module.pretrained_cfg.get("classifier") or "head"
+    head = f"{heads if isinstance(heads, str) else heads[0]}.weight"
+    classes = len(tensors[head]) if head in tensors else 0 if request.features else module.num_classes
+
+    trained = _trained_size(module, tensors, request.size)
+    module = _create(name, trained, num_classes=classes)
+    state.load_strictly(module, tensors, request)
+    if request.size and trained != request.size:
+        if not hasattr(module, "set_input_size"):
+            raise InputError(
+                f"timm cannot change the size of a trained {name}.",
+                f"Use the checkpoint's own, {format_size(_own_size(module))}.",
+            )
+        module.set_input_size(img_size=request.size)
+    return module
+
+
+def _trained_size(module: Any, tensors: Tensors, asked: Size | None) -> Size | None:
+    ours, theirs = getattr(module, "pos_embed", None), tensors.get("pos_embed")
+    grid = getattr(getattr(module, "patch_embed", None), "grid_size", None)
+    if ours is None or theirs is None or grid is None or theirs.ndim != 3:
+        return asked
+    patches, patch = theirs.shape[1] - ours.shape[1] + math.prod(grid), _own_size(module)[0] // grid[0]
+    if asked and (asked[0] // patch) * (asked[1] // patch) == patches and math.isqrt(patches) ** 2 != patches:
+        return asked
+    side = math.isqrt(max(patches, 1)) * patch
+    return side, side
+
+
+def _own_size(module: Any) -> Size:
+    """A module made with img_size keeps the published size in its settings."""
+    size = getattr(getattr(module, "patch_embed", None), "img_size", None)
+    height, width = (
+        size if isinstance(size, tuple) else module.pretrained_cfg.get("input_size", (224, 224))[-2:]
+    )
+    return height, width
+
+
+def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
+    from timm.data import resolve_model_data_config  # type: ignore[attr-defined]
+
+    settings = resolve_model_data_config(module)
+    size, crop, mode = size or _own_size(module), settings["crop_pct"], settings["crop_mode"]
+    if len(settings["mean"]) != 3:
+        raise InputError(
+            f"This model takes {len(settings['mean'])} channels.", "Only RGB models are supported."
+        )
+    known = settings["interpolation"] in get_args(Interpolation)
+    if mode == "border" or not known:
+        warn(f"timm resizes for this model in a way that we lack ({mode}, {settings['interpolation']}).")
+    interpolation: Interpolation = settings["interpolation"] if known else "bicubic"
+    recipe = make_recipe(
+        size, None if mode == "squash" else crop, interpolation, settings["mean"], settings["std"]
+    )
+    return (
+        recipe.model_copy(update={"squash": before_crop(size, crop)})
+        if mode == "squash" and crop < 1
+        else recipe
+    )
+
+
+def _is_image_tower(module: Any) -> bool:
+    """timm keeps CLIP's projection where a classifier would be."""
+    from timm.data import infer_imagenet_subset  # type: ignore[attr-defined]
+
+    settings = module.pretrained_cfg
+    is_clip = "clip" in f"{settings.get('architecture')} {settings.get('tag')}"
+    unchanged = module.num_classes == settings.get("num_classes") and not settings.get("label_names")
+    return is_clip and unchanged and infer_imagenet_subset(module) is None
+
+
+def _labels(module: Any, is_published: bool) -> Labels | None:
+    from timm.data import ImageNetInfo, infer_imagenet_subset  # type: ignore[attr-defined]
+
+    settings = module.pretrained_cfg
+    names, descriptions = settings.get("label_names"), settings.get("label_descriptions")
+    if names and len(names) == module.num_classes:
+        labels = Labels(tuple(map(str, names)))
+        if isinstance(descriptions, dict):
+            return replace(
+                labels, names=tuple(descriptions.get(name, name) for name in names), ids=labels.names
+            )
+        return labels
+    if not (is_published and (subset := infer_imagenet_subset(module))):
+        return None
+    info = ImageNetInfo(subset)
+    return Labels(tuple(info.label_descriptions()), tuple(info.label_names()))

@@ -1,0 +1,57 @@
+"""A PyTorch model, ready to trace, with all that its bundle has to say about it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Preprocessing, Weights
+from vitexport.errors import InputError, first_line
+from vitexport.media.labels import Labels
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    name: str
+    module: nn.Module
+    weights: Weights
+    preprocessing: Preprocessing
+    labels: Labels | None = None
+    embeds: bool = False
+    """Whether it gives embeddings in place of logits."""
+    assumed: str | None = None
+    """Why the preprocessing is only an assumption, if it is one."""
+
+    def run(self, batch: Floats) -> Floats:
+        try:
+            with torch.no_grad():
+                # A copy, since a module may change its input in place.
+                output = self.module(torch.tensor(batch))
+        except MemoryError:
+            raise
+        except Exception as error:  # It is the user's code, which can raise anything.
+            raise InputError(
+                f"{self.name} fails on an input of shape {batch.shape}: {first_line(error)}.",
+                "It must take one float32 batch of RGB pictures. --size and --batch set their shape.",
+            ) from error
+        if not isinstance(output, torch.Tensor) or output.shape[:-1] != (len(batch),):
+            found = (
+                f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else type(output).__name__
+            )
+            raise InputError(
+                f"{self.name} does not return logits: for a batch of {len(batch)} it gives {found}.",
+                "It must return one vector for each picture: logits, or with --features an embedding.",
+            )
+        return np.asarray(output.float().numpy())
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """Random weights are the same each time, so that `check` can make them again."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        yield

@@ -1,0 +1,70 @@
+"""What `check --data` compares with: PyTorch's model if it can be had again, and otherwise fp32.onnx."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+
+from vitexport.bundle.reading import Bundle, Floats, Pixels
+from vitexport.bundle.records import Check
+from vitexport.errors import GateError, InputError, VitexportError, warn
+from vitexport.evaluate.gates import judge_fp32
+from vitexport.pipeline import tooling, verification
+from vitexport.runtime.choice import open_runner
+from vitexport.runtime.runner import Runner
+
+_PICTURES_TO_RECOGNISE = 2
+
+
+@dataclass
+class Reference:
+    bundle: Bundle
+    name: str
+    run: Callable[[Pixels], Floats]
+    runner: Runner | None = None
+    """fp32.onnx's, where that is the reference."""
+
+    @cached_property
+    def on_stored_pictures(self) -> Check:
+        assert self.runner is not None
+        return verification.check_on_references(self.bundle, self.runner)
+
+
+def open_reference(
+    bundle: Bundle, runners: Sequence[Runner], cleanup: ExitStack, threads: int | None
+) -> Reference:
+    """`runners` are open already, and may include fp32.onnx's."""
+    try:
+        return Reference(bundle, verification.PYTORCH, _pytorch(bundle, cleanup))
+    except VitexportError as error:
+        reason = error.cause.rstrip(".")
+        warn(f"The pictures are compared with fp32.onnx, since the PyTorch model is not at hand: {reason}.")
+    fp32 = next((each for each in runners if (each.precision, each.backend) == ("fp32", "cpu")), None)
+    runner = fp32 or cleanup.enter_context(open_runner(bundle, "fp32", "cpu", threads))
+    reference = Reference(bundle, verification.FP32_FILE, runner.run, runner)
+    if not (stored := reference.on_stored_pictures).passed:
+        raise GateError(
+            f"fp32.onnx drifts from {stored.reference} here: {stored.basis}.", "Upgrade ONNX Runtime."
+        )
+    return reference
+
+
+def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:
+    """It is the bundle's model only if it gives the stored outputs again."""
+    tooling.require_exporter()
+    from vitexport.models.loading import reopen
+    from vitexport.pipeline.fp32_stage import run_in_pytorch
+
+    manifest = bundle.manifest
+    model = reopen(manifest, cleanup)
+
+    def run(batch: Pixels) -> Floats:
+        return run_in_pytorch(model, batch, manifest.preprocessing, manifest.input.shape[0])
+
+    inputs, stored = (part[:_PICTURES_TO_RECOGNISE] for part in bundle.references())
+    outputs, drift = run(inputs), verification.new_drift(bundle)
+    if outputs.shape == stored.shape:
+        drift.add(outputs, stored)
+    if not drift.samples or not judge_fp32(drift).passed:
+        raise InputError(f"{manifest.model} no longer gives the stored outputs", "Export it again.")
+    return run

@@ -1,0 +1,42 @@
+"""`--size` and `--batch`, as text or as numbers."""
+
+import re
+from collections.abc import Sequence
+
+from vitexport.bundle.records import MAX_BATCH, Size
+from vitexport.errors import InputError
+
+Numbers = int | str | Sequence[int]
+
+SIDES = range(8, 2048 + 1)
+
+
+def parse_size(size: Numbers) -> Size:
+    height, width = _pair(
+        size, "[x,\N{MULTIPLICATION SIGN}]", "--size 384, or height by width: --size 224x320"
+    )
+    if height not in SIDES or width not in SIDES:
+        raise InputError(
+            f"A size of {size} is out of range.", f"Each side is from {SIDES[0]} to {SIDES[-1]}."
+        )
+    return height, width
+
+
+def parse_batch(batch: Numbers) -> range:
+    smallest, largest = _pair(batch, "[:-]", "--batch 4, or a range: --batch 1:8")
+    if not 1 <= smallest <= largest <= MAX_BATCH:
+        raise InputError(
+            f"A batch of {batch} is out of range.",
+            f"It is from 1 to {MAX_BATCH}, with the smaller end first.",
+        )
+    return range(smallest, largest + 1)
+
+
+def _pair(given: Numbers, separator: str, example: str) -> tuple[int, int]:
+    try:
+        parts = re.split(separator, given.lower()) if isinstance(given, str) else given
+        numbers = [int(str(part)) for part in (parts if isinstance(parts, Sequence) else [parts])]
+        first, second = numbers * 2 if len(numbers) == 1 else numbers
+    except (TypeError, ValueError):
+        raise InputError(f"{given!r} is not one whole number or two.", f"Write {example}") from None
+    return first, second
