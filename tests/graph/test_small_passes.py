@@ -1,31 +1,15 @@
 import numpy as np
 import pytest
 
-from tests.support.graphs import assert_same, normal, operators, parse, run
+from tests.support.graphs import normal, parse, run
+from tests.support.passes import apply, integers
 from vitexport.graph.drop_nan_guards import drop_nan_guards
 from vitexport.graph.drop_tiles import drop_tiles
-from vitexport.graph.editing import tidy
 from vitexport.graph.einsum_to_matmul import einsum_to_matmul
 from vitexport.graph.fold_scales import fold_scales
 from vitexport.graph.merge_key_transposes import merge_key_transposes
 from vitexport.graph.narrow_to_class_token import narrow_to_class_token
 from vitexport.graph.simplify import simplify
-
-
-def apply(rewrite, body, shape, expected, **constants):
-    """The pass changes so many places, and no number. Returns the operators that are left."""
-    x = normal(*shape, seed=9)
-    model = parse(f"g (float{list(shape)} input) => (logits) {{ {body} }}", **constants)
-    before = run(model, x)
-    assert rewrite(model) == expected
-    tidy(model)
-    assert_same(run(model, x), before)
-    assert model.graph.outputs[0].name == "logits"
-    return operators(model)
-
-
-def integers(*values):
-    return np.array(values, np.int64)
 
 
 @pytest.mark.parametrize("seed", range(40))

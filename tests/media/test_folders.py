@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.pictures import write_folder
 from vitexport import InputError, VitexportWarning
-from vitexport.media.calibration import built_in_photos, calibration_data
+from vitexport.media.calibration import Inputs, built_in_photos, calibration_data
 from vitexport.media.datasets import read_dataset
 from vitexport.media.folders import find_files
 from vitexport.models import layouts
@@ -84,3 +84,19 @@ def test_three_pictures_are_all_used_and_judged_on_the_built_in_ones(tmp_path):
 def test_each_built_in_photo_is_credited():
     credits = (built_in_photos()[0].parent / "README.md").read_text()
     assert [path.name for path in built_in_photos() if f"`{path.name}`" not in credits] == []
+
+
+def test_all_eight_orientations_are_upright_in_calibration(shared):
+    data = calibration_data(shared / "orientation", RECIPE)
+    first, *others = (
+        next(iter(Inputs([path], RECIPE))) for path in (*data.calibration.paths, *data.held_out.paths)
+    )
+    assert len(others) == 7
+    assert (
+        max(np.abs(other - first).mean() for other in others) < 0.1 * np.abs(first[..., ::-1] - first).mean()
+    )
+
+
+def test_no_pictures_is_an_error(tmp_path):
+    with pytest.raises(InputError, match="no pictures"):
+        calibration_data(tmp_path, RECIPE)

@@ -117,3 +117,9 @@ def test_a_long_strip_gives_its_centre():
     strip = Image.new("RGB", (1, 60_000))
     strip.paste("white", (0, 29_990, 1, 30_010))
     assert preprocess(strip, recipe).min() == 1
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_an_opencv_array_declared_as_such_is_the_file(mode):
+    pixels = np.asarray(PICTURE.convert(mode))[..., [2, 1, 0, 3][: len(mode)]]
+    assert to_rgb(pixels, bgr=True).tobytes() == PICTURE.tobytes() != to_rgb(pixels).tobytes()

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import vitexport
-from tests.support.graphs import optimized_operators
+from tests.support.graphs import assert_same, optimized_operators
+from tests.support.scores import evaluation_set, mean_cosine
 from vitexport.media.datasets import read_dataset
 from vitexport.pipeline.verification import rounding_runner
 
@@ -29,12 +30,8 @@ def vit_b(shared, tmp_path_factory):
 @pytest.fixture(scope="module")
 def evaluation(vit_b, shared):
     """Inputs, labels, and fp32.onnx's logits, which the first test holds to PyTorch's."""
-    samples, model = (
-        read_dataset(shared / "images/eval", vit_b.manifest),
-        vitexport.load(vit_b, precision="fp32"),
-    )
-    inputs = np.stack([model.preprocess(sample.path) for sample in samples])
-    return inputs, np.array([sample.label for sample in samples]), model.run(inputs)
+    samples, inputs = evaluation_set(vit_b, shared)
+    return inputs, np.array([sample.label for sample in samples]), vitexport.load(vit_b).run(inputs)
 
 
 @pytest.fixture
@@ -45,9 +42,7 @@ def scores(evaluation, record_property):
     def measure(runner):
         logits = runner.run(inputs)
         agreement, top1 = (logits.argmax(1) == wanted.argmax(1)).mean(), (logits.argmax(1) == labels).mean()
-        cosine = (
-            (logits * wanted).sum(1) / np.linalg.norm(logits, axis=1) / np.linalg.norm(wanted, axis=1)
-        ).mean()
+        cosine = mean_cosine(logits, wanted)
         record_property("figures", f"agreement {agreement:.2%}, top-1 {top1:.2%}, cosine {cosine:.6f}")
         return agreement, 100 * ((wanted.argmax(1) == labels).mean() - top1)
 
@@ -93,10 +88,29 @@ def test_int8_for_tensorrt(vit_b, scores):
     assert agreement >= 0.975 and loss <= 1
 
 
+@pytest.mark.full_size
 def test_int8_from_the_built_in_photos(vit_b, scores, tmp_path):
     bundle = vitexport.quantize(shutil.copytree(vit_b.path, tmp_path / "copy"))
     assert scores(vitexport.load(bundle, precision="int8", backend="cpu"))[0] >= 0.965
     shutil.rmtree(bundle.path)
+
+
+def test_through_transformers_it_becomes_the_same_graph(vit_b, tmp_path):
+    bundle = vitexport.export(f"hf:{REPOSITORY}", output=tmp_path / "b")
+    for ours, theirs in zip(vit_b.references(), bundle.references(), strict=True):
+        assert_same(theirs, ours)
+    assert bundle.manifest.class_ids == vit_b.manifest.class_ids
+    built_in, outside = (optimized_operators(each.file("fp32.onnx"), tmp_path) for each in (vit_b, bundle))
+    assert outside == built_in
+
+
+@pytest.mark.full_size
+def test_int8_through_transformers(scores, shared, tmp_path):
+    bundle = vitexport.export(
+        f"hf:{REPOSITORY}", output=tmp_path, int8=True, calib=shared / "images/calibration"
+    )
+    agreement, loss = scores(vitexport.load(bundle, precision="int8", backend="cpu"))
+    assert agreement >= 0.975 and loss <= 1
 
 
 def test_the_linear_layers_run_as_integer_kernels(vit_b, tmp_path):

@@ -27,3 +27,12 @@ def jitter(model):
             if parameter.ndim == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
     return model.eval()
+
+
+def transformers_model(name, **settings):
+    import transformers
+
+    kind = getattr(transformers, name)
+    shallow = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
+    torch.manual_seed(0)
+    return jitter(kind(kind.config_class(**shallow | {"image_size": 64, "patch_size": 16} | settings)))

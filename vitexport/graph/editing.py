@@ -63,7 +63,7 @@ def dims(value: ir.Value) -> list[Dim]:
 
 def per_sample(side: ir.SymbolicDim) -> int:
     """64 for a side of `64*batch`, as Swin's windows have. 0 if it is not known to be such a multiple."""
-    found = re.fullmatch(r"(?:(\d+)\*)?(?:batch|s\d+)", str(side.value))
+    found = re.fullmatch(r"(?:(\d+)\*)?batch", str(side.value))
     return int(found[1] or 1) if found else 0
 
 

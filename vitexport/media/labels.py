@@ -139,7 +139,7 @@ def _under_header(header: str, lines: list[str]) -> list[Row] | None:
         columns = [plain_name(cell).rstrip("s") for cell in cells_of(header, separator)]
         named = [columns.index(name.rstrip("s")) for name in _NAME_COLUMNS if name.rstrip("s") in columns]
         table = [cells_of(line, separator) for line in lines]
-        if len(columns) > 2 and named and all(len(row) == len(columns) for row in table):
+        if len(columns) > 1 and named and all(len(row) == len(columns) for row in table):
             keyed = [at for at in range(len(columns)) if all(_KEY.fullmatch(row[at]) for row in table)]
             name = next((at for at in named if at not in keyed), named[0])
             return [(row[keyed[0]] if keyed else None, row[name]) for row in table]
@@ -174,7 +174,7 @@ def _keyed(lines: Sequence[str]) -> list[Row] | None:
     # "1 euro" and "2 euro" are names, not numbered rows.
     are_names = len({name for _, name in pairs}) * 2 <= len(pairs)
     keys = [key for key, _ in pairs]
-    counts = _first_index(keys) is not None or all(len(key) > 7 for key in keys)
+    counts = "0" in keys or _first_index(keys) is not None or all(len(key) > 7 for key in keys)
     return list(pairs) if len(pairs) == len(lines) and counts and not are_names else None
 
 

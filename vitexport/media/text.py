@@ -74,5 +74,8 @@ def _guess(data: bytes) -> str:
         return "cp1252"
     from charset_normalizer import from_bytes
 
-    best = from_bytes(data, cp_isolation=_LEGACY).best()
-    return best.encoding if best else "cp1252"
+    for guess in from_bytes(data, cp_isolation=_LEGACY):
+        # Chinese also decodes as Korean, but then as a mix of Hangul and ideographs that nobody writes.
+        if guess.encoding != "cp949" or not re.search("[\u4e00-\u9fff]", str(guess)):
+            return guess.encoding
+    return "cp1252"

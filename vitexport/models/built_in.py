@@ -88,6 +88,9 @@ def _from_checkpoint(request: Request, spec: ModelSpec, published_at: str | None
             f"{request.checkpoint} was trained as {saved_as.name}, with {saved_as.heads} heads.",
             "Use that name.",
         )
+    cifar = MODELS.get(f"{spec.name}_cifar{len(tensors.get('head.bias', ()))}")
+    if cifar and checkpoint.entry == "net":
+        warn(f"This looks like the work of the authors' CIFAR script. If so, name the model {cifar.name}.")
     model = _finish(request, trained, module, layouts.for_model(layout, trained), weights)
     if published_at:
         return replace(

@@ -3,7 +3,7 @@
 from functools import cache
 from importlib import resources
 
-from vitexport.media.labels import Labels
+from vitexport.media.labels import Labels, plain_name
 from vitexport.models.registry import Dataset
 
 IMAGENET_CLASSES = 1000
@@ -23,5 +23,7 @@ def with_wordnet_ids(labels: Labels) -> Labels:
     if labels.ids or len(labels.names) != IMAGENET_CLASSES:
         return labels
     pairs = zip(labels.names, imagenet.names, strict=True)
-    alike = sum(given.partition(",")[0].replace("_", " ").lower() in ours.lower() for given, ours in pairs)
+    alike = sum(
+        plain_name(given.partition(",")[0]) in map(plain_name, ours.split(",")) for given, ours in pairs
+    )
     return Labels(labels.names, imagenet.ids) if alike > IMAGENET_CLASSES / 2 else labels

@@ -48,9 +48,8 @@ def drop_classifier(module: nn.Module, example: Tensor) -> list[str]:
     for hook in hooks:
         hook.remove()
 
-    for last in (calls[-1:], calls[-2:]):
-        if not last or any(result.shape != output.shape for _, result in last):
-            continue
+    calls = [(name, result) for name, result in calls if result.shape == output.shape]
+    for last in filter(None, (calls[-1:], calls[-2:])):
         names = [name.removeprefix(f"{WRAPPED}.") for name, _ in last]
         is_projection = any(word in names[-1].rpartition(".")[2] for word in _PROJECTIONS)
         if not is_projection and torch.allclose(torch.stack([result for _, result in last]).mean(0), output):

@@ -82,6 +82,8 @@ def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None =
     model.ir_version = IR_VERSION
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version
     _name_after_modules(model)
+    if max_batch:
+        _name_the_batch(model)
     return model
 
 
@@ -125,6 +127,18 @@ def _name_after_modules(model: ir.Model) -> None:
         # The rest holds stack traces, with the paths of the exporting machine.
         node.metadata_props.clear()
     model.graph.metadata_props.clear()
+
+
+def _name_the_batch(model: ir.Model) -> None:
+    """`batch` and `64*batch` in place of `s77` and `64*s77`."""
+    symbol = re.compile(rf"\b{re.escape(str((model.graph.inputs[0].shape or [])[0]))}\b")
+    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
+        if value.shape is not None and value.shape.is_dynamic():
+            sides = (
+                side if isinstance(side, int) else side.value and symbol.sub("batch", side.value)
+                for side in value.shape
+            )
+            value.shape = ir.Shape(sides)
 
 
 def _owner_of_weight(node: ir.Node) -> str | None:

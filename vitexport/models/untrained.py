@@ -21,6 +21,7 @@ def wake(model: TorchModel) -> None:
             if parameter.numel() and parameter.abs().max() < _SILENT:
                 is_factor = parameter.ndim == 1 and bool(parameter.min() > 0)
                 parameter.normal_(0.3 if is_factor else 0, 0.02)
+    model.module.train().eval()  # LeViT and others cache tables of their parameters until the mode changes.
 
     norms = [each for each in model.module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
     if norms:
@@ -30,5 +31,6 @@ def wake(model: TorchModel) -> None:
         model.run(np.concatenate(list(Inputs(built_in_photos()[:_PICTURES], model.preprocessing))))
         for norm in norms:
             norm.eval()
-            if norm.running_var is not None:  # A few pictures leave some channels all but constant.
-                norm.running_var += 0.1 * norm.running_var.mean()
+            # A few pictures leave some channels all but constant, and those would magnify every rounding.
+            if norm.running_var is not None and norm.running_mean is not None:
+                norm.running_var += 0.1 * (norm.running_var + norm.running_mean.square()).mean()

@@ -93,7 +93,7 @@ def _fold_into_values(site: Site, grid: Grid) -> bool:
 def _fold_into_convolution(site: Site, grid: Grid) -> bool:
     """A positive factor passes through ReLU."""
     relu = editing.producer(site.input, "Relu")
-    source = editing.private_producer(operand(relu)) if relu else site.input.producer()
+    source = editing.private_producer(operand(relu), "Conv") if relu else site.input.producer()
     if (convolution := Convolution.at(source)) is None:
         return False
     _scale_outputs(convolution, grid)

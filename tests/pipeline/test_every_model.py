@@ -1,0 +1,37 @@
+"""Shallow copies of the built-in models, through every stage. scripts/architectures does them whole."""
+
+from dataclasses import replace
+
+import pytest
+
+import vitexport
+from vitexport.models.registry import MODELS
+
+
+def shallow(spec):
+    """Two blocks, so that one sees every token. The picture is just large enough for INT8."""
+    stages = (1, 1) if spec.stages else ()
+    return replace(
+        spec,
+        name="",
+        depth=2,
+        stages=stages,
+        size=4 * spec.stride,
+        weights=None,
+        top1=None,
+        million_parameters=0,
+    )
+
+
+# Models that differ only in depth, size or weights have the same shallow copy.
+COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items())}
+
+
+@pytest.mark.parametrize("spec", COPIES, ids=COPIES.get)
+def test_it_exports_converts_and_builds(spec, tmp_path, monkeypatch):
+    pytest.importorskip("tensorrt_rtx")
+    monkeypatch.setitem(MODELS, "copy", replace(spec, name="copy"))
+    bundle = vitexport.export("copy", output=tmp_path, random_weights=True, fp16=True, int8=True)
+    assert (bundle.manifest.classes, bundle.manifest.not_in_tensorrt) == (spec.classes, ())
+    assert len(bundle.manifest.quantization.int8_layers) >= 4
+    assert vitexport.build_engine(bundle, precision="int8").path.stat().st_size > 100_000
