@@ -26,6 +26,7 @@ from vitexport.runtime.cpu import create_session
 
 T2T, VIT = "t2t_vit_14", "vit_base_patch16_224"
 PLAIN, OURS_FP32, OURS_INT8 = "plain export", "vitexport FP32", "vitexport INT8"
+THROUGH_HF = "vitexport INT8, through hf:"
 DYNAMIC, DYNAMIC_RAW = "quantize_dynamic", "quantize_dynamic, without onnxsim"
 
 
@@ -49,6 +50,7 @@ def make_files(name: str, folder: Path) -> None:
     onnx.save(program.model_proto, folder / "raw.onnx")
     onnx.save(onnxsim.simplify(program.model_proto)[0], folder / "plain.onnx")
     if name == VIT:
+        vitexport.export("hf:google/vit-base-patch16-224", output=folder / "hf")
         for source in ("plain", "raw"):
             model = onnx.load(folder / f"{source}.onnx")
             del model.graph.value_info[:]  # It transposes Gemm's weights and trips over their old shapes.
@@ -106,12 +108,13 @@ def main() -> None:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             pool.starmap(make_files, [(T2T, t2t), (VIT, vit)])
         run_quantize(t2t, options.calib)
+        run_quantize(vit / "hf", options.calib)
         seconds, gigabytes = run_quantize(vit, options.calib)
 
         common = {PLAIN: "plain.onnx", OURS_FP32: "fp32.onnx", OURS_INT8: "int8-cpu.onnx"}
         rivals = {DYNAMIC: "plain-dynamic.onnx", DYNAMIC_RAW: "raw-dynamic.onnx"}
         small = race("T2T-ViT-14", t2t, common, options)
-        base = race("ViT-B", vit, common | rivals, options)
+        base = race("ViT-B", vit, common | {THROUGH_HF: "hf/int8-cpu.onnx"} | rivals, options)
 
     results = [
         ("T2T-ViT-14 FP32 against the plain export", small[PLAIN] / small[OURS_FP32], ">=", 1.15),
@@ -121,6 +124,7 @@ def main() -> None:
             ">=",
             1,
         ),
+        ("ViT-B INT8 through hf: against the built-in", base[OURS_INT8] / base[THROUGH_HF], ">=", 0.9),
         ("Quantizing ViT-B, in FP32 inferences", 1000 * seconds / base[OURS_FP32], "<=", 2000),
         ("Quantizing ViT-B, peak GB", gigabytes, "<=", 3),
     ]

@@ -20,6 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    # The slowest start first, so that no process is left alone with them at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("real_weights"))
     if not config.getoption("--full-size"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full_size")])
         items[:] = [item for item in items if not item.get_closest_marker("full_size")]
@@ -42,6 +44,12 @@ def shared():
     if not (folder / "images").is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the photos and clips in ../shared are absent")
     return folder
+
+
+@pytest.fixture
+def step(request):
+    """The slower comparisons take every eighth evaluation photo, and with --full-size every one."""
+    return 1 if request.config.getoption("--full-size") else 8
 
 
 @pytest.fixture

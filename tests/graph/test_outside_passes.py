@@ -25,9 +25,9 @@ def test_any_fold_becomes_conv_transpose(seed):
     columns = functional.unfold(torch.randn(2, 3, *size), kernel, dilation, padding, stride)
     settings = f"strides = {stride}, dilations = {dilation}, pads = {padding * 2}"
     model = parse(
-        f"g (float{list(columns.shape)} input) => (logits) {{ logits = Col2Im<{settings}>(input, size, kernel) }}",
-        size=integers(*size),
-        kernel=integers(*kernel),
+        f"g (float{list(columns.shape)} input) => (logits) {{ logits = Col2Im<{settings}>(input, hw, k) }}",
+        hw=integers(*size),
+        k=integers(*kernel),
     )
     assert not_in_tensorrt(model) == ["Col2Im (in layer0)"]
     assert fold_to_conv_transpose(model) == 1
@@ -55,7 +55,7 @@ def test_heads_are_found_however_the_projection_is_cut(seed):
 
 
 def test_a_reshape_that_mixes_tokens_is_not_taken_for_heads():
-    body = "y = MatMul(input, w) h = Reshape(y, shape) t = Transpose<perm = [0, 1, 3, 2]>(h) logits = MatMul(h, t)"
+    body = "y = MatMul(input, w) h = Reshape(y, shape) logits = MatMul(h, h)"
     apply(spell_out_heads, body, (1, 4, 6), 0, w=normal(6, 8), shape=integers(1, 2, 4, 4))
 
 

@@ -112,7 +112,8 @@ def test_remote_code_never_runs_unasked(hf_folder, cli, tmp_path, monkeypatch):
         "import pathlib\nimport transformers\n"
         f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
         "class OwnConfig(transformers.ViTConfig):\n    model_type = 'own'\n"
-        "class OwnForImageClassification(transformers.ViTForImageClassification):\n    config_class = OwnConfig\n"
+        "class OwnForImageClassification(transformers.ViTForImageClassification):\n"
+        "    config_class = OwnConfig\n"
     )
     classes = {
         "AutoConfig": "own.OwnConfig",
@@ -173,7 +174,8 @@ def project(folder, width):
         "argparse.ArgumentParser().parse_args()\nprint('chatter')\n"
         "class Net(torch.nn.Module):\n"
         "    def __init__(self):\n        super().__init__()\n        self.fc = Linear(3, WIDTH)\n"
-        "    def forward(self, x):\n        import late\n        return {'logits': self.fc(late.pool(x)), 'x': x}\n"
+        "    def forward(self, x):\n        import late\n"
+        "        return {'logits': self.fc(late.pool(x)), 'x': x}\n"
         "def broken():\n    return 1 / 0\n"
         "def number():\n    return 1\n"
     )

@@ -14,11 +14,6 @@ from vitexport.pipeline.verification import rounding_runner
 pytestmark = pytest.mark.real_weights
 
 
-@pytest.fixture
-def step(request):
-    return 1 if request.config.getoption("--full-size") else 8
-
-
 def test_dinov2(shared, step, tmp_path, record_property):
     name, calib = "facebook/dinov2-small", shared / "images/calibration"
     bundle = vitexport.export(f"hf:{name}", output=tmp_path, fp16=True, int8=True, calib=calib)

@@ -37,9 +37,9 @@ def evaluation(vit_b, shared):
 @pytest.fixture
 def scores(evaluation, record_property):
     """A runner's agreement, and the points of top-1 that it loses."""
-    inputs, labels, wanted = evaluation
 
-    def measure(runner):
+    def measure(runner, step=1):
+        inputs, labels, wanted = (part[::step] for part in evaluation)
         logits = runner.run(inputs)
         agreement, top1 = (logits.argmax(1) == wanted.argmax(1)).mean(), (logits.argmax(1) == labels).mean()
         cosine = mean_cosine(logits, wanted)
@@ -50,7 +50,7 @@ def scores(evaluation, record_property):
 
 
 def test_fp32_gives_transformers_logits_with_its_own_processor(
-    vit_b, evaluation, shared, request, record_property
+    vit_b, evaluation, shared, step, record_property
 ):
     from transformers import ViTForImageClassification, ViTImageProcessorPil
     from transformers.image_utils import load_image  # Like us, it turns one photo upright by its EXIF tag.
@@ -60,7 +60,7 @@ def test_fp32_gives_transformers_logits_with_its_own_processor(
         ViTImageProcessorPil.from_pretrained(REPOSITORY),
     )
     _, labels, logits = evaluation
-    step, errors = 1 if request.config.getoption("--full-size") else 8, []
+    errors = []
     for sample, ours in zip(
         read_dataset(shared / "images/eval", vit_b.manifest)[::step], logits[::step], strict=True
     ):
@@ -73,8 +73,8 @@ def test_fp32_gives_transformers_logits_with_its_own_processor(
     assert (logits.argmax(1) == labels).sum() == 343
 
 
-def test_fp16(vit_b, scores):
-    assert scores(rounding_runner(vit_b, "fp16"))[0] >= 0.994
+def test_fp16(vit_b, scores, step):
+    assert scores(rounding_runner(vit_b, "fp16"), step)[0] >= 0.994
 
 
 def test_int8(vit_b, scores):

@@ -7,6 +7,7 @@ from torch import nn
 import vitexport
 from tests.support.graphs import Function, assert_same, normal, operators, optimized_operators, parse, run
 from vitexport import InputError, VitexportWarning
+from vitexport.graph import files
 from vitexport.graph.convolution import Convolution
 from vitexport.graph.editing import constant
 from vitexport.precision.cpu_form import cpu_form
@@ -87,6 +88,15 @@ def test_a_convolutional_model_gets_integer_convolutions(tmp_path):
             assert constant(node.inputs[0]) is None or node.attributes["axis"].value == 0
     pytest.importorskip("tensorrt_rtx")
     assert vitexport.build_engine(bundle, precision="int8").path.stat().st_size > 10_000
+
+
+def test_convolutions_too_large_for_one_file_go_through_every_stage(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "EXTERNAL_ABOVE_BYTES", 2000)
+    bundle = vitexport.export(residual_network(), output=tmp_path, size=32, fp16=True, int8=True)
+    assert len(list(tmp_path.glob("*.onnx.data"))) == 4
+    assert vitexport.check(bundle).passed
+    pytest.importorskip("tensorrt_rtx")
+    assert vitexport.build_engine(bundle).path.stat().st_size > 10_000
 
 
 def test_where_int8_gains_little_or_nothing_it_says_so(tmp_path):

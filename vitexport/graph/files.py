@@ -16,16 +16,16 @@ def load(path: Path) -> ir.Model:
     return ir.load(path)
 
 
+def needs_external_data(model: ir.Model) -> bool:
+    tensors = (value.const_value for value in model.graph.initializers.values())
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) > EXTERNAL_ABOVE_BYTES
+
+
 def save(model: ir.Model, path: Path, *, external: bool = False) -> None:
     """One file where that is possible. `external` puts the weights beside it anyway, in less memory."""
-    size = sum(
-        value.const_value.nbytes
-        for value in model.graph.initializers.values()
-        if value.const_value is not None
-    )
     data = path.with_name(weights_name(path.name))
     data.unlink(missing_ok=True)
-    if external or size > EXTERNAL_ABOVE_BYTES:
+    if external or needs_external_data(model):
         ir.save(model, path, external_data=data.name, size_threshold_bytes=1024)
     else:
         # Weights that were read from beside another file must not keep pointing there.

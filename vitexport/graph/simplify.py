@@ -9,7 +9,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 
 from vitexport.errors import quiet
-from vitexport.graph import editing
+from vitexport.graph import editing, files
 
 _HIDE_LINEAR_LAYERS = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
 _NOT_FOR_TENSORRT = ["fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"]
@@ -24,7 +24,9 @@ def simplify(model: ir.Model) -> ir.Model:
         optimizer.fold_constants(model, onnx_shape_inference=True)
     editing.tidy(model)
 
-    weights = _lift_weights(model.graph)
+    weights = _lift_weights(model.graph, "MatMul", "Gemm")
+    if files.needs_external_data(model):  # Only then, since onnxsim can no longer fold BatchNorm into them.
+        weights |= _lift_weights(model.graph, "Conv", "ConvTranspose")
     with contextlib.redirect_stdout(io.StringIO()):
         simplified, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED)
     result = ir.from_proto(simplified)
@@ -41,13 +43,13 @@ def simplify(model: ir.Model) -> ir.Model:
     return result
 
 
-def _lift_weights(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
-    """Show onnxsim the linear layers' weights as inputs: no copies of them, and no 2 GB limit."""
+def _lift_weights(graph: ir.Graph, *op_types: str) -> dict[str, ir.TensorProtocol]:
+    """Show onnxsim these layers' weights as inputs: no copies of them, and no 2 GB limit."""
     lifted = {}
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
         is_weight = all(
-            use.node.op_type in ("MatMul", "Gemm") and not editing.is_constant(use.node.inputs[0])
+            use.node.op_type in op_types and not editing.is_constant(use.node.inputs[0])
             for use in value.uses()
         )
         if tensor is not None and tensor.size > _LARGE and is_weight:

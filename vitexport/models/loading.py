@@ -65,11 +65,10 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
 def _prepared(request: Request, module: object, batch: int) -> TorchModel:
     with progress.task("Loading the model"):
         model = _load(request, module)
-        if request.source.kind == "built-in":
-            return model
-        _require_size(model, batch)
-        if request.random_weights:
-            untrained.wake(model)
+        if request.source.kind != "built-in":
+            _require_size(model, batch)
+            if request.random_weights:
+                untrained.wake(model)
         if request.features and not model.embeds:
             dropped = drop_classifier(model.module, torch.rand(batch, 3, *model.preprocessing.size))
             warn(
