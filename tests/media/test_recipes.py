@@ -12,7 +12,7 @@ from vitexport import InputError
 from vitexport.media.match_transform import match_transform
 from vitexport.media.preprocess import preprocess
 from vitexport.media.recipes import Overrides, resized
-from vitexport.models import from_timm, layouts
+from vitexport.models import layouts, timm_modules
 from vitexport.models.registry import MODELS
 
 STRIPES = [
@@ -40,7 +40,7 @@ def assert_matches(recipe, transform):
 def test_timm(name, size):
     module = type("Module", (), {"pretrained_cfg": timm.get_pretrained_cfg(name).to_dict()})
     settings = timm.data.resolve_model_data_config(module, {"input_size": size and (3, *size)})
-    assert_matches(from_timm._preprocessing(module, size), timm.data.create_transform(**settings))
+    assert_matches(timm_modules._preprocessing(module, size), timm.data.create_transform(**settings))
 
 
 @pytest.mark.parametrize(

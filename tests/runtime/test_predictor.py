@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import vitexport
 from tests.support import tiny
@@ -91,3 +92,12 @@ def test_the_runtime_needs_neither_torch_nor_onnx(bundle, photos, tmp_path):
     assert run("bench", bundle.path, "--runs", "1").returncode == 0
     refused = run("quantize", bundle.path)
     assert (refused.returncode, "pip install 'vitexport[export]'" in refused.stderr) == (3, True)
+
+
+@pytest.mark.parametrize(("width", "ending"), [(4, nn.Softmax(1)), (1, nn.Identity())])
+def test_scores_of_a_model_with_its_own_softmax_or_one_output(width, ending, tmp_path):
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, width), ending)
+    model = vitexport.load(vitexport.export(module, output=tmp_path, size=16))
+    output = module(torch.from_numpy(model.preprocess(blobs(0))[None]))
+    wanted = output.max() if width > 1 else output.sigmoid()
+    assert model.predict(blobs(0)).top[0].score == pytest.approx(wanted.item(), abs=1e-5)

@@ -7,7 +7,7 @@ from torch import nn
 
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line
-from vitexport.models import from_timm, from_transformers, layouts
+from vitexport.models import layouts, timm_modules, transformers_modules
 from vitexport.models.outputs import Adapter, main_output
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
@@ -45,9 +45,9 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
         and getattr(module, "pretrained_cfg", None)
         and hasattr(module, "reset_classifier")
     ):
-        return from_timm.describe(name, module, weights, request)
+        return timm_modules.describe(name, module, weights, request)
     if "transformers" in libraries and hasattr(module, "config"):
-        return from_transformers.describe(name, module, weights, request)
+        return transformers_modules.describe(name, module, weights, request)
     layout = layouts.TORCHVISION if "torchvision" in libraries else layouts.T2T
     recipe = layout.preprocessing(request.size or _declared_size(module))
     adapter = Adapter(module, lambda wrapped, images: main_output(wrapped(images)))

@@ -1,6 +1,5 @@
 """PyTorch to ONNX, through torch.export."""
 
-import ast
 import io
 import re
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitexport.errors import InputError, first_line, quiet
 from vitexport.models.constant_resizes import with_constant_resizes
-from vitexport.models.outputs import WRAPPED
+from vitexport.models.graph_names import name_after_modules, name_the_batch
 
 OPSET = 20
 """The newest that TensorRT 10.3 parses."""
@@ -81,9 +80,9 @@ def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None =
     model = program.model
     model.ir_version = IR_VERSION
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version
-    _name_after_modules(model)
+    name_after_modules(model)
     if max_batch:
-        _name_the_batch(model)
+        name_the_batch(model)
     return model
 
 
@@ -115,36 +114,3 @@ def _unfold(
     return _UNFOLD(
         self, kernel=pair(kernel_size), dilations=pair(dilation), pads=pair(padding), strides=pair(stride)
     )
-
-
-def _name_after_modules(model: ir.Model) -> None:
-    """`blocks.9.mlp.fc2/MatMul_431` in place of `node_MatMul_431`, in profiles and in our reports."""
-    for index, node in enumerate(model.graph):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = _owner_of_weight(node) or (scopes[-2] if len(scopes) > 1 else "")
-        module = re.sub(rf"^({WRAPPED}(\.|$)|_empty_nn_module.*)", "", module).replace("/", "_")
-        node.name = f"{module or 'model'}/{node.op_type}_{index}"
-        # The rest holds stack traces, with the paths of the exporting machine.
-        node.metadata_props.clear()
-    model.graph.metadata_props.clear()
-
-
-def _name_the_batch(model: ir.Model) -> None:
-    """`batch` and `64*batch` in place of `s77` and `64*s77`."""
-    symbol = re.compile(rf"\b{re.escape(str((model.graph.inputs[0].shape or [])[0]))}\b")
-    for value in (*model.graph.inputs, *(output for node in model.graph for output in node.outputs)):
-        if value.shape is not None and value.shape.is_dynamic():
-            sides = (
-                side if isinstance(side, int) else side.value and symbol.sub("batch", side.value)
-                for side in value.shape
-            )
-            value.shape = ir.Shape(sides)
-
-
-def _owner_of_weight(node: ir.Node) -> str | None:
-    """For a layer that its parent calls as a function, as nn.MultiheadAttention does both of its own."""
-    weight = node.inputs[1] if node.op_type in ("MatMul", "Gemm") else None
-    if weight is not None and (source := weight.producer()) and source.op_type == "Transpose":
-        weight = source.inputs[0]
-    found = re.fullmatch("(.+)[._]weight", weight.name or "") if weight and weight.is_initializer() else None
-    return found[1] if found else None

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, EXPORTS, Interpolation
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath
-from vitexport.bundle.records import Preprocessing
 from vitexport.bundle.writing import creating, require_free
 from vitexport.errors import InputError, warn
 from vitexport.media.calibration import calibration_data
 from vitexport.media.datasets import list_pictures
-from vitexport.media.labels import LabelFile, Labels, require_count
+from vitexport.media.labels import LabelFile
 from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source
 from vitexport.pipeline import tooling
@@ -21,8 +20,6 @@ from vitexport.pipeline.shapes import Numbers, parse_batch, parse_size
 
 if TYPE_CHECKING:
     from torch import nn
-
-    from vitexport.models.torch_model import TorchModel
 
 
 def export(
@@ -74,17 +71,16 @@ def export(
     require_free(folder)
     tooling.require_exporter()
     from vitexport.models import loading
-    from vitexport.pipeline import fp16_stage, fp32_stage, int8_stage
+    from vitexport.pipeline import describing, fp16_stage, fp32_stage, int8_stage, pytorch_outputs
 
     if random_weights:
         warn(RANDOM_WEIGHTS)
     with ExitStack() as stack:
         torch_model = stack.enter_context(loading.opened(request, model, batches[0]))
-        recipe = _preprocessing(torch_model, overrides, uint8_input)
-        inputs, outputs = fp32_stage.run_references(torch_model, recipe, batches)
-        names = _labels(torch_model, given_labels, outputs.shape[1])
+        recipe = describing.preprocessing(torch_model, overrides, uint8_input)
+        inputs, outputs = pytorch_outputs.run_references(torch_model, recipe, batches)
+        manifest = describing.manifest(torch_model, recipe, batches, outputs, given_labels)
         data = calibration_data(pictures, recipe, batches[0]) if pictures or int8 else None
-        manifest = fp32_stage.describe(torch_model, recipe, batches, outputs.shape[1], names)
         draft = stack.enter_context(creating(folder, manifest))
         fp32_stage.add_fp32(draft, torch_model, inputs, outputs)
         del torch_model
@@ -93,28 +89,3 @@ def export(
         if int8 and data:
             int8_stage.add_int8(draft, data, DEFAULT_MIN_AGREEMENT)
         return draft.commit()
-
-
-def _preprocessing(model: "TorchModel", overrides: Overrides, uint8_input: bool) -> Preprocessing:
-    recipe = overrides.apply(model.preprocessing).model_copy(update={"normalise_in_graph": uint8_input})
-    if model.assumed and overrides.left_open and model.weights.origin != "random":
-        options = ", ".join(overrides.left_open)
-        warn(f"Assumed for {model.assumed}: {recipe}. If it was trained otherwise, pass {options}.")
-    return recipe
-
-
-def _labels(model: "TorchModel", given: LabelFile | Sequence[str] | None, width: int) -> Labels | None:
-    from vitexport.pipeline.fp32_stage import default_labels
-
-    if model.embeds:
-        if given is not None:
-            raise InputError(
-                f"{model.name} gives embeddings here, which have no classes.", "Leave out --labels."
-            )
-        return None
-    if given is None:
-        return default_labels(model, width)
-    if isinstance(given, LabelFile):
-        return given.parse(width)
-    require_count(len(given), width, "The list")
-    return Labels(tuple(map(str, given)))

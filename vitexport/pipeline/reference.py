@@ -53,7 +53,7 @@ def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:
     """It is the bundle's model only if it gives the stored outputs again."""
     tooling.require_exporter()
     from vitexport.models.loading import reopen
-    from vitexport.pipeline.fp32_stage import run_in_pytorch
+    from vitexport.pipeline.pytorch_outputs import run_in_pytorch
 
     manifest = bundle.manifest
     model = reopen(manifest, cleanup)

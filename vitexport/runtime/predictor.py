@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import overload
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from vitexport import progress
 from vitexport.bundle.reading import Floats, Pixels, StrPath
@@ -55,6 +55,7 @@ class Predictor:
         self._preprocessing, self._runner = manifest.preprocessing, runner
         self.precision, self.backend, self.how = runner.precision, runner.backend, runner.how
         self.labels = manifest.labels or tuple(map(str, range(manifest.classes or 0)))
+        self._gives_probabilities = manifest.probabilities
         self.embedding_size = manifest.embedding_size
         self.random_weights = manifest.random_weights
 
@@ -150,14 +151,18 @@ class Predictor:
             raise GateError(f"The {self.precision} model gave NaN or infinity.", "Use --precision fp32.")
         if self.embedding_size:
             return replace(prediction, embedding=output)
-        # A lone logit is a yes against a no at zero.
-        logits = np.append(output, [0.0] * (len(output) == 1)).astype(np.float64)
-        scores = np.exp(logits - logits.max())
-        scores /= scores.sum()
+        scores = output if self._gives_probabilities else _softmax(output)
         best = np.argsort(-output, kind="stable")[:top].tolist()
         return replace(
             prediction, top=[Score(index, self.labels[index], float(scores[index])) for index in best]
         )
+
+
+def _softmax(logits: Floats) -> NDArray[np.float64]:
+    """A lone logit is a yes against a no at zero."""
+    wide = np.append(logits, [0.0] * (len(logits) == 1)).astype(np.float64)
+    scores = np.exp(wide - wide.max())
+    return scores / scores.sum()
 
 
 def _require_positive(top: int) -> None:

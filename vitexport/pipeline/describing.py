@@ -1,0 +1,62 @@
+"""What a new bundle says about its model: the source's own facts, and the user's options over them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from vitexport import __version__
+from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Input, Manifest, Preprocessing
+from vitexport.errors import InputError, warn
+from vitexport.media.labels import LabelFile, Labels, require_count
+from vitexport.media.recipes import Overrides
+from vitexport.models import class_names
+from vitexport.models.torch_model import TorchModel
+
+GivenLabels = LabelFile | Sequence[str] | None
+
+
+def preprocessing(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
+    recipe = overrides.apply(model.preprocessing).model_copy(update={"normalise_in_graph": uint8_input})
+    if model.assumed and overrides.left_open and model.weights.origin != "random":
+        options = ", ".join(overrides.left_open)
+        warn(f"Assumed for {model.assumed}: {recipe}. If it was trained otherwise, pass {options}.")
+    return recipe
+
+
+def manifest(
+    model: TorchModel, recipe: Preprocessing, batches: range, outputs: Floats, given: GivenLabels
+) -> Manifest:
+    width, max_batch = outputs.shape[1], batches[-1] if len(batches) > 1 else None
+    if model.embeds and given is not None:
+        raise InputError(f"{model.name} gives embeddings here, which have no classes.", "Leave out --labels.")
+    labels = None if model.embeds else _labels(model, given, width)
+    labels = labels and class_names.with_wordnet_ids(labels)
+    sums_to_one = width > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1)
+    return Manifest(
+        vitexport_version=__version__,
+        model=model.name,
+        weights=model.weights,
+        input=Input(dtype=recipe.dtype, shape=(batches[0], *recipe.sample_shape), max_batch=max_batch),
+        preprocessing=recipe,
+        classes=None if model.embeds else width,
+        embedding_size=width if model.embeds else None,
+        probabilities=bool(sums_to_one),
+        labels=labels.names if labels else None,
+        class_ids=labels.ids if labels else None,
+    )
+
+
+def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | None:
+    if isinstance(given, LabelFile):
+        return given.parse(classes)
+    if given is not None:
+        require_count(len(given), classes, "The list")
+        return Labels(tuple(map(str, given)))
+    if model.labels and len(model.labels.names) == classes:
+        return model.labels
+    if classes != class_names.IMAGENET_CLASSES:
+        return None
+    if model.weights.origin in ("checkpoint", "module"):
+        warn(f"The model has {classes:,} classes, so they are given ImageNet's names. --labels gives others.")
+    return class_names.of("imagenet")

@@ -1,0 +1,53 @@
+"""What PyTorch gives, which every stage is held to."""
+
+import numpy as np
+
+from vitexport import progress
+from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.records import Preprocessing
+from vitexport.errors import InputError, warn
+from vitexport.evaluate.gates import FP32_RELATIVE_ERROR
+from vitexport.media.calibration import Inputs, built_in_photos
+from vitexport.media.preprocess import normalise
+from vitexport.models.torch_model import TorchModel
+from vitexport.runtime.runner import filled
+
+
+def run_in_pytorch(model: TorchModel, samples: Pixels, recipe: Preprocessing, batch: int) -> Floats:
+    """The samples are in the bundle's form, and are run `batch` at a time."""
+    values = normalise(samples, recipe) if recipe.normalise_in_graph else samples
+    parts = [values[start : start + batch] for start in range(0, len(values), batch)]
+    return np.concatenate([model.run(filled(part, batch))[: len(part)] for part in parts])
+
+
+def run_references(model: TorchModel, recipe: Preprocessing, batches: range) -> tuple[Pixels, Floats]:
+    pictures = list(Inputs(built_in_photos(), recipe, batch=batches[0]))
+    parts = [
+        run_in_pytorch(model, batch, recipe, batches[0])
+        for batch in progress.track(pictures, "Running PyTorch")
+    ]
+    inputs, outputs = np.concatenate(pictures), np.concatenate(parts)
+    if not np.isfinite(outputs).all():
+        raise InputError(f"{model.name} gives NaN or infinity in PyTorch itself.", "Check its weights.")
+    if batches[-1] > 1:
+        _require_separate_rows(model, inputs[0], outputs[0], recipe, inputs[:0:-1], max(batches[0], 2))
+    if (outputs == outputs[0]).all():
+        warn(f"{model.name} answers every picture alike, so the checks prove little. Is it trained?")
+    return inputs, outputs
+
+
+def _require_separate_rows(
+    model: TorchModel, sample: Pixels, wanted: Floats, recipe: Preprocessing, others: Pixels, size: int
+) -> None:
+    """A picture's answer must not depend on the rest of its batch, which is often padding."""
+    try:
+        got = run_in_pytorch(model, np.concatenate([others[: min(size - 1, 3)], [sample]]), recipe, size)[-1]
+    except InputError as error:
+        raise InputError(
+            f"{model.name} fixes its batch size inside. {error.cause}", "Pass that one size to --batch."
+        ) from error
+    if np.abs(got - wanted).max() > FP32_RELATIVE_ERROR * np.abs(wanted).max():
+        raise InputError(
+            f"{model.name} gives a picture another answer when the rest of its batch changes.",
+            "Export it with --batch 1, and look for a reshape or a mean that crosses the batch.",
+        )
