@@ -45,6 +45,14 @@ FORMS = {
     "tabs, name first": table([("name", "id"), *(row[::-1] for row in SHUFFLED)], "\t"),
     "more columns": table([("index", "count", "name"), *((index, "many", name) for index, name in SHUFFLED)]),
     "no index": table([("name", "colour"), *((name, "red") for name in NAMES)]),
+    "pandas, sorted": table(
+        [("", "class_id", "class_name"), *((row, *pair) for row, pair in enumerate(SHUFFLED))]
+    ),
+    "pandas, no name": table([("0",), *([name] for name in NAMES)]),
+    "pandas json": json.dumps({"name": dict(SHUFFLED)}),
+    "assignment": f"classes = {NAMES!r}",
+    "bullets": "names:\n" + "\n".join(f"  - {name}" for name in NAMES),
+    "numbered": "\n".join(f"{index + 1}. {name}" for index, name in SHUFFLED),
     "json list": json.dumps(NAMES, indent=1),
     "json map": json.dumps(dict(SHUFFLED), ensure_ascii=False),
     "class_to_idx": json.dumps({name: index for index, name in SHUFFLED}),
@@ -111,11 +119,12 @@ def test_a_guessed_encoding_is_named(encoding, names, tmp_path):
     [
         ("a\nb\nc", "has 3 labels, and the model has 4"),
         ("background\na\nb\nc\nd", "has 5 labels"),
+        ("name\na\nb\nc", "has 3 labels"),
         ("", "has 0 labels"),
         ("0,a\n1,b\n1,c\n2,d", "gives 1 to two classes"),
         ("0 a\n1 b\n1 c\n2 d", "gives 1 to two classes"),
         ('{"0": "a", "1": ', "not a JSON list or map"),
-        ('{"a": {"b": null}}', "not a JSON list or map"),
+        ('{"a": {"b": null}, "c": 1.5}', "not a JSON list or map"),
         (b"PK\x03\x04\x14\x00\x06", "not a text file"),
         (codecs.BOM_UTF16_LE + b"a", "not a text file"),
     ],

@@ -45,6 +45,8 @@ def read(folder, text, encoding="utf-8"):
         ("Datei;Klasse", '"{path}";{name};;'),
         ("label,image", '"{name}","{path}"'),
         ("id,filename,split,label", '7,"{path}",val,"{name}"'),
+        ('#TYPE Row\n"Path","Label"', '"{path}","{name}"'),
+        (",file,fold,Klasse", '0,"{path}",1,"{name}"'),
         ("# made by a script", '"{path}" "{name}"'),
     ],
 )
@@ -63,6 +65,10 @@ def test_paths_alone_in_any_spelling(folder, monkeypatch):
     assert {sample.label for sample in samples} == {None}
 
 
+def test_a_fold_is_not_a_class(folder):
+    assert read(folder, "path,fold\na.jpg,1") == [Sample(folder / "a.jpg", None)]
+
+
 def test_a_class_folder_with_macos_accents(tmp_path):
     (inner := tmp_path / unicodedata.normalize("NFD", "Café_au_lait")).mkdir()
     (inner / "a.jpg").touch()
@@ -76,6 +82,7 @@ def test_a_class_folder_with_macos_accents(tmp_path):
         ("a.jpg,3", "index from 0 to 2"),
         ("a.jpg 0\nin here/b c.PNG", "has no class"),
         ("a.jpg 0\njust words", "names no picture: just words"),
+        ("file,cat,dog\na.jpg,0,1", "does not say which column"),
         ("path,label", "lists no pictures"),
     ],
 )

@@ -1,5 +1,6 @@
 import argparse
 import io
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -68,6 +69,12 @@ FORMS = {
         ),
         "model",
     ),
+    "nested": (saved({"state": {"model": WEIGHTS, "step": 3}}), "state.model"),
+    "a tuple": (saved((WEIGHTS, {"state": {}}, 3)), "0"),
+    "Lightning": (
+        saved({"state_dict": prefixed("net.") | {"criterion.weight": torch.ones(10)}}),
+        "state_dict",
+    ),
     "from a GPU": (tagged_for_cuda(), None),
     "safetensors": (safetensors.torch.save(WEIGHTS), None),
 }
@@ -103,6 +110,16 @@ def test_what_is_not_a_checkpoint_is_named(message, tmp_path):
     (tmp_path / "weights").write_bytes(BROKEN[message])
     with pytest.raises(InputError, match=message):
         read_checkpoint(tmp_path / "weights")
+
+
+@pytest.mark.parametrize(
+    "content", [saved(WEIGHTS, pickle_protocol=4), pickle.dumps(WEIGHTS)], ids=["4", "plain"]
+)
+def test_pickles_that_the_safe_reader_lacks_name_the_opt_in(content, tmp_path):
+    (tmp_path / "weights").write_bytes(content)
+    with pytest.raises(InputError, match="--trust-checkpoint"):
+        read_checkpoint(tmp_path / "weights")
+    assert read_checkpoint(tmp_path / "weights", trusted=True).tensors.keys() == WEIGHTS.keys()
 
 
 def test_code_in_a_checkpoint_does_not_run(tmp_path):

@@ -267,3 +267,43 @@ def test_features_of_a_bare_module(forward, width, note):
         (1, width),
         True,
     )
+
+
+@pytest.mark.parametrize(
+    ("ending", "features", "width", "note"),
+    [
+        (lambda body, head: (body, head), False, 5, "output[1] is taken"),
+        (lambda body, head: {"out": head, "hidden": body}, True, 3, "output['hidden'] is taken"),
+        (lambda body, head: nn.functional.normalize(body), False, 3, "pass --features"),
+        (lambda body, head: head.squeeze(), False, 5, ""),
+    ],
+)
+def test_other_endings_of_a_bare_module(ending, features, width, note):
+    module = Function(lambda m, x: ending(x.mean((2, 3)), m.head(x.mean((2, 3)))), head=nn.Linear(3, 5))
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always")
+        model = opened(module, features=features)
+    assert model.run(normal(1, 3, 8, 8)).shape == (1, width)
+    assert note in str(notes[0].message) if note else not notes
+
+
+def test_a_timm_table_of_2_by_8_is_not_taken_for_4_by_4(tmp_path):
+    theirs, x = tiny.jitter(timm.create_model("test_vit", img_size=(32, 128))), normal(1, 3, 32, 128)
+    torch.save(theirs.state_dict(), tmp_path / "w")
+    assert_same(
+        opened("timm:test_vit", checkpoint=tmp_path / "w", size=(32, 128)).run(x), in_torch(theirs, x)
+    )
+
+
+def test_lazy_layers_take_their_shapes_from_the_checkpoint(tmp_path):
+    (tmp_path / "lazy.py").write_text(
+        "from torch import nn\nnet = nn.Sequential(nn.Flatten(), nn.LazyLinear(2))"
+    )
+    torch.save({"1.weight": torch.ones(2, 192), "1.bias": torch.ones(2)}, tmp_path / "w")
+    model = opened(f"{tmp_path}/lazy.py:net", checkpoint=tmp_path / "w", size=(8, 8))
+    assert model.run(np.ones((1, 3, 8, 8), np.float32)).tolist() == [[193, 193]]
+
+
+def test_a_multi_label_model_is_known_by_its_config():
+    model = tiny.transformers_model("ViTForImageClassification", problem_type="multi_label_classification")
+    assert opened(model).multi_label

@@ -94,8 +94,8 @@ def test_the_runtime_needs_neither_torch_nor_onnx(bundle, photos, tmp_path):
     assert (refused.returncode, "pip install 'vitexport[export]'" in refused.stderr) == (3, True)
 
 
-@pytest.mark.parametrize(("width", "ending"), [(4, nn.Softmax(1)), (1, nn.Identity())])
-def test_scores_of_a_model_with_its_own_softmax_or_one_output(width, ending, tmp_path):
+@pytest.mark.parametrize(("width", "ending"), [(4, nn.Softmax(1)), (3, nn.Sigmoid()), (1, nn.Flatten(0))])
+def test_scores_of_a_model_with_its_own_ending_or_one_output(width, ending, tmp_path):
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, width), ending)
     model = vitexport.load(vitexport.export(module, output=tmp_path, size=16))
     output = module(torch.from_numpy(model.preprocess(blobs(0))[None]))

@@ -142,8 +142,8 @@ class Manifest(Record):
     classes: PositiveInt | None
     embedding_size: PositiveInt | None = None
     """In place of `classes`, for a model without a classifier."""
-    probabilities: bool = False
-    """Whether the model ends in a softmax of its own."""
+    scores: Literal["softmax", "sigmoid", "given"] = "softmax"
+    """How the outputs become scores. They are given if the model ends in one of the two itself."""
     labels: tuple[str, ...] | None = None
     class_ids: tuple[str, ...] | None = None
     """WordNet ids, in the order of the labels."""

@@ -81,6 +81,13 @@ def producer(value: ir.Value, *op_types: str) -> ir.Node | None:
     return node if node is not None and node.op_type in op_types else None
 
 
+def ends_in(model: ir.Model, *op_types: str) -> bool:
+    value = model.graph.outputs[0]
+    while move := producer(value, "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Cast", "Identity"):
+        value = operand(move)
+    return producer(value, *op_types) is not None
+
+
 def sole_consumer(value: ir.Value, *op_types: str) -> ir.Node | None:
     """The one node that reads the value, if it is of such a type and nothing else needs the value."""
     uses = value.uses()

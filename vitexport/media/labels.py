@@ -15,7 +15,7 @@ Row = tuple[str | None, str]
 """An index or id, if there is one, and a name."""
 
 _KEY = re.compile(r"\d{1,9}|n\d{8}", re.ASCII)
-_PAIR = re.compile(rf"({_KEY.pattern})(?:\s*[:=]\s*|\s+)(.+)", re.ASCII)
+_PAIR = re.compile(rf"({_KEY.pattern})(?:\s*[:=]\s*|[.)]?\s+)(.+)", re.ASCII)
 _CONTAINERS = (
     "id2label",
     "labels",
@@ -36,7 +36,24 @@ _NAME_COLUMNS = (
     "category",
     "description",
 )
-_KEY_COLUMNS = ("index", "idx", "id", "class id", "label id", "class index", "wnid", "synset", "number", "")
+# The row numbers that pandas adds come last, since they need not be the class indices.
+_KEY_COLUMNS = (
+    "class id",
+    "label id",
+    "class index",
+    "class idx",
+    "label",
+    "class",
+    "target",
+    "id",
+    "idx",
+    "index",
+    "number",
+    "wnid",
+    "synset",
+    "",
+)
+_TITLES = frozenset({*_NAME_COLUMNS, *_CONTAINERS, "class names", "label names"})
 
 
 @dataclass(frozen=True)
@@ -75,9 +92,9 @@ def require_count(count: int, classes: int, where: str) -> None:
 
 def _structured(text: str, path: Path) -> list[Row] | None:
     """JSON, or the Python dict or list that often passes for it."""
-    text = text.strip()
+    text = re.sub(r"^\w+\s*[=:]\s*(?=[\[{(])", "", text.strip())  # classes = [...]
     is_json = path.suffix.lower() == ".json"
-    if is_json or text.startswith(("[", "{")):
+    if is_json or text.startswith(("[", "{", "(")):
         for parse in (json.loads, ast.literal_eval):
             try:
                 content = parse(text)
@@ -92,6 +109,8 @@ def _structured(text: str, path: Path) -> list[Row] | None:
 
 def _rows_of(content: object) -> list[Row] | None:
     if isinstance(content, Mapping):
+        if len(content) == 1 and isinstance(only := next(iter(content.values())), Mapping):
+            return _rows_of(only)  # As pandas writes one column.
         for name in _CONTAINERS:
             if isinstance(content.get(name), Mapping | list):
                 return _rows_of(content[name])
@@ -119,36 +138,42 @@ def _entry(value: object) -> Row | None:
         case {**fields}:
             columns = {plain_name(str(name)): str(field) for name, field in fields.items()}
             names = [columns[column] for column in _NAME_COLUMNS if column in columns]
-            keys = [columns[column] for column in _KEY_COLUMNS if column in columns]
+            keys = [columns[column] for column in _KEY_COLUMNS if _KEY.fullmatch(columns.get(column, ""))]
             return (keys[0] if keys else None, names[0]) if names else None
     return None
 
 
 def _tabular(lines: list[str], classes: int) -> list[Row]:
     if len(lines) > classes:
-        lines = [line for line in lines if not re.match(r"#(\s|$)", line)]
+        lines = [line for line in lines if not re.match(r"#(\s|$|TYPE )", line)]
     if len(lines) == 1 and classes > 1:
         return [(None, name) for name in max((cells_of(lines[0], each) for each in SEPARATORS), key=len)]
-    if len(lines) == classes + 1 and (rows := _under_header(lines[0], lines[1:])):
+    one_too_many = len(lines) == classes + 1
+    # "0" is what pandas calls a column that has no name.
+    titles = [
+        plain_name(_whole(line)).rstrip(":") in _TITLES | ({"0"} if one_too_many else set()) for line in lines
+    ]
+    if titles[:1] == [True] and (one_too_many or not any(titles[1:])):
+        lines = lines[1:]
+    elif one_too_many and (rows := _under_header(lines[0], lines[1:])):
         return rows
+    if all(re.match(r"[-*] \S", line) for line in lines):
+        lines = [line[2:] for line in lines]
     return _keyed(lines) or [(None, _whole(line)) for line in lines]
 
 
 def _under_header(header: str, lines: list[str]) -> list[Row] | None:
     for separator in SEPARATORS:
-        columns = [plain_name(cell).rstrip("s") for cell in cells_of(header, separator)]
-        named = [columns.index(name.rstrip("s")) for name in _NAME_COLUMNS if name.rstrip("s") in columns]
+        columns = [plain_name(cell) for cell in cells_of(header, separator)]
         table = [cells_of(line, separator) for line in lines]
-        if len(columns) > 1 and named and all(len(row) == len(columns) for row in table):
-            keyed = [at for at in range(len(columns)) if all(_KEY.fullmatch(row[at]) for row in table)]
-            name = next((at for at in named if at not in keyed), named[0])
-            return [(row[keyed[0]] if keyed else None, row[name]) for row in table]
-    if (rows := _keyed(lines)) and not _keyed([header, *lines]):
-        return rows
-    titles = {*(name.rstrip("s") for name in _NAME_COLUMNS), "classe", "categorie"}
-    return (
-        [(None, _whole(line)) for line in lines] if plain_name(_whole(header)).rstrip("s") in titles else None
-    )
+        if len(columns) < 2 or any(len(row) != len(columns) for row in table):
+            continue
+        keyed = {name for at, name in enumerate(columns) if all(_KEY.fullmatch(row[at]) for row in table)}
+        names = [columns.index(name) for name in _NAME_COLUMNS if name in columns and name not in keyed]
+        keys = [columns.index(name) for name in _KEY_COLUMNS if name in keyed]
+        if names and (keys or len(columns) > 2 or not keyed):
+            return [(row[keys[0]] if keys else None, row[names[0]]) for row in table]
+    return None if _keyed([header, *lines]) else _keyed(lines)
 
 
 def _keyed(lines: Sequence[str]) -> list[Row] | None:

@@ -14,6 +14,7 @@ _PATH = rf".*\.(?:{'|'.join(suffix[1:] for suffix in sorted(images.SUFFIXES))})"
 _PATH_FIRST = re.compile(rf"""["']?(?P<path>{_PATH})["']?\s+["']?(?P<name>.+?)["']?""", re.IGNORECASE)
 _PATH_LAST = re.compile(rf"""(?P<name>\S+)\s+["']?(?P<path>{_PATH})["']?""", re.IGNORECASE)
 _CLASS_COLUMNS = ("label", "class", "class name", "category", "target", "class id", "wnid", "synset")
+_NOT_CLASSES = ("", "id", "index", "fold", "split", "set", "subset", "width", "height")
 _LONGEST_ROW = 4096
 
 
@@ -25,9 +26,13 @@ class Listed:
 
 def read_list(file: Path) -> list[Listed]:
     """Paths are relative to the list's folder, or else to the current one."""
-    if file.suffix.lower() in images.SUFFIXES:
-        raise InputError(f"{file} is one picture.", "Name a folder of pictures, or a list of them.")
+    if file.suffix.lower() in (*images.SUFFIXES, ".json"):
+        raise InputError(
+            f"{file} is not a list of pictures.", "Name a folder, or a text or CSV file of paths."
+        )
     lines = lines_of(read_text(file))
+    while len(lines) > 1 and lines[0].startswith("#") and _parse(lines[1], "", file) is None:
+        del lines[0]  # A comment above the header, such as PowerShell's.
     header = lines.pop(0) if lines and _parse(lines[0], "", file) is None else ""
     listed = []
     for line in lines:
@@ -36,7 +41,7 @@ def read_list(file: Path) -> list[Listed]:
         elif not line.startswith("#"):
             raise InputError(
                 f"This row of {file} names no picture: {line[:80]}",
-                "Write each row as a path, or a path and a class: dogs/1.jpg,207",
+                "Write each row as a path with its suffix, and any class after it: dogs/1.jpg,207",
             )
     if not listed:
         raise InputError(f"{file} lists no pictures.", "Write a picture's path on each row.")
@@ -67,10 +72,16 @@ def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | No
     at = next((index for index, cell in enumerate(cells) if _is_picture(cell)), None)
     if at is None or len(cells) == 1:
         return None
-    columns = [plain_name(cell) for cell in cells_of(header, separator)] if header else []
+    columns = [plain_name(cell) for cell in cells_of(header, separator)] if header[:1] not in "#" else []
     named = [columns.index(name) for name in _CLASS_COLUMNS if name in columns]
-    if not named and columns[:at] in (["id"], [""], ["index"]) and at + 1 == len(cells):
-        return Listed(_locate(cells[at], file), None)  # The other column only numbers the rows.
+    others = [name for index, name in enumerate(columns) if index != at and name not in _NOT_CLASSES]
+    if columns[1:] and not named and not others:
+        return Listed(_locate(cells[at], file), None)
+    if len(others) > 1 and not named:
+        raise InputError(
+            f"The header of {file} does not say which column is the class.", "Name that column `label`."
+        )
+    named = named or [columns.index(name) for name in others if columns[1:]]
     class_at = named[0] if named else at + 1 if at + 1 < len(cells) else at - 1
     return Listed(_locate(cells[at], file), cells[class_at] or None if class_at < len(cells) else None)
 

@@ -71,7 +71,7 @@ def _release_named(spec: ModelSpec, path: Path) -> ModelSpec:
 
 def _from_checkpoint(request: Request, spec: ModelSpec, published_at: str | None = None) -> TorchModel:
     checkpoint, weights = state.open_checkpoint(request)
-    layout, tensors = layouts.recognise(checkpoint.tensors)
+    layout, tensors = layouts.recognise(state.without_losses({}, checkpoint.tensors))
     trained, module = _skeleton(spec, tensors, layout, request.features)
     if found := state.faults(module.state_dict(), tensors):
         raise state.misfit(request.checkpoint, spec.name, found, _what_would_fit(tensors, layout))

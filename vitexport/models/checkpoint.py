@@ -15,7 +15,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from vitexport.errors import InputError, first_line
+from vitexport.errors import InputError, first_line, quiet
 
 Tensors = dict[str, torch.Tensor]
 
@@ -43,12 +43,13 @@ def read_checkpoint(
     """`name` is what errors call the file."""
     name = name or str(path)
     content = _read(path, name, trusted)
-    parts = content if isinstance(content, Mapping) else {}
+    parts = _parts(content)
     # Metrics and random states are also mappings of tensors, but only weights have dotted names.
+    usual = [key for name in _ENTRIES for key in parts if key.rpartition(".")[2] == name]
     entries = [
         key
-        for key in dict.fromkeys((*_ENTRIES, *parts))
-        if any(key in (*_ENTRIES, entry) or "." in part for part in _tensors(parts.get(key)))
+        for key in dict.fromkeys((*usual, *parts))
+        if any(key in (*usual, entry) or "." in part for part in _tensors(parts[key]))
     ]
     if entry is not None and entry not in entries:
         fix = f"Choose from {', '.join(entries)}." if entries else "Leave out --entry."
@@ -59,6 +60,23 @@ def read_checkpoint(
     architecture = parts.get("arch")
     others = [other for other in entries if other != entry]
     return Checkpoint(tensors, entry, others, architecture if isinstance(architecture, str) else None)
+
+
+def _parts(content: object, depth: int = 2) -> dict[str, object]:
+    """What a file holds, by key or place, and what each of those holds as `state.model`."""
+    items = (
+        content.items()
+        if isinstance(content, Mapping)
+        else enumerate(content)
+        if isinstance(content, tuple | list)
+        else ()
+    )
+    parts = {}
+    for key, value in items:
+        parts[str(key)] = value
+        if depth > 1 and isinstance(value, Mapping) and not _tensors(value):
+            parts |= {f"{key}.{inner}": part for inner, part in _parts(value, depth - 1).items()}
+    return parts
 
 
 def _tensors(content: object) -> Tensors:
@@ -94,7 +112,9 @@ def _read(path: Path, name: str, trusted: bool) -> object:
     try:
         if start[8:9] == b"{":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(_harmless_classes()), path.open("rb") as stream:
+        with quiet(), torch.serialization.safe_globals(_harmless_classes()), path.open("rb") as stream:
+            if trusted and _is_plain_pickle(start):
+                return pickle.load(stream)
             return torch.load(stream, map_location="cpu", weights_only=not trusted)
     except (ImportError, AttributeError) as error:
         raise InputError(
@@ -110,9 +130,21 @@ def _read(path: Path, name: str, trusted: bool) -> object:
                 f"{name} holds a {refused[1]}, and loading that could run code.",
                 "If you trust the file, pass --trust-checkpoint.",
             ) from error
+        if not trusted and (
+            _is_plain_pickle(start) or (zipfile.is_zipfile(path) and "weights_only" in str(error))
+        ):
+            raise InputError(
+                f"{name} is TorchScript, or a pickle of a kind that cannot be read without running code.",
+                "If you trust the file, pass --trust-checkpoint.",
+            ) from error
         # torch's own text for these advises loading unsafely.
         detail = "" if "weights_only" in str(error) else f" ({first_line(error)})"
         raise InputError(f"{name} is cut off, or is not a checkpoint{detail}.", _FETCH_AGAIN) from error
+
+
+def _is_plain_pickle(start: bytes) -> bool:
+    """PyTorch's files before 1.6 are pickles too, but begin with its magic number."""
+    return start[:1] == b"\x80" and torch.serialization.MAGIC_NUMBER.to_bytes(10, "little") not in start[:32]
 
 
 def _harmless_classes() -> list[Any]:

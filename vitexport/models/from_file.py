@@ -1,7 +1,6 @@
 """`file.py:callable`: a class or function that makes the model with no arguments, or the model itself."""
 
 import sys
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import reduce
@@ -14,6 +13,7 @@ from torch import nn
 from vitexport.bundle.records import Weights
 from vitexport.errors import InputError, first_line, warn
 from vitexport.models import from_module, state
+from vitexport.models.blame import users_line
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel, seeded
 
@@ -61,7 +61,7 @@ def importable(file: Path) -> Iterator[None]:
 
 
 def _make(file: Path, name: str) -> nn.Module:
-    with _running(file, f"Importing {file}"):
+    with _running(f"Importing {file}"):
         script = _import(file)
     try:
         made = reduce(getattr, name.split("."), script)
@@ -75,7 +75,7 @@ def _make(file: Path, name: str) -> nn.Module:
             f"{file} has no {name}.", f"It has {', '.join(own) or 'no function or class'}."
         ) from None
     if callable(made) and not isinstance(made, nn.Module):
-        with _running(file, f"Calling {name}()"):
+        with _running(f"Calling {name}()"):
             made = made()
     if not isinstance(made, nn.Module):
         raise InputError(f"{name} in {file} gives a {type(made).__name__}.", "It must give an nn.Module.")
@@ -93,16 +93,13 @@ def _import(file: Path) -> ModuleType:
 
 
 @contextmanager
-def _running(file: Path, step: str) -> Iterator[None]:
+def _running(step: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except (Exception, SystemExit) as error:  # It is the user's code, which can raise anything.
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if Path(frame.filename).parent == file.parent]
-        where = f" at line {own[-1].lineno} of {Path(own[-1].filename).name}" if own else ""
         raise InputError(
-            f"{step} failed{where} with {type(error).__name__}: {first_line(error)}.",
+            f"{step} failed{users_line(error)} with {type(error).__name__}: {first_line(error)}.",
             "The file must import cleanly, and the callable must need no arguments.",
         ) from error

@@ -8,7 +8,7 @@ from torch import nn
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line
 from vitexport.models import layouts, timm_modules, transformers_modules
-from vitexport.models.outputs import Adapter, main_output
+from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 
@@ -50,12 +50,13 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
         return transformers_modules.describe(name, module, weights, request)
     layout = layouts.TORCHVISION if "torchvision" in libraries else layouts.T2T
     recipe = layout.preprocessing(request.size or _declared_size(module))
-    adapter = Adapter(module, lambda wrapped, images: main_output(wrapped(images)))
-    return TorchModel(name, adapter, weights, recipe, assumed="a bare module")
+    return TorchModel(name, BareAdapter(module), weights, recipe, assumed="a bare module")
 
 
 def _declared_size(module: Any) -> Size:
-    match getattr(module, "image_size", None) or getattr(module, "img_size", None):
+    owners = (module, getattr(module, "patch_embed", None))
+    sizes = (getattr(owner, name, None) for owner in owners for name in ("image_size", "img_size"))
+    match next(filter(None, sizes), None):
         case int(side):
             return side, side
         case (int(height), int(width)):

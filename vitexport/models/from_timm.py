@@ -9,7 +9,7 @@ from torch import nn
 
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights, format_size
-from vitexport.errors import InputError, first_line, require
+from vitexport.errors import InputError, first_line, require, warn
 from vitexport.models import download, state
 from vitexport.models.checkpoint import Tensors
 from vitexport.models.registry import HubRepository
@@ -118,7 +118,7 @@ def _from_tensors(name: str, tensors: Tensors, request: Request) -> nn.Module:
                 f"timm cannot change the size of a trained {name}.",
                 f"Use the checkpoint's own, {format_size(own_size(module))}.",
             )
-        module.set_input_size(img_size=request.size)
+        warn(f"The checkpoint is taken to be trained at {format_size(own_size(module))}, and is resized.")
     return module
 
 
@@ -128,7 +128,8 @@ def _trained_size(module: Any, tensors: Tensors, asked: Size | None) -> Size | N
     if ours is None or theirs is None or grid is None or theirs.ndim != 3:
         return asked
     patches, patch = theirs.shape[1] - ours.shape[1] + math.prod(grid), own_size(module)[0] // grid[0]
-    if asked and (asked[0] // patch) * (asked[1] // patch) == patches and math.isqrt(patches) ** 2 != patches:
+    # A table does not give its sides. A size that fits it is believed, unless the model's usual one does too.
+    if asked and (asked[0] // patch) * (asked[1] // patch) == patches != math.prod(grid):
         return asked
     side = math.isqrt(max(patches, 1)) * patch
     return side, side

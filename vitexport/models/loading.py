@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +15,12 @@ from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Manifest, Size, format_size
 from vitexport.errors import InputError, warn
 from vitexport.models import built_in, from_file, from_module, from_timm, from_transformers, trust, untrained
-from vitexport.models.outputs import drop_classifier
+from vitexport.models.outputs import BareAdapter, drop_classifier
 from vitexport.models.request import Request, Source
 from vitexport.models.torch_model import TorchModel
 
 _USUAL_PATCHES = (14, 16, 32)
-_USUAL_SIZES = (224, 256, 384)
+_USUAL_SIZES = (32, 64, 96, 128, 224, 256, 384)
 
 
 @contextmanager
@@ -69,8 +70,11 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
             _require_size(model, batch)
             if request.random_weights:
                 untrained.wake(model)
+        example = torch.rand(batch, 3, *model.preprocessing.size, generator=torch.Generator().manual_seed(0))
+        if isinstance(model.module, BareAdapter):
+            model.module.choose(example, request.features)
         if request.features and not model.embeds:
-            dropped = drop_classifier(model.module, torch.rand(batch, 3, *model.preprocessing.size))
+            dropped = drop_classifier(model.module, example)
             warn(
                 f"The embedding is the input of {' and '.join(dropped)}."
                 if dropped
@@ -108,8 +112,6 @@ def _require_size(model: TorchModel, batch: int) -> None:
     height, width = size = model.preprocessing.size
     if (error := failure(size)) is None:
         return
-    if error.__cause__ is None:  # It ran, and its output is the trouble.
-        raise error
     rounded = {
         ((height // patch + up) * patch, (width // patch + up) * patch)
         for patch in _USUAL_PATCHES
@@ -117,7 +119,6 @@ def _require_size(model: TorchModel, batch: int) -> None:
     }
     candidates = (rounded | {(side, side) for side in _USUAL_SIZES}) - {size}
     nearest = sorted(candidates, key=lambda each: (abs(each[0] - height) + abs(each[1] - width), each))
-    working = [format_size(each) for each in nearest if min(each) and failure(each) is None][:2]
-    raise InputError(
-        error.cause, f"It works with --size {' or '.join(working)}." if working else error.fix
-    ) from error
+    working = list(islice((format_size(each) for each in nearest if min(each) and not failure(each)), 2))
+    fix = f"It works with --size {' or '.join(working)}." if working else error.fix
+    raise InputError(error.cause, fix) from error

@@ -1,9 +1,11 @@
 """Putting a checkpoint into a module. Strictly: a tensor left random would pass every later drift check."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Weights
@@ -12,6 +14,7 @@ from vitexport.models.checkpoint import Checkpoint, Tensors, read_checkpoint
 from vitexport.models.request import Request
 
 _MAX_NAMED = 3
+_LOSS = re.compile(r"\w*(criterion|loss)\w*\.")
 
 
 def open_checkpoint(request: Request) -> tuple[Checkpoint, Weights]:
@@ -39,7 +42,7 @@ def faults(wanted: Mapping[str, Tensor], tensors: Tensors) -> list[str]:
         *(
             f"{key} is {list(tensors[key].shape)}, not {list(tensor.shape)}"
             for key, tensor in wanted.items()
-            if key in tensors and tensors[key].shape != tensor.shape
+            if key in tensors and not is_lazy(tensor) and tensors[key].shape != tensor.shape
         ),
         *(f"{key} has no place in it" for key in tensors if key not in wanted),
     ]
@@ -52,7 +55,7 @@ def misfit(what: object, model: object, found: Sequence[str], fix: str) -> Input
 
 def load_strictly(module: nn.Module, tensors: Tensors, request: Request) -> None:
     wanted = module.state_dict()
-    tensors = under_names(wanted, tensors)
+    tensors = without_losses(wanted, under_names(wanted, tensors))
     # BatchNorm's counter plays no part in inference, and a buffer that the module computes need not be saved.
     tensors = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")} | tensors
     computed = {name for name, _ in module.named_buffers()} - set(wanted)
@@ -61,6 +64,11 @@ def load_strictly(module: nn.Module, tensors: Tensors, request: Request) -> None
         fix = "Name the model that it was trained as, with the same classes and picture size."
         raise misfit(request.checkpoint, request.source, found, fix)
     module.load_state_dict(tensors)
+
+
+def without_losses(wanted: Mapping[str, Tensor], tensors: Tensors) -> Tensors:
+    """A training wrapper also saves its loss's class weights."""
+    return {key: tensor for key, tensor in tensors.items() if key in wanted or not _LOSS.match(key)}
 
 
 def under_names(wanted: Mapping[str, Tensor], tensors: Tensors) -> Tensors:

@@ -17,6 +17,8 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     if request.features and not embeds:
         module.reset_classifier(0)
     embeds = embeds or request.features
+    if request.size and hasattr(module, "set_input_size") and request.size != own_size(module):
+        module.set_input_size(img_size=request.size)
     recipe = _preprocessing(module, request.size)
     is_published = weights.origin == "published"
     labels = None if embeds else _labels(module, is_published)

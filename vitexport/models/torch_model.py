@@ -1,5 +1,6 @@
 """A PyTorch model, ready to trace, with all that its bundle has to say about it."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Preprocessing, Weights
 from vitexport.errors import InputError, first_line
 from vitexport.media.labels import Labels
+from vitexport.models.blame import users_line
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class TorchModel:
     """Whether it gives embeddings in place of logits."""
     assumed: str | None = None
     """Why the preprocessing is only an assumption, if it is one."""
+    multi_label: bool = False
 
     def run(self, batch: Floats) -> Floats:
         try:
@@ -35,8 +38,11 @@ class TorchModel:
             raise
         except Exception as error:  # It is the user's code, which can raise anything.
             raise InputError(
-                f"{self.name} fails on an input of shape {batch.shape}: {first_line(error)}.",
-                "It must take one float32 batch of RGB pictures. --size and --batch set their shape.",
+                f"{self.name} fails on an input of shape {batch.shape}{users_line(error)}: "
+                f"{first_line(error)}.",
+                "It is run on the CPU in FP32, so take any .cuda() or .half() out of its forward pass."
+                if re.search("cuda|nvidia|half|bfloat", str(error), re.IGNORECASE)
+                else "It must take one float32 batch of RGB pictures. --size and --batch set their shape.",
             ) from error
         if not isinstance(output, torch.Tensor) or output.shape[:-1] != (len(batch),):
             found = (

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitexport.errors import InputError, first_line, quiet
+from vitexport.models.blame import users_line
 from vitexport.models.constant_resizes import with_constant_resizes
 from vitexport.models.graph_names import name_after_modules, name_the_batch
 
@@ -73,11 +74,16 @@ def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None =
                 "Write that step with other operators.",
             ) from error
         raise InputError(
-            f"The model cannot be traced: {first_line(error.__cause__ or error)}.",
-            "Its forward pass must work under torch.export: no branching on tensor values.",
+            f"The model cannot be traced{users_line(error)}: {first_line(error.__cause__ or error)}.",
+            "It must work under torch.export: no `if` or `assert` on values, no numpy, no TorchScript.",
         ) from error
     assert program is not None
     model = program.model
+    if any(value.dtype == ir.DataType.BFLOAT16 for node in model.graph for value in node.outputs):
+        raise InputError(
+            "The model computes in bfloat16, as under torch.autocast.",
+            "Take that out of its forward pass: --fp16 and --int8 lower the precision, and check it.",
+        )
     model.ir_version = IR_VERSION
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version
     name_after_modules(model)

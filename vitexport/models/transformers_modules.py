@@ -43,7 +43,10 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         return output[0] if classifies else _embedding(output)
 
     labels = _labels(module.config) if classifies else None
-    return TorchModel(name, Adapter(module, call), weights, recipe, labels, not classifies, assumed)
+    multi_label = getattr(module.config, "problem_type", None) == "multi_label_classification"
+    return TorchModel(
+        name, Adapter(module, call), weights, recipe, labels, not classifies, assumed, multi_label
+    )
 
 
 def _embedding(output: Any) -> Tensor:

@@ -106,6 +106,8 @@ def _check_on_pictures(
                 verdict = verification.judge(bundle, runner.precision, drift)
                 checks.append(verification.to_check(runner, reference.name, drift, verdict, top1))
     reference_top1 = reference_correct / count if labelled else None
+    if reference_top1 == 0 and not bundle.manifest.random_weights:
+        warn("Not one picture gets its class. Are the data's classes in the order of the model's outputs?")
     return CheckReport(count, reference.name, checks, bundle.manifest.random_weights, reference_top1)
 
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from vitexport import __version__
-from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Input, Manifest, Preprocessing
 from vitexport.errors import InputError, warn
 from vitexport.media.labels import LabelFile, Labels, require_count
@@ -25,14 +22,13 @@ def preprocessing(model: TorchModel, overrides: Overrides, uint8_input: bool) ->
 
 
 def manifest(
-    model: TorchModel, recipe: Preprocessing, batches: range, outputs: Floats, given: GivenLabels
+    model: TorchModel, recipe: Preprocessing, batches: range, width: int, given: GivenLabels
 ) -> Manifest:
-    width, max_batch = outputs.shape[1], batches[-1] if len(batches) > 1 else None
+    max_batch = batches[-1] if len(batches) > 1 else None
     if model.embeds and given is not None:
         raise InputError(f"{model.name} gives embeddings here, which have no classes.", "Leave out --labels.")
     labels = None if model.embeds else _labels(model, given, width)
     labels = labels and class_names.with_wordnet_ids(labels)
-    sums_to_one = width > 1 and outputs.min() >= 0 and np.allclose(outputs.sum(axis=1), 1)
     return Manifest(
         vitexport_version=__version__,
         model=model.name,
@@ -41,7 +37,7 @@ def manifest(
         preprocessing=recipe,
         classes=None if model.embeds else width,
         embedding_size=width if model.embeds else None,
-        probabilities=bool(sums_to_one),
+        scores="sigmoid" if model.multi_label or width == 1 else "softmax",
         labels=labels.names if labels else None,
         class_ids=labels.ids if labels else None,
     )

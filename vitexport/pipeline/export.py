@@ -79,7 +79,7 @@ def export(
         torch_model = stack.enter_context(loading.opened(request, model, batches[0]))
         recipe = describing.preprocessing(torch_model, overrides, uint8_input)
         inputs, outputs = pytorch_outputs.run_references(torch_model, recipe, batches)
-        manifest = describing.manifest(torch_model, recipe, batches, outputs, given_labels)
+        manifest = describing.manifest(torch_model, recipe, batches, outputs.shape[1], given_labels)
         data = calibration_data(pictures, recipe, batches[0]) if pictures or int8 else None
         draft = stack.enter_context(creating(folder, manifest))
         fp32_stage.add_fp32(draft, torch_model, inputs, outputs)

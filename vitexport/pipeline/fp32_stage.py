@@ -7,7 +7,7 @@ from vitexport.bundle.names import REFERENCE, onnx_name
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.writing import Draft
 from vitexport.errors import warn
-from vitexport.graph import files
+from vitexport.graph import editing, files
 from vitexport.graph.optimize import optimize
 from vitexport.graph.take_bytes import take_bytes
 from vitexport.graph.tensorrt_support import not_in_tensorrt
@@ -30,6 +30,8 @@ def add_fp32(draft: Draft, model: TorchModel, inputs: Pixels, outputs: Floats) -
             take_bytes(graph, recipe)
         if lacking := not_in_tensorrt(graph):
             warn(f"TensorRT 10 lacks {'; '.join(lacking)}. The bundle will run only on the CPU.")
+        if editing.ends_in(graph, "Softmax", "Sigmoid"):
+            draft.update(scores="given")
         graph.producer_name, graph.producer_version = "vitexport", __version__
         graph.metadata_props["weights"] = model.weights.origin
         files.save(graph, draft.stage(name))
@@ -39,6 +41,4 @@ def add_fp32(draft: Draft, model: TorchModel, inputs: Pixels, outputs: Floats) -
     draft.record(name)
     with open_runner(draft, "fp32", "cpu") as runner:
         check = check_on_references(draft, runner)
-    draft.annotate(
-        name, enforce(check, "If the model has no randomness in evaluation mode, please report this.")
-    )
+    draft.annotate(name, enforce(check, "This is a fault in the exporter or in vitexport: please report it."))

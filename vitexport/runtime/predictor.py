@@ -55,7 +55,7 @@ class Predictor:
         self._preprocessing, self._runner = manifest.preprocessing, runner
         self.precision, self.backend, self.how = runner.precision, runner.backend, runner.how
         self.labels = manifest.labels or tuple(map(str, range(manifest.classes or 0)))
-        self._gives_probabilities = manifest.probabilities
+        self._scores = manifest.scores
         self.embedding_size = manifest.embedding_size
         self.random_weights = manifest.random_weights
 
@@ -151,18 +151,17 @@ class Predictor:
             raise GateError(f"The {self.precision} model gave NaN or infinity.", "Use --precision fp32.")
         if self.embedding_size:
             return replace(prediction, embedding=output)
-        scores = output if self._gives_probabilities else _softmax(output)
+        scores = _scores(output.astype(np.float64), self._scores)
         best = np.argsort(-output, kind="stable")[:top].tolist()
         return replace(
             prediction, top=[Score(index, self.labels[index], float(scores[index])) for index in best]
         )
 
 
-def _softmax(logits: Floats) -> NDArray[np.float64]:
-    """A lone logit is a yes against a no at zero."""
-    wide = np.append(logits, [0.0] * (len(logits) == 1)).astype(np.float64)
-    scores = np.exp(wide - wide.max())
-    return scores / scores.sum()
+def _scores(output: NDArray[np.float64], kind: str) -> NDArray[np.float64]:
+    if kind == "given":
+        return output
+    return np.exp(output - (np.logaddexp(output, 0) if kind == "sigmoid" else np.logaddexp.reduce(output)))
 
 
 def _require_positive(top: int) -> None:
