@@ -54,6 +54,6 @@ def test_resnet50_in_int8(shared, tmp_path, record_property):
         "timm:resnet50.a1_in1k", output=tmp_path, int8=True, calib=shared / "images/calibration"
     )
     report = vitexport.check(bundle, data=shared / "images/eval", precision="int8")
-    record_property("figures", f"{report} {bundle.manifest.quantization}")
+    record_property("figures", f"{report}, put back: {bundle.manifest.quantization.float_layers}")
     assert (report.reference, report.passed) == ("PyTorch", True)
     assert bundle.manifest.quantization.int8_share > 0.8

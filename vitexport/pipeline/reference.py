@@ -51,7 +51,8 @@ def open_reference(
 
 def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:
     """It is the bundle's model only if it gives the stored outputs again."""
-    tooling.require_exporter()
+    if not tooling.has_exporter():
+        raise InputError("the [export] extra is not installed", "Install it.")
     from vitexport.models.loading import reopen
     from vitexport.pipeline.pytorch_outputs import run_in_pytorch
 
