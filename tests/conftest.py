@@ -3,6 +3,7 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import torch
 
@@ -35,6 +36,20 @@ def _isolated(tmp_path_factory):
             patch.setitem(registry.MODELS, spec.name, spec)
         patch.setenv("VITEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("VITEXPORT_WEIGHTS_URL", empty_mirror.url)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sharing_the_cores():
+    """ONNX Runtime's waiting threads would spin on the cores that the other test processes need."""
+
+    class Polite(onnxruntime.SessionOptions):
+        def __init__(self):
+            super().__init__()
+            self.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(onnxruntime, "SessionOptions", Polite)
         yield
 
 

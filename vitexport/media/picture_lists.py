@@ -72,7 +72,8 @@ def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | No
     at = next((index for index, cell in enumerate(cells) if _is_picture(cell)), None)
     if at is None or len(cells) == 1:
         return None
-    columns = [plain_name(cell) for cell in cells_of(header, separator)] if header[:1] not in "#" else []
+    has_header = header and not header.startswith("#")
+    columns = [plain_name(cell) for cell in cells_of(header, separator)] if has_header else []
     named = [columns.index(name) for name in _CLASS_COLUMNS if name in columns]
     others = [name for index, name in enumerate(columns) if index != at and name not in _NOT_CLASSES]
     if columns[1:] and not named and not others:

@@ -64,15 +64,12 @@ def read_checkpoint(
 
 def _parts(content: object, depth: int = 2) -> dict[str, object]:
     """What a file holds, by key or place, and what each of those holds as `state.model`."""
-    items = (
-        content.items()
-        if isinstance(content, Mapping)
-        else enumerate(content)
-        if isinstance(content, tuple | list)
-        else ()
-    )
+    if isinstance(content, tuple | list):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping):
+        return {}
     parts = {}
-    for key, value in items:
+    for key, value in content.items():
         parts[str(key)] = value
         if depth > 1 and isinstance(value, Mapping) and not _tensors(value):
             parts |= {f"{key}.{inner}": part for inner, part in _parts(value, depth - 1).items()}
