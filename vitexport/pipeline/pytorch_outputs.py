@@ -29,7 +29,7 @@ def run_references(model: TorchModel, recipe: Preprocessing, batches: range) -> 
     inputs, outputs = np.concatenate(pictures), np.concatenate(parts)
     if not np.isfinite(outputs).all():
         raise InputError(f"{model.name} gives NaN or infinity in PyTorch itself.", "Check its weights.")
-    if not _is_close(run_in_pytorch(model, pictures[0], recipe, batches[0]), parts[0]):
+    if not is_close(run_in_pytorch(model, pictures[0], recipe, batches[0]), parts[0]):
         raise InputError(
             f"{model.name} gives two answers for one picture, even in evaluation mode.",
             "Look for randomness in it, such as F.dropout without training=self.training, or random masking.",
@@ -51,12 +51,14 @@ def _require_separate_rows(
         raise InputError(
             f"{model.name} fixes its batch size inside. {error.cause}", "Pass that one size to --batch."
         ) from error
-    if not _is_close(got, wanted):
+    if not is_close(got, wanted):
         raise InputError(
             f"{model.name} gives a picture another answer when the rest of its batch changes.",
             "Export it with --batch 1, and look for a reshape or a mean that crosses the batch.",
         )
 
 
-def _is_close(got: Floats, wanted: Floats) -> bool:
-    return bool(np.abs(got - wanted).max() <= FP32_RELATIVE_ERROR * np.abs(wanted).max())
+def is_close(got: Floats, wanted: Floats) -> bool:
+    """Within the FP32 gate."""
+    limit = FP32_RELATIVE_ERROR * np.abs(wanted).max()
+    return got.shape == wanted.shape and bool(np.abs(got - wanted).max() <= limit)

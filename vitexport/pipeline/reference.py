@@ -8,7 +8,6 @@ from functools import cached_property
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError, InputError, VitexportError, warn
-from vitexport.evaluate.gates import judge_fp32
 from vitexport.pipeline import tooling, verification
 from vitexport.runtime.choice import open_runner
 from vitexport.runtime.runner import Runner
@@ -54,7 +53,7 @@ def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:
     if not tooling.has_exporter():
         raise InputError("the [export] extra is not installed", "Install it.")
     from vitexport.models.loading import reopen
-    from vitexport.pipeline.pytorch_outputs import run_in_pytorch
+    from vitexport.pipeline.pytorch_outputs import is_close, run_in_pytorch
 
     manifest = bundle.manifest
     model = reopen(manifest, cleanup)
@@ -63,9 +62,6 @@ def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:
         return run_in_pytorch(model, batch, manifest.preprocessing, manifest.input.shape[0])
 
     inputs, stored = (part[:_PICTURES_TO_RECOGNISE] for part in bundle.references())
-    outputs, drift = run(inputs), verification.new_drift(bundle)
-    if outputs.shape == stored.shape:
-        drift.add(outputs, stored)
-    if not drift.samples or not judge_fp32(drift).passed:
+    if not is_close(run(inputs), stored):
         raise InputError(f"{manifest.model} no longer gives the stored outputs", "Export it again.")
     return run

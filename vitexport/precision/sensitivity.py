@@ -43,10 +43,9 @@ def measure_harm(
 
 def _output_errors(site: Site, grid: Grid, values: Floats) -> dict[str, Floats]:
     errors = {}
+    on_grid = grid.levels(values), grid.exact_levels(values)
     for place, layer in enumerate(site.layers):
-        levels, exact = grid.levels(values), grid.exact_levels(values)
-        if isinstance(layer, Convolution):
-            levels, exact = layer.windows(levels), layer.windows(exact)
+        levels, exact = map(layer.windows, on_grid) if isinstance(layer, Convolution) else on_grid
         smoothed = grid.smooth(layer.weight)
         rounded = quantize_weight(smoothed).values
         wanted = np.float32(grid.scale) * (exact @ smoothed)
