@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -9,6 +10,9 @@ from contextlib import contextmanager
 from importlib import import_module
 from itertools import takewhile
 from types import ModuleType
+
+_TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
+"""Both report their use over the network, unless this is set before they are imported."""
 
 
 class VitexportError(Exception):
@@ -77,6 +81,8 @@ def first_line(error: BaseException) -> str:
 
 def require(module: str, *, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
+    if module in _TELEMETRY_OPT_OUTS:
+        os.environ.setdefault(_TELEMETRY_OPT_OUTS[module], "1")
     try:
         return import_module(module)
     except Exception as error:  # A broken install can raise anything.
