@@ -27,8 +27,9 @@ def test_t2t(spec, batch):
     assert counts == {
         "fuse_unfold_norm_linear": 2,
         "fuse_unfold_linear": 1,
+        "transpose_maps": 9,
         "split_qkv": 2,
-        "merge_key_transposes": 2 if spec is tiny.T2T else 4,
+        "merge_key_transposes": 2,
         "fold_scales": 4,
         "narrow_to_class_token": 19,
         "absorb_keys_and_values": 1,
@@ -41,6 +42,7 @@ def test_t2t(spec, batch):
 
 def test_vit(vit_bundle, tmp_path):
     assert {name: count for name, count in vit_bundle.manifest.rewrites.items() if count} == {
+        "transpose_maps": 1,
         "split_qkv": 3,
         "merge_key_transposes": 3,
         "fold_scales": 6,

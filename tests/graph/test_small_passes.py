@@ -10,6 +10,7 @@ from vitexport.graph.fold_scales import fold_scales
 from vitexport.graph.merge_key_transposes import merge_key_transposes
 from vitexport.graph.narrow_to_class_token import narrow_to_class_token
 from vitexport.graph.simplify import simplify
+from vitexport.graph.transpose_maps import transpose_maps
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -121,3 +122,14 @@ def test_narrowing_stops_where_tokens_mix(middle, index, expected):
 def test_simplifying_keeps_a_tiny_epsilon():
     model = parse("g (float[2] input) => (logits) { logits = Add(input, e) }", e=np.array(1e-8, np.float32))
     assert run(simplify(model), [0, 0]).tolist() == [np.float32(1e-8)] * 2
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_maps_are_transposed_whole_on_both_sides_of_a_convolution(seed):
+    batch, channels, height, width = np.random.default_rng(seed).integers(2, 6, 4).tolist()
+    body = """t = Transpose<perm = [0, 2, 1]>(input) maps = Reshape(t, grid) c = Conv(maps, w)
+              flat = Reshape(c, rows) logits = Transpose<perm = [0, 2, 1]>(flat)"""
+    constants = {"grid": integers(batch, channels, height, width), "w": normal(7, channels, 1, 1)}
+    shape = (batch, height * width, channels)
+    apply(transpose_maps, body, shape, 2, rows=integers(batch, 7, -1), **constants)
+    apply(transpose_maps, body, shape, 1, rows=integers(batch, 7 * height, -1), **constants)

@@ -80,6 +80,18 @@ def test_the_norm_between_them_is_fused_too(seed):
     assert_same(run(model, normal(*shape)), in_torch(module, normal(*shape)))
 
 
+def test_an_output_that_is_only_cut_up_is_made_in_parts():
+    def forward(m, x):
+        first, second = m.layer(x).split([2, 4], dim=-1)
+        return first.sum(-1, keepdim=True) * second
+
+    unfold, shape, width = random_unfold(0)
+    module = Function(forward, layer=token_layer(unfold, nn.LayerNorm(width), nn.Linear(width, 6)))
+    model = rewritten(fuse_unfold_norm_linear, module, shape)
+    assert not {"Split", "Slice"} & set(operators(model))
+    assert_same(run(model, normal(*shape)), in_torch(module, normal(*shape)))
+
+
 def test_flat_and_saturated_pictures_do_not_cancel():
     torch.manual_seed(0)
     module = token_layer(nn.Unfold(7, stride=4, padding=2), nn.LayerNorm(147), nn.Linear(147, 8))

@@ -12,7 +12,8 @@ class PaperPerformer(TokenPerformer):
         queries, keys = self._features(q), self._features(k)
         denominator = torch.einsum("btm,bm->bt", queries, keys.sum(dim=1)).unsqueeze(2)
         summary = torch.einsum("bsc,bsm->bcm", v, keys)
-        return torch.einsum("btm,bcm->btc", queries, summary) / (denominator.repeat(1, 1, v.shape[2]) + 1e-8)
+        numerator = torch.einsum("btm,bcm->btc", queries, summary)
+        return self.proj(numerator / (denominator.repeat(1, 1, v.shape[2]) + 1e-8))
 
     def _features(self, u):
         count = len(self.w)

@@ -21,6 +21,7 @@ from vitexport.graph.simplify import simplify
 from vitexport.graph.spell_out_heads import spell_out_heads
 from vitexport.graph.split_qkv import split_qkv
 from vitexport.graph.stride_heads import stride_heads
+from vitexport.graph.transpose_maps import transpose_maps
 from vitexport.graph.unfold_to_conv import unfold_to_conv
 
 # onnxsim runs before and after each group, so the second finds plain, merged reshapes and transposes.
@@ -39,6 +40,7 @@ GROUPS = (
         merge_key_transposes,
     ),
     (
+        transpose_maps,
         drop_nan_guards,
         spell_out_heads,
         fold_scales,

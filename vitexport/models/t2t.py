@@ -40,23 +40,26 @@ class TokenPerformer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         k, q, v = self.kqv(self.norm1(x)).chunk(3, dim=-1)
-        x = v + self.proj(self._attend(q, k, v))
+        x = v + self._attend(q, k, v)
         return x + self.mlp(self.norm2(x))
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys = self._log_features(k)
-        peak = keys.amax(dim=1, keepdim=True)
-        weights = (keys - peak).exp()
-        mass = weights.sum(dim=1, keepdim=True)
-        feature_values = (weights / mass).transpose(1, 2) @ v
+        keys = self.w @ k.transpose(1, 2) - _half_square(k).unsqueeze(1)
+        weights = keys.softmax(dim=-1)
+        log_mass = keys.amax(dim=-1) - weights.amax(dim=-1).log()
+        feature_values = weights @ v
 
-        # The two features' factors of 1/sqrt(32) are moved over to the floor.
-        logits = self._log_features(q) + (peak + mass.log())
-        floor = torch.full_like(logits[..., :1], math.log(_DENOMINATOR_FLOOR * _FEATURES))
-        return torch.cat([logits, floor], dim=-1).softmax(dim=-1)[..., :_FEATURES] @ feature_values
+        # What all of a query's features share moves over to the floor, as do their factors of 1/sqrt(32).
+        logits = functional.linear(q, self.w) + log_mass.unsqueeze(1)
+        floor = _half_square(q) + math.log(_DENOMINATOR_FLOOR * _FEATURES)
+        shares = torch.cat([logits, floor.unsqueeze(-1)], dim=-1).softmax(dim=-1)
+        # The shares sum to 1, so the projection may take these 33 rows in place of every token.
+        nothing = torch.zeros_like(feature_values[:, :1])
+        return shares @ self.proj(torch.cat([feature_values, nothing], dim=1))
 
-    def _log_features(self, u: Tensor) -> Tensor:
-        return functional.linear(u, self.w) - (u * u).sum(dim=-1, keepdim=True) / 2
+
+def _half_square(u: Tensor) -> Tensor:
+    return (u * u).sum(dim=-1) / 2
 
 
 class TokenAttention(nn.Module):
@@ -68,7 +71,7 @@ class TokenAttention(nn.Module):
         self.proj = nn.Linear(TOKEN_WIDTH, TOKEN_WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unsqueeze(1).chunk(3, dim=-1)
+        q, k, v = (part.unsqueeze(1) for part in self.qkv(x).chunk(3, dim=-1))
         mixed = functional.scaled_dot_product_attention(q, k, v, scale=self.scale)
         return v.squeeze(1) + self.proj(mixed.squeeze(1))
 

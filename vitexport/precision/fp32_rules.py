@@ -58,8 +58,19 @@ def _unbounded_regions(model: ir.Model) -> Iterator[ir.Node]:
         yield node
         yield from _producers(node)
         divides_back = node.op_type == "Div" and node.inputs[1] in unbounded
+        if divides_back:
+            yield from _convolution_behind(operand(node))
         if not (divides_back or node.op_type in _BOUNDING or _scales_back(node)):
             unbounded.update(node.outputs)
+
+
+def _convolution_behind(tokens: ir.Value) -> list[ir.Node]:
+    """A numerator that a convolution makes, with the nodes that turn its maps into tokens."""
+    moves = []
+    while move := editing.producer(tokens, "Reshape", "Transpose"):
+        moves.append(move)
+        tokens = operand(move)
+    return [*moves, convolution] if (convolution := editing.producer(tokens, "Conv")) else []
 
 
 def _scales_back(node: ir.Node) -> bool:
