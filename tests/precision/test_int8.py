@@ -96,6 +96,28 @@ def test_channels_that_were_quiet_in_calibration_are_not_clipped_later():
         assert relative_error(got, run(model, picture(99))) < 0.1
 
 
+@pytest.mark.parametrize(("loudest", "smoothed"), [(1, False), (30, True)])
+def test_smoothing_gets_an_operator_only_where_it_is_worth_one(loudest, smoothed):
+    spread = np.where(np.arange(64) < 2, loudest, 1).astype(np.float32)
+    model = one_layer(normal(64, 32) / spread[:, None], "Gelu")
+    pictures, x = (
+        halves(lambda seed: 3 * spread * normal(1, 64, 64, seed=seed)),
+        3 * spread * normal(1, 64, 64),
+    )
+    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, pictures)).grids))
+    assert operators(for_cpu)["Mul"] == smoothed
+    assert for_cpu.graph[0].attributes["approximate"].value == "tanh"
+    for got in both_forms(model, pictures, x):
+        assert relative_error(got, run(model, x)) < 0.02
+
+
+def test_a_gelu_that_float_also_reads_stays_exact():
+    body = "a = Gelu(input) m = MatMul(a, w) logits = Add(m, a)"
+    model = parse(f"g (float[1, 64, 32] input) => (logits) {{ {body} }}", w=normal(32, 32))
+    grids = next(candidates(model, halves(lambda seed: normal(1, 64, 32, seed=seed)))).grids
+    assert "approximate" not in cpu_form(make_integer_model(model, grids)).graph[0].attributes
+
+
 def test_the_bias_is_corrected():
     """Inputs far from zero turn each weight's rounding into a constant error."""
     model, pictures = (

@@ -32,6 +32,7 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
     model.opset_imports[_ONNX_RUNTIME] = 1
     layers = integer_model.layers_in(model)
     grids = {layer.node: integer.grid for layer, integer in layers}
+    _approximate_gelus(model, grids)
     quantized: dict[tuple[ir.Value, Unsigned], _Quantized] = {}
     for layer, integer in layers:
         emit, unsigned = Emitter(layer.node), integer.grid.unsigned
@@ -52,6 +53,14 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
         quantized[floats, wanted] = result
     editing.tidy(model)
     return model
+
+
+def _approximate_gelus(model: ir.Model, grids: dict[ir.Node, Grid]) -> None:
+    """The tanh form takes 60% of the time. It is within 5e-4, far under the step that it is rounded to."""
+    for gelu in editing.nodes(model, "Gelu"):
+        smoothing = editing.sole_consumer(gelu.outputs[0], "Mul")
+        if all(reader in grids for reader in (smoothing or gelu).outputs[0].consumers()):
+            gelu.attributes["approximate"] = ir.AttrString("approximate", "tanh")
 
 
 def _reader_levels(convolution: Convolution, grids: dict[ir.Node, Grid]) -> Unsigned | None:

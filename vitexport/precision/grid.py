@@ -1,23 +1,13 @@
-"""How a site's input is put on 256 levels, and the search for the way that harms its output least."""
+"""How a site's input is put on 256 levels."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
 
 import numpy as np
 
 from vitexport.bundle.reading import Floats
-from vitexport.precision.sites import Site
-from vitexport.precision.statistics import Extent, Statistics
-from vitexport.precision.weights import quantize_weight
+from vitexport.precision.statistics import Extent
 
-ALPHAS = (0.0, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9)
-CLIPS = ((0.85, 0.7, 0.55, 0.4, 0.3), (1.2, 1.5, 2.0))
-"""Shares of the measured range: tighter ones, and then wider ones for pictures that go beyond it."""
-_QUIETEST_CHANNEL = 1e-2
 _OUTPUT_HEADROOM = 1.1
-
-Style = Literal["centred", "one-sided", "symmetric"]
-"""Convolutions are symmetric: they pad with zeros, so a shift or TensorRT's offset would not be exact."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +55,10 @@ class Grid:
     def gain(self) -> Floats:
         return np.float32(self.scale) / self.steps
 
+    @property
+    def is_plain(self) -> bool:
+        return not self.shift.any() and bool((self.gain == 1).all())
+
     def exact_levels(self, values: Floats) -> Floats:
         return (values - self.shift) / self.steps
 
@@ -82,68 +76,3 @@ class Grid:
         assert self.mean_levels is not None and self.mean_error is not None
         levels, error = (np.resize(mean, len(rounded)) for mean in (self.mean_levels, self.mean_error))
         return np.float32(self.scale) * (levels @ (smoothed - rounded) + error @ rounded)
-
-
-def search_grid(statistics: Statistics, site: Site) -> tuple[Grid, Grid]:
-    """First the smoothing strength, then the clipping, by the layer's output error on unseen tokens.
-
-    Returns the grid over all pictures, and its twin over the first half, to be tried on the second.
-    """
-    rows, shares, weight = statistics.rows, statistics.shares, site.weight
-    style: Style = "symmetric" if site.convolutions else "one-sided" if site.one_sided else "centred"
-    weight_peaks = _floored(np.abs(weight).max(axis=1))
-    exact = (rows - shares @ rows) @ weight
-
-    def error(alpha: float, clip: float) -> float:
-        grid = _grid(statistics.first_half, weight_peaks, style, alpha, clip)
-        levels = grid.levels(rows)
-        levels -= shares @ levels  # The mean error is corrected in the bias.
-        difference = levels @ (quantize_weight(grid.smooth(weight)).values * np.float32(grid.scale)) - exact
-        return float(shares @ np.einsum("ij,ij->i", difference, difference))
-
-    least, alpha = min((error(alpha, 1), alpha) for alpha in ALPHAS)
-    clip = 1.0
-    for direction in CLIPS:
-        for tried in direction:
-            if (found := error(alpha, tried)) >= least:
-                break
-            least, clip = found, tried
-        if clip != 1:
-            break
-
-    def finished(extent: Extent) -> Grid:
-        grid = _grid(extent, weight_peaks, style, alpha, clip)
-        mean = shares @ grid.exact_levels(rows)
-        return replace(
-            grid,
-            mean_levels=mean,
-            mean_error=mean - shares @ grid.levels(rows),
-            never_negative=style == "symmetric" and site.one_sided and bool(statistics.extent.low.min() >= 0),
-            outputs=tuple(map(Unsigned.spanning, statistics.outputs)),
-        )
-
-    return finished(statistics.extent), finished(statistics.first_half)
-
-
-def _grid(extent: Extent, weight_peaks: Floats, style: Style, alpha: float, clip: float) -> Grid:
-    low, high = extent.low, extent.high
-    # After GELU most values are zero, and a shift would make each of them round to something else.
-    shift = (low + high) / 2 if style == "centred" else np.zeros_like(low)
-    peaks = _floored(np.maximum(high - shift, shift - low))
-    smoothing = peaks**alpha / weight_peaks ** (1 - alpha)
-    top = clip * float((peaks / smoothing).max())
-    if style == "one-sided":
-        bottom = max(0.0, float((-low / smoothing).max()))
-        step = (top + bottom) / 255
-        zero_point = round(bottom / step)
-    else:
-        step, zero_point = top / 127, 128
-    steps = (smoothing * step).astype(np.float32)
-    # Any scale gives the same integers. This one leaves input and weight equally far from FP16's limits.
-    balanced = np.sqrt(np.median(steps * weight_peaks) / 127)
-    return Grid(shift, steps, zero_point, float(2 ** np.clip(np.rint(np.log2(balanced)), -12, 4)))
-
-
-def _floored(peaks: Floats) -> Floats:
-    """A channel that was silent in calibration may not be later."""
-    return np.maximum(peaks, _QUIETEST_CHANNEL * float(peaks.mean()) or 1e-6)

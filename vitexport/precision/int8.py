@@ -10,9 +10,11 @@ import onnx_ir as ir
 from vitexport import progress
 from vitexport.errors import InputError
 from vitexport.graph.editing import batch_of
-from vitexport.precision.grid import Grid, search_grid
+from vitexport.precision.grid import Grid
+from vitexport.precision.grid_search import search_grid
 from vitexport.precision.sensitivity import measure_harm
 from vitexport.precision.sites import find_sites, multiply_adds
+from vitexport.precision.smoothing import folds
 from vitexport.precision.statistics import Halves, collect
 
 _PICTURES_FOR_RANKING = 10
@@ -36,7 +38,9 @@ def candidates(model: ir.Model, halves: Halves) -> Iterator[Candidate]:
     statistics = collect(model, sites, halves)
     grids, trial_grids = {}, {}
     for name, site in progress.track(sites.items(), "Choosing scales"):
-        grids[name], trial_grids[name] = search_grid(statistics.pop(name), site)
+        grids[name], trial_grids[name] = search_grid(
+            statistics.pop(name), site, smoothing_is_free=folds(site)
+        )
     total = multiply_adds(model)
     work = {name: site.multiply_adds / total for name, site in sites.items()}
     yield Candidate(grids, [], sum(work.values()))

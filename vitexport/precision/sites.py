@@ -17,6 +17,8 @@ Layer = Linear | Convolution
 
 _SMALLEST_SIDE = 16
 """Below this in any direction, a product is bound by memory and integer kernels gain nothing."""
+_LEAST_SHARE = 1e-4
+"""A layer with less of the work would add its error and save no time."""
 _CONVOLUTION_HEAVY = 0.15
 """The share of the work from which convolutions are quantized. A transformer's tokens stay below it."""
 _ONE_SIDED = ("Gelu", "Relu", "HardSwish")
@@ -71,8 +73,10 @@ def find_sites(model: ir.Model) -> dict[str, Site]:
         if node not in fragile and (layer := layer_at(node)) and not editing.is_constant(layer.input)
         if min(count(dims(layer.output)) // layer.shape[1] // batch, *layer.shape) >= _SMALLEST_SIDE
     ]
+    total = multiply_adds(model)
+    layers = [layer for layer in layers if layer.multiply_adds >= _LEAST_SHARE * total]
     convolving = sum(layer.multiply_adds for layer in layers if isinstance(layer, Convolution))
-    if convolving < _CONVOLUTION_HEAVY * multiply_adds(model):
+    if convolving < _CONVOLUTION_HEAVY * total:
         layers = [layer for layer in layers if isinstance(layer, Linear)]
 
     by_input: dict[tuple[ir.Value, type], list[Layer]] = {}

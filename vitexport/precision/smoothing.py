@@ -10,7 +10,7 @@ from vitexport.graph.convolution import Convolution
 from vitexport.graph.editing import Emitter, dims, operand
 from vitexport.graph.linear import Linear, norm_parameters
 from vitexport.precision.grid import Grid
-from vitexport.precision.sites import Site, find_sites
+from vitexport.precision.sites import Layer, Site, find_sites
 
 
 def smooth(model: ir.Model, grids: Mapping[str, Grid]) -> int:
@@ -18,26 +18,42 @@ def smooth(model: ir.Model, grids: Mapping[str, Grid]) -> int:
     sites = find_sites(model)
     folded = 0
     for name, grid in grids.items():
+        if grid.is_plain:
+            continue
         site = sites[name]
         for layer in site.layers:
             weight = layer.weight
             if grid.shift.any():
                 layer.set_bias(layer.bias + grid.shift @ weight)
             layer.set_weight(grid.smooth(weight))
-        folds = (_fold_into_convolution,) if site.convolutions else (_fold_into_norm, _fold_into_values)
-        if _is_private(site) and any(fold(site, grid) for fold in folds):
-            folded += 1
-        else:
+        host = _host(site)
+        if host is None:
             _insert(site, grid)
+        elif isinstance(host, ir.Node):
+            _scale_norm(host, grid)
+        else:
+            _scale_outputs(host, grid)
+        folded += host is not None
     editing.tidy(model)
     return folded
 
 
-def _is_private(site: Site) -> bool:
-    return len(site.input.uses()) == len(site.layers) and not site.input.is_graph_output()
+def folds(site: Site) -> bool:
+    """Whether smoothing it needs no operator."""
+    return _host(site) is not None
 
 
-def _fold_into_norm(site: Site, grid: Grid) -> bool:
+def _host(site: Site) -> ir.Node | Layer | None:
+    """The norm or layer whose own parameters can shift and scale the site's input."""
+    if len(site.input.uses()) != len(site.layers) or site.input.is_graph_output():
+        return None
+    if site.convolutions:
+        return _convolution_before(site)
+    norm = _norm_before(site)
+    return _values_before(site) if norm is None else norm
+
+
+def _norm_before(site: Site) -> ir.Node | None:
     """Between the norm and the layers, tokens may be rearranged, as Swin shifts and cuts its windows."""
     values, norms, pending = {site.input}, set(), [site.input]
     while pending:
@@ -48,19 +64,23 @@ def _fold_into_norm(site: Site, grid: Grid) -> bool:
             pending += [source for source in sources if source not in values]
             values.update(sources)
         else:
-            return False
+            return None
     makers = {value.producer() for value in values}
     inner = values - {site.input}
     if len(norms) != 1 or any(each.is_graph_output() or set(each.consumers()) - makers for each in inner):
-        return False
-    if (parameters := norm_parameters(norm := norms.pop())) is None:
-        return False
+        return None
+    norm = norms.pop()
+    return None if norm_parameters(norm) is None else norm
+
+
+def _scale_norm(norm: ir.Node, grid: Grid) -> None:
+    parameters = norm_parameters(norm)
+    assert parameters is not None
     scale, bias = parameters
     emit = Emitter(norm)
     norm.resize_inputs(3)
     norm.replace_input_with(1, emit.constant(scale * grid.gain, "scale"))
     norm.replace_input_with(2, emit.constant((bias - grid.shift) * grid.gain, "bias"))
-    return True
 
 
 def _token_sources(node: ir.Node) -> list[ir.Value]:
@@ -76,31 +96,27 @@ def _token_sources(node: ir.Node) -> list[ir.Value]:
     return sources if is_forward else []
 
 
-def _fold_into_values(site: Site, grid: Grid) -> bool:
+def _values_before(site: Site) -> Linear | None:
     """Attention averages each channel of the values with weights that sum to 1, so both pass through it."""
     joined = editing.producer(site.input, "Reshape")
     by_token = editing.private_producer(operand(joined), "Transpose") if joined else None
     mix = editing.private_producer(operand(by_token), "MatMul") if by_token else None
     if by_token is None or mix is None or tuple(editing.permutation(by_token))[2:] != BY_HEAD[2:]:
-        return False
+        return None
     heads = Heads.making(operand(mix, 1), BY_HEAD)
     if heads is None or averaging_softmax(mix) is None or heads.linear.shape[1] != site.channels:
-        return False
-    _scale_outputs(heads.linear, grid)
-    return True
+        return None
+    return heads.linear
 
 
-def _fold_into_convolution(site: Site, grid: Grid) -> bool:
+def _convolution_before(site: Site) -> Convolution | None:
     """A positive factor passes through ReLU."""
     relu = editing.producer(site.input, "Relu")
     source = editing.private_producer(operand(relu), "Conv") if relu else site.input.producer()
-    if (convolution := Convolution.at(source)) is None:
-        return False
-    _scale_outputs(convolution, grid)
-    return True
+    return Convolution.at(source)
 
 
-def _scale_outputs(layer: Linear | Convolution, grid: Grid) -> None:
+def _scale_outputs(layer: Layer, grid: Grid) -> None:
     layer.set_bias((layer.bias - grid.shift) * grid.gain)
     layer.set_weight(layer.weight * grid.gain)
 

@@ -31,11 +31,11 @@ def quantize_weight(weight: Floats) -> IntegerWeight:
     paired = len(weight) // 2 * 2
     pair_peak = np.abs(weight[:paired:2] + weight[1:paired:2]).max(axis=0, initial=0)
     # Rounding both of a pair away from zero adds at most 1 to the 127.
-    scale = _up_to_fp16(np.maximum(np.abs(weight).max(axis=0), pair_peak) / (PAIR_LIMIT - 1))
+    scale = up_to_fp16(np.maximum(np.abs(weight).max(axis=0), pair_peak) / (PAIR_LIMIT - 1))
     return IntegerWeight(np.rint(weight / scale).clip(-127, 127).astype(np.int8), scale)
 
 
-def _up_to_fp16(scale: Floats) -> Floats:
+def up_to_fp16(scale: Floats) -> Floats:
     """Up to 4 significant bits. With a level's 7, each weight is then exact in FP16's 11.
 
     So TensorRT's file, whose weights and scales are FP16, holds the very numbers that the CPU's does.
