@@ -141,15 +141,22 @@ class Emitter:
             }
 
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
-        name = self._name(op_type)
-        node = ir.node(op_type, inputs, attributes, domain=domain, name=name)
-        node.outputs[0].name = self._name(f"{op_type}_output")
+        return self.outputs(op_type, 1, *inputs, domain=domain, **attributes)[0]
+
+    def outputs(
+        self, op_type: str, how_many: int, *inputs: ir.Value | None, domain: str = "", **attributes: Any
+    ) -> Sequence[ir.Value]:
+        node = ir.node(
+            op_type, inputs, attributes, domain=domain, name=self._name(op_type), num_outputs=how_many
+        )
+        for value in node.outputs:
+            value.name = self._name(f"{op_type}_output")
         if self._after:
             self._anchor.append(node)
             self._anchor = node
         else:
             self._anchor.prepend(node)
-        return node.outputs[0]
+        return node.outputs
 
     def constant(self, values: ArrayLike, role: str, dtype: Any = np.float32) -> ir.Value:
         tensor = ir.Tensor(np.asarray(values, dtype, order="C"), name=self._name(role))

@@ -1,0 +1,70 @@
+"""Following the token axis forwards through a graph, so that a pass can change how many tokens there are."""
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from vitexport.graph import editing
+from vitexport.graph.editing import constant, count, dims, operand
+
+Axes = frozenset[int]
+"""Counted from the end, as broadcasting counts. Attention's scores have two, and the class token none."""
+
+
+def follow(node: ir.Node, inputs: Mapping[int, Axes]) -> Axes | None:
+    """The output's token axes, from those of the inputs by slot. None if it needs every token."""
+    first, rank = inputs.get(0, Axes()), len(dims(operand(node)))
+
+    def from_end(axis: int) -> int:
+        return axis % rank - rank
+
+    match node.op_type:
+        case op if op in editing.ELEMENTWISE_UNARY | editing.ELEMENTWISE_BINARY:
+            axes = Axes().union(*inputs.values())
+            return axes if all(_fits(node, slot, inputs, axes) for slot in range(len(node.inputs))) else None
+        case "Softmax":
+            return first
+        case "LayerNormalization" if max(first, default=0) < from_end(node.attributes.get_int("axis", -1)):
+            return first
+        case "Concat" if from_end(node.attributes.get_int("axis", 0)) not in first:
+            return (
+                first
+                if [inputs.get(slot) for slot in range(len(node.inputs))] == [first] * len(node.inputs)
+                else None
+            )
+        case "Transpose":
+            order = editing.permutation(node)
+            return Axes(from_end(order.index(axis + rank)) for axis in first)
+        case "MatMul" if (-1 in first) == (-2 in inputs.get(1, ())):
+            return (first - {-1}) | (inputs.get(1, Axes()) - {-2})
+        case "Reshape" | "Squeeze" | "Unsqueeze" if len(first) == 1:
+            return _reshaped(dims(operand(node)), min(first), dims(node.outputs[0]))
+        case "Gather" | "Slice" if (axis := _first_row_of(node)) is not None and {from_end(axis)} == first:
+            return Axes()
+    return None
+
+
+def _fits(node: ir.Node, slot: int, inputs: Mapping[int, Axes], axes: Axes) -> bool:
+    """A table with a row for each token, such as a position's, would no longer fit."""
+    shape = dims(operand(node, slot))
+    return all(-axis > len(shape) or shape[axis] == 1 for axis in axes - inputs.get(slot, Axes()))
+
+
+def _reshaped(before: list[editing.Dim], axis: int, after: list[editing.Dim]) -> Axes | None:
+    def split(shape: list[editing.Dim], at: int) -> tuple[editing.Dim, int]:
+        return shape[at], count(shape[len(shape) + at + 1 :])
+
+    return next((Axes({at}) for at in range(-len(after), 0) if split(after, at) == split(before, axis)), None)
+
+
+def _first_row_of(node: ir.Node) -> int | None:
+    """The axis of which a Gather or Slice takes the first row alone."""
+    arguments = [
+        None if (each := constant(value)) is None else each.ravel().tolist() for value in node.inputs[1:]
+    ]
+    match node.op_type, arguments:
+        case "Gather", [[0]]:
+            return node.attributes.get_int("axis", 0)
+        case "Slice", [[0], [1], [axis], *_]:
+            return axis
+    return None
