@@ -1,6 +1,5 @@
 """Any ordinary picture, as the upright 8-bit RGB picture that a viewer would show."""
 
-import warnings
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -39,13 +38,11 @@ def read_image(path: Path) -> Image.Image:
     Image.init()
     formats = [name for name in (*_FORMATS, "HEIF") if name in Image.OPEN]
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path, formats=formats) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise too_large
-                return _as_shown(image)
-    except Image.DecompressionBombError as error:
+        with Image.open(path, formats=formats) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_large
+            return _as_shown(image)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
         raise too_large from error
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path.") from error
@@ -73,7 +70,7 @@ def _as_shown(image: Image.Image) -> Image.Image:
         image = Image.fromarray(np.rint(values).clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _from_array(array: NDArray[Any], bgr: bool) -> Image.Image:

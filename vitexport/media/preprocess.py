@@ -19,9 +19,12 @@ def preprocess(image: Image.Image, recipe: Preprocessing) -> Pixels:
 
 def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
     """Bytes with the channels last to floats with the channels first, for a sample or a batch."""
-    values = pixels.astype(np.float32) / np.float32(255)
-    values = (values - np.array(recipe.mean, np.float32)) / np.array(recipe.std, np.float32)
-    return np.ascontiguousarray(np.moveaxis(values, -1, -3))
+    # Channels first before the arithmetic: numpy is slow on rows of three.
+    values = np.moveaxis(pixels, -1, -3).astype(np.float32, order="C")
+    values /= np.float32(255)
+    values -= np.array(recipe.mean, np.float32)[:, None, None]
+    values /= np.array(recipe.std, np.float32)[:, None, None]
+    return values
 
 
 def _fit(image: Image.Image, recipe: Preprocessing) -> Image.Image:

@@ -1,7 +1,8 @@
 """Pictures and video in, labels or embeddings out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import islice
 from os import PathLike, fspath
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
 from vitexport import progress
 from vitexport.bundle.reading import Floats, Pixels, StrPath
 from vitexport.bundle.records import Manifest
 from vitexport.errors import GateError, InputError
 from vitexport.media import images, video
+from vitexport.media.ahead import working_ahead
 from vitexport.media.folders import find_files
 from vitexport.media.images import Picture
 from vitexport.media.npy import writing_rows
@@ -46,6 +49,7 @@ class Prediction:
 
 _Pending = tuple[Prediction, Pixels | None]
 """What is known of a picture before the model runs, and its sample unless it is unreadable."""
+_Job = Callable[[], _Pending]
 
 
 class Predictor:
@@ -77,15 +81,8 @@ class Predictor:
         """The likeliest classes for a path, a Pillow image or an RGB array, or for each of a list."""
         _require_positive(top)
         if not isinstance(pictures, list | tuple):
-            return self.predict([pictures], top=top, bgr=bgr)[0]
-        pending = (
-            (
-                Prediction(fspath(each) if isinstance(each, str | PathLike) else None, []),
-                self.preprocess(each, bgr=bgr),
-            )
-            for each in pictures
-        )
-        return list(self._in_batches(pending, top))
+            return next(self._in_batches(iter([self._job(pictures, bgr)()]), top))
+        return list(self._run_jobs((self._job(each, bgr) for each in pictures), top))
 
     def stream(self, *paths: StrPath, top: int = 5, output: StrPath | None = None) -> Iterator[Prediction]:
         """Each picture, and each frame of each video, in files and folders. A bad file does not stop it.
@@ -93,7 +90,7 @@ class Predictor:
         `output` is a .npy file for the embeddings, which appears when the stream has been read to its end.
         """
         _require_positive(top)
-        predictions = self._in_batches(self._read_all([fspath(path) for path in paths]), top)
+        predictions = self._run_jobs(self._file_jobs([fspath(path) for path in paths]), top)
         if output is None:
             yield from predictions
             return
@@ -114,7 +111,14 @@ class Predictor:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _read_all(self, paths: list[str]) -> Iterator[_Pending]:
+    def _job(self, picture: Picture, bgr: bool) -> _Job:
+        if isinstance(picture, str | PathLike):
+            return partial(self._prepare, Prediction(fspath(picture), []), picture)
+        # Not left to the job: one image may be in a list twice, and Pillow cannot load it from two threads.
+        image = images.to_rgb(picture, bgr=bgr)
+        return partial(self._prepare, Prediction(None, []), image)
+
+    def _file_jobs(self, paths: list[str]) -> Generator[_Job, None, None]:
         sources: list[str | Prediction] = []
         for path in paths:
             try:
@@ -127,17 +131,34 @@ class Predictor:
             except InputError as error:
                 sources.append(Prediction(path, [], error=str(error)))
         for source in progress.track(sources, "Predicting"):
-            yield from [(source, None)] if isinstance(source, Prediction) else self._read(source)
-
-    def _read(self, source: str) -> Iterator[_Pending]:
-        try:
-            if Path(source).suffix.lower() in video.SUFFIXES:
-                for frame in video.read_frames(Path(source)):
-                    yield Prediction(source, [], frame.time), self.preprocess(frame.image)
+            if isinstance(source, Prediction):
+                yield partial(_failed, source)
+            elif Path(source).suffix.lower() in video.SUFFIXES:
+                yield from self._frame_jobs(source)
             else:
-                yield Prediction(source, []), self.preprocess(source)
+                yield partial(self._prepare_file, source)
+
+    def _frame_jobs(self, source: str) -> Iterator[_Job]:
+        try:
+            for frame in video.read_frames(Path(source)):
+                yield partial(self._prepare, Prediction(source, [], frame.time), frame.image)
         except InputError as error:
-            yield Prediction(source, [], error=str(error)), None
+            yield partial(_failed, Prediction(source, [], error=str(error)))
+
+    def _prepare(self, prediction: Prediction, picture: StrPath | Image.Image) -> _Pending:
+        image = picture if isinstance(picture, Image.Image) else images.read_image(Path(picture))
+        return prediction, preprocess(image, self._preprocessing)
+
+    def _prepare_file(self, source: str) -> _Pending:
+        try:
+            return self._prepare(Prediction(source, []), source)
+        except InputError as error:
+            return _failed(Prediction(source, [], error=str(error)))
+
+    def _run_jobs(self, jobs: Generator[_Job, None, None], top: int) -> Iterator[Prediction]:
+        """The next batch is read while this one runs."""
+        with working_ahead(jobs, self._runner.input.batches[-1]) as pending:
+            yield from self._in_batches(pending, top)
 
     def _in_batches(self, pending: Iterator[_Pending], top: int) -> Iterator[Prediction]:
         while group := list(islice(pending, self._runner.input.batches[-1])):
@@ -156,6 +177,10 @@ class Predictor:
         return replace(
             prediction, top=[Score(index, self.labels[index], float(scores[index])) for index in best]
         )
+
+
+def _failed(prediction: Prediction) -> _Pending:
+    return prediction, None
 
 
 def _scores(output: NDArray[np.float64], kind: str) -> NDArray[np.float64]:
