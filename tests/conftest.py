@@ -102,6 +102,14 @@ def vit_bundle(tmp_path_factory, photos):
     )
 
 
+@pytest.fixture(scope="session")
+def merging_bundle(tmp_path_factory, photos):
+    """Merges tokens in every precision, over a batch range. Shared, so never changed."""
+    folder = tmp_path_factory.mktemp("merging") / "bundle"
+    options = {"fp16": True, "int8": True, "calib": photos, "batch": "1:3", "merge_tokens": 3}
+    return vitexport.export(tiny.VIT.name, output=folder, random_weights=True, **options)
+
+
 @pytest.fixture
 def bundle(vit_bundle, tmp_path):
     """A copy of `vit_bundle` that a test may change."""

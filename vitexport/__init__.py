@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from vitexport.pipeline.list_models import list_models
     from vitexport.pipeline.load import load
     from vitexport.pipeline.quantize import quantize
+    from vitexport.pipeline.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "list_models",
     "load",
     "quantize",
+    "tune",
 ]
 
 

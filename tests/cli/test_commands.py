@@ -48,10 +48,22 @@ def test_bench(vit_bundle, cli):
     fp32, int8 = report["stages"]
     assert (fp32["precision"], int8["precision"], report["threads"]) == ("fp32", "int8", 1)
     assert int8["speedup"] == pytest.approx(fp32["p50_ms"] / int8["p50_ms"])
-    assert (
-        "fp16.onnx (widened to FP32)"
-        in cli("bench", vit_bundle.path, "--precision", "fp16", "--runs", "1").out
-    )
+    for stage in (fp32, int8):
+        assert 0 < stage["p50_ms"] <= stage["p95_ms"] <= stage["p99_ms"]
+        assert stage["images_per_second"] > 0 and stage["predict_images_per_second"] > 0
+        assert 20 < stage["peak_memory_mb"] < 250, "its own process, not this one with PyTorch in it"
+    assert report["decode_ms"] > 0 and report["preprocess_ms"] > 0
+
+
+def test_bench_decodes_the_users_pictures(vit_bundle, cli, tmp_path):
+    folder = tmp_path / "pictures"
+    folder.mkdir()
+    (folder / "cut.jpg").touch()
+    arguments = ("bench", vit_bundle.path, "--precision", "fp16", "--runs", "2", "--data", folder)
+    assert "None of the pictures can be read" in cli(*arguments).err
+    outcome = cli(*arguments[:-1], write_folder(folder, 1))
+    assert (outcome.code, "cut.jpg is empty" in outcome.err) == (0, True)
+    assert "fp16.onnx (widened to FP32)" in outcome.out and "ms to decode" in outcome.out
 
 
 def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos, cli, tmp_path):
@@ -79,6 +91,11 @@ def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos
         ("onnx t2t_vit_7 --checkpoint a --random-weights", "contradict"),
         ("onnx t2t_vit_7 --int8 --calib empty", "no pictures in empty"),
         ("onnx t2t_vit_7 --calib empty", "Add --int8"),
+        ("onnx t2t_vit_7 --merge-from 3", "Add --merge-tokens"),
+        ("onnx t2t_vit_7 --min-agreement 0.9", "Add --int8"),
+        ("onnx t2t_vit_7 --merge-tokens 4 --min-agreement 97", "not a share"),
+        ("tune t2t_vit_7 --calib empty", "no pictures in empty"),
+        ("tune t2t_vit_7 --calib empty --min-agreement 0", "not a share"),
         ("onnx t2t_vit_7 -o copy/bundle.json", "is a file"),
         ("quantize", "no bundle under ./exports"),
         ("quantize copy --calib absent", "absent does not exist"),
@@ -146,7 +163,8 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in trace.stderr.splitlines()}
     assert "typer" in imported and not imported & {"numpy", "pydantic", "torch", "av", "PIL"}
     assert all(
-        name in trace.stdout for name in ("models", "onnx", "quantize", "trt", "predict", "check", "bench")
+        name in trace.stdout
+        for name in ("models", "onnx", "quantize", "tune", "trt", "predict", "check", "bench")
     )
 
 

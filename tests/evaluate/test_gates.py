@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.graphs import normal
 from vitexport.evaluate.drift import Drift
-from vitexport.evaluate.gates import Budget, judge_fp16, judge_fp32
+from vitexport.evaluate.gates import Budget, judge_fp16, judge_fp32, judge_on_references
 from vitexport.evaluate.timing import time_interleaved
 
 TRAINED, RANDOM = Budget(0.97, random_weights=False), Budget(0.97, random_weights=True)
@@ -50,7 +50,7 @@ def test_one_nan_fails_every_gate(value):
         TRAINED.judge,
         TRAINED.judge_new,
         RANDOM.judge,
-        lambda d: TRAINED.judge_on_references(d, 0.1),
+        lambda d: judge_on_references(d, 0.1),
     ):
         assert judge(drift(reference, reference)).passed
         assert not judge(drift(logits, reference)).passed

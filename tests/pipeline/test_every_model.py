@@ -19,11 +19,12 @@ def shallow(spec):
         size=4 * spec.stride,
         weights=None,
         top1=None,
+        dataset="imagenet",
         million_parameters=0,
     )
 
 
-# Models that differ only in depth, size or weights have the same shallow copy.
+# Models that differ only in depth, size, classes or weights have the same shallow copy.
 COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items())}
 
 

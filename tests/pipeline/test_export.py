@@ -116,5 +116,5 @@ def test_what_cannot_be_exported_says_why(model, message, tmp_path, capsys):
 
 def test_the_public_names():
     assert [name for name in vitexport.__all__ if name.islower() and callable(getattr(vitexport, name))] == [
-        *("bench", "build_engine", "check", "export", "list_models", "load", "quantize")
+        *("bench", "build_engine", "check", "export", "list_models", "load", "quantize", "tune")
     ]

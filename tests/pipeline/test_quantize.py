@@ -49,11 +49,8 @@ def test_the_same_pictures_give_the_same_files_and_a_black_one_does_no_harm(bund
     folder = shutil.copytree(photos, tmp_path / "pictures")
     assert vitexport.quantize(bundle, calib=folder).manifest.files == bundle.manifest.files
     Image.new("RGB", (64, 64)).save(folder / "0 black.png")
-    # On the stored photos, since one more picture changes which are held out.
-    after, before = (
-        each.manifest.files["int8-cpu.onnx"] for each in (vitexport.quantize(bundle, calib=folder), bundle)
-    )
-    assert after.reference_noise < 1.3 * before.reference_noise
+    with pytest.warns(vitexport.VitexportWarning, match="one flat colour left out: 1"):
+        assert vitexport.quantize(bundle, calib=folder).manifest.files == bundle.manifest.files
 
 
 def test_a_narrow_calibration_comes_with_a_warning(bundle, tmp_path):

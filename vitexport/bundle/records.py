@@ -6,13 +6,24 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     StringConstraints,
     model_validator,
 )
 
-from vitexport.bundle.names import INT8_CPU, PRECISIONS, REFERENCE, Interpolation, Precision, onnx_name
+from vitexport.bundle.names import (
+    DEFAULT_MIN_AGREEMENT,
+    INT8_CPU,
+    PRECISIONS,
+    REFERENCE,
+    UNMERGED,
+    CpuBackend,
+    Interpolation,
+    Precision,
+    onnx_name,
+)
 
 FORMAT_VERSION = 1
 MAX_BATCH = 256
@@ -21,6 +32,7 @@ MAX_BATCH = 256
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
 Size = tuple[PositiveInt, PositiveInt]
 """Height and width."""
+Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Record(BaseModel):
@@ -115,7 +127,7 @@ class File(Record):
     size: int
     check: Check | None = None
     reference_noise: float | None = None
-    """An INT8 file's noise on reference.npz, which later checks on those pictures are held to."""
+    """An INT8 or merging file's noise on reference.npz, which later checks on those pictures are held to."""
 
 
 class Quantization(Record):
@@ -124,12 +136,34 @@ class Quantization(Record):
     calibration_sha256: str
     calibration_pictures: int
     held_out_pictures: int
-    min_agreement: Annotated[float, Field(gt=0, le=1)]
+    min_agreement: Share
     int8_layers: tuple[str, ...]
     float_layers: tuple[str, ...]
     """The layers that were put back to hold the budget."""
     int8_share: float | None = None
     """Of all the model's multiply-adds."""
+
+
+class Merging(Record):
+    tokens: PositiveInt
+    """How many each block merges away."""
+    first_block: NonNegativeInt = 0
+    min_agreement: Share
+
+    def __str__(self) -> str:
+        return f"{self.tokens} tokens a block" + (
+            f" from block {self.first_block}" if self.first_block else ""
+        )
+
+
+class Tuning(Record):
+    """What `tune` found fastest, which then runs by default."""
+
+    precision: Precision
+    backend: CpuBackend
+    threads: int | None
+    speedup: float
+    """Over the unmerged FP32 model in ONNX Runtime, on the machine that was tuned on."""
 
 
 class Manifest(Record):
@@ -151,6 +185,8 @@ class Manifest(Record):
     not_in_tensorrt: tuple[str, ...] = ()
     """Operators of the model that TensorRT lacks."""
     quantization: Quantization | None = None
+    merging: Merging | None = None
+    tuning: Tuning | None = None
     files: dict[FileName, File] = {}
 
     @model_validator(mode="after")
@@ -175,10 +211,22 @@ class Manifest(Record):
         return [precision for precision in PRECISIONS if onnx_name(precision) in self.files]
 
     @property
+    def exact_file(self) -> str:
+        """The one that gives PyTorch's outputs."""
+        return UNMERGED if self.merging else onnx_name("fp32")
+
+    @property
+    def default_agreement(self) -> float:
+        """The budget for INT8 where none is given."""
+        return self.merging.min_agreement if self.merging else DEFAULT_MIN_AGREEMENT
+
+    @property
     def random_weights(self) -> bool:
         return self.weights.origin == "random"
 
     @property
     def complete(self) -> bool:
         int8_parts = (self.quantization is not None, "int8" in self.precisions, INT8_CPU in self.files)
-        return REFERENCE in self.files and "fp32" in self.precisions and len(set(int8_parts)) == 1
+        return {REFERENCE, onnx_name("fp32"), self.exact_file} <= set(self.files) and len(
+            set(int8_parts)
+        ) == 1

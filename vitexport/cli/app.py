@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from vitexport import __version__, progress
-from vitexport.cli import bench, check, models, onnx, predict, quantize, trt
+from vitexport.cli import bench, check, models, onnx, predict, quantize, trt, tune
 from vitexport.cli.terminal import Bars, note, show
 from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line
 
@@ -21,6 +21,7 @@ for command in (
     models.models,
     onnx.onnx,
     quantize.quantize,
+    tune.tune,
     trt.trt,
     predict.predict,
     check.check,

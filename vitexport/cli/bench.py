@@ -1,11 +1,12 @@
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import vitexport
 from vitexport.cli import options
-from vitexport.cli.terminal import show_json, show_table
+from vitexport.cli.terminal import show, show_json, show_table
 
 
 def bench(
@@ -16,16 +17,28 @@ def bench(
         int | None,
         typer.Option(min=1, metavar="N", help="For a bundle with a range. By default, its smallest."),
     ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR|FILE", help="Pictures to time decoding on. By default, the built-in photos."
+        ),
+    ] = None,
     precision: options.PrecisionOption = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Time each precision, taking turns.
+    """Time each precision, taking turns, and the whole path from file to label.
 
     Example: vitexport bench --threads 2
     """
     report = vitexport.bench(
-        options.resolve(bundle), precision=precision, backend=backend, threads=threads, runs=runs, batch=batch
+        options.resolve(bundle),
+        precision=precision,
+        backend=backend,
+        threads=threads,
+        runs=runs,
+        batch=batch,
+        data=data,
     )
     if as_json:
         show_json(asdict(report))
@@ -33,11 +46,19 @@ def bench(
     rows = [
         [
             stage.precision,
-            f"{stage.p50_ms:.2f}",
+            *(f"{ms:.2f}" for ms in (stage.p50_ms, stage.p95_ms, stage.p99_ms)),
             f"{stage.images_per_second:.1f}",
             f"{stage.speedup:.2f}x",
+            f"{stage.predict_images_per_second:.1f}",
+            "?" if stage.peak_memory_mb is None else f"{stage.peak_memory_mb:.0f}",
             stage.how,
         ]
         for stage in report.stages
     ]
-    show_table(["stage", "median ms", "images/s", "speed-up", "ran"], rows, "<>>><")
+    header = ["stage", "p50 ms", "p95 ms", "p99 ms", "images/s", "speed-up", "from files/s", "peak MB", "ran"]
+    show_table(header, rows, "<>>>>>>><")
+    show()
+    show(
+        f"The times are of inference alone, at batch {report.batch}. A picture also takes "
+        f"{report.decode_ms:.2f} ms to decode and {report.preprocess_ms:.2f} ms to preprocess."
+    )

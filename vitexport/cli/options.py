@@ -23,10 +23,17 @@ Calib = Annotated[
         help="A folder or list of pictures like the real ones. By default, the built-in photos.",
     ),
 ]
+MinAgreement = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE",
+        help="How often top-1 must be the float model's. By default 0.97, or 0.95 with merging.",
+    ),
+]
 PrecisionOption = Annotated[Precision | None, typer.Option(help="By default, every one that the bundle has.")]
 Backend = Annotated[
     BackendOption,
-    typer.Option(help="auto takes an engine if there is one and a GPU to run it."),
+    typer.Option(help="auto takes an engine if there is one and a GPU to run it. cpu is ONNX Runtime."),
 ]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=1024, metavar="N", help="CPU threads. By default, one a core.")

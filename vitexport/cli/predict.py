@@ -34,7 +34,7 @@ def predict(
         ),
     ] = None,
     precision: Annotated[
-        Precision | None, typer.Option(help="By default, the most exact that the back end has.")
+        Precision | None, typer.Option(help="By default the tuned one, or else the most exact.")
     ] = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,

@@ -1,9 +1,4 @@
-from typing import Annotated
-
-import typer
-
 import vitexport
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT
 from vitexport.cli import options
 from vitexport.cli.summary import show_files
 from vitexport.cli.terminal import note, show
@@ -12,9 +7,7 @@ from vitexport.cli.terminal import note, show
 def quantize(
     bundle: options.BundleArgument = None,
     calib: options.Calib = None,
-    min_agreement: Annotated[
-        float, typer.Option(metavar="SHARE", help="How often top-1 must be the float model's.")
-    ] = DEFAULT_MIN_AGREEMENT,
+    min_agreement: options.MinAgreement = None,
 ) -> None:
     """Add INT8 to a bundle, within an accuracy budget.
 

@@ -23,6 +23,8 @@ def show_model(manifest: "Manifest") -> None:
         show(f"Output    an embedding of {manifest.embedding_size} values")
     else:
         show(f"Output    {manifest.classes} classes{named}")
+    if manifest.merging:
+        show(f"Merging   {manifest.merging}")
     show()
 
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from vitexport.errors import GateError, InputError
 from vitexport.evaluate.drift import Drift
 
 FP32_RELATIVE_ERROR = 1e-4
@@ -40,6 +41,25 @@ def judge_fp16(drift: Drift) -> Verdict:
     return Verdict(passed, basis)
 
 
+def judge_on_references(drift: Drift, recorded_noise: float, floor: float = 0.0) -> Verdict:
+    """The stored pictures may be unlike the user's, so a lossy file is held to what it gave on them."""
+    limit = max(REFERENCE_SLACK * recorded_noise, floor)
+    basis = f"noise {drift.noise:.3f} (at most {limit:.3f}, from {recorded_noise:.3f} when it was made)"
+    return Verdict(drift.noise <= limit, basis)
+
+
+def require_reachable(min_agreement: float | None) -> None:
+    if min_agreement is not None and not 0 < min_agreement <= 1:
+        raise InputError(
+            f"An agreement of {min_agreement} is not a share.", "Pass one between 0 and 1, such as 0.97."
+        )
+    if min_agreement == 1:
+        raise GateError(
+            "Every lossy model misses the budget of 100%: any rounding can flip a near tie.",
+            "Ask for less, such as 0.99.",
+        )
+
+
 def _neighbours(drift: Drift, wanted: float) -> str:
     if not drift.clear_samples:
         return "; no picture has a clear nearest neighbour"
@@ -49,7 +69,7 @@ def _neighbours(drift: Drift, wanted: float) -> str:
 
 @dataclass(frozen=True)
 class Budget:
-    """The INT8 gate."""
+    """The gate of INT8 and of token merging."""
 
     min_agreement: float
     random_weights: bool
@@ -70,12 +90,6 @@ class Budget:
         if self.can_count_on(drift.samples) or drift.embeddings:
             return self._judge(drift, drift.noise, "noise", REFERENCE_SLACK * self.noise_limit)
         return self._judge(drift, drift.noise, "noise", self.noise_limit)
-
-    def judge_on_references(self, drift: Drift, recorded_noise: float) -> Verdict:
-        """The stored pictures may be unlike the user's, so a run is held to what the file gave on them."""
-        limit = REFERENCE_SLACK * recorded_noise
-        basis = f"noise {drift.noise:.3f} (at most {limit:.3f}, from {recorded_noise:.3f} when it was made)"
-        return Verdict(drift.noise <= limit, basis)
 
     def _judge(self, drift: Drift, noise: float, noise_name: str, limit: float) -> Verdict:
         basis = f"{noise_name} {noise:.3f} (at most {limit:.3f})"

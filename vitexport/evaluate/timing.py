@@ -1,11 +1,13 @@
 """Timing several things in turn, so that whatever else the machine does slows all alike."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 
 from vitexport import progress
 
 _WARM_UP_ROUNDS = 3
+_FEWEST_ROUNDS, _MOST_ROUNDS = 7, 100
 
 
 def time_interleaved(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
@@ -18,3 +20,16 @@ def time_interleaved(calls: Sequence[Callable[[], object]], rounds: int) -> list
             calls[index]()
             times[index].append((time.perf_counter() - start) * 1000)
     return [each[_WARM_UP_ROUNDS:] for each in times]
+
+
+def rounds_within(calls: Sequence[Callable[[], object]], seconds: float) -> int:
+    """How many rounds take about so long, but enough for a median and no more than it needs."""
+    start = time.perf_counter()
+    for call in calls:
+        call()
+    return min(max(round(seconds / (time.perf_counter() - start)), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+
+def percentile(times: Sequence[float], percent: float) -> float:
+    """By nearest rank, so it is a time that was measured. Of under 100, the 99th is the slowest."""
+    return sorted(times)[math.ceil(len(times) * percent / 100) - 1]

@@ -84,14 +84,12 @@ def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: i
         count = min(len(calibration) // 4, _MAX_HELD_OUT)
         held_out, calibration = calibration[:count], calibration[count:]
 
-    if folder is None:
-        warn("INT8 is calibrated on the built-in photos. Your own pictures are better: pass --calib DIR.")
-    elif len(pictures) < _TOO_FEW_TO_SPLIT:
+    if folder and len(pictures) < _TOO_FEW_TO_SPLIT:
         warn(
             f"Too few pictures in {folder} to hold any out: {len(pictures)}. All calibrate, and the built-in "
             "photos judge the result. 100 or more are better."
         )
-    elif len(pictures) < _FEW:
+    elif folder and len(pictures) < _FEW:
         warn(f"There are only {len(pictures)} different pictures in {folder}. 100 or more are better.")
     return CalibrationData(
         source=str(folder.absolute()) if folder else BUILT_IN,
@@ -110,13 +108,21 @@ def _distinct(paths: list[Path]) -> dict[str, Path]:
     if len(paths) > MAX_PICTURES:
         warn(f"Of {len(paths):,} pictures, {MAX_PICTURES:,} are used, spread evenly over the folder.")
         paths = [paths[index * len(paths) // MAX_PICTURES] for index in range(MAX_PICTURES)]
-    found, unreadable = {}, []
+    found, blank, unreadable = {}, set(), []
     for path in progress.track(paths, "Reading pictures"):
         try:
-            found[hashlib.sha256(read_image(path).tobytes()).hexdigest()] = path
+            image = read_image(path)
         except InputError as error:
             unreadable.append(error.cause)
+            continue
+        found[key := hashlib.sha256(image.tobytes()).hexdigest()] = path
+        if image.getcolors(1):
+            blank.add(key)
     warn_unreadable(unreadable)
+    # All tokens of a blank picture are alike, so they would sway the search as no real one does.
+    if 0 < len(blank) < len(found) / 2:
+        warn(f"Pictures of one flat colour left out: {len(blank)}.")
+        found = {key: path for key, path in found.items() if key not in blank}
     return dict(sorted(found.items()))
 
 

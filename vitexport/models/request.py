@@ -20,6 +20,10 @@ class Source:
     callable_name: str = ""
 
     @classmethod
+    def of(cls, model: object) -> "Source":
+        return cls.parse(model) if isinstance(model, str) else cls("module", type(model).__name__)
+
+    @classmethod
     def parse(cls, text: str) -> "Source":
         scheme, _, name = text.partition(":")
         if scheme in ("timm", "hf") and not name:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport.bundle.names import (
-    DEFAULT_MIN_AGREEMENT,
     TIMING_CACHE,
     Precision,
     engine_manifest_name,
@@ -105,7 +104,9 @@ def _provide(draft: Draft, precision: Precision, calib: Path | None) -> bool:
         fp16_stage.add_fp16(draft, data)
     else:
         data = data or calibration_data(None, *form)
-        int8_stage.add_int8(draft, data, earlier.min_agreement if earlier else DEFAULT_MIN_AGREEMENT)
+        int8_stage.add_int8(
+            draft, data, earlier.min_agreement if earlier else draft.manifest.default_agreement
+        )
     return True
 
 

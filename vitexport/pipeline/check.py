@@ -103,7 +103,7 @@ def _check_on_pictures(
                 basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
                 checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
             else:
-                verdict = verification.judge(bundle, runner.precision, drift)
+                verdict = verification.judge(bundle, runner, drift)
                 checks.append(verification.to_check(runner, reference.name, drift, verdict, top1))
     reference_top1 = reference_correct / count if labelled else None
     if reference_top1 == 0 and not bundle.manifest.random_weights:

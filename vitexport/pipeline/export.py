@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, EXPORTS, Interpolation
+from vitexport.bundle.names import DEFAULT_MERGING_AGREEMENT, EXPORTS, Interpolation
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath
+from vitexport.bundle.records import Merging
 from vitexport.bundle.writing import creating, require_free
 from vitexport.errors import InputError, warn
+from vitexport.evaluate.gates import require_reachable
 from vitexport.media.calibration import calibration_data
 from vitexport.media.datasets import list_pictures
 from vitexport.media.labels import LabelFile
@@ -17,6 +20,7 @@ from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source
 from vitexport.pipeline import tooling
 from vitexport.pipeline.shapes import Numbers, parse_batch, parse_size
+from vitexport.pipeline.verification import enforce
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,6 +47,9 @@ def export(
     entry: str | None = None,
     trust_checkpoint: bool = False,
     trust_remote_code: bool = False,
+    merge_tokens: int = 0,
+    merge_from: int = 0,
+    min_agreement: float | None = None,
 ) -> Bundle:
     """Write a bundle, by default to exports/MODEL. Each argument is the option of `vitexport onnx`.
 
@@ -51,7 +58,7 @@ def export(
     """
     # What can be refused is refused before the slow work.
     request = Request(
-        Source.parse(model) if isinstance(model, str) else Source("module", type(model).__name__),
+        Source.of(model),
         checkpoint=None if checkpoint is None else Path(checkpoint),
         entry=entry,
         random_weights=random_weights,
@@ -62,7 +69,13 @@ def export(
     )
     batches, overrides = parse_batch(batch), Overrides.parse(mean, std, crop, interpolation)
     given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
-    if calib is not None and not (fp16 or int8):
+    require_reachable(min_agreement)
+    merging = _merging(merge_tokens, merge_from, min_agreement)
+    if min_agreement is not None and not (int8 or merging):
+        raise InputError(
+            "Only INT8 and token merging have a budget.", "Add --int8, or leave out --min-agreement."
+        )
+    if calib is not None and not (fp16 or int8 or merging):
         raise InputError("FP32 needs no calibration pictures.", "Add --int8 or --fp16, or leave out --calib.")
     pictures = None if calib is None else Path(calib)
     if pictures:
@@ -71,7 +84,15 @@ def export(
     require_free(folder)
     tooling.require_exporter()
     from vitexport.models import loading
-    from vitexport.pipeline import describing, fp16_stage, fp32_stage, int8_stage, pytorch_outputs
+    from vitexport.pipeline import (
+        describing,
+        fp16_stage,
+        fp32_stage,
+        int8_stage,
+        merging_stage,
+        pytorch_outputs,
+    )
+    from vitexport.pipeline.trial import Trial
 
     if random_weights:
         warn(RANDOM_WEIGHTS)
@@ -84,8 +105,26 @@ def export(
         draft = stack.enter_context(creating(folder, manifest))
         fp32_stage.add_fp32(draft, torch_model, inputs, outputs)
         del torch_model
+        if merging:
+            trial = Trial.prepare(draft, data, merging.min_agreement)
+            enforce(
+                merging_stage.add_merging(draft, trial, merging),
+                "Merge fewer tokens, start later with --merge-from, or lower --min-agreement. "
+                "vitexport tune finds the most that a budget allows.",
+            )
         if fp16:
             fp16_stage.add_fp16(draft, data)
         if int8 and data:
-            int8_stage.add_int8(draft, data, DEFAULT_MIN_AGREEMENT)
+            int8_stage.add_int8(draft, data, min_agreement or draft.manifest.default_agreement)
         return draft.commit()
+
+
+def _merging(tokens: int, first_block: int, min_agreement: float | None) -> Merging | None:
+    if not all(isinstance(each, Integral) and each >= 0 for each in (tokens, first_block)):
+        raise InputError(
+            "--merge-tokens and --merge-from count tokens and blocks.", "Pass whole numbers from 0."
+        )
+    if first_block and not tokens:
+        raise InputError("--merge-from says where merging starts.", "Add --merge-tokens R, or leave it out.")
+    budget = min_agreement or DEFAULT_MERGING_AGREEMENT
+    return Merging(tokens=tokens, first_block=first_block, min_agreement=budget) if tokens else None

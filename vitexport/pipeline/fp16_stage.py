@@ -9,6 +9,7 @@ from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.bundle.writing import Draft
 from vitexport.graph import files
 from vitexport.media.calibration import CalibrationData
+from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.verification import check_on_references, enforce, in_batches, rounding_runner
 from vitexport.precision.fp16 import convert_to_fp16
 
@@ -26,10 +27,8 @@ def add_fp16(draft: Draft, data: CalibrationData | None) -> None:
     name = onnx_name("fp16")
     model = files.load(draft.file(onnx_name("fp32")))
     convert_to_fp16(model, progress.track(range_pictures(draft, data), "Measuring ranges"))
-    files.save(model, draft.stage(name))
+    write_model(draft, name, model)
     del model
-    files.validate(draft.stage(name))
-    draft.record(name)
     with rounding_runner(draft, "fp16") as runner:
         check = check_on_references(draft, runner)
     draft.annotate(name, enforce(check, "This model needs more precision than FP16 has: use FP32."))

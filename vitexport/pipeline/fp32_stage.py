@@ -7,12 +7,13 @@ from vitexport.bundle.names import REFERENCE, onnx_name
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.writing import Draft
 from vitexport.errors import warn
-from vitexport.graph import editing, files
+from vitexport.graph import editing
 from vitexport.graph.optimize import optimize
 from vitexport.graph.take_bytes import take_bytes
 from vitexport.graph.tensorrt_support import not_in_tensorrt
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
+from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.verification import check_on_references, enforce
 from vitexport.runtime.choice import open_runner
 
@@ -34,11 +35,9 @@ def add_fp32(draft: Draft, model: TorchModel, inputs: Pixels, outputs: Floats) -
             draft.update(scores="given")
         graph.producer_name, graph.producer_version = "vitexport", __version__
         graph.metadata_props["weights"] = model.weights.origin
-        files.save(graph, draft.stage(name))
+        write_model(draft, name, graph)
         del traced, graph
-        files.validate(draft.stage(name))
     draft.update(rewrites=rewrites, not_in_tensorrt=tuple(lacking))
-    draft.record(name)
     with open_runner(draft, "fp32", "cpu") as runner:
         check = check_on_references(draft, runner)
     draft.annotate(name, enforce(check, "This is a fault in the exporter or in vitexport: please report it."))

@@ -3,7 +3,7 @@
 from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import StrPath, open_bundle
 from vitexport.pipeline.verification import check_on_references, enforce
-from vitexport.runtime.choice import choose, open_runner
+from vitexport.runtime.choice import choose_one, open_runner
 from vitexport.runtime.predictor import Predictor
 from vitexport.runtime.tensorrt import TensorRtRunner
 
@@ -15,10 +15,13 @@ def load(
     backend: BackendOption = "auto",
     threads: int | None = None,
 ) -> Predictor:
-    """Load a bundle for inference. Without a precision, the most exact one that the back end has runs."""
+    """Load a bundle for inference. Without a precision, the tuned one runs, or else the most exact."""
     opened = open_bundle(bundle)
-    runner = open_runner(opened, *choose(opened, precision, backend)[0], threads)
+    runner = open_runner(opened, *choose_one(opened, precision, backend), threads)
     if isinstance(runner, TensorRtRunner) and not runner.engine_manifest.verified:
         # It was built without a GPU, so this is the first chance to see its answers.
         enforce(check_on_references(opened, runner), "Rebuild it on this machine with vitexport trt.")
+    if runner.backend == "openvino":
+        # The bundle's gates ran in ONNX Runtime, and OpenVINO picks other kernels for each CPU.
+        enforce(check_on_references(opened, runner), "Use --backend cpu.")
     return Predictor(opened.manifest, runner)

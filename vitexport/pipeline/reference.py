@@ -1,4 +1,4 @@
-"""What `check --data` compares with: PyTorch's model if it can be had again, and otherwise fp32.onnx."""
+"""What `check --data` compares with: PyTorch's model if it can be had again, or else the exact file."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError, InputError, VitexportError, warn
 from vitexport.pipeline import tooling, verification
-from vitexport.runtime.choice import open_runner
+from vitexport.runtime.choice import open_exact
 from vitexport.runtime.runner import Runner
 
 _PICTURES_TO_RECOGNISE = 2
@@ -21,7 +21,7 @@ class Reference:
     name: str
     run: Callable[[Pixels], Floats]
     runner: Runner | None = None
-    """fp32.onnx's, where that is the reference."""
+    """The exact file's, where that is the reference."""
 
     @cached_property
     def on_stored_pictures(self) -> Check:
@@ -32,18 +32,21 @@ class Reference:
 def open_reference(
     bundle: Bundle, runners: Sequence[Runner], cleanup: ExitStack, threads: int | None
 ) -> Reference:
-    """`runners` are open already, and may include fp32.onnx's."""
+    """`runners` are open already, and may include the exact file's."""
+    name = bundle.manifest.exact_file
     try:
         return Reference(bundle, verification.PYTORCH, _pytorch(bundle, cleanup))
     except VitexportError as error:
         reason = error.cause.rstrip(".")
-        warn(f"The pictures are compared with fp32.onnx, since the PyTorch model is not at hand: {reason}.")
-    fp32 = next((each for each in runners if (each.precision, each.backend) == ("fp32", "cpu")), None)
-    runner = fp32 or cleanup.enter_context(open_runner(bundle, "fp32", "cpu", threads))
-    reference = Reference(bundle, verification.FP32_FILE, runner.run, runner)
+        warn(f"The pictures are compared with {name}, since the PyTorch model is not at hand: {reason}.")
+    exact = (
+        each for each in runners if (each.precision, each.backend, each.merging) == ("fp32", "cpu", None)
+    )
+    runner = next(exact, None) or cleanup.enter_context(open_exact(bundle, threads))
+    reference = Reference(bundle, name, runner.run, runner)
     if not (stored := reference.on_stored_pictures).passed:
         raise GateError(
-            f"fp32.onnx drifts from {stored.reference} here: {stored.basis}.", "Upgrade ONNX Runtime."
+            f"{name} drifts from {stored.reference} here: {stored.basis}.", "Upgrade ONNX Runtime."
         )
     return reference
 

@@ -9,13 +9,12 @@ from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.evaluate.drift import Drift
-from vitexport.evaluate.gates import Budget, Verdict, judge_fp16, judge_fp32
+from vitexport.evaluate.gates import FP16_NOISE, Budget, Verdict, judge_fp16, judge_fp32, judge_on_references
 from vitexport.runtime.cpu import CpuRunner
 from vitexport.runtime.runner import Runner
 
 PYTORCH = "PyTorch"
 STORED = "PyTorch's stored logits"
-FP32_FILE = "fp32.onnx"
 
 
 def rounding_runner(bundle: Bundle, precision: Precision, threads: int | None = None) -> Runner:
@@ -52,26 +51,24 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
 
 
 def check_on_references(bundle: Bundle, runner: Runner) -> Check:
-    drift = measure_on_references(bundle, runner)
+    drift, manifest = measure_on_references(bundle, runner), bundle.manifest
     if runner.precision == "int8":
-        name = cpu_name("int8") if runner.backend == "cpu" else onnx_name("int8")
-        verdict = budget_of(bundle).judge_on_references(
-            drift, bundle.manifest.files[name].reference_noise or 0.0
-        )
+        name = onnx_name("int8") if runner.backend == "tensorrt" else cpu_name("int8")
+        verdict = judge_on_references(drift, manifest.files[name].reference_noise or 0.0)
+    elif runner.merging:
+        # Merging may do less harm than FP16 is allowed to.
+        floor = FP16_NOISE if runner.precision == "fp16" else 0.0
+        verdict = judge_on_references(drift, manifest.files[onnx_name("fp32")].reference_noise or 0.0, floor)
     else:
-        verdict = judge(bundle, runner.precision, drift)
+        verdict = judge(bundle, runner, drift)
     return to_check(runner, STORED, drift, verdict)
 
 
-def judge(bundle: Bundle, precision: Precision, drift: Drift) -> Verdict:
-    if precision == "int8":
-        return budget_of(bundle).judge(drift)
-    return judge_fp32(drift) if precision == "fp32" else judge_fp16(drift)
-
-
-def budget_of(bundle: Bundle) -> Budget:
-    assert bundle.manifest.quantization is not None
-    return Budget(bundle.manifest.quantization.min_agreement, bundle.manifest.random_weights)
+def judge(bundle: Bundle, runner: Runner, drift: Drift) -> Verdict:
+    lossy = bundle.manifest.quantization if runner.precision == "int8" else runner.merging
+    if lossy:
+        return Budget(lossy.min_agreement, bundle.manifest.random_weights).judge(drift)
+    return judge_fp32(drift) if runner.precision == "fp32" else judge_fp16(drift)
 
 
 def to_check(

@@ -1,13 +1,16 @@
 """Which back end and precision run a bundle. What was asked for is never swapped for something else."""
 
+from pathlib import Path
 from typing import get_args
 
-from vitexport.bundle.names import BackendOption, Precision, cpu_name
+from vitexport.bundle.names import BackendOption, CpuBackend, Precision, cpu_name
 from vitexport.bundle.reading import Bundle, require_known
+from vitexport.bundle.records import Manifest
 from vitexport.engine.device import find_gpu
 from vitexport.engine.manifest import built_engines
 from vitexport.errors import InputError
 from vitexport.runtime.cpu import CpuRunner, create_session
+from vitexport.runtime.openvino import OpenVinoRunner, has_openvino
 from vitexport.runtime.runner import Backend, Runner
 from vitexport.runtime.tensorrt import TensorRtRunner
 
@@ -27,16 +30,45 @@ def choose(
         return [(each, "tensorrt") for each in engines or [precision or "fp16"]]
     if precision is not None:
         bundle.require(precision)
-    return [(each, "cpu") for each in bundle.manifest.precisions if precision in (None, each)]
+    tuning = bundle.manifest.tuning
+    tuned_for_openvino = backend == "auto" and tuning and tuning.backend == "openvino" and has_openvino()
+    chosen: Backend = "openvino" if backend == "openvino" or tuned_for_openvino else "cpu"
+    return [(each, chosen) for each in bundle.manifest.precisions if precision in (None, each)]
+
+
+def choose_one(
+    bundle: Bundle, precision: Precision | None, backend: BackendOption
+) -> tuple[Precision, Backend]:
+    """The most exact, or on the CPU the precision that the bundle was tuned to."""
+    stages, tuning = choose(bundle, precision, backend), bundle.manifest.tuning
+    tuned = (each for each in stages if tuning and each[0] == tuning.precision and each[1] != "tensorrt")
+    return next(tuned, stages[0])
 
 
 def open_runner(bundle: Bundle, precision: Precision, backend: Backend, threads: int | None = None) -> Runner:
+    require_threads(threads)
+    if backend == "tensorrt":
+        return TensorRtRunner(bundle, precision)
+    return open_file(bundle.manifest, precision, backend, bundle.file(cpu_name(precision)), threads)
+
+
+def open_exact(bundle: Bundle, threads: int | None = None) -> Runner:
+    """The file that stands in for PyTorch."""
+    unmerged = bundle.manifest.model_copy(update={"merging": None})
+    return open_file(unmerged, "fp32", "cpu", bundle.file(bundle.manifest.exact_file), threads)
+
+
+def open_file(
+    manifest: Manifest, precision: Precision, backend: CpuBackend, path: Path, threads: int | None
+) -> Runner:
+    what = f"{path.name} (widened to FP32)" if precision == "fp16" else path.name
+    if backend == "openvino":
+        return OpenVinoRunner(manifest, precision, path, what, threads)
+    return CpuRunner(manifest, precision, create_session(path, threads), what)
+
+
+def require_threads(threads: int | None) -> None:
     if threads is not None and not 1 <= threads <= 1024:
         raise InputError(
             f"{threads} threads cannot be used.", "Pass 1 to 1024, or leave it out for one a core."
         )
-    if backend == "tensorrt":
-        return TensorRtRunner(bundle, precision)
-    name = cpu_name(precision)
-    what = f"{name} (widened to FP32)" if precision == "fp16" else name
-    return CpuRunner(bundle.manifest, precision, create_session(bundle.file(name), threads), what)

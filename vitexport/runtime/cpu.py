@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from vitexport.bundle.names import MANIFEST, Precision
+from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Manifest
-from vitexport.errors import InputError, MachineError, first_line, require
+from vitexport.errors import MachineError, first_line, require
 from vitexport.runtime.runner import Runner
 
 
@@ -36,11 +36,7 @@ class CpuRunner(Runner):
         self._session = session
         ends = (*session.get_inputs(), *session.get_outputs())
         shapes = [[side if isinstance(side, int) else None for side in end.shape] for end in ends]
-        batch = None if self.input.max_batch else self.input.shape[0]
-        if shapes != [[batch, *self.input.shape[1:]], [batch, self.output_size]]:
-            raise InputError(
-                f"The bundle is damaged: {MANIFEST} does not describe {what}.", "Export it again."
-            )
+        self._require_shapes(shapes, what)
 
     def _infer(self, batch: Pixels) -> Floats:
         return self._session.run(None, {"input": batch})[0]

@@ -7,12 +7,12 @@ from typing import Literal, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import MANIFEST, Precision
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
 
-Backend = Literal["cpu", "tensorrt"]
+Backend = Literal["cpu", "tensorrt", "openvino"]
 R = TypeVar("R", bound="Runner")
 
 
@@ -20,8 +20,8 @@ class Runner(ABC):
     backend: Backend
 
     def __init__(self, manifest: Manifest, precision: Precision, how: str) -> None:
-        self.precision = precision
-        self.how = how
+        self.precision, self.merging = precision, manifest.merging
+        self.how = f"{how}, merging {manifest.merging}" if manifest.merging else how
         """What really runs, in words."""
         self.input = manifest.input
         self.output_size = manifest.output_size
@@ -56,6 +56,14 @@ class Runner(ABC):
 
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
+
+    def _require_shapes(self, shapes: list[list[int | None]], what: str) -> None:
+        """Those of the file's input and output, with None for a side that is free."""
+        batch = None if self.input.max_batch else self.input.shape[0]
+        if shapes != [[batch, *self.input.shape[1:]], [batch, self.output_size]]:
+            raise InputError(
+                f"The bundle is damaged: {MANIFEST} does not describe {what}.", "Export it again."
+            )
 
     @abstractmethod
     def _infer(self, batch: Pixels) -> Floats:

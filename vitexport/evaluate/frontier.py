@@ -1,0 +1,61 @@
+"""The mixes that `tune` has measured, and which of them are worth having."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from vitexport.bundle.names import CpuBackend, Precision
+
+WORTHWHILE = 1.05
+"""A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
+
+
+@dataclass(frozen=True)
+class Point:
+    precision: Precision
+    backend: CpuBackend
+    float_layers: int
+    """How many INT8 left in float."""
+    merge_tokens: int
+    merge_from: int
+    speedup: float
+    """Over the unmerged FP32 model in ONNX Runtime, timed in turns with it."""
+    p50_ms: float
+    top1_agreement: float
+    cosine: float
+    noise: float
+    passed: bool
+    """Whether it holds the budget."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self.precision == "fp32" and not self.merge_tokens
+
+
+def frontier(points: Sequence[Point]) -> list[Point]:
+    """Slowest first. A point is left out if another is as fast and as good, by noise and by the budget."""
+
+    def beats(one: Point, other: Point) -> bool:
+        return (
+            one != other
+            and one.speedup >= other.speedup
+            and one.noise <= other.noise
+            and one.passed >= other.passed
+        )
+
+    unbeaten = (point for point in points if not any(beats(other, point) for other in points))
+    return sorted(unbeaten, key=lambda point: point.speedup)
+
+
+def ranked(points: Sequence[Point]) -> list[Point]:
+    """Those that hold the budget, the best first."""
+    passing = (point for point in points if point.passed)
+    return sorted(passing, key=lambda point: -point.speedup * (WORTHWHILE if point.is_exact else 1))
+
+
+def largest_passing(passes: Callable[[int], bool], most: int) -> int:
+    """Of 1 to `most`, by bisection, to within a tenth. 0 if none passes."""
+    good, bad = 0, most + 1
+    while bad - good > max(1, good // 10):
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if passes(middle) else (good, middle)
+    return good

@@ -1,0 +1,31 @@
+"""Token merging. The exact graph stays in the bundle, since all drift is measured from it."""
+
+import onnx_ir as ir
+
+from vitexport.bundle.names import UNMERGED, onnx_name
+from vitexport.bundle.records import Check, Merging
+from vitexport.bundle.writing import Draft
+from vitexport.graph import files
+from vitexport.graph.merge_tokens import merge_tokens
+from vitexport.pipeline.staging import write_model
+from vitexport.pipeline.trial import Trial
+
+
+def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
+    """A copy that shares the weights."""
+    if merging is None:
+        return model
+    copy = model.clone()
+    merge_tokens(copy, merging.tokens, merging.first_block)
+    return copy
+
+
+def add_merging(draft: Draft, trial: Trial, merging: Merging) -> Check:
+    """fp32.onnx becomes unmerged.onnx, and its merging form takes the name."""
+    name = onnx_name("fp32")
+    exact = draft.manifest.files[name].check
+    assert exact is not None
+    write_model(draft, UNMERGED, files.load(draft.file(name)))
+    draft.annotate(UNMERGED, exact.model_copy(update={"how": exact.how.replace(name, UNMERGED)}))
+    draft.update(merging=merging)
+    return trial.write_and_check(draft, name, "fp32", merged(files.load(draft.file(UNMERGED)), merging))

@@ -1,0 +1,63 @@
+"""Judging a lossy model by the accuracy budget, on pictures that it was not fitted to."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from vitexport import progress
+from vitexport.bundle.names import Precision, cpu_name
+from vitexport.bundle.reading import Bundle, Floats, Pixels
+from vitexport.bundle.records import Check
+from vitexport.bundle.writing import Draft
+from vitexport.evaluate.gates import Budget
+from vitexport.media.calibration import CalibrationData
+from vitexport.pipeline import verification
+from vitexport.pipeline.staging import write_model
+from vitexport.runtime.choice import open_exact, open_runner
+from vitexport.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class Trial:
+    budget: Budget
+    inputs: progress.Counted[Pixels]
+    outputs: Floats
+    """What the unmerged float model gives on them."""
+    anchors: Floats | None
+    """The stored outputs, unless those are the trial's own."""
+
+    @classmethod
+    def prepare(cls, bundle: Bundle, data: CalibrationData | None, min_agreement: float) -> "Trial":
+        """On the held-out pictures, or without any on the stored ones."""
+        budget, (stored, wanted) = Budget(min_agreement, bundle.manifest.random_weights), bundle.references()
+        if data is None:
+            batches = list(verification.in_batches(stored, bundle.manifest.input.batches))
+            return cls(budget, batches, wanted, None)
+        with open_exact(bundle) as runner:
+            outputs = [runner.run(batch) for batch in progress.track(data.held_out, "Running fp32")]
+        return cls(budget, data.held_out, np.concatenate(outputs), wanted)
+
+    def judge(self, bundle: Bundle, runner: Runner) -> Check:
+        drift = verification.new_drift(bundle, self.anchors)
+        verification.measure(runner, self.inputs, self.outputs, drift)
+        reference = verification.STORED if self.anchors is None else bundle.manifest.exact_file
+        return verification.to_check(runner, reference, drift, self.budget.judge_new(drift))
+
+    def write_and_check(self, draft: Draft, name: str, precision: Precision, model: ir.Model) -> Check:
+        """It is the very file that would be kept that runs."""
+        write_model(draft, name, model)
+        del model
+        for_cpu = name == cpu_name(precision)
+        with (
+            open_runner(draft, precision, "cpu")
+            if for_cpu
+            else verification.rounding_runner(draft, precision) as runner
+        ):
+            check = self.judge(draft, runner)
+            if check.passed:
+                noise = verification.measure_on_references(draft, runner).noise
+                if not np.isfinite(noise):
+                    return check.model_copy(update={"passed": False, "basis": "NaN on the stored pictures"})
+                draft.annotate(name, check, reference_noise=noise)
+        return check

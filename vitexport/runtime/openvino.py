@@ -1,0 +1,93 @@
+"""OpenVINO on the CPU, from the same files as ONNX Runtime."""
+
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from vitexport.bundle.names import Precision
+from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.records import Manifest
+from vitexport.errors import MachineError, require, warn
+from vitexport.runtime.runner import Runner
+
+
+class OpenVinoRunner(Runner):
+    backend = "openvino"
+
+    def __init__(
+        self, manifest: Manifest, precision: Precision, path: Path, what: str, threads: int | None
+    ) -> None:
+        super().__init__(manifest, precision, f"{what}, in OpenVINO on the CPU")
+        openvino = require("openvino", extra="openvino")
+        try:
+            compiled = compile_model(openvino, path, threads)
+        except RuntimeError as error:
+            raise MachineError(
+                f"OpenVINO cannot load {path.name}: {_reason(error)}.",
+                "Use --backend cpu, or upgrade it with: pip install -U openvino",
+            ) from error
+        ends = (*compiled.inputs, *compiled.outputs)
+        self._require_shapes(
+            [[side.get_length() if side.is_static else None for side in end.partial_shape] for end in ends],
+            what,
+        )
+        if precision == "int8":
+            _require_integer_kernels(
+                compiled, len(manifest.quantization.int8_layers) if manifest.quantization else 1
+            )
+        self._request = compiled.create_infer_request()
+        self._lock = threading.Lock()
+
+    def _infer(self, batch: Pixels) -> Floats:
+        with self._lock:
+            return np.asarray(self._request.infer([batch])[0])
+
+    def close(self) -> None:
+        super().close()
+        self._request = None
+
+
+def has_openvino() -> bool:
+    return find_spec("openvino") is not None
+
+
+def compile_model(openvino: ModuleType, path: Path, threads: int | None) -> Any:
+    settings = {
+        "PERFORMANCE_HINT": "LATENCY",
+        # Left alone, it computes FP32 in bfloat16 or FP16 wherever the CPU can, and rounds inputs to 8 bits.
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        # Pinning would keep the caller's own thread on one core, and decoding with it.
+        "ENABLE_CPU_PINNING": False,
+        "INFERENCE_NUM_THREADS": threads or 0,
+    }
+    return openvino.Core().compile_model(str(path), "CPU", settings)
+
+
+def count_integer_kernels(compiled: Any) -> int:
+    kernels = (node.get_rt_info() for node in compiled.get_runtime_model().get_ops())
+    return sum(
+        kernel["layerType"].value in ("FullyConnected", "MatMul", "Convolution")
+        and kernel["runtimePrecision"].value in ("i8", "u8")
+        for kernel in kernels
+    )
+
+
+def _require_integer_kernels(compiled: Any, layers: int) -> None:
+    """OpenVINO falls back to float kernels without a word."""
+    running = count_integer_kernels(compiled)
+    if not running:
+        raise MachineError("On this CPU OpenVINO would run INT8 in float.", "Use --backend cpu.")
+    if running < layers:
+        warn(f"On this CPU OpenVINO runs only {running} of the {layers} INT8 layers in integers.")
+
+
+def _reason(error: RuntimeError) -> str:
+    """Its messages begin with a line for each source file that they passed through."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    told = (line for line in lines if not line.startswith(("Exception from", "Check '")))
+    return next(told, "no reason is given").rstrip(".:")
