@@ -42,7 +42,7 @@ def read_image(path: Path) -> Image.Image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
             return _as_shown(image)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
+    except Image.DecompressionBombError as error:
         raise too_large from error
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path.") from error

@@ -73,6 +73,8 @@ def tune(
 
     with tempfile.TemporaryDirectory(prefix="vitexport-", ignore_cleanup_errors=True) as scratch:
         base = export(model, output=Path(scratch, "base"), **options)
+        with creating(folder, base.manifest):
+            pass  # A folder that cannot be written is refused now, and not after the search.
         from vitexport.pipeline.trial import Trial
         from vitexport.pipeline.tuner import Tuner
 
