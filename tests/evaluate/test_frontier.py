@@ -27,6 +27,11 @@ def test_accuracy_is_not_given_up_for_a_speed_up_within_the_scatter():
     exact = point(1, 0, precision="fp32")
     assert ranked([point(1.04, 0.1), exact, point(3, 0.5, passed=False)])[0] == exact
     assert ranked([point(1.06, 0.1), exact])[0] != exact
+    assert [each.noise for each in ranked([point(2, 0.2), point(1.98, 0.1), point(1.9, 0.01)])] == [
+        0.1,
+        0.2,
+        0.01,
+    ]
 
 
 @pytest.mark.parametrize("limit", [0, 1, 7, 19, 35, 98])

@@ -127,7 +127,7 @@ def attention_then(rest, **constants):
 @pytest.mark.parametrize(
     ("rest", "constant", "cause"),
     [
-        ("logits = ReduceMean(n, c)", np.array([1]), "ReduceMean in layer10 needs every one"),
+        ("logits = ReduceMean(n, c)", np.array([1]), "ReduceMean in layer10 needs others"),
         ("logits = Gather<axis = 1>(n, c)", np.array(1), "Gather in layer10"),
         ("logits = Add(n, c)", normal(9, 4), "Add in layer10"),
         ("logits = MatMul(c, n)", normal(2, 9), "MatMul in layer10"),
@@ -141,5 +141,5 @@ def test_what_needs_every_token_is_refused(rest, constant, cause):
 
 
 def test_a_model_without_attention_is_refused():
-    with pytest.raises(InputError, match="no attention block"):
+    with pytest.raises(InputError, match="no attention"):
         merge_tokens(parse("g (float[1, 9, 4] input) => (logits) { logits = Relu(input) }"), 2)

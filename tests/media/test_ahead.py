@@ -6,6 +6,7 @@ from itertools import count, islice
 import pytest
 
 from vitexport import progress
+from vitexport.media import ahead
 from vitexport.media.ahead import working_ahead
 
 
@@ -52,3 +53,25 @@ def test_the_source_reports_progress_to_the_callers_listener():
 
     with progress.listening(listener), working_ahead(jobs(), 1) as results:
         assert (list(results), titles) == ([0], ["Reading"])
+
+
+def test_an_error_in_the_source_follows_its_results():
+    with working_ahead((partial(int, 1 // number) for number in (1, 0)), 3) as results:
+        assert next(results) == 1
+        with pytest.raises(ZeroDivisionError):
+            next(results)
+
+
+def test_a_job_that_never_returns_does_not_hold_up_an_interrupt(monkeypatch):
+    monkeypatch.setattr(ahead, "_SECONDS_TO_FINISH", 0.01)
+    started, stuck, workers = threading.Event(), threading.Event(), []
+
+    def job():
+        workers.append(threading.current_thread())
+        started.set()
+        stuck.wait(60)
+
+    with working_ahead((job for _ in range(1)), 1):
+        assert started.wait(30)
+    assert workers[0].is_alive() and workers[0].daemon
+    stuck.set()

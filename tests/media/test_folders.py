@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -100,3 +101,9 @@ def test_all_eight_orientations_are_upright_in_calibration(shared):
 def test_no_pictures_is_an_error(tmp_path):
     with pytest.raises(InputError, match="no pictures"):
         calibration_data(tmp_path, RECIPE)
+
+
+def test_a_pipe_is_passed_over_and_a_broken_link_is_not(tmp_path):
+    os.mkfifo(tmp_path / "pipe.jpg")
+    (tmp_path / "link.jpg").symlink_to("absent.jpg")
+    assert find_files(tmp_path) == [tmp_path / "link.jpg"]

@@ -9,7 +9,12 @@ from vitexport.models.registry import MODELS
 
 
 def shallow(spec):
-    """Two blocks, so that one sees every token. The picture is just large enough for INT8."""
+    """Two blocks, so that one sees every token. The picture is just large enough for INT8.
+
+    Past ViT-B's width, four heads of the model's own size stand for all.
+    """
+    if spec.width > 768:
+        spec = replace(spec, width=4 * spec.width // spec.heads, heads=4)
     stages = (1, 1) if spec.stages else ()
     return replace(
         spec,
@@ -35,4 +40,5 @@ def test_it_exports_converts_and_builds(spec, tmp_path, monkeypatch):
     bundle = vitexport.export("copy", output=tmp_path, random_weights=True, fp16=True, int8=True)
     assert (bundle.manifest.classes, bundle.manifest.not_in_tensorrt) == (spec.classes, ())
     assert len(bundle.manifest.quantization.int8_layers) >= 4
+    assert vitexport.check(bundle, precision="int8", backend="openvino", threads=1).passed
     assert vitexport.build_engine(bundle, precision="int8").path.stat().st_size > 100_000

@@ -46,7 +46,8 @@ def tune(photos, tmp_path):
 
 
 def test_the_fastest_within_the_budget_is_written_and_runs_by_default(clock, tune):
-    report = tune(min_agreement=0.99)
+    with pytest.warns(VitexportWarning, match="20 held-out samples cannot show 99.0% agreement"):
+        report = tune(min_agreement=0.99)
     winner, manifest = report.winner, open_bundle(report.bundle).manifest
     assert (winner.precision, winner.passed, winner.merge_tokens > 0) == ("int8", True, True)
     assert winner.speedup == max(point.speedup for point in report.tried if point.passed)
@@ -81,6 +82,18 @@ def test_the_faster_back_end_wins(clock, tune):
     assert vitexport.load(report.bundle, backend="cpu", precision="fp32").how.startswith("fp32.onnx, in ONNX")
 
 
+def test_a_slower_back_end_that_was_asked_for_is_said_to_be(clock, tune):
+    clock.update(openvino=4)
+    with pytest.warns(VitexportWarning, match=r"only 0\.50x the speed of FP32 in ONNX Runtime"):
+        tune(backend="openvino", merge=False)
+
+
+def test_quantizing_again_says_that_it_ends_the_tuning(clock, tune):
+    bundle = tune(merge=False).bundle
+    with pytest.warns(VitexportWarning, match="no longer tuned"):
+        assert vitexport.quantize(bundle).manifest.tuning is None
+
+
 def test_a_winner_whose_tensorrt_file_fails_gives_way(clock, tune, monkeypatch):
     tensorrt_form = int8_stage.tensorrt_form
 
@@ -110,7 +123,7 @@ def test_the_command_on_the_real_clock(cli, photos):
     assert open_bundle("exports/tiny_vit").manifest.preprocessing.size == (32, 32)
 
 
-@pytest.mark.parametrize("option", [{"int8": True}, {"backend": "tensorrt"}, {"threads": 0}])
+@pytest.mark.parametrize("option", [{"int8": True}, {"backend": "tensorrt"}, {"threads": 0}, {"calib": None}])
 def test_a_wrong_option_is_refused(tune, option):
-    with pytest.raises(InputError, match=r"int8|tensorrt|0 threads"):
+    with pytest.raises(InputError, match=r"int8|tensorrt|0 threads|needs pictures"):
         tune(**option)

@@ -5,7 +5,16 @@ import torch
 from torch import nn
 
 import vitexport
-from tests.support.graphs import Function, assert_same, normal, operators, optimized_operators, parse, run
+from tests.support.graphs import (
+    Function,
+    assert_same,
+    normal,
+    operators,
+    optimized_operators,
+    parse,
+    random_convolution,
+    run,
+)
 from vitexport import InputError, VitexportWarning
 from vitexport.graph import files
 from vitexport.graph.convolution import Convolution
@@ -15,13 +24,6 @@ from vitexport.precision.int8 import candidates
 from vitexport.precision.integer_model import make_integer_model
 from vitexport.precision.rounding import round_fp16
 from vitexport.precision.tensorrt_form import tensorrt_form
-
-
-def random_convolution(seed):
-    random = np.random.default_rng(seed)
-    kernel, strides, dilations = (random.integers(1, high, 2).tolist() for high in (4, 3, 3))
-    settings = f"strides = {strides}, dilations = {dilations}, pads = {random.integers(0, 3, 4).tolist()}"
-    return f"Conv<{settings}>", normal(16, 17, *kernel, seed=seed)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -9,7 +9,12 @@ import openvino
 import pytest
 
 import vitexport
+from tests.support.graphs import normal, parse, random_convolution, run
 from vitexport import GateError, MachineError
+from vitexport.graph import files
+from vitexport.precision.cpu_form import cpu_form
+from vitexport.precision.int8 import candidates
+from vitexport.precision.integer_model import make_integer_model
 from vitexport.runtime import openvino as backend
 
 
@@ -20,6 +25,23 @@ def test_every_precision_holds_its_gate(fixture, request):
         (precision, "openvino", True) for precision in ("fp32", "fp16", "int8")
     ]
     assert "in OpenVINO" in report.stages[0].how
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_integer_convolutions_are_onnx_runtimes(seed, tmp_path):
+    convolution, kernel = random_convolution(seed)
+    body = f"a = {('Relu', 'Identity')[seed % 2]}(input) c = {convolution}(a, w, b) logits = Neg(c)"
+    model = parse(
+        f"g (float[1, 17, 16, 16] input) => (logits) {{ {body} }}",
+        w=kernel * normal(16, 1, 1, 1),
+        b=normal(16),
+    )
+    *pictures, x = (normal(1, 17, 16, 16, seed=seed) for seed in range(5))
+    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, (pictures[:2], pictures[2:]))).grids))
+    files.save(for_cpu, tmp_path / "int8-cpu.onnx")
+    compiled = backend.compile_model(openvino, tmp_path / "int8-cpu.onnx", 1)
+    assert backend.count_integer_kernels(compiled) == 1
+    assert np.isclose(compiled([x])[0], run(for_cpu, x), atol=1e-4).mean() > 0.99, "but for tipped roundings"
 
 
 def test_a_released_bundle_runs():
@@ -33,7 +55,7 @@ def test_int8_runs_as_integer_kernels_and_float_would_be_refused(vit_bundle, mon
     }
     assert [backend.count_integer_kernels(each) for each in compiled.values()] == [12, 0]
     monkeypatch.setattr(backend, "compile_model", lambda *_: compiled["fp32.onnx"])
-    with pytest.raises(MachineError, match="would run INT8 in float"):
+    with pytest.raises(MachineError, match="INT8 in float"):
         vitexport.load(vit_bundle, precision="int8", backend="openvino")
 
 

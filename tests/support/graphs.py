@@ -60,6 +60,13 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
+def random_convolution(seed):
+    random = np.random.default_rng(seed)
+    kernel, strides, dilations = (random.integers(1, high, 2).tolist() for high in (4, 3, 3))
+    settings = f"strides = {strides}, dilations = {dilations}, pads = {random.integers(0, 3, 4).tolist()}"
+    return f"Conv<{settings}>", normal(16, 17, *kernel, seed=seed)
+
+
 def in_torch(module, x):
     with torch.no_grad():
         return module(torch.from_numpy(x)).numpy()

@@ -151,7 +151,7 @@ class Merging(Record):
     min_agreement: Share
 
     def __str__(self) -> str:
-        return f"{self.tokens} tokens a block" + (
+        return f"{self.tokens} token{'s' * (self.tokens > 1)} a block" + (
             f" from block {self.first_block}" if self.first_block else ""
         )
 

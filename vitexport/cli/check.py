@@ -40,5 +40,10 @@ def check(
         show_checks({stage.precision: stage for stage in report.stages})
     if not report.passed:
         failed = ", ".join(stage.precision for stage in report.stages if not stage.passed)
-        note(f"Error: {failed} drifts too far. Calibrate on pictures like these, or use more precision.")
+        fix = (
+            "Export with fewer --merge-tokens"
+            if report.merges_tokens
+            else "Calibrate on pictures like these, or use more precision"
+        )
+        note(f"Error: too much drift in {failed}. {fix}.")
         raise typer.Exit(GateError.exit_code)

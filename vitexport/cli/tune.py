@@ -76,7 +76,8 @@ def _show_frontier(report: "TuneReport") -> None:
             "WINNER" if point == report.winner else "holds" if point.passed else "misses",
         ]
 
-    show(f"The frontier, of {len(report.tried)} mixes tried on {report.samples} held-out samples:")
+    show(f"The frontier, of {len(report.tried)} mixes tried on {report.samples} held-out samples.")
+    show("Speed-ups are over FP32 in ONNX Runtime (cpu), without merging.")
     header = [
         "precision",
         "back end",

@@ -7,6 +7,7 @@ from vitexport.bundle.names import CpuBackend, Precision
 
 WORTHWHILE = 1.05
 """A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
+_A_TIE = 1.02
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,17 @@ def frontier(points: Sequence[Point]) -> list[Point]:
 
 
 def ranked(points: Sequence[Point]) -> list[Point]:
-    """Those that hold the budget, the best first."""
-    passing = (point for point in points if point.passed)
-    return sorted(passing, key=lambda point: -point.speedup * (WORTHWHILE if point.is_exact else 1))
+    """Those that hold the budget, the best first. Of the all but fastest, that is the least noisy."""
+    left, order = sorted((point for point in points if point.passed), key=lambda point: -point.speedup), []
+    while left:
+        near = (
+            each
+            for each in left
+            if each.speedup * (WORTHWHILE if each.is_exact else _A_TIE) >= left[0].speedup
+        )
+        order.append(min(near, key=lambda point: 0 if point.is_exact else point.noise))
+        left.remove(order[-1])
+    return order
 
 
 def largest_passing(passes: Callable[[int], bool], most: int) -> int:

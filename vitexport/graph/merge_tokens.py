@@ -14,9 +14,7 @@ from vitexport.graph.editing import Dim, Emitter, count, dims, operand
 from vitexport.graph.merge_step import MAX_TOKENS, merge_step
 from vitexport.graph.token_axes import Axes
 
-_UNSUITED = (
-    "It needs plain transformer blocks with a class token, as ViT's and T2T-ViT's are. Export without it."
-)
+_UNSUITED = "Export without it. It needs plain blocks whose result is a leading class token, as ViT's is."
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,8 @@ def _keys(softmax: ir.Node) -> ir.Value | None:
 def _require_fit(blocks: list[Block], each: int, first_block: int) -> None:
     if not blocks:
         raise InputError(
-            "Tokens cannot be merged: the model has no attention block that would gain.", _UNSUITED
+            "Tokens cannot be merged: the model has no attention without a bias, but in its last block.",
+            _UNSUITED,
         )
     tokens = count(dims(blocks[0].stream)[1:2])
     if tokens > MAX_TOKENS:
@@ -136,7 +135,8 @@ def _adapt(node: ir.Node, held: dict[ir.Value, _Tokens]) -> None:
     axes = token_axes.follow(node, {slot: each.axes for slot, each in inputs.items()})
     if axes is None or any(each.count != tokens.count for each in inputs.values()):
         raise InputError(
-            f"Tokens cannot be merged: {node.op_type} in {editing.layer_of(node)} needs every one of them.",
+            f"Tokens cannot be merged: {node.op_type} in {editing.layer_of(node)} "
+            "needs others than the first in their places.",
             _UNSUITED,
         )
     if not axes:

@@ -1,17 +1,23 @@
-"""Decoding and resizing on other threads, a bounded way ahead of whoever uses the results."""
+"""Decoding and resizing on other threads, a bounded way ahead of whoever uses the results.
+
+The threads are daemons, as an executor's cannot be: a read that never returns must not outlast Ctrl-C.
+"""
 
 import os
-from collections import deque
+import time
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from contextvars import copy_context
+from queue import SimpleQueue
+from threading import Event, Semaphore, Thread
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _MOST_WORKERS = 4
 """Each may hold a whole decoded picture."""
+_SECONDS_TO_FINISH = 2
 
 
 @contextmanager
@@ -20,23 +26,49 @@ def working_ahead(jobs: Generator[Callable[[], T], None, None], lead: int) -> It
 
     The generator has a thread to itself, so it may be slow too, as one that decodes a video is.
     """
-    count = min(max((os.cpu_count() or 1) // 2, 1), _MOST_WORKERS)
-    reader, workers = ThreadPoolExecutor(1, "vitexport-read"), ThreadPoolExecutor(count, "vitexport-prepare")
-    context = copy_context()  # The generator reports its progress to the caller's listener.
+    workers = min(max((os.cpu_count() or 1) // 2, 1), _MOST_WORKERS)
+    to_do: SimpleQueue[tuple[Callable[[], T], Future[T]] | None] = SimpleQueue()
+    in_order: SimpleQueue[Future[T] | None] = SimpleQueue()
+    room, stopped = Semaphore(lead + workers), Event()
 
-    def start_next() -> Future[T] | None:
-        job = next(jobs, None)
-        return None if job is None else workers.submit(job)
+    def read() -> None:
+        result: Future[T]
+        try:
+            with closing(jobs):
+                while room.acquire() and not stopped.is_set() and (job := next(jobs, None)):
+                    in_order.put(result := Future())
+                    to_do.put((job, result))
+        except BaseException as error:
+            in_order.put(result := Future())
+            result.set_exception(error)
+        in_order.put(None)
+        for _ in range(workers):
+            to_do.put(None)
+
+    def work() -> None:
+        while (item := to_do.get()) and not stopped.is_set():
+            job, result = item
+            try:
+                result.set_result(job())
+            except BaseException as error:
+                result.set_exception(error)
 
     def results() -> Iterator[T]:
-        pending = deque(reader.submit(context.run, start_next) for _ in range(lead + count))
-        while (started := pending.popleft().result()) is not None:
-            pending.append(reader.submit(context.run, start_next))
-            yield started.result()
+        while result := in_order.get():
+            room.release()
+            yield result.result()
 
-    with closing(jobs):
-        try:
-            yield results()
-        finally:
-            for pool in (reader, workers):
-                pool.shutdown(cancel_futures=True)
+    # In the caller's context, so that the generator's progress reaches the caller's listener.
+    threads = [
+        Thread(target=copy_context().run, args=(task,), daemon=True) for task in (read, *[work] * workers)
+    ]
+    for thread in threads:
+        thread.start()
+    try:
+        yield results()
+    finally:
+        stopped.set()
+        room.release()
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))

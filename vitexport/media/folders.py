@@ -35,8 +35,8 @@ def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
             continue
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on what it may not look at)
             yield from _walk(path, above | {real})
-        else:
-            yield path
+        elif os.path.isfile(path) or not os.path.exists(path):  # noqa: PTH110, PTH113
+            yield path  # A broken link is for the reader to report. A pipe or a device would block it.
 
 
 def warn_unreadable(causes: Sequence[str]) -> None:

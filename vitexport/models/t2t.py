@@ -53,9 +53,10 @@ class TokenPerformer(nn.Module):
         logits = functional.linear(q, self.w) + log_mass.unsqueeze(1)
         floor = _half_square(q) + math.log(_DENOMINATOR_FLOOR * _FEATURES)
         shares = torch.cat([logits, floor.unsqueeze(-1)], dim=-1).softmax(dim=-1)
-        # The shares sum to 1, so the projection may take these 33 rows in place of every token.
-        nothing = torch.zeros_like(feature_values[:, :1])
-        return shares @ self.proj(torch.cat([feature_values, nothing], dim=1))
+        # The shares sum to 1, so these 33 rows are projected in place of every token. The floor's is zero.
+        return shares @ torch.cat(
+            [self.proj(feature_values), self.proj.bias.expand(q.shape[0], 1, -1)], dim=1
+        )
 
 
 def _half_square(u: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ class CheckReport:
     stages: list[Check]
     random_weights: bool
     reference_top1: float | None = None
+    merges_tokens: bool = False
 
     @property
     def passed(self) -> bool:
@@ -65,7 +66,14 @@ def check(
     for stage in stages:
         with _open_faithful(opened, *stage, threads) as runner:
             checks.append(verification.check_on_references(opened, runner))
-    return CheckReport(checks[0].samples, verification.STORED, checks, opened.manifest.random_weights)
+    return CheckReport(
+        checks[0].samples,
+        verification.STORED,
+        checks,
+        opened.manifest.random_weights,
+        None,
+        bool(opened.manifest.merging),
+    )
 
 
 def _open_faithful(bundle: Bundle, precision: Precision, backend: Backend, threads: int | None) -> Runner:
@@ -108,7 +116,14 @@ def _check_on_pictures(
     reference_top1 = reference_correct / count if labelled else None
     if reference_top1 == 0 and not bundle.manifest.random_weights:
         warn("Not one picture gets its class. Are the data's classes in the order of the model's outputs?")
-    return CheckReport(count, reference.name, checks, bundle.manifest.random_weights, reference_top1)
+    return CheckReport(
+        count,
+        reference.name,
+        checks,
+        bundle.manifest.random_weights,
+        reference_top1,
+        bool(bundle.manifest.merging),
+    )
 
 
 def _readable(samples: list[Sample], manifest: Manifest) -> Iterator[tuple[Pixels, list[int | None]]]:

@@ -72,11 +72,13 @@ def _record(draft: Draft, trial: Trial, data: CalibrationData, candidate: Candid
     if candidate.integer_share < 0.5:
         warn(f"Only {candidate.integer_share:.0%} of the multiply-adds are INT8: it gains little or nothing.")
     elsewhere = draft.manifest.files[INT8_CPU].reference_noise or 0.0
-    if elsewhere > trial.budget.noise_limit:
+    if elsewhere > trial.budget.noise_limit and not data.is_built_in:
         warn(
             f"INT8 holds the budget on the held-out pictures, but not on the stored photos "
             f"(noise {elsewhere:.2f}). Use it only on pictures like the calibration's."
         )
+    if draft.manifest.tuning:
+        warn("With new INT8 files the bundle is no longer tuned: predict runs FP32 unless given --precision.")
     draft.update(
         tuning=None,
         quantization=Quantization(

@@ -62,6 +62,8 @@ def tune(
     """
     if fixed := [name for name in _CHOSEN_BY_THE_SEARCH if name in options]:
         raise InputError(f"tune chooses {fixed[0]} itself.", "Leave it out, or use export.")
+    if calib is None or min_agreement is None:
+        raise InputError("tune needs pictures and a budget.", "Pass calib, and a number as min_agreement.")
     require_reachable(min_agreement)
     require_threads(threads)
     backends = _backends(backend)
@@ -98,8 +100,7 @@ def tune(
             raise GateError("Not even FP32 holds its gate in OpenVINO here.", "Use --backend cpu.")
 
     int8_speedup = _int8_speedup(points)
-    if int8_speedup is not None and int8_speedup < WORTHWHILE:
-        warn(f"INT8 is no faster than FP32 on this machine: {int8_speedup:.2f}x.")
+    _note_caveats(winner, int8_speedup, trial)
     worth_having = sorted({*frontier(points), points[0], winner}, key=lambda point: point.speedup)
     return TuneReport(bundle, winner, worth_having, points, len(trial.outputs), int8_speedup)
 
@@ -137,6 +138,22 @@ def _write(
             return None
         draft.update(tuning=tuning)
         return draft.commit()
+
+
+def _note_caveats(winner: Point, int8_speedup: float | None, trial: "Trial") -> None:
+    if int8_speedup is not None and int8_speedup < WORTHWHILE:
+        warn(f"INT8 is no faster than FP32 on this machine: {int8_speedup:.2f}x.")
+    if winner.speedup * WORTHWHILE < 1:
+        warn(
+            f"The winner has only {winner.speedup:.2f}x the speed of FP32 in ONNX Runtime. Try --backend cpu."
+        )
+    budget, samples = trial.budget, len(trial.outputs)
+    if not (winner.is_exact or budget.random_weights or budget.can_count_on(samples)):
+        warn(
+            f"{samples} held-out samples cannot show {budget.min_agreement:.1%} agreement, so the budget "
+            f"rests on noise. The winner agrees on {winner.top1_agreement:.1%} of them. "
+            "Confirm it with check --data."
+        )
 
 
 def _int8_speedup(points: list[Point]) -> float | None:

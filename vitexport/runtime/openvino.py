@@ -3,6 +3,7 @@
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import shorten
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,10 @@ from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Manifest
 from vitexport.errors import MachineError, require, warn
+from vitexport.runtime.openvino_int8 import conversions
 from vitexport.runtime.runner import Runner
+
+_LONGEST_REASON = 160
 
 
 class OpenVinoRunner(Runner):
@@ -28,7 +32,7 @@ class OpenVinoRunner(Runner):
         except RuntimeError as error:
             raise MachineError(
                 f"OpenVINO cannot load {path.name}: {_reason(error)}.",
-                "Use --backend cpu, or upgrade it with: pip install -U openvino",
+                "Use --backend cpu, or another --precision. A newer OpenVINO may help.",
             ) from error
         ends = (*compiled.inputs, *compiled.outputs)
         self._require_shapes(
@@ -65,7 +69,9 @@ def compile_model(openvino: ModuleType, path: Path, threads: int | None) -> Any:
         "ENABLE_CPU_PINNING": False,
         "INFERENCE_NUM_THREADS": threads or 0,
     }
-    return openvino.Core().compile_model(str(path), "CPU", settings)
+    core = openvino.Core()
+    core.add_extension(conversions())
+    return core.compile_model(core.read_model(str(path)), "CPU", settings)
 
 
 def count_integer_kernels(compiled: Any) -> int:
@@ -81,13 +87,15 @@ def _require_integer_kernels(compiled: Any, layers: int) -> None:
     """OpenVINO falls back to float kernels without a word."""
     running = count_integer_kernels(compiled)
     if not running:
-        raise MachineError("On this CPU OpenVINO would run INT8 in float.", "Use --backend cpu.")
+        raise MachineError(
+            "OpenVINO would run this model's INT8 in float here.", "Use --backend cpu, or --precision fp32."
+        )
     if running < layers:
-        warn(f"On this CPU OpenVINO runs only {running} of the {layers} INT8 layers in integers.")
+        warn(f"OpenVINO runs only {running} of the {layers} INT8 layers in integers here.")
 
 
 def _reason(error: RuntimeError) -> str:
     """Its messages begin with a line for each source file that they passed through."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     told = (line for line in lines if not line.startswith(("Exception from", "Check '")))
-    return next(told, "no reason is given").rstrip(".:")
+    return shorten(next(told, "no reason is given"), _LONGEST_REASON).rstrip(".:")
