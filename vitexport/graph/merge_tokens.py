@@ -14,7 +14,7 @@ from vitexport.graph.editing import Dim, Emitter, count, dims, operand
 from vitexport.graph.merge_step import MAX_TOKENS, merge_step
 from vitexport.graph.token_axes import Axes
 
-_UNSUITED = "Export without it. It needs plain blocks whose result is a leading class token, as ViT's is."
+_UNSUITED = "Export without it. It needs unbiased attention, and a result read from a leading class token."
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _keys(softmax: ir.Node) -> ir.Value | None:
 def _require_fit(blocks: list[Block], each: int, first_block: int) -> None:
     if not blocks:
         raise InputError(
-            "Tokens cannot be merged: the model has no attention without a bias, but in its last block.",
+            "Tokens cannot be merged: the model has no attention block that suits it.",
             _UNSUITED,
         )
     tokens = count(dims(blocks[0].stream)[1:2])

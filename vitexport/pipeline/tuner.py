@@ -35,7 +35,7 @@ _SECONDS_OF_TIMING = 3
 _FAST_INT8 = 1.3
 """Float has the whole budget to spend on merging, but that makes up only for an INT8 slower than this."""
 _MUCH_OF_THE_BUDGET = 0.5
-"""INT8 whose noise is over this share of the limit leaves little for merging."""
+"""INT8 whose noise is over this share of the limit leaves little for merging or FP16 rounding."""
 _LESS_NOISE = 0.8
 """Merging is searched again once float layers have brought the noise down to this share."""
 
@@ -75,9 +75,7 @@ class Tuner:
             if point.passed and (searched is None or point.noise <= _LESS_NOISE * searched.noise):
                 searched = point
                 self._search_merging(point, integers, starts)
-            if searched and (
-                not starts or point.noise <= _MUCH_OF_THE_BUDGET * self._trial.budget.noise_limit
-            ):
+            if searched and point.noise <= _MUCH_OF_THE_BUDGET * self._trial.budget.noise_limit:
                 break
         if searched is None or searched.speedup < _FAST_INT8 * fp32.speedup:
             self._search_merging(fp32, None, starts)
