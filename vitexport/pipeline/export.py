@@ -25,6 +25,8 @@ from vitexport.pipeline.verification import enforce
 if TYPE_CHECKING:
     from torch import nn
 
+_FEW_PHOTOS = "Or judge it on your own pictures with --calib DIR: the built-in ones are few."
+
 
 def export(
     model: "str | nn.Module",
@@ -110,7 +112,7 @@ def export(
             enforce(
                 merging_stage.add_merging(draft, trial, merging),
                 "Merge fewer tokens, start later with --merge-from, or lower --min-agreement. "
-                "vitexport tune finds the most that a budget allows.",
+                + ("vitexport tune finds the most that fits." if pictures else _FEW_PHOTOS),
             )
         if fp16:
             fp16_stage.add_fp16(draft, data)
