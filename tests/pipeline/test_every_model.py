@@ -31,9 +31,24 @@ def shallow(spec):
 
 # Models that differ only in depth, size, classes or weights have the same shallow copy.
 COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items())}
+ONLY_WIDER = (
+    "t2t_vit_19",
+    "t2t_vit_24",
+    "t2t_vit_t_19",
+    "t2t_vit_t_24",
+    "vit_small_patch16_224",
+    "vit_large_patch16_224",
+)
+"""Than another of their family, so they wait for --full-size."""
 
 
-@pytest.mark.parametrize("spec", COPIES, ids=COPIES.get)
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(spec, id=name, marks=[pytest.mark.full_size] * (name in ONLY_WIDER))
+        for spec, name in COPIES.items()
+    ],
+)
 def test_it_exports_converts_and_builds(spec, tmp_path, monkeypatch):
     pytest.importorskip("tensorrt_rtx")
     monkeypatch.setitem(MODELS, "copy", replace(spec, name="copy"))
