@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(config, items):
 def _isolated(tmp_path_factory):
     """Tiny models join the registry, and no test reaches the user's cache or the authors' releases."""
     with pytest.MonkeyPatch.context() as patch, Server() as empty_mirror:
-        for spec in (tiny.T2T, tiny.T2T_TRANSFORMER, tiny.VIT):
+        for spec in (tiny.T2T, tiny.T2T_TRANSFORMER, tiny.VIT, *tiny.VIVITS.values()):
             patch.setitem(registry.MODELS, spec.name, spec)
         patch.setenv("VITEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("VITEXPORT_WEIGHTS_URL", empty_mirror.url)

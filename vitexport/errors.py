@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -13,6 +14,8 @@ from types import ModuleType
 
 _TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
 """Both report their use over the network, unless this is set before they are imported."""
+_URL_PASSWORD = re.compile(r"(\w:/+[^\s:/]*:)\S*(?=@)")
+"""Greedy, since people do leave an @ or a slash in one unescaped. A path turns // into /."""
 
 
 class VitexportError(Exception):
@@ -21,6 +24,7 @@ class VitexportError(Exception):
     exit_code = 2
 
     def __init__(self, cause: str, fix: str) -> None:
+        cause, fix = without_url_passwords(cause), without_url_passwords(fix)
         super().__init__(cause, fix)
         self.cause = cause
         self.fix = fix
@@ -71,6 +75,11 @@ def quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(previous)
+
+
+def without_url_passwords(text: str) -> str:
+    """A camera's address may be typed in the wrong place, and any message may then repeat it."""
+    return _URL_PASSWORD.sub(r"\1***", text)
 
 
 def first_line(error: BaseException) -> str:

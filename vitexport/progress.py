@@ -31,9 +31,10 @@ def listening(listener: Listener) -> Iterator[None]:
         _listener.reset(token)
 
 
-def task(title: str) -> AbstractContextManager[Update]:
+def task(title: str | None) -> AbstractContextManager[Update]:
+    """Without a title, nothing is reported."""
     listener = _listener.get()
-    return listener(title) if listener else nullcontext(lambda done, total: None)
+    return listener(title) if listener and title else nullcontext(lambda done, total: None)
 
 
 def track(items: Counted[T], title: str) -> Iterator[T]:

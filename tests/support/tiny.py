@@ -1,19 +1,35 @@
 """The real architectures, small enough to export in a second."""
 
+from typing import get_args
+
 import torch
 
-from vitexport.models import built_in, layouts
-from vitexport.models.registry import ModelSpec, Release
+from vitexport.models import built_in, built_in_video, layouts
+from vitexport.models.registry import Factorisation, ModelSpec, Release, Video
 from vitexport.models.request import Request, Source
 
 T2T = ModelSpec("tiny_t2t", "performer", 64, 2, 2, 2, 0.2, Release("tiny.pth.tar"), size=64)
 T2T_TRANSFORMER = ModelSpec("tiny_t2t_t", "transformer", 64, 2, 2, 2, 0.2, size=64)
 VIT = ModelSpec("tiny_vit", "patches", 64, 3, 2, 4, 0.2, size=64)
+VIVITS = {
+    kind: ModelSpec(
+        f"tiny_vivit_{kind}",
+        "patches",
+        *(64, 3, 2, 4, 0.2),
+        Release(f"kinetics_400/{kind}/checkpoint"),
+        size=64,
+        dataset="kinetics400",
+        video=Video(kind, frames=8, temporal_depth=1),
+    )
+    for kind in get_args(Factorisation)
+}
 
 
 def module(spec, classes=1000, seed=0):
     """No weight is left at 0 or 1, where a rewrite that dropped it would go unseen."""
     torch.manual_seed(seed)
+    if spec.video:
+        return jitter(built_in_video.build(spec, spec.video, classes))
     return jitter(built_in.build(spec, classes, layouts.native_layout(spec).epsilon))
 
 

@@ -8,9 +8,15 @@ PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 BackendOption = Literal["auto", "cpu", "tensorrt", "openvino"]
 CpuBackend = Literal["cpu", "openvino"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
+Half = Literal["spatial", "temporal"]
+HALVES: tuple[Half, ...] = ("spatial", "temporal")
+"""Of a factorised encoder: from a time step's frames to its vector, and from a clip's vectors to logits."""
+InitMethod = Literal["central", "inflate"]
 DEFAULT_MIN_AGREEMENT = 0.97
 DEFAULT_MERGING_AGREEMENT = 0.95
 """Merging is asked for in order to trade accuracy for speed, so its budget is wider."""
+DEFAULT_TIMEOUT = 10.0
+"""The seconds that a live source may go without a frame."""
 
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"
@@ -20,13 +26,13 @@ UNMERGED = "unmerged.onnx"
 TIMING_CACHE = "engines/timing.cache"
 
 
-def onnx_name(precision: Precision) -> str:
-    return f"{precision}.onnx"
+def onnx_name(precision: Precision, half: Half | None = None) -> str:
+    return f"{_stem(precision, half)}.onnx"
 
 
-def cpu_name(precision: Precision) -> str:
+def cpu_name(precision: Precision, half: Half | None = None) -> str:
     """The file that ONNX Runtime runs for a precision."""
-    return INT8_CPU if precision == "int8" else onnx_name(precision)
+    return f"{_stem('int8-cpu' if precision == 'int8' else precision, half)}.onnx"
 
 
 def weights_name(onnx_file: str) -> str:
@@ -34,17 +40,27 @@ def weights_name(onnx_file: str) -> str:
     return f"{onnx_file}.data"
 
 
-def engine_name(precision: Precision) -> str:
-    return f"engines/{precision}.engine"
+def engine_name(precision: Precision, half: Half | None = None) -> str:
+    return f"engines/{_stem(precision, half)}.engine"
 
 
-def engine_manifest_name(precision: Precision) -> str:
-    return f"engines/{precision}.json"
+def engine_manifest_name(precision: Precision, half: Half | None = None) -> str:
+    return f"engines/{_stem(precision, half)}.json"
 
 
-_MODELS = (*map(onnx_name, PRECISIONS), INT8_CPU, UNMERGED)
+def checked_half(streams: bool) -> Half | None:
+    """The halves are checked together, and the result is kept with the first."""
+    return HALVES[0] if streams else None
+
+
+def _stem(whole: str, half: Half | None) -> str:
+    return f"{whole}-{half}" if half else whole
+
+
+VARIANTS = [(precision, half) for precision in PRECISIONS for half in (None, *HALVES)]
+_MODELS = {UNMERGED, *(name(*each) for name in (onnx_name, cpu_name) for each in VARIANTS)}
 OWN_FILES = frozenset(
     {MANIFEST, REFERENCE, TIMING_CACHE, *_MODELS, *map(weights_name, _MODELS)}
-    | {name(precision) for name in (engine_name, engine_manifest_name) for precision in PRECISIONS}
+    | {name(*each) for name in (engine_name, engine_manifest_name) for each in VARIANTS}
 )
 """Every name that vitexport ever writes or deletes in a bundle."""

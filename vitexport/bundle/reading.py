@@ -94,7 +94,16 @@ def open_bundle(path: StrPath) -> Bundle:
     bundle = Bundle(folder, read_manifest(folder))
     if bundle.manifest.random_weights:
         warn(RANDOM_WEIGHTS)
+    warn_untrained(bundle.manifest)
     return bundle
+
+
+def warn_untrained(manifest: Manifest) -> None:
+    if manifest.untrained and not manifest.random_weights:
+        warn(
+            f"This model was started from an image model, and is not trained in its "
+            f"{' and '.join(manifest.untrained)}: it is good for timing, and its answers mean little."
+        )
 
 
 def bundle_folder(path: StrPath) -> Path:

@@ -15,18 +15,23 @@ from pydantic import (
 
 from vitexport.bundle.names import (
     DEFAULT_MIN_AGREEMENT,
+    HALVES,
     INT8_CPU,
     PRECISIONS,
     REFERENCE,
     UNMERGED,
     CpuBackend,
+    Half,
+    InitMethod,
     Interpolation,
     Precision,
+    cpu_name,
     onnx_name,
 )
 
 FORMAT_VERSION = 1
 MAX_BATCH = 256
+MAX_FRAMES = 256
 
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
@@ -39,6 +44,15 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Start(Record):
+    """The image model that a ViViT was made from. The weights' origin is that model's."""
+
+    model: str
+    method: InitMethod
+    untrained: tuple[str, ...] = ()
+    """The parts that it could not fill."""
+
+
 class Weights(Record):
     origin: Literal["published", "checkpoint", "random", "module"]
     source: str | None = None
@@ -46,6 +60,7 @@ class Weights(Record):
     sha256: str | None = None
     entry: str | None = None
     """Where in the file the tensors were, such as `state_dict_ema`."""
+    started_from: Start | None = None
 
 
 class Input(Record):
@@ -78,10 +93,23 @@ class Preprocessing(Record):
     std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
     normalise_in_graph: bool = False
     """The model takes the bytes themselves, channels last."""
+    frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] | None = None
+    """For a video model, how many make a clip."""
+    frame_stride: PositiveInt = 1
+    """A clip takes one in so many of a video's frames."""
 
     @property
-    def sample_shape(self) -> tuple[int, int, int]:
-        return (*self.size, 3) if self.normalise_in_graph else (3, *self.size)
+    def sample_shape(self) -> tuple[int, ...]:
+        return (*self._time_axis, *self.size, 3) if self.normalise_in_graph else self.normalised_shape
+
+    @property
+    def normalised_shape(self) -> tuple[int, ...]:
+        """A sample as PyTorch takes it."""
+        return (*self._time_axis, 3, *self.size)
+
+    @property
+    def _time_axis(self) -> tuple[int, ...]:
+        return (self.frames,) if self.frames else ()
 
     @property
     def dtype(self) -> Literal["float32", "uint8"]:
@@ -120,6 +148,8 @@ class Check(Record):
     passed: bool
     basis: str
     top1: float | None = None
+    streaming: bool = False
+    """Whether it was the two halves that ran."""
 
 
 class File(Record):
@@ -142,6 +172,7 @@ class Quantization(Record):
     """The layers that were put back to hold the budget."""
     int8_share: float | None = None
     """Of all the model's multiply-adds."""
+    int8_layers_by_half: dict[Half, tuple[str, ...]] = {}
 
 
 class Merging(Record):
@@ -166,6 +197,14 @@ class Tuning(Record):
     """Over the unmerged FP32 model in ONNX Runtime, on the machine that was tuned on."""
 
 
+class Streaming(Record):
+    """A factorised encoder's halves."""
+
+    step_frames: PositiveInt
+    width: PositiveInt
+    """Of the vector that a time step becomes."""
+
+
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     vitexport_version: str
@@ -187,6 +226,9 @@ class Manifest(Record):
     quantization: Quantization | None = None
     merging: Merging | None = None
     tuning: Tuning | None = None
+    sampled_frames: PositiveInt | None = None
+    """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
+    streaming: Streaming | None = None
     files: dict[FileName, File] = {}
 
     @model_validator(mode="after")
@@ -200,7 +242,24 @@ class Manifest(Record):
             raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
         if (self.classes is None) == (self.embedding_size is None):
             raise ValueError("it needs one of classes and embedding_size")
+        if self.streaming and (not recipe.frames or recipe.frames % self.streaming.step_frames):
+            raise ValueError("a clip is not a whole number of time steps")
         return self
+
+    def of_half(self, half: Half | None) -> "Manifest":
+        """As a runner has to see that half: its own input and output, always at batch 1."""
+        if half is None:
+            return self
+        assert self.streaming is not None
+        (_, frames, *frame), step, width = self.input.shape, self.streaming.step_frames, self.streaming.width
+        changes: dict[str, object] = {"input": Input(shape=(1, frames // step, width))}
+        if half == "spatial":
+            takes = Input(dtype=self.input.dtype, shape=(1, step, *frame))
+            changes = {"input": takes, "classes": None, "embedding_size": width}
+        if made := self.quantization:
+            layers = made.int8_layers_by_half.get(half, ())
+            changes["quantization"] = made.model_copy(update={"int8_layers": layers})
+        return self.model_copy(update=changes)
 
     @property
     def output_size(self) -> int:
@@ -225,8 +284,18 @@ class Manifest(Record):
         return self.weights.origin == "random"
 
     @property
+    def untrained(self) -> tuple[str, ...]:
+        """Parts of a model whose other weights are real."""
+        return self.weights.started_from.untrained if self.weights.started_from else ()
+
+    @property
+    def halves(self) -> tuple[Half, ...]:
+        return HALVES if self.streaming else ()
+
+    @property
     def complete(self) -> bool:
-        int8_parts = (self.quantization is not None, "int8" in self.precisions, INT8_CPU in self.files)
-        return {REFERENCE, onnx_name("fp32"), self.exact_file} <= set(self.files) and len(
-            set(int8_parts)
-        ) == 1
+        int8_parts = {self.quantization is not None, "int8" in self.precisions, INT8_CPU in self.files}
+        needed = {REFERENCE, onnx_name("fp32"), self.exact_file}
+        for half in self.halves:
+            needed |= {name(each, half) for name in (onnx_name, cpu_name) for each in self.precisions}
+        return needed <= set(self.files) and len(int8_parts) == 1

@@ -12,7 +12,7 @@ from vitexport.bundle import journal
 from vitexport.bundle.names import (
     MANIFEST,
     OWN_FILES,
-    PRECISIONS,
+    VARIANTS,
     engine_manifest_name,
     engine_name,
     onnx_name,
@@ -58,9 +58,9 @@ class Draft(Bundle):
 
     def commit(self) -> Bundle:
         stale = {name for name in OWN_FILES if ".onnx" in name and name not in self.manifest.files}
-        for precision in PRECISIONS:
-            if onnx_name(precision) in stale or self.is_staged(onnx_name(precision)):
-                stale |= {engine_name(precision), engine_manifest_name(precision)}
+        for variant in VARIANTS:
+            if onnx_name(*variant) in stale or self.is_staged(onnx_name(*variant)):
+                stale |= {engine_name(*variant), engine_manifest_name(*variant)}
         self.stage(MANIFEST).write_text(self.manifest.model_dump_json(indent=1) + "\n", encoding="utf-8")
         journal.commit(self.path, sorted(stale))
         return Bundle(self.path, self.manifest)

@@ -6,6 +6,7 @@ import typer
 
 import vitexport
 from vitexport.cli import options
+from vitexport.cli.summary import stage_name
 from vitexport.cli.terminal import show, show_json, show_table
 
 
@@ -20,7 +21,8 @@ def bench(
     data: Annotated[
         Path | None,
         typer.Option(
-            metavar="DIR|FILE", help="Pictures to time decoding on. By default, the built-in photos."
+            metavar="DIR|FILE",
+            help="Pictures or videos to time decoding on. By default, the built-in photos.",
         ),
     ] = None,
     precision: options.PrecisionOption = None,
@@ -45,20 +47,23 @@ def bench(
         return
     rows = [
         [
-            stage.precision,
+            stage_name(stage),
             *(f"{ms:.2f}" for ms in (stage.p50_ms, stage.p95_ms, stage.p99_ms)),
             f"{stage.images_per_second:.1f}",
             f"{stage.speedup:.2f}x",
-            f"{stage.predict_images_per_second:.1f}",
+            "-" if stage.predict_images_per_second is None else f"{stage.predict_images_per_second:.1f}",
             "?" if stage.peak_memory_mb is None else f"{stage.peak_memory_mb:.0f}",
             stage.how,
         ]
         for stage in report.stages
     ]
-    header = ["stage", "p50 ms", "p95 ms", "p99 ms", "images/s", "speed-up", "from files/s", "peak MB", "ran"]
+    unit, rate = ("clip", "clips/s") if report.frames else ("picture", "images/s")
+    header = ["stage", "p50 ms", "p95 ms", "p99 ms", rate, "speed-up", "from files/s", "peak MB", "ran"]
     show_table(header, rows, "<>>>>>>><")
     show()
     show(
-        f"The times are of inference alone, at batch {report.batch}. A picture also takes "
+        f"The times are of inference alone, at batch {report.batch}. A {unit} also takes "
         f"{report.decode_ms:.2f} ms to decode and {report.preprocess_ms:.2f} ms to preprocess."
     )
+    if any(stage.streaming for stage in report.stages):
+        show("A streaming row is one new window of a video, whose other time steps are cached.")

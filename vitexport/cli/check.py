@@ -5,7 +5,7 @@ import typer
 
 import vitexport
 from vitexport.cli import options
-from vitexport.cli.summary import show_checks
+from vitexport.cli.summary import show_checks, stage_name
 from vitexport.cli.terminal import note, show, show_json
 from vitexport.errors import GateError
 
@@ -16,7 +16,7 @@ def check(
         Path | None,
         typer.Option(
             metavar="DIR|FILE",
-            help="A folder or list of pictures; their classes add top-1. By default, the stored ones.",
+            help="A folder or list of pictures or videos; classes add top-1. By default, the stored ones.",
         ),
     ] = None,
     as_json: options.Json = False,
@@ -37,9 +37,9 @@ def check(
         if report.reference_top1 is not None:
             show(f"{report.reference} gets {report.reference_top1:.1%} of {report.samples} pictures right.")
             show()
-        show_checks({stage.precision: stage for stage in report.stages})
+        show_checks({stage_name(stage): stage for stage in report.stages})
     if not report.passed:
-        failed = ", ".join(stage.precision for stage in report.stages if not stage.passed)
+        failed = ", ".join(stage_name(stage) for stage in report.stages if not stage.passed)
         fix = (
             "Export with fewer --merge-tokens"
             if report.merges_tokens

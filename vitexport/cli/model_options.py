@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from vitexport.bundle.names import Interpolation
+from vitexport.bundle.names import InitMethod, Interpolation
 
 Model = Annotated[
     str,
@@ -39,4 +39,22 @@ TrustCheckpoint = Annotated[
 ]
 TrustRemoteCode = Annotated[
     bool, Option("--trust-remote-code", help="Run the code that an hf: model brings.")
+]
+Frames = Annotated[
+    int | None,
+    Option(metavar="N", help="The frames in a clip: by default ViViT's 32. It makes file.py a video model."),
+]
+FrameStride = Annotated[
+    int | None,
+    Option(metavar="N", help="A clip takes one in N of a video's frames. For ViViT, by default 2."),
+]
+SampledFrames = Annotated[
+    int | None, Option(metavar="N", help="In place of tubelets, ViViT embeds N frames picked from the clip.")
+]
+InitFrom = Annotated[
+    str | None, Option(metavar="VIT", help="Start a ViViT from this ViT: a name, timm:, hf: or a checkpoint.")
+]
+Init = Annotated[
+    InitMethod | None,
+    Option(help="The ViT's filter goes to a tubelet's central frame (the default), or to all."),
 ]

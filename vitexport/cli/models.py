@@ -17,7 +17,7 @@ def models(as_json: options.Json = False) -> None:
     rows = [
         [
             model.name,
-            str(model.size),
+            f"{model.frames} x {model.size}" if model.frames else str(model.size),
             f"{model.million_parameters:.1f}M",
             str(model.top1 or "-"),
             model.weights or "none",

@@ -4,7 +4,7 @@ from typer import Option
 
 import vitexport
 from vitexport.cli import model_options, options
-from vitexport.cli.summary import show_files, show_model
+from vitexport.cli.summary import input_word, show_files, show_model
 from vitexport.cli.terminal import note, show
 
 
@@ -32,6 +32,11 @@ def onnx(
     min_agreement: options.MinAgreement = None,
     size: model_options.Size = None,
     batch: model_options.Batch = "1",
+    frames: model_options.Frames = None,
+    frame_stride: model_options.FrameStride = None,
+    sampled_frames: model_options.SampledFrames = None,
+    init_from: model_options.InitFrom = None,
+    init: model_options.Init = None,
     labels: model_options.Labels = None,
     features: model_options.Features = False,
     uint8_input: model_options.Uint8Input = False,
@@ -51,4 +56,4 @@ def onnx(
     show_files(bundle, bundle.manifest.precisions)
     show(f"Wrote {bundle.path}")
     engine = "" if bundle.manifest.not_in_tensorrt else f", or vitexport trt {bundle.argument}"
-    note(f"Next: vitexport predict {bundle.argument} PICTURE{engine}")
+    note(f"Next: vitexport predict {bundle.argument} {input_word(bundle)}{engine}")

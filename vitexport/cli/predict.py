@@ -1,3 +1,7 @@
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
@@ -6,23 +10,23 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import vitexport
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import DEFAULT_TIMEOUT, Precision
 from vitexport.cli import options
 from vitexport.cli.terminal import note, show, show_json
 from vitexport.errors import InputError
 
 if TYPE_CHECKING:
-    from vitexport.runtime.predictor import Prediction
+    from vitexport.runtime.predictions import Prediction
 
 
 def predict(
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="The bundle's folder.")],
     inputs: Annotated[
-        list[str], typer.Argument(metavar="INPUT", help="Pictures, videos, or folders of them.")
+        list[str], typer.Argument(metavar="INPUT", help="Pictures, videos, folders of them, or one camera.")
     ],
     top: Annotated[int, typer.Option(min=1, metavar="N", help="How many classes to give.")] = 5,
     as_json: Annotated[
-        bool, typer.Option("--json", help="Print a line of JSON for each picture or frame.")
+        bool, typer.Option("--json", help="Print a line of JSON for each picture, frame or clip.")
     ] = False,
     output: Annotated[
         Path | None,
@@ -33,35 +37,112 @@ def predict(
             help="For embeddings: the .npy file. By default, a new embeddings.npy.",
         ),
     ] = None,
+    views: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CLIPSxCROPS", help="One answer for each video: the mean of views, such as 4x3."
+        ),
+    ] = None,
+    every: Annotated[int, typer.Option(min=1, metavar="N", help="Use one in N of a video's frames.")] = 1,
+    hop: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Advance clips by N of their frames. By default half a clip, or streaming, one step.",
+        ),
+    ] = None,
+    annotate: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the video with its labels drawn on, as out.mp4."),
+    ] = None,
+    duration: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Read only so much of a video or camera.")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Give a camera up after so long without a frame, or inf.")
+    ] = DEFAULT_TIMEOUT,
+    streaming: Annotated[
+        bool, typer.Option(help="Whether a factorised encoder runs as halves, with its time steps cached.")
+    ] = True,
     precision: Annotated[
         Precision | None, typer.Option(help="By default the tuned one, or else the most exact.")
     ] = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Classify or embed pictures, folders, and videos frame by frame.
+    """Classify or embed pictures, folders, videos, or a camera until Ctrl-C.
+
+    A camera is rtsp://..., /dev/video0, csi://0, or 'gst:PIPELINE'.
 
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
-    failed, rows = False, 0
-    with vitexport.load(bundle, precision=precision, backend=backend, threads=threads) as model:
+    from vitexport.media.cameras import is_live
+
+    failed, answers, rows, dropped, live = False, 0, 0, 0, any(map(is_live, inputs))
+    streaming = streaming and views is None  # Views share no time steps.
+    with (
+        vitexport.load(
+            bundle, precision=precision, backend=backend, threads=threads, streaming=streaming
+        ) as model,
+        _stopped_by_signals() if live else nullcontext() as stop,
+    ):
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
             output = _unused_name()
-        for prediction in model.stream(*inputs, top=top, output=output):
-            rows += prediction.row is not None
-            if prediction.error:
-                failed = True
-                note(f"Error: {prediction.error}")
-            if as_json:
-                fields = {**asdict(prediction), "random_weights": model.random_weights or None}
-                show_json({**fields, "top": fields["top"] or None, "embedding": None})
-            elif not prediction.error:
-                _show(prediction)
+        caveats = {"random_weights": model.random_weights or None, "untrained": model.untrained or None}
+        predictions = model.stream(
+            *inputs,
+            top=top,
+            output=output,
+            views=views,
+            every=every,
+            hop=hop,
+            annotate=annotate,
+            duration=duration,
+            timeout=timeout,
+            stop=stop,
+        )
+        with closing(predictions):
+            for prediction in predictions:
+                answers += not prediction.error
+                rows += prediction.row is not None
+                dropped += prediction.dropped or 0
+                if prediction.error:
+                    failed = True
+                    note(f"Error: {prediction.error}")
+                if as_json:
+                    fields = asdict(prediction)
+                    show_json({**fields, **caveats, "top": fields["top"] or None, "embedding": None})
+                elif not prediction.error:
+                    _show(prediction)
+    if live and answers:
+        note(f"{'Clips' if model.frames else 'Frames'} answered: {answers}. Dropped to keep up: {dropped}.")
     if rows:
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
+    if annotate and answers:
+        note(f"Wrote {annotate}.")
     if failed:
         raise typer.Exit(InputError.exit_code)
+
+
+@contextmanager
+def _stopped_by_signals() -> Iterator[threading.Event]:
+    """Ctrl-C is how a camera's run ends, so it finishes its files and succeeds. A second one interrupts."""
+    stop = threading.Event()
+
+    def handle(*_: object) -> None:
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def _unused_name() -> Path:
@@ -70,13 +151,13 @@ def _unused_name() -> Path:
 
 
 def _show(prediction: "Prediction") -> None:
+    end = "" if prediction.end is None else f" to {prediction.end:.3f}"
     if prediction.row is not None:
-        time = "" if prediction.time is None else f"  {prediction.time:.3f} s"
+        time = "" if prediction.time is None else f"  {prediction.time:.3f}{end} s"
         show(f"{prediction.row}  {prediction.source}{time}")
     elif prediction.time is None:
         show(str(prediction.source))
         for score in prediction.top:
             show(f"  {score.score:6.1%}  {score.label}")
     else:
-        classes = " | ".join(f"{score.label.partition(',')[0]} {score.score:.1%}" for score in prediction.top)
-        show(f"{prediction.source}  {prediction.time:8.3f} s  {classes}")
+        show(f"{prediction.source}  {prediction.time:8.3f}{end} s  {' | '.join(map(str, prediction.top))}")

@@ -9,15 +9,30 @@ from vitexport.cli.terminal import show, show_table
 if TYPE_CHECKING:
     from vitexport.bundle.reading import Bundle
     from vitexport.bundle.records import Check, Manifest
+    from vitexport.pipeline.bench import Timing
+
+
+def input_word(bundle: "Bundle") -> str:
+    return "VIDEO" if bundle.manifest.preprocessing.frames else "PICTURE"
+
+
+def stage_name(stage: "Check | Timing") -> str:
+    return f"{stage.precision} streaming" if stage.streaming else stage.precision
 
 
 def show_model(manifest: "Manifest") -> None:
-    weights, takes = manifest.weights, manifest.input
+    weights, takes, recipe = manifest.weights, manifest.input, manifest.preprocessing
     batch = f"{takes.shape[0]} to {takes.max_batch}" if takes.max_batch else takes.shape[0]
     named = f", from {manifest.labels[0]!r} to {manifest.labels[-1]!r}" if manifest.labels else ", by index"
     origin = {"random": "random", "module": "the module's own"}.get(weights.origin, weights.source)
     show(f"Weights   {origin}" + (f", under {weights.entry}" if weights.entry else ""))
-    show(f"Pictures  {manifest.preprocessing}")
+    if start := weights.started_from:
+        left = f"; not trained: {', '.join(start.untrained)}" if start.untrained else ""
+        show(f"Started   from {start.model} (--init {start.method}), and has seen no video{left}")
+    show(f"Pictures  {recipe}")
+    if recipe.frames:
+        sampled = f", of which it embeds {manifest.sampled_frames}" if manifest.sampled_frames else ""
+        show(f"Clips     {recipe.frames} frames at stride {recipe.frame_stride}{sampled}")
     show(f"Input     {takes.dtype}, {' x '.join(map(str, takes.shape[1:]))}, batch {batch}")
     if manifest.embedding_size:
         show(f"Output    an embedding of {manifest.embedding_size} values")
@@ -69,12 +84,13 @@ def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:
         total = len(made.int8_layers) + len(made.float_layers)
         put_back = f" Put back to float: {', '.join(made.float_layers)}." if made.float_layers else ""
         check = bundle.manifest.files[INT8_CPU].check
-        crops = f", as {check.samples} crops" if check and check.samples > made.held_out_pictures else ""
+        units, parts = ("files", "clips") if bundle.manifest.preprocessing.frames else ("pictures", "crops")
+        crops = f", as {check.samples} {parts}" if check and check.samples > made.held_out_pictures else ""
         share = "" if made.int8_share is None else f" ({made.int8_share:.0%} of the multiply-adds)"
         show()
         show(
             f"{len(made.int8_layers)} of {total} layers are INT8{share}, calibrated on "
-            f"{made.calibration_pictures} pictures and judged on {made.held_out_pictures} others"
+            f"{made.calibration_pictures} {units} and judged on {made.held_out_pictures} others"
             f"{crops}.{put_back}"
         )
     show()

@@ -5,7 +5,7 @@ import typer
 import vitexport
 from vitexport.bundle.names import PRECISIONS
 from vitexport.cli import options
-from vitexport.cli.summary import show_checks, show_files
+from vitexport.cli.summary import input_word, show_checks, show_files
 from vitexport.cli.terminal import note, show
 from vitexport.errors import InputError
 
@@ -28,13 +28,17 @@ def trt(
     engine = vitexport.build_engine(options.resolve(bundle), precision=precision, calib=calib)
     if engine.added_precision:
         show_files(engine.bundle, [precision])
+    built = f"{engine.path}{' and its two halves' * bool(engine.bundle.manifest.halves)}"
     if engine.check:
         show_checks({engine.path.name: engine.check})
         show()
-        show(f"Built {engine.path}, and verified it on this GPU.")
-        note(f"Next: vitexport predict {engine.bundle.argument} PICTURE --precision {precision}")
+        show(f"Built {built}, and verified it on this GPU.")
+        note(
+            f"Next: vitexport predict {engine.bundle.argument} {input_word(engine.bundle)} "
+            f"--precision {precision}"
+        )
     else:
-        show(f"Built {engine.path}. It is not verified: there is no GPU here to run it.")
+        show(f"Built {built}. It is not verified: there is no GPU here to run it.")
         note(
             f"Next, on an RTX GPU: vitexport check {engine.bundle.argument}. A Jetson builds its own engine."
         )

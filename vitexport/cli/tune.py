@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 def tune(
     model: model_options.Model,
-    calib: Annotated[Path, Option(metavar="DIR", help="A folder or list of pictures like the real ones.")],
+    calib: Annotated[
+        Path, Option(metavar="DIR", help="A folder or list of pictures or videos like the real ones.")
+    ],
     min_agreement: Annotated[
         float, Option(metavar="SHARE", help="How often top-1 must be the float model's.")
     ] = DEFAULT_MIN_AGREEMENT,
@@ -33,6 +35,11 @@ def tune(
     random_weights: model_options.RandomWeights = False,
     size: model_options.Size = None,
     batch: model_options.Batch = "1",
+    frames: model_options.Frames = None,
+    frame_stride: model_options.FrameStride = None,
+    sampled_frames: model_options.SampledFrames = None,
+    init_from: model_options.InitFrom = None,
+    init: model_options.Init = None,
     labels: model_options.Labels = None,
     features: model_options.Features = False,
     uint8_input: model_options.Uint8Input = False,

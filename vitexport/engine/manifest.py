@@ -4,7 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from vitexport.bundle.names import PRECISIONS, Precision, engine_manifest_name, engine_name, onnx_name
+from vitexport.bundle.names import PRECISIONS, Half, Precision, engine_manifest_name, engine_name, onnx_name
 from vitexport.bundle.reading import Bundle, sha256
 from vitexport.bundle.records import Check, Record
 from vitexport.engine.device import Gpu
@@ -24,6 +24,7 @@ class EngineManifest(Record):
     random_weights: bool
     verified: bool = False
     check: Check | None = None
+    half: Half | None = None
 
 
 def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision]:
@@ -33,24 +34,26 @@ def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision
     ]
 
 
-def read_engine(bundle: Bundle, precision: Precision) -> tuple[Path, EngineManifest]:
+def read_engine(
+    bundle: Bundle, precision: Precision, half: Half | None = None
+) -> tuple[Path, EngineManifest]:
     """An engine that is whole, and was built from the bundle's present ONNX file."""
-    if not built_engines(bundle, precision):
+    path = bundle.locate(engine_name(precision, half))
+    if not path.exists():
         raise InputError(
-            f"{bundle.path} has no {precision} engine.", f"Build it with: {_command(bundle, precision)}"
+            f"{bundle.path} has no {path.stem} engine.", f"Build it with: {_command(bundle, precision)}"
         )
     try:
         manifest = EngineManifest.model_validate_json(
-            bundle.locate(engine_manifest_name(precision)).read_bytes()
+            bundle.locate(engine_manifest_name(precision, half)).read_bytes()
         )
     except (OSError, ValidationError) as error:
-        raise unusable(bundle, precision, "has no readable JSON beside it") from error
-    source = bundle.manifest.files.get(onnx_name(precision))
+        raise unusable(bundle, precision, "has no readable JSON beside it", half) from error
+    source = bundle.manifest.files.get(onnx_name(precision, half))
     if source is None or source.sha256 != manifest.source_sha256:
-        raise unusable(bundle, precision, f"was built from another {manifest.source}")
-    path = bundle.locate(engine_name(precision))
+        raise unusable(bundle, precision, f"was built from another {manifest.source}", half)
     if sha256(path) != manifest.sha256:
-        raise unusable(bundle, precision, "is damaged")
+        raise unusable(bundle, precision, "is damaged", half)
     return path, manifest
 
 
@@ -61,12 +64,13 @@ def require_fit(bundle: Bundle, manifest: EngineManifest, library: Library, gpu:
     )
     if (manifest.library, manifest.version) != (library.name, library.version) or not same_gpu:
         built = f"{describe(manifest.library, manifest.version)} on {manifest.gpu or 'no GPU'}"
-        raise unusable(bundle, manifest.precision, f"was built with {built}, and this is {library} on {gpu}")
+        problem = f"was built with {built}, and this is {library} on {gpu}"
+        raise unusable(bundle, manifest.precision, problem, manifest.half)
 
 
-def unusable(bundle: Bundle, precision: Precision, problem: str) -> InputError:
+def unusable(bundle: Bundle, precision: Precision, problem: str, half: Half | None = None) -> InputError:
     return InputError(
-        f"{bundle.path / engine_name(precision)} {problem}.",
+        f"{bundle.path / engine_name(precision, half)} {problem}.",
         f"Rebuild it here: {_command(bundle, precision)}",
     )
 

@@ -17,16 +17,17 @@ Axes = dict[int, int]
 
 
 def narrow_to_class_token(model: ir.Model) -> int:
-    """Returns the number of operators that now compute fewer rows."""
-    for node in reversed(model.graph):
+    """Returns the number of operators that now compute fewer rows. A model may have several picks."""
+    narrowed = 0
+    for node in list(reversed(model.graph)):
         for value in node.outputs:
             picks = [_leading_rows(use.node) if use.idx == 0 else None for use in value.uses()]
             axes = {pick and pick[0] for pick in picks}
             if len(axes) == 1 and None not in axes and not value.is_graph_output():
                 axis, rows = max(pick for pick in picks if pick)
                 if rows < _known(dims(value)[axis]):
-                    return _narrow(model, value, axis, rows)
-    return 0
+                    narrowed += _narrow(model, value, axis, rows)
+    return narrowed
 
 
 def _leading_rows(node: ir.Node) -> tuple[int, int] | None:

@@ -11,6 +11,7 @@ from vitexport.graph.einsum_to_matmul import einsum_to_matmul
 from vitexport.graph.fold_batch_norms import fold_batch_norms
 from vitexport.graph.fold_scales import fold_scales
 from vitexport.graph.fold_to_conv_transpose import fold_to_conv_transpose
+from vitexport.graph.fuse_tanh_gelus import fuse_tanh_gelus
 from vitexport.graph.fuse_unfold_linear import fuse_unfold_linear
 from vitexport.graph.fuse_unfold_norm_linear import fuse_unfold_norm_linear
 from vitexport.graph.gemm_to_matmul import gemm_to_matmul
@@ -22,12 +23,15 @@ from vitexport.graph.spell_out_heads import spell_out_heads
 from vitexport.graph.split_qkv import split_qkv
 from vitexport.graph.stride_heads import stride_heads
 from vitexport.graph.transpose_maps import transpose_maps
+from vitexport.graph.tubelets_to_conv import tubelets_to_conv
 from vitexport.graph.unfold_to_conv import unfold_to_conv
 
 # onnxsim runs before and after each group, so the second finds plain, merged reshapes and transposes.
 GROUPS = (
     (
         pin_reshapes,
+        tubelets_to_conv,
+        fuse_tanh_gelus,
         gemm_to_matmul,
         fold_batch_norms,
         fold_to_conv_transpose,

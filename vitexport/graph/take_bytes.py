@@ -13,15 +13,17 @@ LAYER = "normalise"
 def take_bytes(model: ir.Model, recipe: Preprocessing) -> None:
     (floats,) = model.graph.inputs
     name, floats.name = floats.name, None
+    leading = dims(floats)[:-3]  # The batch, and a clip's frames.
     pixels = ir.Value(
-        name=name, type=ir.TensorType(ir.DataType.UINT8), shape=ir.Shape([dims(floats)[0], *recipe.size, 3])
+        name=name, type=ir.TensorType(ir.DataType.UINT8), shape=ir.Shape([*leading, *recipe.size, 3])
     )
+    *others, height, width, colour = range(len(leading) + 3)
     emit = Emitter(model.graph[0], LAYER)
     # TensorRT takes uint8 only straight into a Cast. The arithmetic is the host's, so the results are too.
-    values = emit.transpose(emit.op("Cast", pixels, to=ir.DataType.FLOAT), [0, 3, 1, 2])
+    values = emit.transpose(emit.op("Cast", pixels, to=ir.DataType.FLOAT), [*others, colour, height, width])
     values = emit.op("Div", values, emit.constant(255, "levels"))
-    values = emit.op("Sub", values, emit.constant(np.reshape(recipe.mean, (1, 3, 1, 1)), "mean"))
-    values = emit.op("Div", values, emit.constant(np.reshape(recipe.std, (1, 3, 1, 1)), "std"))
+    values = emit.op("Sub", values, emit.constant(np.reshape(recipe.mean, (3, 1, 1)), "mean"))
+    values = emit.op("Div", values, emit.constant(np.reshape(recipe.std, (3, 1, 1)), "std"))
     editing.replace(floats, values)
     model.graph.inputs[0] = pixels
     editing.tidy(model)

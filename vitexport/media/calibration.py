@@ -1,9 +1,10 @@
-"""The pictures behind INT8: some to calibrate on, and others, never seen by it, to judge it."""
+"""The pictures or videos behind INT8: some to calibrate on, and others, never seen by it, to judge it."""
 
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,19 +13,34 @@ from PIL import Image, ImageOps
 from vitexport import progress
 from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Preprocessing
-from vitexport.errors import InputError, warn
+from vitexport.errors import warn
 from vitexport.media.datasets import list_pictures
-from vitexport.media.folders import find_files, warn_unreadable
+from vitexport.media.folders import find_files, readable
 from vitexport.media.images import read_image
-from vitexport.media.preprocess import preprocess
+from vitexport.media.preprocess import as_sample, preprocess_clip
+from vitexport.media.samples import panned, read_clip
+from vitexport.media.video import is_video
 
 BUILT_IN = "built-in"
-MAX_PICTURES = 2000
 _MAX_HELD_OUT = 300
 _FEW = 32
 _TOO_FEW_TO_SPLIT = 8
 # Left, top and side of each view, as shares of the picture. The first is the whole picture.
 _VIEWS = ((0, 0, 1), (0.2, 0.2, 0.6), (0, 0, 0.7), (0.3, 0.3, 0.7), (0.4, 0, 0.6), (0, 0.4, 0.6))
+
+
+@dataclass(frozen=True)
+class _Amounts:
+    most: int
+    most_calibrating: int
+    fewest_calibrating: int
+    """With fewer files than this, each gives several samples. So too for the next."""
+    fewest_held_out: int
+
+
+_PICTURES = _Amounts(2000, 2000, 48, 18)
+_CLIPS = _Amounts(400, 48, 16, 12)
+"""A clip has the tokens of many pictures, and takes as long."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +59,16 @@ class Inputs:
         # View by view, so that the first few inputs are all different pictures.
         views = [(path, view) for view in range(self.views) for path in self.paths]
         for start in range(0, len(views), self.batch):
-            pictures = (_view(read_image(path), view) for path, view in views[start : start + self.batch])
-            yield np.stack([preprocess(picture, self.preprocessing) for picture in pictures])
+            yield np.stack([self._sample(path, view) for path, view in views[start : start + self.batch]])
+
+    def _sample(self, path: Path, view: int) -> Pixels:
+        recipe = self.preprocessing
+        if is_video(path):
+            frames = [_view(each, view) for each in read_clip(path, recipe, (view + 0.5) / self.views)]
+        else:
+            picture = _view(read_image(path), view)
+            frames = panned(picture, recipe.frames) if recipe.frames else [picture]
+        return as_sample(preprocess_clip(frames, recipe), recipe)
 
     def halves(self) -> tuple["Inputs", "Inputs"]:
         """With no picture in both, unless there is only one."""
@@ -69,56 +93,60 @@ def built_in_photos() -> list[Path]:
     return find_files(in_wheel if in_wheel.is_dir() else in_checkout)
 
 
-def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: int = 1) -> CalibrationData:
-    """`folder` may also be a list file."""
-    pictures = _distinct([each.path for each in list_pictures(folder)] if folder else built_in_photos())
-    if not pictures:
-        raise InputError(
-            f"None of the pictures in {folder} can be read.", "Name a folder of JPEG or PNG files."
-        )
-    digest = hashlib.sha256("".join(pictures).encode()).hexdigest()
-    calibration = list(pictures.values())
-    if len(calibration) < _TOO_FEW_TO_SPLIT:
-        held_out = [path for key, path in _distinct(built_in_photos()).items() if key not in pictures]
-    else:
-        count = min(len(calibration) // 4, _MAX_HELD_OUT)
-        held_out, calibration = calibration[:count], calibration[count:]
-
-    if folder and len(pictures) < _TOO_FEW_TO_SPLIT:
-        warn(
-            f"Too few pictures in {folder} to hold any out: {len(pictures)}. All calibrate, and the built-in "
-            "photos judge the result. 100 or more are better."
-        )
-    elif folder and len(pictures) < _FEW:
-        warn(f"There are only {len(pictures)} different pictures in {folder}. 100 or more are better.")
-    return CalibrationData(
-        source=str(folder.absolute()) if folder else BUILT_IN,
-        sha256=digest,
-        calibration=_padded(calibration, preprocessing, 48, batch),
-        held_out=_padded(held_out, preprocessing, 18, batch),
+def stored_inputs(preprocessing: Preprocessing, batch: int = 1) -> Inputs:
+    """What a bundle keeps for checks. A clip is as large as many pictures, so there are half as many."""
+    return Inputs(
+        built_in_photos()[1::2] if preprocessing.frames else built_in_photos(), preprocessing, batch=batch
     )
 
 
-def _distinct(paths: list[Path]) -> dict[str, Path]:
-    """Readable pictures in the order of their pixels' hashes.
+def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: int = 1) -> CalibrationData:
+    """`folder` may also be a list file."""
+    for_clips = bool(preprocessing.frames)
+    amounts = _CLIPS if for_clips else _PICTURES
+    paths = [each.path for each in list_pictures(folder, for_clips)] if folder else built_in_photos()
+    noun = "videos" if any(map(is_video, paths)) else "pictures"
+    if len(paths) > amounts.most:
+        warn(f"Of {len(paths):,} {noun}, {amounts.most:,} are used, spread evenly over the folder.")
+        paths = [paths[index * len(paths) // amounts.most] for index in range(amounts.most)]
+    found = _distinct(paths, preprocessing)
+    digest = hashlib.sha256("".join(found).encode()).hexdigest()
+    calibration = list(found.values())
+    if len(calibration) < _TOO_FEW_TO_SPLIT:
+        held_out = [
+            path for key, path in _distinct(built_in_photos(), preprocessing).items() if key not in found
+        ]
+    else:
+        count = min(len(calibration) // 4, _MAX_HELD_OUT)
+        held_out, calibration = calibration[:count], calibration[count:][: amounts.most_calibrating]
+
+    if folder and len(found) < _TOO_FEW_TO_SPLIT:
+        warn(
+            f"Too few {noun} in {folder} to hold any out: {len(found)}. All calibrate, and the built-in "
+            "photos judge the result. 100 or more are better."
+        )
+    elif folder and len(found) < _FEW:
+        warn(f"There are only {len(found)} different {noun} in {folder}. 100 or more are better.")
+    return CalibrationData(
+        source=str(folder.absolute()) if folder else BUILT_IN,
+        sha256=digest,
+        calibration=_padded(calibration, preprocessing, amounts.fewest_calibrating, batch),
+        held_out=_padded(held_out, preprocessing, amounts.fewest_held_out, batch),
+    )
+
+
+def _distinct(paths: list[Path], preprocessing: Preprocessing) -> dict[str, Path]:
+    """Readable files in the order of their pixels' hashes. A video is known by its middle frame.
 
     That shuffles them in a way that names cannot change, and keeps a copy of a calibration picture
     from being held out.
     """
-    if len(paths) > MAX_PICTURES:
-        warn(f"Of {len(paths):,} pictures, {MAX_PICTURES:,} are used, spread evenly over the folder.")
-        paths = [paths[index * len(paths) // MAX_PICTURES] for index in range(MAX_PICTURES)]
-    found, blank, unreadable = {}, set(), []
-    for path in progress.track(paths, "Reading pictures"):
-        try:
-            image = read_image(path)
-        except InputError as error:
-            unreadable.append(error.cause)
-            continue
+    found, blank = {}, set()
+    one_frame = partial(read_clip, recipe=preprocessing.model_copy(update={"frames": None}))
+    for path, (image,) in readable(progress.track(paths, "Reading the calibration files"), one_frame):
         found[key := hashlib.sha256(image.tobytes()).hexdigest()] = path
-        if image.getcolors(1):
+        if image.getcolors(1) and not is_video(path):
             blank.add(key)
-    warn_unreadable(unreadable)
     # All tokens of a blank picture are alike, so they would sway the search as no real one does.
     if 0 < len(blank) < len(found) / 2:
         warn(f"Pictures of one flat colour left out: {len(blank)}.")
@@ -127,12 +155,15 @@ def _distinct(paths: list[Path]) -> dict[str, Path]:
 
 
 def _padded(paths: list[Path], preprocessing: Preprocessing, wanted: int, batch: int) -> Inputs:
-    """Few pictures are stretched with crops and mirror images."""
-    return Inputs(paths, preprocessing, min(math.ceil(wanted / len(paths)), len(_VIEWS)), batch)
+    """Few pictures are stretched with crops and mirror images, and few videos also with more clips."""
+    views = math.ceil(wanted / len(paths))
+    return Inputs(
+        paths, preprocessing, views if any(map(is_video, paths)) else min(views, len(_VIEWS)), batch
+    )
 
 
 def _view(image: Image.Image, index: int) -> Image.Image:
-    left, top, side = _VIEWS[index]
+    left, top, side = _VIEWS[index % len(_VIEWS)]
     x, y = int(left * image.width), int(top * image.height)
     image = image.crop((x, y, x + math.ceil(side * image.width), y + math.ceil(side * image.height)))
     return ImageOps.mirror(image) if index % 2 else image

@@ -1,13 +1,14 @@
-"""Pictures to check on, with their classes: a flat folder, a folder per class, or a list file."""
+"""Pictures or videos to check on, with their classes: a flat folder, a folder per class, or a list file."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
-from vitexport.media.folders import find_files
+from vitexport.media.folders import ALL_SUFFIXES, find_files
 from vitexport.media.labels import plain_name
 from vitexport.media.picture_lists import Listed, read_list
+from vitexport.media.video import is_video
 
 
 @dataclass(frozen=True)
@@ -16,18 +17,21 @@ class Sample:
     label: int | None
 
 
-def list_pictures(place: Path) -> list[Listed]:
+def list_pictures(place: Path, for_clips: bool = False) -> list[Listed]:
+    """Videos too. Of a folder that has both, a model gets the kind that it takes."""
     if place.is_file():
         return read_list(place)
+    paths = find_files(place, ALL_SUFFIXES)
+    fitting = [path for path in paths if is_video(path) == for_clips]
     return [
         Listed(path, path.relative_to(place).parts[0] if path.parent != place else None)
-        for path in find_files(place)
+        for path in fitting or paths
     ]
 
 
 def read_dataset(place: Path, manifest: Manifest) -> list[Sample]:
     """A class is named by WordNet id, label or index. For a model that has no classes, names are ignored."""
-    listed = list_pictures(place)
+    listed = list_pictures(place, bool(manifest.preprocessing.frames))
     names = [picture.class_name for picture in listed]
     if manifest.classes is None or not any(names):
         return [Sample(picture.path, None) for picture in listed]

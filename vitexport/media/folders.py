@@ -1,12 +1,17 @@
-"""Finding pictures in folders."""
+"""Finding pictures and videos in folders, and reading those that can be read."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from vitexport.errors import InputError, first_line, warn
-from vitexport.media import images
+from vitexport.media import images, video
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+ALL_SUFFIXES = images.SUFFIXES | video.SUFFIXES
 _MAX_NAMED = 5
 
 
@@ -17,7 +22,10 @@ def find_files(folder: Path, suffixes: Collection[str] = images.SUFFIXES) -> lis
         raise InputError(f"{folder} {problem}.", "Name a folder of pictures.")
     files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes]
     if not files:
-        raise InputError(f"There are no pictures in {folder}.", "Name a folder with JPEG or PNG files.")
+        what, kinds = (
+            ("pictures or videos", ", PNG or MP4") if ".mp4" in suffixes else ("pictures", " or PNG")
+        )
+        raise InputError(f"There are no {what} in {folder}.", f"Name a folder with JPEG{kinds} files.")
     return files
 
 
@@ -39,7 +47,22 @@ def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
             yield path  # A broken link is for the reader to report. A pipe or a device would block it.
 
 
-def warn_unreadable(causes: Sequence[str]) -> None:
+def readable(items: Iterable[T], read: Callable[[T], R]) -> Iterator[tuple[T, R]]:
+    """Each with what was read. The rest are named at the end, or are an error if they are all."""
+    causes, any_read = [], False
+    for item in items:
+        try:
+            result = read(item)
+        except InputError as error:
+            causes.append(error.cause)
+            continue
+        any_read = True
+        yield item, result
+    if not any_read:
+        raise InputError(
+            f"None of the files can be read. {causes[0]}",
+            "Name a folder of JPEG, PNG or MP4 files. A list's paths are relative to the list.",
+        )
     if causes:
         more = f" And {len(causes) - _MAX_NAMED} more." if len(causes) > _MAX_NAMED else ""
-        warn(f"Unreadable pictures left out: {len(causes)}. {' '.join(causes[:_MAX_NAMED])}{more}")
+        warn(f"Unreadable files left out: {len(causes)}. {' '.join(causes[:_MAX_NAMED])}{more}")

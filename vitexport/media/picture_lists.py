@@ -1,4 +1,4 @@
-"""List files: a picture's path on each row, with or without its class."""
+"""List files: a picture's or a video's path on each row, with or without its class."""
 
 import os
 import re
@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport.errors import InputError
-from vitexport.media import images
+from vitexport.media.folders import ALL_SUFFIXES
 from vitexport.media.labels import plain_name
 from vitexport.media.text import SEPARATORS, cells_of, lines_of, read_text
 
-_PATH = rf".*\.(?:{'|'.join(suffix[1:] for suffix in sorted(images.SUFFIXES))})"
+_PATH = rf".*\.(?:{'|'.join(suffix[1:] for suffix in sorted(ALL_SUFFIXES))})"
 _PATH_FIRST = re.compile(rf"""["']?(?P<path>{_PATH})["']?\s+["']?(?P<name>.+?)["']?""", re.IGNORECASE)
 _PATH_LAST = re.compile(rf"""(?P<name>\S+)\s+["']?(?P<path>{_PATH})["']?""", re.IGNORECASE)
 _CLASS_COLUMNS = ("label", "class", "class name", "category", "target", "class id", "wnid", "synset")
@@ -26,7 +26,7 @@ class Listed:
 
 def read_list(file: Path) -> list[Listed]:
     """Paths are relative to the list's folder, or else to the current one."""
-    if file.suffix.lower() in (*images.SUFFIXES, ".json"):
+    if file.suffix.lower() in (*ALL_SUFFIXES, ".json"):
         raise InputError(
             f"{file} is not a list of pictures.", "Name a folder, or a text or CSV file of paths."
         )
@@ -88,7 +88,7 @@ def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | No
 
 
 def _is_picture(text: str) -> bool:
-    return text.lower().endswith(tuple(images.SUFFIXES))
+    return text.lower().endswith(tuple(ALL_SUFFIXES))
 
 
 def _locate(name: str, file: Path) -> Path:

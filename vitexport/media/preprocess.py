@@ -1,6 +1,7 @@
 """The one preprocessing that serves calibration, checks, pictures and video."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
@@ -11,10 +12,22 @@ from vitexport.bundle.records import Preprocessing
 _LONG_STRIP = 16
 
 
-def preprocess(image: Image.Image, recipe: Preprocessing) -> Pixels:
-    """An RGB picture as one sample, in the form that the model takes."""
-    pixels = np.array(_fit(image, recipe))
+def preprocess(image: Image.Image, recipe: Preprocessing, place: float = 0.5) -> Pixels:
+    """An RGB picture as a sample or a clip's frame. `place` is the crop's on the long side, from 0 to 1."""
+    pixels = np.array(_fit(image, recipe, place))
     return pixels if recipe.normalise_in_graph else normalise(pixels, recipe)
+
+
+def as_sample(frames: Sequence[Pixels], recipe: Preprocessing) -> Pixels:
+    """Preprocessed frames in the form that the model takes. For an image model there is one."""
+    return np.stack(frames) if recipe.frames else frames[0]
+
+
+def preprocess_clip(images: Sequence[Image.Image], recipe: Preprocessing, place: float = 0.5) -> list[Pixels]:
+    """A frame that is held, in a still or as padding, is done once."""
+    distinct = {id(image): image for image in images}
+    done = {key: preprocess(image, recipe, place) for key, image in distinct.items()}
+    return [done[id(image)] for image in images]
 
 
 def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
@@ -27,12 +40,14 @@ def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
     return values
 
 
-def _fit(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+def _fit(image: Image.Image, recipe: Preprocessing, place: float) -> Image.Image:
     height, width = recipe.size
     resample = Image.Resampling[recipe.interpolation.upper()]
     full_height, full_width = _resized_size(image, recipe)
     to_pixel = round if recipe.crop_rounding == "nearest" else math.floor
-    left, top = to_pixel((full_width - width) / 2), to_pixel((full_height - height) / 2)
+    spare_width, spare_height = full_width - width, full_height - height
+    across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
+    left, top = to_pixel(spare_width * across), to_pixel(spare_height * down)
     if full_height * full_width <= _LONG_STRIP * height * width:
         return image.resize((full_width, full_height), resample).crop((left, top, left + width, top + height))
 

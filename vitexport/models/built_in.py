@@ -1,6 +1,7 @@
 """The built-in models, with published, trained or random weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,8 +12,8 @@ from vitexport.bundle.records import Size, Weights, format_size
 from vitexport.errors import InputError, warn
 from vitexport.models import class_names, download, layouts, state
 from vitexport.models.checkpoint import Tensors
-from vitexport.models.encoder import Encoder
-from vitexport.models.registry import MODELS, ModelSpec, sibling_releases
+from vitexport.models.encoder import Encoder, set_gelu
+from vitexport.models.registry import MODELS, ModelSpec, image_model_of, sibling_releases
 from vitexport.models.request import Request
 from vitexport.models.t2t import T2TViT
 from vitexport.models.torch_model import TorchModel, seeded
@@ -25,8 +26,7 @@ def build(spec: ModelSpec, classes: int, epsilon: float) -> Encoder:
 
 def load(request: Request) -> TorchModel:
     spec = MODELS[request.source.name]
-    if request.size:
-        _require_whole_tokens(spec, request.size)
+    require_whole_tokens(spec, request.size)
     if request.random_weights:
         layout = layouts.native_layout(spec)
         with seeded():
@@ -34,18 +34,25 @@ def load(request: Request) -> TorchModel:
         return _finish(request, spec, module, layout, Weights(origin="random"))
     if request.checkpoint:
         return _from_checkpoint(request, _release_named(spec, request.checkpoint))
+    return with_published_weights(request, _release_sized(spec, request.size), _from_checkpoint)
 
-    spec = _release_sized(spec, request.size)
+
+def with_published_weights(
+    request: Request, spec: ModelSpec, from_checkpoint: Callable[[Request, ModelSpec], TorchModel]
+) -> TorchModel:
     if spec.weights is None:
+        start = f", --init-from {image_model_of(spec).name}" if spec.video else ""
         raise InputError(
-            f"{spec.name} has no published weights.", "Pass --checkpoint FILE or --random-weights."
+            f"{spec.name} has no published weights.", f"Pass --checkpoint FILE{start} or --random-weights."
         )
     path = download.fetch(spec.weights, offline=request.offline)
-    return _from_checkpoint(replace(request, checkpoint=path), spec, download.url_of(spec.weights))
+    model = from_checkpoint(replace(request, checkpoint=path), spec)
+    origin = {"origin": "published", "source": download.url_of(spec.weights)}
+    return replace(model, weights=model.weights.model_copy(update=origin), assumed=None)
 
 
-def _require_whole_tokens(spec: ModelSpec, size: Size) -> None:
-    if any(side % spec.stride for side in size):
+def require_whole_tokens(spec: ModelSpec, size: Size | None) -> None:
+    if size and any(side % spec.stride for side in size):
         below = [max(side // spec.stride, 1) * spec.stride for side in size]
         above = [math.ceil(side / spec.stride) * spec.stride for side in size]
         nearest = dict.fromkeys(format_size((height, width)) for height, width in (below, above))
@@ -69,12 +76,12 @@ def _release_named(spec: ModelSpec, path: Path) -> ModelSpec:
     return next(named, spec)
 
 
-def _from_checkpoint(request: Request, spec: ModelSpec, published_at: str | None = None) -> TorchModel:
+def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     checkpoint, weights = state.open_checkpoint(request)
     layout, tensors = layouts.recognise(state.without_losses({}, checkpoint.tensors))
     trained, module = _skeleton(spec, tensors, layout, request.features)
     if found := state.faults(module.state_dict(), tensors):
-        raise state.misfit(request.checkpoint, spec.name, found, _what_would_fit(tensors, layout))
+        raise state.misfit(request.checkpoint, spec.name, found, _what_would_fit(tensors))
     module.load_state_dict(tensors, assign=True)
 
     # Shapes do not show the number of heads, so ResNeXt's weights would load into the plain model.
@@ -92,10 +99,6 @@ def _from_checkpoint(request: Request, spec: ModelSpec, published_at: str | None
     if cifar and checkpoint.entry == "net":
         warn(f"This looks like the work of the authors' CIFAR script. If so, name the model {cifar.name}.")
     model = _finish(request, trained, module, layouts.for_model(layout, trained), weights)
-    if published_at:
-        return replace(
-            model, weights=weights.model_copy(update={"origin": "published", "source": published_at})
-        )
     return replace(model, assumed=f"a checkpoint in {layout.name}'s layout")
 
 
@@ -103,27 +106,40 @@ def _skeleton(
     spec: ModelSpec, tensors: Tensors, layout: layouts.Layout, headless: bool = False
 ) -> tuple[ModelSpec, Encoder]:
     """The model without storage, with the class count and picture size that the tensors imply."""
-    head, positions = tensors.get("head.weight"), tensors.get("pos_embed")
-    classes = len(head) if head is not None and head.ndim == 2 and len(head) else spec.classes
+    positions = tensors.get("pos_embed")
     if positions is not None and positions.ndim == 3 and positions.shape[1] > 1:
         side = math.isqrt(positions.shape[1] - 1)
         if side * side + 1 == positions.shape[1]:
             spec = replace(spec, size=side * spec.stride)
     with torch.device("meta"):
-        module = build(spec, classes, layout.epsilon)
+        module = build(spec, classes_in(tensors, spec), layout.epsilon)
+    set_gelu(module, layout.gelu)
     if headless and not any(key.startswith("head.") for key in tensors):
         module.head = nn.Identity()
     return spec, module
 
 
-def _what_would_fit(tensors: Tensors, layout: layouts.Layout) -> str:
+def classes_in(tensors: Tensors, spec: ModelSpec) -> int:
+    head = tensors.get("head.weight")
+    return len(head) if head is not None and head.ndim == 2 and len(head) else spec.classes
+
+
+def fitting_model(tensors: Tensors) -> str | None:
+    """The name of the image model that the tensors fill, with or without its classifier."""
     for name, spec in MODELS.items():
-        module = _skeleton(spec, tensors, layout, headless=True)[1]
-        if not state.faults(module.state_dict(), tensors):
-            headless = isinstance(module.head, nn.Identity)
-            return f"It fits {name}" + (
-                " without a classifier: add --features." if headless else ": use that name."
-            )
+        if spec.video is None:
+            module = _skeleton(spec, tensors, layouts.TIMM, headless=True)[1]
+            if not state.faults(module.state_dict(), tensors):
+                return name
+    return None
+
+
+def _what_would_fit(tensors: Tensors) -> str:
+    if name := fitting_model(tensors):
+        advice = ": use that name." if "head.weight" in tensors else " without a classifier: add --features."
+        return f"It fits {name}{advice}"
+    if tensors.get("patch_embed.proj.weight", torch.empty(0)).ndim == 5:
+        return "It holds a video model: name a ViViT, such as vivit_b_16x2."
     return "No built-in model fits it: check the file, or name its model as timm:NAME or file.py:callable."
 
 

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from vitexport.errors import InputError, first_line, quiet
+from vitexport.models import flax
 
 Tensors = dict[str, torch.Tensor]
 
@@ -93,7 +94,7 @@ def _read(path: Path, name: str, trusted: bool) -> object:
         problem = "is a folder" if path.is_dir() else "does not exist"
         folder = f", or export hf:{path}" if (path / "config.json").is_file() else ""
         raise InputError(
-            f"The checkpoint {name} {problem}.", f"Name a .pth, .pth.tar or .safetensors file{folder}."
+            f"The checkpoint {name} {problem}.", f"Name a .pth, .pth.tar, .safetensors or Flax file{folder}."
         )
     with path.open("rb") as stream:
         start = stream.read(256)
@@ -109,6 +110,8 @@ def _read(path: Path, name: str, trusted: bool) -> object:
     try:
         if start[8:9] == b"{":
             return safetensors.torch.load_file(path)
+        if flax.is_checkpoint(start):
+            return flax.read_parameters(path)
         with quiet(), torch.serialization.safe_globals(_harmless_classes()), path.open("rb") as stream:
             if trusted and _is_plain_pickle(start):
                 return pickle.load(stream)

@@ -7,6 +7,7 @@ from vitexport.media.labels import Labels, plain_name
 from vitexport.models.registry import Dataset
 
 IMAGENET_CLASSES = 1000
+KINETICS_CLASSES = 400
 
 
 @cache

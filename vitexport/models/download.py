@@ -19,7 +19,6 @@ from vitexport.errors import InputError, MachineError, first_line
 from vitexport.models.checkpoint import read_checkpoint
 from vitexport.models.registry import HubRepository, Release
 
-RELEASES = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
 _TIMEOUT_SECONDS = 30
 _NOT_FOR_US = (401, 403, 404)
 
@@ -79,7 +78,7 @@ def cache_folder() -> Path:
 
 
 def _release_url(source: Release) -> str:
-    return f"{(os.environ.get('VITEXPORT_WEIGHTS_URL') or RELEASES).rstrip('/')}/{source.file}"
+    return f"{(os.environ.get('VITEXPORT_WEIGHTS_URL') or source.folder).rstrip('/')}/{source.file}"
 
 
 def _fetch_release(source: Release, update: progress.Update) -> Path:
@@ -87,7 +86,7 @@ def _fetch_release(source: Release, update: progress.Update) -> Path:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".partial-") as scratch:
-            partial = Path(scratch) / source.file
+            partial = Path(scratch) / target.name
             _download(source, partial, update)
             # A proxy's login page also arrives as "200 OK", and must not be cached.
             read_checkpoint(partial, name="what it sent")

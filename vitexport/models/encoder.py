@@ -13,10 +13,11 @@ class Mlp(nn.Module):
     def __init__(self, width: int, hidden: int) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, hidden)
+        self.act = nn.GELU()
         self.fc2 = nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(functional.gelu(self.fc1(x)))
+        return self.fc2(self.act(self.fc1(x)))
 
 
 class Attention(nn.Module):
@@ -50,6 +51,17 @@ def plain_block(spec: ModelSpec, width: int, epsilon: float, *, qkv_bias: bool) 
     return Block(width, epsilon, Attention(width, spec.heads, qkv_bias), Mlp(width, spec.mlp_ratio * width))
 
 
+def set_gelu(model: nn.Module, form: str) -> None:
+    """`form` is "none" for the exact function, or "tanh". Weights need the one that trained them."""
+    for module in model.modules():
+        if isinstance(module, nn.GELU):
+            module.approximate = form
+
+
+def with_class_token(tokens: Tensor, class_token: Tensor) -> Tensor:
+    return torch.cat([class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+
+
 class Encoder(nn.Module):
     """A classifier on the class token. A family adds the step from pixels to tokens."""
 
@@ -68,6 +80,5 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens = self.tokenize(images)
-        x = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], dim=1) + self.pos_embed
+        x = with_class_token(self.tokenize(images), self.cls_token) + self.pos_embed
         return self.head(self.norm(self.blocks(x))[:, 0])

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 
 from vitexport.bundle.records import Size, Weights
@@ -42,6 +43,7 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
     libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     if (
         "timm" in libraries
+        and not request.frames
         and getattr(module, "pretrained_cfg", None)
         and hasattr(module, "reset_classifier")
     ):
@@ -50,7 +52,13 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
         return transformers_modules.describe(name, module, weights, request)
     layout = layouts.TORCHVISION if "torchvision" in libraries else layouts.T2T
     recipe = layout.preprocessing(request.size or _declared_size(module))
-    return TorchModel(name, BareAdapter(module), weights, recipe, assumed="a bare module")
+    adapter = BareAdapter(module)
+    if request.frames:
+        recipe = recipe.model_copy(
+            update={"frames": request.frames, "frame_stride": request.frame_stride or 1}
+        )
+        adapter.find_frame_axis(torch.zeros(1, *recipe.normalised_shape))
+    return TorchModel(name, adapter, weights, recipe, assumed="a bare module")
 
 
 def _declared_size(module: Any) -> Size:

@@ -9,15 +9,17 @@ from typing import Any
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Weights
 from vitexport.errors import InputError, first_line, require
-from vitexport.models import download, from_timm, state
+from vitexport.models import download, from_timm, state, transformers_video
 from vitexport.models.checkpoint import Tensors
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel, seeded
 from vitexport.models.transformers_modules import describe, loading_quietly
 
-_KEPT_WHOLE = re.compile("ForImageClassification|WithProjection|VisionModel$")
-_OTHER_TASKS = re.compile("For(?!ImageClassification|PreTraining|MaskedImageModeling)[A-Z]")
+_KEPT_WHOLE = re.compile("For(Image|Video)Classification|WithProjection|VisionModel$")
+_OTHER_TASKS = re.compile(
+    "For(?!ImageClassification|VideoClassification|PreTraining|MaskedImageModeling)[A-Z]"
+)
 _CLASSIFIER = re.compile(r"classifier(\.\w+)?\.weight$")
 
 
@@ -30,6 +32,7 @@ def load(request: Request) -> TorchModel:
     with loading_quietly(request), seeded():
         config = transformers.AutoConfig.from_pretrained(place, **options)
         kind = _model_class(transformers, config)
+        transformers_video.read_old_config(config)
         if request.random_weights:
             is_auto = hasattr(kind, "from_config")
             module = (
@@ -74,9 +77,12 @@ def _is_timm_model(place: str, is_folder: bool, request: Request) -> bool:
 def _model_class(transformers: Any, config: Any) -> Any:
     architecture = (config.architectures or [""])[0]
     if _OTHER_TASKS.search(architecture):
-        raise InputError(f"{architecture} does not classify or embed pictures.", "Name a model that does.")
+        raise InputError(
+            f"{architecture} does not classify or embed pictures or clips.", "Name a model that does."
+        )
     if _KEPT_WHOLE.search(architecture):
-        remote = "AutoModelForImageClassification" if "Classification" in architecture else "AutoModel"
+        task = re.search("For(Image|Video)Classification", architecture)
+        remote = f"AutoModel{task[0] if task else ''}"
         return getattr(transformers, architecture if hasattr(transformers, architecture) else remote)
     return transformers.AutoModel
 
@@ -86,8 +92,12 @@ def _fitted_to(tensors: Tensors, transformers: Any, config: Any, kind: Any) -> A
     heads = [len(tensor) for key, tensor in tensors.items() if _CLASSIFIER.search(key)]
     if heads and heads[-1] != config.num_labels:
         config.num_labels = heads[-1]  # This also drops the repository's labels.
-    if heads and "ForImageClassification" not in kind.__name__:
-        return transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+    if heads and "Classification" not in kind.__name__:
+        for_video = transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
+        return (
+            for_video.get(type(config), None)
+            or transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
+        )
     return transformers.MODEL_MAPPING[type(config)] if kind is transformers.AutoModel else kind
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,6 +29,8 @@ class Layout:
     """The share of the short side that is kept. None squashes the picture."""
     antialias_positions: bool = False
     align_positions: bool = False
+    gelu: Literal["none", "tanh"] = "none"
+    """The approximation."""
 
     def preprocessing(self, size: Size) -> Preprocessing:
         return make_recipe(size, self.crop, self.interpolation, self.mean, self.std)
@@ -54,6 +57,7 @@ TRANSFORMERS = Layout("transformers", 1e-12, HALF, HALF, "bilinear", None)
 TORCHVISION = Layout(
     "torchvision", 1e-6, IMAGENET_MEAN, IMAGENET_STD, "bilinear", 0.875, align_positions=True
 )
+SCENIC = Layout("scenic", 1e-6, HALF, HALF, "bilinear", 0.875, gelu="tanh")
 
 _FROM_MMPRETRAIN = (
     (r"^backbone\.", ""),
@@ -65,7 +69,7 @@ _FROM_MMPRETRAIN = (
 )
 # transformers has one naming on disk and another in memory.
 _FROM_TRANSFORMERS = (
-    (r"^vit\.", ""),
+    (r"^(vi)?vit\.", ""),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.cls_token", "cls_token"),
     (r"^embeddings\.position_embeddings", "pos_embed"),
@@ -94,12 +98,34 @@ _FROM_TORCHVISION = (
     (r"^encoder\.ln\.", "norm."),
     (r"^heads\.head\.", "head."),
 )
-_LANDMARK = re.compile(r"(vit\.)?embeddings\.cls_token$|(backbone\.)?cls_token$|class_token$")
+# Before Linen, Flax numbered all of a block's parts in one run, so the second norm is 2.
+_FROM_SCENIC = (
+    (r"^embedding/", "patch_embed.proj."),
+    (r"^cls_TemporalTransformer$", "temporal.cls_token"),
+    (r"^cls(_SpatialTransformer)?$", "cls_token"),
+    (r"^TemporalTransformer/", "temporal."),
+    (r"^(Spatial)?Transformer/", ""),
+    (r"posembed_input/pos_embedding", "pos_embed"),
+    (r"encoderblock_(\d+)/", r"blocks.\1."),
+    (r"LayerNorm_(0|space)/", "norm1."),
+    (r"LayerNorm_([12]|mlp)/", "norm2."),
+    (r"LayerNorm_time/", "norm_time."),
+    (r"\w+Attention_time/", "attn_time."),
+    (r"\w+Attention_(\d|space)/", "attn."),
+    (r"\.(q)uery/|\.(k)ey/|\.(v)alue/", r".\1\2\3."),
+    (r"\.out/", ".proj."),
+    (r"MlpBlock(_\d)?/Dense_0/", "mlp.fc1."),
+    (r"MlpBlock(_\d)?/Dense_1/", "mlp.fc2."),
+    (r"encoder_norm/", "norm."),
+    (r"^output_projection/", "head."),
+    (r"\.(kernel|scale)$", ".weight"),
+)
+_LANDMARK = re.compile(r"((vi)?vit\.)?embeddings\.cls_token$|(backbone\.)?cls_token$|class_token$")
 
 
 def native_layout(spec: ModelSpec) -> Layout:
     if spec.tokens == "patches":
-        return TIMM
+        return SCENIC if spec.video else TIMM
     return T2T if spec.dataset == "imagenet" else CIFAR
 
 
@@ -110,7 +136,9 @@ def recognise(tensors: Tensors) -> tuple[Layout, Tensors]:
         tensors = _renamed(tensors, _FROM_MMPRETRAIN)
     if any(key.startswith("tokens_to_token.") for key in tensors):
         return T2T, tensors
-    if any(key.startswith(("vit.", "embeddings.")) for key in tensors):
+    if "embedding/kernel" in tensors:
+        return SCENIC, _from_scenic(tensors)
+    if any(key.startswith(("vit.", "vivit.", "embeddings.")) for key in tensors):
         return TRANSFORMERS, _from_transformers(tensors)
     if any(key.startswith("conv_proj.") for key in tensors):
         return TORCHVISION, _renamed(tensors, _FROM_TORCHVISION)
@@ -148,10 +176,28 @@ def _renamed(tensors: Tensors, renames: Renames) -> Tensors:
 
 
 def _from_transformers(tensors: Tensors) -> Tensors:
-    renamed = _renamed(tensors, _FROM_TRANSFORMERS)
-    for query in [key for key in renamed if ".attn.q." in key]:
-        parts = [query.replace(".q.", f".{part}.") for part in "qkv"]
-        if all(part in renamed and renamed[part].shape == renamed[query].shape for part in parts):
-            renamed[query.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(part) for part in parts])
+    renamed = _with_fused_qkv(_renamed(tensors, _FROM_TRANSFORMERS))
     # Classification uses neither.
     return {key: value for key, value in renamed.items() if not re.match("pooler|embeddings.mask_token", key)}
+
+
+def _from_scenic(tensors: Tensors) -> Tensors:
+    """Flax keeps a kernel's inputs first and its outputs last, and gives attention's heads an axis."""
+    renamed = _renamed(tensors, _FROM_SCENIC)
+    for key, tensor in renamed.items():
+        if key == "patch_embed.proj.weight" and tensor.ndim > 2:
+            tensor = tensor.movedim((-1, -2), (0, 1))
+        elif key.endswith(".bias"):
+            tensor = tensor.flatten()
+        elif key.endswith(".weight") and tensor.ndim > 1:
+            tensor = (tensor.flatten(0, -2) if key.endswith(".proj.weight") else tensor.flatten(1)).T
+        renamed[key] = tensor.contiguous()
+    return _with_fused_qkv(renamed)
+
+
+def _with_fused_qkv(tensors: Tensors) -> Tensors:
+    for query in [key for key in tensors if re.search(r"\.attn\w*\.q\.", key)]:
+        parts = [query.replace(".q.", f".{part}.") for part in "qkv"]
+        if all(part in tensors and tensors[part].shape == tensors[query].shape for part in parts):
+            tensors[query.replace(".q.", ".qkv.")] = torch.cat([tensors.pop(part) for part in parts])
+    return tensors

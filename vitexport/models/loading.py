@@ -14,8 +14,19 @@ from vitexport import progress
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Manifest, Size, format_size
 from vitexport.errors import InputError, warn
-from vitexport.models import built_in, from_file, from_module, from_timm, from_transformers, trust, untrained
+from vitexport.models import (
+    built_in,
+    built_in_video,
+    from_file,
+    from_image_model,
+    from_module,
+    from_timm,
+    from_transformers,
+    trust,
+    untrained,
+)
 from vitexport.models.outputs import BareAdapter, drop_classifier
+from vitexport.models.registry import MODELS
 from vitexport.models.request import Request, Source
 from vitexport.models.torch_model import TorchModel
 
@@ -37,10 +48,11 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
     weights, fix = manifest.weights, "Export it again."
     if weights.origin == "module" and ".py:" not in manifest.model:
         raise InputError("it was passed as a module", fix)
-    source = Source.parse(manifest.model)
+    source, started, recipe = Source.parse(manifest.model), weights.started_from, manifest.preprocessing
+    init_from = Source.parse(started.model) if started else None
     checkpoint = (
         Path(weights.source or "")
-        if weights.origin == "checkpoint" and weights.source != source.name
+        if weights.origin == "checkpoint" and weights.source != (init_from or source).name
         else None
     )
     if checkpoint and not (checkpoint.is_file() and sha256(checkpoint) == weights.sha256):
@@ -51,9 +63,14 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
             checkpoint,
             weights.entry if checkpoint else None,
             manifest.random_weights,
-            manifest.preprocessing.size,
+            recipe.size,
             features=manifest.embedding_size is not None,
             offline=True,
+            frames=recipe.frames,
+            frame_stride=recipe.frame_stride if recipe.frames else None,
+            sampled_frames=manifest.sampled_frames,
+            init_from=init_from,
+            init=started.method if started else None,
         )
     )
     if request is None:
@@ -70,7 +87,9 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
             _require_size(model, batch)
             if request.random_weights:
                 untrained.wake(model)
-        example = torch.rand(batch, 3, *model.preprocessing.size, generator=torch.Generator().manual_seed(0))
+        example = torch.rand(
+            batch, *model.preprocessing.normalised_shape, generator=torch.Generator().manual_seed(0)
+        )
         if isinstance(model.module, BareAdapter):
             model.module.choose(example, request.features)
         if request.features and not model.embeds:
@@ -86,7 +105,11 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
 
 
 def _load(request: Request, module: object) -> TorchModel:
+    if request.init_from:
+        return from_image_model.start(_prepared(from_image_model.image_request(request), None, 1), request)
     match request.source.kind:
+        case "built-in" if MODELS[request.source.name].video:
+            return built_in_video.load(request)
         case "built-in":
             return built_in.load(request)
         case "timm":
@@ -104,7 +127,7 @@ def _require_size(model: TorchModel, batch: int) -> None:
 
     def failure(size: Size) -> InputError | None:
         try:
-            model.run(np.zeros((batch, 3, *size), np.float32))
+            model.run(np.zeros((batch, *model.preprocessing.normalised_shape[:-2], *size), np.float32))
         except InputError as error:
             return error
         return None

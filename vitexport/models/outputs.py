@@ -1,6 +1,7 @@
 """Getting one vector for each picture out of a module, whatever it returns."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -38,9 +39,21 @@ class BareAdapter(Adapter):
         vectors = _vectors(output, images)
         return vectors.get(self._chosen, next(iter(vectors.values()), output))
 
+    def find_frame_axis(self, clips: Tensor) -> None:
+        """A bundle's clips have frames before colours. Modules built on Conv3d often want them after."""
+        if not self._takes(clips) and self._takes(clips.transpose(1, 2)):
+            warn("The model takes the colours before the frames, so the graph swaps those axes.")
+            self._call = lambda module, clips: module(clips.transpose(1, 2))
+
+    def _takes(self, clips: Tensor) -> bool:
+        with suppress(Exception), torch.no_grad():  # It is the user's code, which can raise anything.
+            self(clips.clone())
+            return True
+        return False
+
     def choose(self, example: Tensor, features: bool) -> None:
         """Logits are what a linear layer has just made, and features are what none has."""
-        output, calls = _watching_linear_layers(self.get_submodule(WRAPPED), example)
+        output, calls = _watching_linear_layers(Adapter(self.get_submodule(WRAPPED), self._call), example)
         vectors = _vectors(output, example)
         if len(vectors) > 1:
             fitting = (

@@ -8,21 +8,45 @@ from vitexport.errors import InputError
 
 Tokens = Literal["performer", "transformer", "convolution", "patches"]
 Backbone = Literal["plain", "se", "ghost", "dense"]
-Dataset = Literal["imagenet", "cifar10", "cifar100"]
+Dataset = Literal["imagenet", "cifar10", "cifar100", "kinetics400"]
+Factorisation = Literal["none", "encoder", "self-attention", "dot-product"]
 
 
 @dataclass(frozen=True)
 class Release:
-    """A file among the T2T-ViT authors' releases."""
+    """A file that a model's authors serve themselves."""
 
     file: str
     name: str = "yitu-opensource/T2T-ViT"
+    folder: str = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
 
 
 @dataclass(frozen=True)
 class HubRepository:
     name: str
     file: str = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Video:
+    """What a ViViT adds to its ViT."""
+
+    factorisation: Factorisation
+    frames: int = 32
+    frame_stride: int = 2
+    tubelet: int = 2
+    sampled: int | None = None
+    """In place of tubelets, so many frames are picked from the clip and embedded one by one."""
+    temporal_depth: int = 4
+    """Of the factorised encoder."""
+
+    @property
+    def steps(self) -> int:
+        return self.sampled or self.frames // self.tubelet
+
+    @property
+    def has_class_token(self) -> bool:
+        return self.factorisation in ("none", "encoder")
 
 
 @dataclass(frozen=True)
@@ -44,10 +68,11 @@ class ModelSpec:
     stages: tuple[int, ...] = ()
     """The Dense backbone's layers between its transitions."""
     dataset: Dataset = "imagenet"
+    video: Video | None = None
 
     @property
     def classes(self) -> int:
-        return {"imagenet": 1000, "cifar10": 10, "cifar100": 100}[self.dataset]
+        return {"imagenet": 1000, "cifar10": 10, "cifar100": 100, "kinetics400": 400}[self.dataset]
 
 
 def _t2t(
@@ -78,6 +103,17 @@ def _augreg(name: str, width: int, depth: int, size: float) -> ModelSpec:
     return ModelSpec(name, "patches", width, depth, width // 64, 4, size, weights)
 
 
+def _vivit(name: str, size: float, top1: float | None = None, folder: str | None = None) -> ModelSpec:
+    width, depth = (768, 12) if name.startswith("vivit_b") else (1024, 24)
+    video = Video(_FACTORISATIONS.get(name.rpartition("_")[2], "none"))
+    weights = Release(f"kinetics_400/{folder}/checkpoint", "scenic", _SCENIC) if folder else None
+    return ModelSpec(
+        name, "patches", width, depth, width // 64, 4, size, weights, top1, dataset="kinetics400", video=video
+    )
+
+
+_FACTORISATIONS: dict[str, Factorisation] = {"fe": "encoder", "fsa": "self-attention", "fdp": "dot-product"}
+_SCENIC = "https://storage.googleapis.com/scenic-bucket/vivit"
 _T2T_14 = _t2t("t2t_vit_14", "performer", 384, 14, 3, 21.5, 81.5)
 _T2T_19 = _t2t("t2t_vit_19", "performer", 448, 19, 3, 39.2, 81.9)
 _GOOGLE_BASE = HubRepository("google/vit-base-patch16-224")
@@ -114,6 +150,14 @@ MODELS = {
         ModelSpec("vit_base_patch16_224", "patches", 768, 12, 12, 4, 86.6, _GOOGLE_BASE),
         _augreg("vit_large_patch16_224", 1024, 24, 304.3),
         ModelSpec("vit_huge_patch14_224", "patches", 1280, 32, 16, 4, 632.0, stride=14),
+        _vivit("vivit_b_16x2", 89.0, 79.9, "vivit_base_16x2_unfactorized"),
+        _vivit("vivit_b_16x2_fe", 115.1, 78.4, "vivit_base_16x2_fe"),
+        _vivit("vivit_b_16x2_fsa", 117.3, 77.4),
+        _vivit("vivit_b_16x2_fdp", 89.0, 76.3),
+        _vivit("vivit_l_16x2", 307.5),
+        _vivit("vivit_l_16x2_fe", 354.9, 80.3, "vivit_large_16x2_fe"),
+        _vivit("vivit_l_16x2_fsa", 408.3),
+        _vivit("vivit_l_16x2_fdp", 307.5),
     )
 }
 
@@ -135,3 +179,12 @@ def sibling_releases(spec: ModelSpec) -> list[ModelSpec]:
     """The same architecture, trained at another size or on other data."""
     names = (f"{spec.name}_{suffix}" for suffix in ("384", "cifar10", "cifar100"))
     return [MODELS[name] for name in names if name in MODELS]
+
+
+def image_model_of(vivit: ModelSpec) -> ModelSpec:
+    """The ViT whose blocks it shares."""
+
+    def shape(spec: ModelSpec) -> tuple[object, ...]:
+        return spec.tokens, spec.stride, spec.width, spec.depth, spec.heads, spec.mlp_ratio
+
+    return next(spec for spec in MODELS.values() if spec.video is None and shape(spec) == shape(vivit))

@@ -2,14 +2,19 @@
 
 import re
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
-from vitexport.bundle.records import Size
+from vitexport.bundle.names import InitMethod
+from vitexport.bundle.records import MAX_FRAMES, Size
 from vitexport.errors import InputError
-from vitexport.models.registry import find_model
+from vitexport.models.registry import MODELS, find_model, image_model_of
 
 Kind = Literal["built-in", "timm", "hf", "file", "module"]
+
+_WEIGHTS_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".bin", ".safetensors")
+_NAME_A_VIVIT = "Leave it out, or name a model such as vivit_b_16x2."
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Source:
             return cls("file", str(file.resolve()), found[2])
         if Path(text).is_dir() and (Path(text) / "config.json").is_file():
             raise InputError(f"{text} is a transformers folder.", f"Write hf:{text}")
-        if Path(text).suffix in (".pth", ".pt", ".tar", ".ckpt", ".bin", ".safetensors"):
+        if Path(text).suffix in _WEIGHTS_SUFFIXES:
             raise InputError(
                 f"{text} holds weights, and does not say what the model is.",
                 f"Name the model, and add --checkpoint {text}",
@@ -77,8 +82,15 @@ class Request:
     trust_remote_code: bool = False
     offline: bool = False
     """Use only what has been downloaded before."""
+    frames: int | None = None
+    frame_stride: int | None = None
+    sampled_frames: int | None = None
+    init_from: Source | None = None
+    """The image model to start a ViViT from. The checkpoint, if there is one, is then that model's."""
+    init: InitMethod | None = None
 
     def __post_init__(self) -> None:
+        self._require_fit_for_video()
         if self.checkpoint and self.random_weights:
             raise InputError("--checkpoint and --random-weights contradict each other.", "Pass one of them.")
         if self.source.kind == "module" and (self.checkpoint or self.random_weights):
@@ -87,7 +99,50 @@ class Request:
             option = "--entry" if self.entry else "--trust-checkpoint"
             raise InputError(f"{option} applies to a checkpoint.", "Add --checkpoint FILE, or leave it out.")
 
+    def _require_fit_for_video(self) -> None:
+        counts = {
+            "--sampled-frames": self.sampled_frames,
+            "--frames": self.frames,
+            "--frame-stride": self.frame_stride,
+        }
+        kind = self.source.kind
+        is_vivit = kind == "built-in" and MODELS[self.source.name].video is not None
+        for option, count in counts.items():
+            if count is None:
+                continue
+            if not (isinstance(count, Integral) and 1 <= count <= MAX_FRAMES):
+                raise InputError(f"{option} {count} is out of range.", f"It is from 1 to {MAX_FRAMES}.")
+            if not is_vivit and (kind in ("built-in", "timm") or option == "--sampled-frames"):
+                raise InputError(f"{option} does not apply to {self.source}.", _NAME_A_VIVIT)
+        if self.frame_stride and not self.frames and kind == "file":
+            raise InputError("--frame-stride applies to a video model.", "Add --frames N, or leave it out.")
+        if self.init is not None and (self.init not in get_args(InitMethod) or not self.init_from):
+            raise InputError(
+                "--init says how --init-from fills a tubelet.",
+                "Pass --init-from VIT with --init central or inflate, or leave it out.",
+            )
+
     @property
     def runs_code(self) -> bool:
         """Whether loading the model runs code that is neither ours nor an installed library's."""
         return self.source.kind == "file" or self.trust_checkpoint or self.trust_remote_code
+
+
+def parse_start(text: str, vivit: Source, checkpoint: Path | None) -> tuple[Source, Path | None]:
+    """`--init-from` as an image model and its checkpoint. A file is one of the ViT that fits the ViViT."""
+    path = Path(text).expanduser()
+    is_file = text not in MODELS and (path.is_file() or path.suffix in _WEIGHTS_SUFFIXES)
+    if is_file and checkpoint:
+        raise InputError("--init-from FILE and --checkpoint both name weights.", "Pass one of them.")
+    spec = MODELS.get(vivit.name)
+    if spec is None or spec.video is None:
+        raise InputError(f"--init-from starts a built-in ViViT, and {vivit} is not one.", _NAME_A_VIVIT)
+    fitting = image_model_of(spec).name
+    if is_file:
+        return Source("built-in", fitting), path
+    start = Source.parse(text)
+    if start.kind == "file" or (start.kind == "built-in" and start.name != fitting):
+        raise InputError(
+            f"{text} cannot start {vivit}.", f"Name {fitting}, a checkpoint of it, or it as timm: or hf:."
+        )
+    return start, checkpoint

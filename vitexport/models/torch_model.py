@@ -17,6 +17,16 @@ from vitexport.models.blame import users_line
 
 
 @dataclass(frozen=True)
+class Halves:
+    """Of a factorised encoder. They share the whole model's weights and layer names."""
+
+    spatial: nn.Module
+    temporal: nn.Module
+    step_frames: int
+    width: int
+
+
+@dataclass(frozen=True)
 class TorchModel:
     name: str
     module: nn.Module
@@ -28,6 +38,8 @@ class TorchModel:
     assumed: str | None = None
     """Why the preprocessing is only an assumption, if it is one."""
     multi_label: bool = False
+    sampled_frames: int | None = None
+    halves: Halves | None = None
 
     def run(self, batch: Floats) -> Floats:
         try:
@@ -42,7 +54,8 @@ class TorchModel:
                 f"{first_line(error)}.",
                 "It is run on the CPU in FP32, so take any .cuda() or .half() out of its forward pass."
                 if re.search("cuda|nvidia|half|bfloat", str(error), re.IGNORECASE)
-                else "It must take one float32 batch of RGB pictures. --size and --batch set their shape.",
+                else "It must take one float32 batch of RGB pictures, or with --frames N of clips. "
+                "--size and --batch set their shape.",
             ) from error
         if not isinstance(output, torch.Tensor) or output.shape[:-1] != (len(batch),):
             found = (

@@ -11,11 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Preprocessing, Size, Weights
 from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media.labels import Labels
 from vitexport.media.match_transform import match_transform
-from vitexport.media.recipes import HALF, make_recipe, resized
+from vitexport.media.recipes import resized
+from vitexport.models import layouts, transformers_video
 from vitexport.models.outputs import Adapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
@@ -24,13 +26,14 @@ from vitexport.models.torch_model import TorchModel
 def describe(name: str, module: Any, weights: Weights, request: Request) -> TorchModel:
     vision = getattr(module.config, "vision_config", None) or module.config
     recipe, bgr, assumed = _preprocessing(module, vision, request)
+    recipe = transformers_video.fit(name, module, recipe, request)
     native = _pair(getattr(vision, "image_size", None))
     classifies = "Classification" in type(module).__name__
     method = "get_image_features" if hasattr(module, "get_image_features") and not classifies else "forward"
     takes = inspect.signature(getattr(module, method)).parameters
     if "pixel_values" not in takes:
         raise InputError(
-            f"{name} is a {type(module).__name__}, which takes no pictures.", "Name an image model."
+            f"{name} is a {type(module).__name__}, which takes no pictures.", "Name an image or video model."
         )
     # CLIP and SigLIP take this among their keyword arguments.
     can_stretch = (
@@ -39,7 +42,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     stretch = {"interpolate_pos_encoding": True} if can_stretch and recipe.size != native else {}
 
     def call(wrapped: Any, images: Tensor) -> Tensor:
-        output = getattr(wrapped, method)(pixel_values=images.flip(1) if bgr else images, **stretch)
+        output = getattr(wrapped, method)(pixel_values=images.flip(-3) if bgr else images, **stretch)
         return output[0] if classifies else _embedding(output)
 
     labels = _labels(module.config) if classifies else None
@@ -67,7 +70,7 @@ def _preprocessing(module: Any, vision: Any, request: Request) -> tuple[Preproce
     if processor is None:
         size = request.size or _pair(getattr(vision, "image_size", None)) or (224, 224)
         return (
-            make_recipe(size, None, "bilinear", HALF, HALF),
+            (layouts.SCENIC if vision.model_type == "vivit" else layouts.TRANSFORMERS).preprocessing(size),
             False,
             "a model without a saved image processor",
         )
@@ -76,12 +79,17 @@ def _preprocessing(module: Any, vision: Any, request: Request) -> tuple[Preproce
     lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
     shares = (1, settings.get("crop_pct") or 1, 224 / 256)
     match = match_transform(
-        lambda image: np.asarray(processor(image, return_tensors="np")["pixel_values"])[0],
+        lambda image: _one_picture(np.asarray(processor(image, return_tensors="np")["pixel_values"])),
         (int(side / share) for side in lengths for share in shares),
     )
     if match.error > 1:
         warn(f"{type(processor).__name__} does something that we lack. The nearest is used: {match.recipe}.")
     return resized(match.recipe, request.size or match.recipe.size), match.bgr, None
+
+
+def _one_picture(values: Floats) -> Floats:
+    """Out of its batch and, from a video processor, out of its clip."""
+    return values.reshape(-1, *values.shape[-3:])[0]
 
 
 def _processor(place: str, request: Request) -> Any:

@@ -1,6 +1,8 @@
 """`vitexport.bench`."""
 
 import time
+from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -12,17 +14,19 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import StrPath, open_bundle
+from vitexport.bundle.reading import Pixels, StrPath, open_bundle
 from vitexport.bundle.records import Manifest, Preprocessing
 from vitexport.errors import InputError
 from vitexport.evaluate.timing import percentile, time_interleaved
 from vitexport.media.calibration import built_in_photos
 from vitexport.media.datasets import list_pictures
-from vitexport.media.folders import warn_unreadable
-from vitexport.media.images import Picture, read_image
-from vitexport.media.preprocess import preprocess
+from vitexport.media.folders import readable
+from vitexport.media.preprocess import preprocess_clip
+from vitexport.media.samples import read_clip
+from vitexport.media.video import is_video
 from vitexport.pipeline.peak_memory import peak_megabytes
-from vitexport.runtime.choice import choose, open_runner
+from vitexport.runtime.choice import choose, open_runner, with_halves
+from vitexport.runtime.halves import HalvesRunner, StepCache
 from vitexport.runtime.predictor import Predictor
 from vitexport.runtime.runner import Runner
 
@@ -39,9 +43,11 @@ class Timing:
     """Over the first stage."""
     p95_ms: float
     p99_ms: float
-    predict_images_per_second: float
+    predict_images_per_second: float | None
     """From files to labels, with decoding and resizing beside inference."""
     peak_memory_mb: float | None
+    streaming: bool = False
+    """The times are then of one new window, whose other time steps are cached."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,8 @@ class BenchReport:
     decode_ms: float
     """The median for one picture on one thread, as is `preprocess_ms`."""
     preprocess_ms: float
+    frames: int | None = None
+    """For a video model, whose figures are all by the clip."""
 
 
 def bench(
@@ -77,22 +85,29 @@ def bench(
     # A CPU widens FP16 again, so that time says nothing unless it is asked for.
     stages = [
         stage
-        for stage in choose(opened, precision, backend)
-        if precision or stage[0] != "fp16" or stage[1] == "tensorrt"
+        for stage in with_halves(opened, choose(opened, precision, backend))
+        if precision or stage.precision != "fp16" or stage.backend == "tensorrt"
     ]
     sizes = opened.manifest.input.batches
     if batch is not None and batch not in sizes:
         takes = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
         raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with --batch {batch}.")
     batch = batch or sizes[0]
-    paths = built_in_photos() if data is None else [each.path for each in list_pictures(Path(data))]
-    readable, decode_ms, preprocess_ms = _time_reading(paths, runs, opened.manifest.preprocessing)
+    recipe = opened.manifest.preprocessing
+    listed = list_pictures(Path(data), bool(recipe.frames)) if data is not None else ()
+    paths = [each.path for each in listed] or built_in_photos()
+    good, decode_ms, preprocess_ms = _time_reading(paths, runs, recipe)
 
     samples = np.resize(opened.references()[0], (batch, *opened.manifest.input.shape[1:]))
-    files: list[Picture] = list(islice(cycle(readable), runs * batch))
+    files = list(islice(cycle(good), runs * batch))
     with ExitStack() as cleanup:
-        runners = [cleanup.enter_context(open_runner(opened, *stage, threads)) for stage in stages]
-        times = time_interleaved([partial(runner.run, samples) for runner in runners], runs)
+        runners = [
+            cleanup.enter_context(
+                open_runner(opened, each.precision, each.backend, threads, streams=each.streams)
+            )
+            for each in stages
+        ]
+        times = time_interleaved([_one_run(runner, samples) for runner in runners], runs)
         rates = [
             _predict_rate(opened.manifest, each, files) for each in progress.track(runners, "Predicting")
         ]
@@ -102,44 +117,56 @@ def bench(
             runner.backend,
             runner.how,
             p50_ms=median(each),
-            images_per_second=1000 * batch / fmean(each),
-            speedup=median(times[0]) / median(each),
+            images_per_second=1000 * (1 if runner.streams else batch) / fmean(each),
+            speedup=median(times[0]) / median(each) / (batch if runner.streams else 1),
             p95_ms=percentile(each, 95),
             p99_ms=percentile(each, 99),
             predict_images_per_second=rate,
-            peak_memory_mb=peak_megabytes(opened, runner.precision, runner.backend, threads, batch),
+            peak_memory_mb=peak_megabytes(opened, stage, threads, batch),
+            streaming=runner.streams,
         )
-        for runner, each, rate in zip(progress.track(runners, "Measuring memory"), times, rates, strict=True)
+        for stage, runner, each, rate in zip(
+            progress.track(stages, "Measuring memory"), runners, times, rates, strict=True
+        )
     ]
     return BenchReport(
-        batch, runs, threads, timings, opened.manifest.random_weights, decode_ms, preprocess_ms
+        batch, runs, threads, timings, opened.manifest.random_weights, decode_ms, preprocess_ms, recipe.frames
     )
+
+
+def _one_run(runner: Runner, samples: Pixels) -> Callable[[], object]:
+    """For a factorised encoder's halves, a stream's next window, in which one time step is new."""
+    if not isinstance(runner, HalvesRunner):
+        return partial(runner.run, samples)
+    cache, window, length = StepCache(runner), deque(samples[0]), runner.step_frames
+
+    def advance() -> None:
+        window.extend(
+            window.popleft().view() for _ in range(length)
+        )  # To the cache, a view is another frame.
+        cache.run(list(window))
+
+    return advance
 
 
 def _time_reading(paths: list[Path], most: int, recipe: Preprocessing) -> tuple[list[Path], float, float]:
     """The readable ones of an even spread, and the median milliseconds to decode and to preprocess one."""
-    decoding, preprocessing, readable, unreadable = [], [], [], []
-    for path in progress.track(paths[:: max(len(paths) // most, 1)][:most], "Decoding"):
+
+    def timed(path: Path) -> tuple[float, float]:
         start = time.perf_counter()
-        try:
-            image = read_image(path)
-        except InputError as error:
-            unreadable.append(error.cause)
-            continue
+        clip = read_clip(path, recipe)
         decoded = time.perf_counter()
-        preprocess(image, recipe)
-        preprocessing.append(time.perf_counter() - decoded)
-        decoding.append(decoded - start)
-        readable.append(path)
-    if not readable:
-        raise InputError(
-            f"None of the pictures can be read. {unreadable[0]}", "Name a folder of JPEG or PNG files."
-        )
-    warn_unreadable(unreadable)
-    return readable, 1000 * median(decoding), 1000 * median(preprocessing)
+        preprocess_clip(clip, recipe)
+        return decoded - start, time.perf_counter() - decoded
+
+    times = dict(readable(progress.track(paths[:: max(len(paths) // most, 1)][:most], "Decoding"), timed))
+    decoding, preprocessing = zip(*times.values(), strict=True)
+    return list(times), 1000 * median(decoding), 1000 * median(preprocessing)
 
 
-def _predict_rate(manifest: Manifest, runner: Runner, files: list[Picture]) -> float:
+def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path]) -> float | None:
+    if runner.streams:
+        return None
     start = time.perf_counter()
-    Predictor(manifest, runner).predict(files)
+    Predictor(manifest, runner).predict(list(files), views=1 if any(map(is_video, files)) else None)
     return len(files) / (time.perf_counter() - start)

@@ -1,10 +1,12 @@
 """`vitexport.build_engine`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport.bundle.names import (
     TIMING_CACHE,
+    Half,
     Precision,
     engine_manifest_name,
     engine_name,
@@ -14,8 +16,8 @@ from vitexport.bundle.reading import Bundle, StrPath, require_known, sha256
 from vitexport.bundle.records import Check
 from vitexport.bundle.writing import Draft, editing
 from vitexport.engine.builder import build
-from vitexport.engine.device import find_gpu
-from vitexport.engine.library import library_for_building
+from vitexport.engine.device import Gpu, find_gpu
+from vitexport.engine.library import Library, library_for_building
 from vitexport.engine.manifest import EngineManifest
 from vitexport.errors import InputError, MachineError, warn
 from vitexport.media.calibration import calibration_data
@@ -52,33 +54,48 @@ def build_engine(bundle: StrPath, *, precision: Precision = "fp16", calib: StrPa
             warn(f"TensorRT 10 lacks {'; '.join(lacking)}, so this build will probably fail.")
         added = _provide(draft, precision, None if calib is None else Path(calib))
 
-        source, cache = onnx_name(precision), draft.locate(TIMING_CACHE)
-        timings = cache.read_bytes() if cache.is_file() else b""
-        built = build(library, draft.file(source), draft.manifest.input, timings)
-        draft.stage(engine_name(precision)).write_bytes(built.plan)
-        if built.timing_cache is not None:
-            draft.stage(TIMING_CACHE).write_bytes(built.timing_cache)
-        del built
-        manifest = EngineManifest(
-            precision=precision,
-            library=library.name,
-            version=library.version,
-            gpu=gpu,
-            source=source,
-            source_sha256=draft.manifest.files[source].sha256,
-            sha256=sha256(draft.stage(engine_name(precision))),
-            random_weights=draft.manifest.random_weights,
-        )
-        _write(draft, manifest)
-
-        check = None
-        if gpu:
-            with open_runner(draft, precision, "tensorrt") as runner:
-                check = enforce(
-                    check_on_references(draft, runner), "Try another precision, or a newer TensorRT."
-                )
-            _write(draft, manifest.model_copy(update={"verified": True, "check": check}))
+        check = _build_and_verify(draft, library, gpu, precision, (None,))
+        if draft.manifest.halves:
+            _build_and_verify(draft, library, gpu, precision, draft.manifest.halves)
         return Engine(draft.path / engine_name(precision), draft.commit(), check, added)
+
+
+def _build_and_verify(
+    draft: Draft, library: Library, gpu: Gpu | None, precision: Precision, parts: Sequence[Half | None]
+) -> Check | None:
+    """`parts` are the whole model, or its halves, which are verified together."""
+    manifests = [_build(draft, library, gpu, precision, half) for half in parts]
+    if gpu is None:
+        return None
+    with open_runner(draft, precision, "tensorrt", streams=None not in parts) as runner:
+        check = enforce(check_on_references(draft, runner), "Try another precision, or a newer TensorRT.")
+    for manifest in manifests:
+        _write(draft, manifest.model_copy(update={"verified": True, "check": check}))
+    return check
+
+
+def _build(
+    draft: Draft, library: Library, gpu: Gpu | None, precision: Precision, half: Half | None
+) -> EngineManifest:
+    source, plan = onnx_name(precision, half), draft.stage(engine_name(precision, half))
+    timings = cache.read_bytes() if (cache := draft.locate(TIMING_CACHE)).is_file() else b""
+    built = build(library, draft.file(source), draft.manifest.of_half(half).input, timings)
+    plan.write_bytes(built.plan)
+    if built.timing_cache is not None:
+        draft.stage(TIMING_CACHE).write_bytes(built.timing_cache)
+    manifest = EngineManifest(
+        precision=precision,
+        library=library.name,
+        version=library.version,
+        gpu=gpu,
+        source=source,
+        source_sha256=draft.manifest.files[source].sha256,
+        sha256=sha256(plan),
+        random_weights=draft.manifest.random_weights,
+        half=half,
+    )
+    _write(draft, manifest)
+    return manifest
 
 
 def _provide(draft: Draft, precision: Precision, calib: Path | None) -> bool:
@@ -112,4 +129,4 @@ def _provide(draft: Draft, precision: Precision, calib: Path | None) -> bool:
 
 def _write(draft: Draft, manifest: EngineManifest) -> None:
     text = manifest.model_dump_json(indent=1) + "\n"
-    draft.stage(engine_manifest_name(manifest.precision)).write_text(text, encoding="utf-8")
+    draft.stage(engine_manifest_name(manifest.precision, manifest.half)).write_text(text, encoding="utf-8")

@@ -13,15 +13,14 @@ from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle, Pixels, StrPath, open_bundle
 from vitexport.bundle.records import Check, Manifest
 from vitexport.engine.manifest import built_engines
-from vitexport.errors import InputError, warn
+from vitexport.errors import warn
 from vitexport.media.datasets import Sample, read_dataset
-from vitexport.media.folders import warn_unreadable
-from vitexport.media.images import read_image
-from vitexport.media.preprocess import preprocess
+from vitexport.media.folders import readable
+from vitexport.media.samples import read_sample
 from vitexport.pipeline import tooling, verification
 from vitexport.pipeline.reference import open_reference
-from vitexport.runtime.choice import choose, open_runner
-from vitexport.runtime.runner import Backend, Runner
+from vitexport.runtime.choice import Stage, choose, open_runner, with_halves
+from vitexport.runtime.runner import Runner
 
 
 @dataclass(frozen=True)
@@ -51,20 +50,20 @@ def check(
     Pictures with classes also give top-1. A failed gate is reported, not raised.
     """
     opened = open_bundle(bundle)
-    stages = choose(opened, precision, backend)
+    stages = with_halves(opened, choose(opened, precision, backend))
     samples = None if data is None else read_dataset(Path(data), opened.manifest)
     for name in opened.manifest.files:
         if name.startswith(precision or ""):  # Also those that do not run here: another machine needs them.
             opened.file(name)
     unchecked = built_engines(opened, precision)
-    if backend == "auto" and unchecked and stages[0][1] != "tensorrt":
+    if backend == "auto" and unchecked and stages[0].backend != "tensorrt":
         warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
     if samples is not None:
         return _check_on_pictures(opened, stages, samples, threads)
 
     checks = []
     for stage in stages:
-        with _open_faithful(opened, *stage, threads) as runner:
+        with _open_faithful(opened, stage, threads) as runner:
             checks.append(verification.check_on_references(opened, runner))
     return CheckReport(
         checks[0].samples,
@@ -76,24 +75,25 @@ def check(
     )
 
 
-def _open_faithful(bundle: Bundle, precision: Precision, backend: Backend, threads: int | None) -> Runner:
+def _open_faithful(bundle: Bundle, stage: Stage, threads: int | None) -> Runner:
+    precision, backend, streams = stage
     if (precision, backend) == ("fp16", "cpu"):
         if tooling.has_onnx_tooling():
-            return verification.rounding_runner(bundle, precision, threads)
+            return verification.rounding_runner(bundle, precision, threads, streams=streams)
         warn("Without the [export] extra the CPU widens fp16.onnx to FP32, so its rounding is not checked.")
-    return open_runner(bundle, precision, backend, threads)
+    return open_runner(bundle, precision, backend, threads, streams=streams)
 
 
 def _check_on_pictures(
-    bundle: Bundle, stages: list[tuple[Precision, Backend]], samples: list[Sample], threads: int | None
+    bundle: Bundle, stages: list[Stage], samples: list[Sample], threads: int | None
 ) -> CheckReport:
     with ExitStack() as cleanup:
-        runners = [cleanup.enter_context(_open_faithful(bundle, *stage, threads)) for stage in stages]
+        runners = [cleanup.enter_context(_open_faithful(bundle, stage, threads)) for stage in stages]
         reference = open_reference(bundle, runners, cleanup, threads)
         anchors = bundle.references()[1]
         drifts = [verification.new_drift(bundle, anchors) for _ in runners]
         correct, reference_correct = [0] * len(runners), 0
-        for batch, labels in _readable(samples, bundle.manifest):
+        for batch, labels in _batches(samples, bundle.manifest):
             wanted = reference.run(batch)
             reference_correct += int((wanted.argmax(axis=1) == labels).sum())
             for index, runner in enumerate(runners):
@@ -126,23 +126,10 @@ def _check_on_pictures(
     )
 
 
-def _readable(samples: list[Sample], manifest: Manifest) -> Iterator[tuple[Pixels, list[int | None]]]:
-    """Batches with their labels. The pictures that cannot be read are named at the end."""
-    unreadable = []
-
-    def read() -> Iterator[tuple[Pixels, int | None]]:
-        for sample in progress.track(samples, "Checking"):
-            try:
-                yield preprocess(read_image(sample.path), manifest.preprocessing), sample.label
-            except InputError as error:
-                unreadable.append(error.cause)
-
-    pictures = read()
-    while group := list(islice(pictures, manifest.input.batches[-1])):
-        yield np.stack([pixels for pixels, _ in group]), [label for _, label in group]
-    if len(unreadable) == len(samples):
-        raise InputError(
-            f"None of the pictures can be read. {unreadable[0]}",
-            "Name a folder of JPEG or PNG files. A list's paths are relative to the list.",
-        )
-    warn_unreadable(unreadable)
+def _batches(samples: list[Sample], manifest: Manifest) -> Iterator[tuple[Pixels, list[int | None]]]:
+    """With their labels. Of a video, the middle clip is taken."""
+    read = readable(
+        progress.track(samples, "Checking"), lambda each: read_sample(each.path, manifest.preprocessing)
+    )
+    while group := list(islice(read, manifest.input.batches[-1])):
+        yield np.stack([pixels for _, pixels in group]), [sample.label for sample, _ in group]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vitexport import __version__
-from vitexport.bundle.records import Input, Manifest, Preprocessing
+from vitexport.bundle.records import Input, Manifest, Preprocessing, Streaming
 from vitexport.errors import InputError, warn
 from vitexport.media.labels import LabelFile, Labels, require_count
 from vitexport.media.recipes import Overrides
@@ -29,6 +29,7 @@ def manifest(
         raise InputError(f"{model.name} gives embeddings here, which have no classes.", "Leave out --labels.")
     labels = None if model.embeds else _labels(model, given, width)
     labels = labels and class_names.with_wordnet_ids(labels)
+    halves = model.halves
     return Manifest(
         vitexport_version=__version__,
         model=model.name,
@@ -40,6 +41,8 @@ def manifest(
         scores="sigmoid" if model.multi_label or width == 1 else "softmax",
         labels=labels.names if labels else None,
         class_ids=labels.ids if labels else None,
+        sampled_frames=model.sampled_frames,
+        streaming=Streaming(step_frames=halves.step_frames, width=halves.width) if halves else None,
     )
 
 
@@ -51,8 +54,10 @@ def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | Non
         return Labels(tuple(map(str, given)))
     if model.labels and len(model.labels.names) == classes:
         return model.labels
-    if classes != class_names.IMAGENET_CLASSES:
+    is_kinetics = classes == class_names.KINETICS_CLASSES and model.preprocessing.frames
+    if classes != class_names.IMAGENET_CLASSES and not is_kinetics:
         return None
     if model.weights.origin in ("checkpoint", "module"):
-        warn(f"The model has {classes:,} classes, so they are given ImageNet's names. --labels gives others.")
-    return class_names.of("imagenet")
+        source = "Kinetics" if is_kinetics else "ImageNet"
+        warn(f"The model has {classes:,} classes, so they are given {source}'s names. --labels gives others.")
+    return class_names.of("kinetics400" if is_kinetics else "imagenet")

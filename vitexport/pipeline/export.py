@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from numbers import Integral
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitexport.bundle.names import DEFAULT_MERGING_AGREEMENT, EXPORTS, Interpolation
-from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath
+from vitexport.bundle.names import DEFAULT_MERGING_AGREEMENT, EXPORTS, InitMethod, Interpolation
+from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath, warn_untrained
 from vitexport.bundle.records import Merging
 from vitexport.bundle.writing import creating, require_free
 from vitexport.errors import InputError, warn
@@ -17,7 +17,7 @@ from vitexport.media.calibration import calibration_data
 from vitexport.media.datasets import list_pictures
 from vitexport.media.labels import LabelFile
 from vitexport.media.recipes import Channels, Crop, Overrides
-from vitexport.models.request import Request, Source
+from vitexport.models.request import Request, Source, parse_start
 from vitexport.pipeline import tooling
 from vitexport.pipeline.shapes import Numbers, parse_batch, parse_size
 from vitexport.pipeline.verification import enforce
@@ -52,6 +52,11 @@ def export(
     merge_tokens: int = 0,
     merge_from: int = 0,
     min_agreement: float | None = None,
+    frames: int | None = None,
+    frame_stride: int | None = None,
+    sampled_frames: int | None = None,
+    init_from: StrPath | None = None,
+    init: InitMethod | None = None,
 ) -> Bundle:
     """Write a bundle, by default to exports/MODEL. Each argument is the option of `vitexport onnx`.
 
@@ -59,15 +64,23 @@ def export(
     An earlier bundle in that folder is replaced only once every stage has passed its gate.
     """
     # What can be refused is refused before the slow work.
+    source, start, weights_file = Source.of(model), None, None if checkpoint is None else Path(checkpoint)
+    if init_from is not None:
+        start, weights_file = parse_start(fspath(init_from), source, weights_file)
     request = Request(
-        Source.of(model),
-        checkpoint=None if checkpoint is None else Path(checkpoint),
+        source,
+        checkpoint=weights_file,
         entry=entry,
         random_weights=random_weights,
         size=None if size is None else parse_size(size),
         features=features,
         trust_checkpoint=trust_checkpoint,
         trust_remote_code=trust_remote_code,
+        frames=frames,
+        frame_stride=frame_stride,
+        sampled_frames=sampled_frames,
+        init_from=start,
+        init=init,
     )
     batches, overrides = parse_batch(batch), Overrides.parse(mean, std, crop, interpolation)
     given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
@@ -103,10 +116,14 @@ def export(
         recipe = describing.preprocessing(torch_model, overrides, uint8_input)
         inputs, outputs = pytorch_outputs.run_references(torch_model, recipe, batches)
         manifest = describing.manifest(torch_model, recipe, batches, outputs.shape[1], given_labels)
+        warn_untrained(manifest)
+        if merging:
+            merging_stage.require_mergeable(manifest)
         data = calibration_data(pictures, recipe, batches[0]) if pictures or int8 else None
         draft = stack.enter_context(creating(folder, manifest))
         fp32_stage.add_fp32(draft, torch_model, inputs, outputs)
-        del torch_model
+        del torch_model, inputs
+        trial = None
         if merging:
             trial = Trial.prepare(draft, data, merging.min_agreement)
             enforce(
@@ -117,7 +134,7 @@ def export(
         if fp16:
             fp16_stage.add_fp16(draft, data)
         if int8 and data:
-            int8_stage.add_int8(draft, data, min_agreement or draft.manifest.default_agreement)
+            int8_stage.add_int8(draft, data, min_agreement or draft.manifest.default_agreement, trial)
         return draft.commit()
 
 

@@ -4,31 +4,45 @@ import math
 from itertools import islice
 
 from vitexport import progress
-from vitexport.bundle.names import onnx_name
+from vitexport.bundle.names import Half, checked_half, onnx_name
 from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.bundle.writing import Draft
 from vitexport.graph import files
 from vitexport.media.calibration import CalibrationData
+from vitexport.pipeline.halves import inputs_of_halves
 from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.verification import check_on_references, enforce, in_batches, rounding_runner
 from vitexport.precision.fp16 import convert_to_fp16
 
-_OWN_PICTURES = 16
+_OWN_PICTURES, _OWN_CLIPS = 16, 4
 
 
 def range_pictures(bundle: Bundle, data: CalibrationData | None) -> list[Pixels]:
     """What FP16's ranges are measured on: the stored pictures, and some of the user's."""
     size = bundle.manifest.input.shape[0]
-    own = islice(data.calibration, math.ceil(_OWN_PICTURES / size)) if data and not data.is_built_in else ()
+    count = _OWN_CLIPS if bundle.manifest.preprocessing.frames else _OWN_PICTURES
+    own = islice(data.calibration, math.ceil(count / size)) if data and not data.is_built_in else ()
     return [*in_batches(bundle.references()[0], range(size, size + 1)), *own]
 
 
 def add_fp16(draft: Draft, data: CalibrationData | None) -> None:
-    name = onnx_name("fp16")
-    model = files.load(draft.file(onnx_name("fp32")))
-    convert_to_fp16(model, progress.track(range_pictures(draft, data), "Measuring ranges"))
-    write_model(draft, name, model)
-    del model
-    with rounding_runner(draft, "fp16") as runner:
+    pictures = range_pictures(draft, data)
+    _write(draft, pictures, None)
+    _check(draft, streams=False)
+    if halves := inputs_of_halves(draft, pictures):
+        for half, inputs in halves.items():
+            _write(draft, inputs, half)
+        _check(draft, streams=True)
+
+
+def _write(draft: Draft, inputs: list[Pixels], half: Half | None) -> None:
+    model = files.load(draft.file(onnx_name("fp32", half)))
+    convert_to_fp16(model, progress.track(inputs, "Measuring ranges"))
+    write_model(draft, onnx_name("fp16", half), model)
+
+
+def _check(draft: Draft, *, streams: bool) -> None:
+    with rounding_runner(draft, "fp16", streams=streams) as runner:
         check = check_on_references(draft, runner)
-    draft.annotate(name, enforce(check, "This model needs more precision than FP16 has: use FP32."))
+    enforce(check, "This model needs more precision than FP16 has: use FP32.")
+    draft.annotate(onnx_name("fp16", checked_half(streams)), check)

@@ -5,26 +5,35 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.names import INT8_CPU, onnx_name
+from vitexport.bundle.names import INT8_CPU, Half, cpu_name, onnx_name
+from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Check, Merging, Quantization
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, warn
 from vitexport.graph import files
 from vitexport.media.calibration import CalibrationData
 from vitexport.pipeline.fp16_stage import range_pictures
+from vitexport.pipeline.halves import inputs_of_halves
 from vitexport.pipeline.merging_stage import merged
+from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.trial import Trial
 from vitexport.precision.cpu_form import cpu_form
 from vitexport.precision.int8 import Candidate, candidates
 from vitexport.precision.integer_model import IntegerModel, make_integer_model
+from vitexport.precision.sites import find_sites
 from vitexport.precision.tensorrt_form import tensorrt_form
 from vitexport.runtime.choice import open_runner
 
+_Parts = dict[Half | None, tuple[IntegerModel, list[Pixels]]]
+"""The whole model or both its halves, each with inputs to measure its ranges on."""
 
-def add_int8(draft: Draft, data: CalibrationData, min_agreement: float) -> None:
+
+def add_int8(draft: Draft, data: CalibrationData, min_agreement: float, trial: Trial | None = None) -> None:
+    """`trial` is one that was already prepared from the same data and budget."""
     if data.is_built_in:
-        warn("INT8 is calibrated on the built-in photos. Your own pictures are better: pass --calib DIR.")
-    trial = Trial.prepare(draft, data, min_agreement)
+        own = "videos" if draft.manifest.preprocessing.frames else "pictures"
+        warn(f"INT8 is calibrated on the built-in photos. Your own {own} are better: pass --calib DIR.")
+    trial = trial or Trial.prepare(draft, data, min_agreement)
     model = files.load(draft.file(draft.manifest.exact_file))
     for candidate in candidates(model, data.calibration.halves()):
         if (check := try_int8(draft, trial, data, model, candidate)).passed:
@@ -41,15 +50,35 @@ def add_int8(draft: Draft, data: CalibrationData, min_agreement: float) -> None:
 def try_int8(
     draft: Draft, trial: Trial, data: CalibrationData, model: ir.Model, candidate: Candidate
 ) -> Check:
-    """Stage both files, and record them if both pass. `model` is the unmerged one."""
-    integers = with_merging(make_integer_model(model, candidate.grids), draft.manifest.merging)
-    check = trial.write_and_check(draft, INT8_CPU, "int8", cpu_form(integers))
+    """Stage the files of both forms, and record them if all pass. `model` is the unmerged one."""
+    pictures, by_half = range_pictures(draft, data), {}
+    whole = with_merging(make_integer_model(model, candidate.grids), draft.manifest.merging)
+    check = _try_forms(draft, trial, {None: (whole, pictures)})
+    del whole
+    if check.passed and draft.manifest.streaming:
+        # The halves' layers have the whole model's names and inputs, so its grids serve them.
+        parts: _Parts = {}
+        for half, inputs in inputs_of_halves(draft, pictures).items():
+            graph = files.load(draft.file(onnx_name("fp32", half)))
+            grids = {name: candidate.grids[name] for name in find_sites(graph) if name in candidate.grids}
+            parts[half], by_half[half] = (make_integer_model(graph, grids), inputs), tuple(grids)
+        check = _try_forms(draft, trial, parts)
     if check.passed:
-        pictures = progress.track(range_pictures(draft, data), "Measuring ranges")
-        check = trial.write_and_check(draft, onnx_name("int8"), "int8", tensorrt_form(integers, pictures))
-    if check.passed:
-        _record(draft, trial, data, candidate)
+        _record(draft, trial, data, candidate, by_half)
     return check
+
+
+def _try_forms(draft: Draft, trial: Trial, parts: _Parts) -> Check:
+    streams = None not in parts
+    for half, (integers, _) in parts.items():
+        write_model(draft, cpu_name("int8", half), cpu_form(integers))
+    if not (check := trial.check_files(draft, "int8", for_cpu=True, streams=streams)).passed:
+        return check
+    for half, (integers, inputs) in parts.items():
+        form = tensorrt_form(integers, progress.track(inputs, "Measuring ranges"))
+        write_model(draft, onnx_name("int8", half), form)
+        del form
+    return trial.check_files(draft, "int8", for_cpu=False, streams=streams)
 
 
 def with_merging(integers: IntegerModel, merging: Merging | None) -> IntegerModel:
@@ -68,7 +97,13 @@ def _require_room(draft: Draft, trial: Trial) -> None:
         )
 
 
-def _record(draft: Draft, trial: Trial, data: CalibrationData, candidate: Candidate) -> None:
+def _record(
+    draft: Draft,
+    trial: Trial,
+    data: CalibrationData,
+    candidate: Candidate,
+    by_half: dict[Half, tuple[str, ...]],
+) -> None:
     if candidate.integer_share < 0.5:
         warn(f"Only {candidate.integer_share:.0%} of the multiply-adds are INT8: it gains little or nothing.")
     elsewhere = draft.manifest.files[INT8_CPU].reference_noise or 0.0
@@ -90,5 +125,6 @@ def _record(draft: Draft, trial: Trial, data: CalibrationData, candidate: Candid
             int8_layers=tuple(candidate.grids),
             float_layers=tuple(candidate.float_layers),
             int8_share=round(candidate.integer_share, 3),
+            int8_layers_by_half=by_half,
         ),
     )

@@ -14,6 +14,8 @@ class ModelInfo:
     """On its data set, in percent, as the weights' authors publish it."""
     weights: str | None
     """Where the published weights come from, if there are any."""
+    frames: int | None = None
+    """For a video model."""
 
 
 def list_models() -> list[ModelInfo]:
@@ -25,6 +27,7 @@ def list_models() -> list[ModelInfo]:
             spec.million_parameters,
             spec.top1,
             spec.weights.name if spec.weights else None,
+            spec.video.frames if spec.video else None,
         )
         for spec in MODELS.values()
     ]

@@ -3,8 +3,9 @@
 import onnx_ir as ir
 
 from vitexport.bundle.names import UNMERGED, onnx_name
-from vitexport.bundle.records import Check, Merging
+from vitexport.bundle.records import Check, Manifest, Merging
 from vitexport.bundle.writing import Draft
+from vitexport.errors import InputError
 from vitexport.graph import files
 from vitexport.graph.merge_tokens import merge_tokens
 from vitexport.pipeline.staging import write_model
@@ -20,6 +21,14 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
     return copy
 
 
+def require_mergeable(manifest: Manifest) -> None:
+    """The graph cannot tell: a factorised encoder's temporal blocks look like any ViT's."""
+    if manifest.streaming:
+        raise InputError(
+            "Tokens cannot be merged in a factorised encoder.", "Export without it: streaming saves far more."
+        )
+
+
 def add_merging(draft: Draft, trial: Trial, merging: Merging) -> Check:
     """fp32.onnx becomes unmerged.onnx, and its merging form takes the name."""
     name = onnx_name("fp32")
@@ -28,4 +37,5 @@ def add_merging(draft: Draft, trial: Trial, merging: Merging) -> Check:
     write_model(draft, UNMERGED, files.load(draft.file(name)))
     draft.annotate(UNMERGED, exact.model_copy(update={"how": exact.how.replace(name, UNMERGED)}))
     draft.update(merging=merging)
-    return trial.write_and_check(draft, name, "fp32", merged(files.load(draft.file(UNMERGED)), merging))
+    write_model(draft, name, merged(files.load(draft.file(UNMERGED)), merging))
+    return trial.check_files(draft, "fp32", for_cpu=True)

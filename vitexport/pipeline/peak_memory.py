@@ -9,22 +9,20 @@ from pathlib import Path
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import Bundle, open_bundle
 from vitexport.errors import warn
-from vitexport.runtime.choice import open_runner
+from vitexport.runtime.choice import Stage, open_runner
 from vitexport.runtime.runner import Backend, filled
 
 
-def peak_megabytes(
-    bundle: Bundle, precision: Precision, backend: Backend, threads: int | None, batch: int
-) -> float | None:
+def peak_megabytes(bundle: Bundle, stage: Stage, threads: int | None, batch: int) -> float | None:
     """Resident host memory, over starting Python, loading the model and running a batch."""
-    stage = json.dumps([str(bundle.path.absolute()), precision, backend, threads, batch])
+    work = json.dumps([str(bundle.path.absolute()), *stage, threads, batch])
     # Started beside this package, so that it imports this very copy and nothing from the user's folder.
     child = subprocess.run(
-        [sys.executable, "-m", __name__, stage], cwd=Path(__file__).parents[2], capture_output=True, text=True
+        [sys.executable, "-m", __name__, work], cwd=Path(__file__).parents[2], capture_output=True, text=True
     )
     if child.returncode:
         reason = (child.stderr.strip().splitlines() or [f"exit code {child.returncode}"])[-1]
-        warn(f"The peak memory of {precision} could not be measured: {reason}")
+        warn(f"The peak memory of {stage.precision} could not be measured: {reason}")
         return None
     return int(child.stdout.split()[-1]) / 1e6
 
@@ -39,9 +37,11 @@ def own_peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _run_once(path: str, precision: Precision, backend: Backend, threads: int | None, batch: int) -> None:
+def _run_once(
+    path: str, precision: Precision, backend: Backend, streams: bool, threads: int | None, batch: int
+) -> None:
     bundle = open_bundle(path)
-    with open_runner(bundle, precision, backend, threads) as runner:
+    with open_runner(bundle, precision, backend, threads, streams=streams) as runner:
         runner.run(filled(bundle.references()[0][:batch], batch))
 
 

@@ -7,7 +7,7 @@ from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Preprocessing
 from vitexport.errors import InputError, warn
 from vitexport.evaluate.gates import FP32_RELATIVE_ERROR
-from vitexport.media.calibration import Inputs, built_in_photos
+from vitexport.media.calibration import stored_inputs
 from vitexport.media.preprocess import normalise
 from vitexport.models.torch_model import TorchModel
 from vitexport.runtime.runner import filled
@@ -21,7 +21,7 @@ def run_in_pytorch(model: TorchModel, samples: Pixels, recipe: Preprocessing, ba
 
 
 def run_references(model: TorchModel, recipe: Preprocessing, batches: range) -> tuple[Pixels, Floats]:
-    pictures = list(Inputs(built_in_photos(), recipe, batch=batches[0]))
+    pictures = list(stored_inputs(recipe, batches[0]))
     parts = [
         run_in_pytorch(model, batch, recipe, batches[0])
         for batch in progress.track(pictures, "Running PyTorch")

@@ -39,9 +39,8 @@ def open_reference(
     except VitexportError as error:
         reason = error.cause.rstrip(".")
         warn(f"The pictures are compared with {name}, since the PyTorch model is not at hand: {reason}.")
-    exact = (
-        each for each in runners if (each.precision, each.backend, each.merging) == ("fp32", "cpu", None)
-    )
+    whole = (each for each in runners if not each.streams and not each.merging)
+    exact = (each for each in whole if (each.precision, each.backend) == ("fp32", "cpu"))
     runner = next(exact, None) or cleanup.enter_context(open_exact(bundle, threads))
     reference = Reference(bundle, name, runner.run, runner)
     if not (stored := reference.on_stored_pictures).passed:

@@ -3,17 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.names import Precision, cpu_name
+from vitexport.bundle.names import Precision, checked_half, cpu_name, onnx_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.bundle.writing import Draft
 from vitexport.evaluate.gates import Budget
 from vitexport.media.calibration import CalibrationData
 from vitexport.pipeline import verification
-from vitexport.pipeline.staging import write_model
 from vitexport.runtime.choice import open_exact, open_runner
 from vitexport.runtime.runner import Runner
 
@@ -30,7 +28,7 @@ class Trial:
     @classmethod
     def prepare(cls, bundle: Bundle, data: CalibrationData | None, min_agreement: float) -> "Trial":
         """On the held-out pictures, or without any on the stored ones."""
-        budget, (stored, wanted) = Budget(min_agreement, bundle.manifest.random_weights), bundle.references()
+        budget, (stored, wanted) = verification.budget(bundle, min_agreement), bundle.references()
         if data is None:
             batches = list(verification.in_batches(stored, bundle.manifest.input.batches))
             return cls(budget, batches, wanted, None)
@@ -44,20 +42,20 @@ class Trial:
         reference = verification.STORED if self.anchors is None else bundle.manifest.exact_file
         return verification.to_check(runner, reference, drift, self.budget.judge_new(drift))
 
-    def write_and_check(self, draft: Draft, name: str, precision: Precision, model: ir.Model) -> Check:
-        """It is the very file that would be kept that runs."""
-        write_model(draft, name, model)
-        del model
-        for_cpu = name == cpu_name(precision)
+    def check_files(
+        self, draft: Draft, precision: Precision, *, for_cpu: bool, streams: bool = False
+    ) -> Check:
+        """It is the very files that would be kept that run. A pass is recorded with them."""
         with (
-            open_runner(draft, precision, "cpu")
+            open_runner(draft, precision, "cpu", streams=streams)
             if for_cpu
-            else verification.rounding_runner(draft, precision) as runner
+            else verification.rounding_runner(draft, precision, streams=streams) as runner
         ):
             check = self.judge(draft, runner)
             if check.passed:
                 noise = verification.measure_on_references(draft, runner).noise
                 if not np.isfinite(noise):
                     return check.model_copy(update={"passed": False, "basis": "NaN on the stored pictures"})
+                name = (cpu_name if for_cpu else onnx_name)(precision, checked_half(streams))
                 draft.annotate(name, check, reference_noise=noise)
         return check

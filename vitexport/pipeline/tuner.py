@@ -21,7 +21,7 @@ from vitexport.graph.editing import count, dims
 from vitexport.graph.merge_tokens import find_blocks
 from vitexport.media.calibration import CalibrationData
 from vitexport.pipeline.int8_stage import with_merging
-from vitexport.pipeline.merging_stage import merged
+from vitexport.pipeline.merging_stage import merged, require_mergeable
 from vitexport.pipeline.trial import Trial
 from vitexport.pipeline.verification import check_on_references
 from vitexport.precision.cpu_form import cpu_form
@@ -99,6 +99,7 @@ class Tuner:
         Merging in the first quarter does far more harm for the work that it saves than merging later.
         """
         try:
+            require_mergeable(self._bundle.manifest)
             merged(self.model, Merging(tokens=1, min_agreement=1))
         except InputError as error:
             warn(error.cause)

@@ -4,26 +4,33 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from vitexport import progress
-from vitexport.bundle.names import Precision, cpu_name, onnx_name
+from vitexport.bundle.names import Half, Precision, checked_half, cpu_name, onnx_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.evaluate.drift import Drift
 from vitexport.evaluate.gates import FP16_NOISE, Budget, Verdict, judge_fp16, judge_fp32, judge_on_references
 from vitexport.runtime.cpu import CpuRunner
+from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.runner import Runner
 
 PYTORCH = "PyTorch"
 STORED = "PyTorch's stored logits"
 
 
-def rounding_runner(bundle: Bundle, precision: Precision, threads: int | None = None) -> Runner:
+def rounding_runner(
+    bundle: Bundle, precision: Precision, threads: int | None = None, *, streams: bool = False
+) -> Runner:
     """A file for TensorRT on the CPU, as a GPU would round it. This needs the ONNX tooling."""
     from vitexport.precision.rounding import open_rounding_session
 
-    name = onnx_name(precision)
-    session = open_rounding_session(bundle.file(name), threads)
-    return CpuRunner(bundle.manifest, precision, session, f"{name} with every FP16 tensor rounded")
+    def open_part(half: Half | None) -> Runner:
+        name = onnx_name(precision, half)
+        session = open_rounding_session(bundle.file(name), threads)
+        what = name if half == "spatial" else f"{name} with every FP16 tensor rounded"
+        return CpuRunner(bundle.manifest.of_half(half), precision, session, what)
+
+    return HalvesRunner(bundle.manifest, open_part) if streams else open_part(None)
 
 
 def new_drift(bundle: Bundle, anchors: Floats | None = None) -> Drift:
@@ -53,7 +60,7 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
 def check_on_references(bundle: Bundle, runner: Runner) -> Check:
     drift, manifest = measure_on_references(bundle, runner), bundle.manifest
     if runner.precision == "int8":
-        name = onnx_name("int8") if runner.backend == "tensorrt" else cpu_name("int8")
+        name = (onnx_name if runner.backend == "tensorrt" else cpu_name)("int8", checked_half(runner.streams))
         verdict = judge_on_references(drift, manifest.files[name].reference_noise or 0.0)
     elif runner.merging:
         # Merging may do less harm than FP16 is allowed to.
@@ -67,8 +74,12 @@ def check_on_references(bundle: Bundle, runner: Runner) -> Check:
 def judge(bundle: Bundle, runner: Runner, drift: Drift) -> Verdict:
     lossy = bundle.manifest.quantization if runner.precision == "int8" else runner.merging
     if lossy:
-        return Budget(lossy.min_agreement, bundle.manifest.random_weights).judge(drift)
+        return budget(bundle, lossy.min_agreement).judge(drift)
     return judge_fp32(drift) if runner.precision == "fp32" else judge_fp16(drift)
+
+
+def budget(bundle: Bundle, min_agreement: float) -> Budget:
+    return Budget(min_agreement, bundle.manifest.random_weights or bool(bundle.manifest.untrained))
 
 
 def to_check(
@@ -87,6 +98,7 @@ def to_check(
         passed=verdict.passed,
         basis=verdict.basis,
         top1=top1,
+        streaming=runner.streams,
     )
 
 

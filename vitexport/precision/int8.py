@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.errors import InputError
-from vitexport.graph.editing import batch_of
+from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.grid import Grid
 from vitexport.precision.grid_search import search_grid
 from vitexport.precision.sensitivity import measure_harm
@@ -17,7 +17,7 @@ from vitexport.precision.sites import find_sites, multiply_adds
 from vitexport.precision.smoothing import folds
 from vitexport.precision.statistics import Halves, collect
 
-_PICTURES_FOR_RANKING = 10
+_PICTURES_FOR_RANKING, _CLIPS_FOR_RANKING = 10, 3
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ def candidates(model: ir.Model, halves: Halves) -> Iterator[Candidate]:
     work = {name: site.multiply_adds / total for name, site in sites.items()}
     yield Candidate(grids, [], sum(work.values()))
 
-    batches = math.ceil(_PICTURES_FOR_RANKING / batch_of(model))
+    takes_clips = len(dims(model.graph.inputs[0])) == 5
+    batches = math.ceil((_CLIPS_FOR_RANKING if takes_clips else _PICTURES_FOR_RANKING) / batch_of(model))
     harm = measure_harm(model, sites, trial_grids, list(islice(halves[1], batches)))
     ranked = sorted(sites, key=lambda name: -harm[name] / work[name])
     count = 0

@@ -1,18 +1,25 @@
 """Which back end and precision run a bundle. What was asked for is never swapped for something else."""
 
 from pathlib import Path
-from typing import get_args
+from typing import NamedTuple, get_args
 
-from vitexport.bundle.names import BackendOption, CpuBackend, Precision, cpu_name
+from vitexport.bundle.names import BackendOption, CpuBackend, Half, Precision, cpu_name
 from vitexport.bundle.reading import Bundle, require_known
 from vitexport.bundle.records import Manifest
 from vitexport.engine.device import find_gpu
 from vitexport.engine.manifest import built_engines
 from vitexport.errors import InputError
 from vitexport.runtime.cpu import CpuRunner, create_session
+from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.openvino import OpenVinoRunner, has_openvino
 from vitexport.runtime.runner import Backend, Runner
 from vitexport.runtime.tensorrt import TensorRtRunner
+
+
+class Stage(NamedTuple):
+    precision: Precision
+    backend: Backend
+    streams: bool
 
 
 def choose(
@@ -45,11 +52,29 @@ def choose_one(
     return next(tuned, stages[0])
 
 
-def open_runner(bundle: Bundle, precision: Precision, backend: Backend, threads: int | None = None) -> Runner:
+def with_halves(bundle: Bundle, stages: list[tuple[Precision, Backend]]) -> list[Stage]:
+    """Each stage whole, and then as its halves where the model has them."""
+    forms = (False, True) if bundle.manifest.streaming else (False,)
+    return [Stage(*stage, streams) for stage in stages for streams in forms]
+
+
+def open_runner(
+    bundle: Bundle,
+    precision: Precision,
+    backend: Backend,
+    threads: int | None = None,
+    *,
+    streams: bool = False,
+) -> Runner:
     require_threads(threads)
-    if backend == "tensorrt":
-        return TensorRtRunner(bundle, precision)
-    return open_file(bundle.manifest, precision, backend, bundle.file(cpu_name(precision)), threads)
+
+    def open_part(half: Half | None) -> Runner:
+        if backend == "tensorrt":
+            return TensorRtRunner(bundle, precision, half)
+        path = bundle.file(cpu_name(precision, half))
+        return open_file(bundle.manifest.of_half(half), precision, backend, path, threads)
+
+    return HalvesRunner(bundle.manifest, open_part) if streams else open_part(None)
 
 
 def open_exact(bundle: Bundle, threads: int | None = None) -> Runner:

@@ -86,7 +86,7 @@ def count_integer_kernels(compiled: Any) -> int:
 def _require_integer_kernels(compiled: Any, layers: int) -> None:
     """OpenVINO falls back to float kernels without a word."""
     running = count_integer_kernels(compiled)
-    if not running:
+    if layers and not running:
         raise MachineError(
             "OpenVINO would run this model's INT8 in float here.", "Use --backend cpu, or --precision fp32."
         )

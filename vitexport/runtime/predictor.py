@@ -1,106 +1,119 @@
-"""Pictures and video in, labels or embeddings out."""
+"""Pictures, video and cameras in, labels or embeddings out."""
 
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import islice
-from os import PathLike, fspath
+import math
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from numbers import Integral
+from os import fspath
 from pathlib import Path
+from threading import Event
 from types import TracebackType
 from typing import overload
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-from PIL import Image
+from numpy.typing import ArrayLike
 
-from vitexport import progress
+from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.bundle.reading import Floats, Pixels, StrPath
 from vitexport.bundle.records import Manifest
-from vitexport.errors import GateError, InputError
-from vitexport.media import images, video
-from vitexport.media.ahead import working_ahead
-from vitexport.media.folders import find_files
+from vitexport.errors import InputError
+from vitexport.media.cameras import is_live, parse_camera
+from vitexport.media.clips import Views
 from vitexport.media.images import Picture
 from vitexport.media.npy import writing_rows
-from vitexport.media.preprocess import preprocess
+from vitexport.media.preprocess import as_sample, preprocess_clip
+from vitexport.media.samples import Footage
+from vitexport.runtime import sources
+from vitexport.runtime.answering import Answering
+from vitexport.runtime.halves import HalvesRunner
+from vitexport.runtime.jobs import Cutter
+from vitexport.runtime.predictions import Prediction
 from vitexport.runtime.runner import Runner
 
+GivenViews = str | int | tuple[int, int] | None
 
-@dataclass(frozen=True)
-class Score:
-    index: int
-    label: str
-    score: float
-
-
-@dataclass(frozen=True)
-class Prediction:
-    source: str | None
-    top: list[Score]
-    time: float | None = None
-    """For a frame, seconds since its video began."""
-    error: str | None = None
-    """Only from `stream`: why the source could not be read. `top` is then empty."""
-    embedding: Floats | None = field(default=None, compare=False, repr=False)
-    """From a model without a classifier, in place of `top`."""
-    row: int | None = None
-    """Where `stream` has put the embedding in its `output`."""
-
-
-_Pending = tuple[Prediction, Pixels | None]
-"""What is known of a picture before the model runs, and its sample unless it is unreadable."""
-_Job = Callable[[], _Pending]
+_MOST_FRAMES_APART = 1_000_000
 
 
 class Predictor:
     """A loaded model. `precision`, `backend` and `how` say what really runs. Threads may share one."""
 
     def __init__(self, manifest: Manifest, runner: Runner) -> None:
-        self._preprocessing, self._runner = manifest.preprocessing, runner
+        self._manifest, self._runner = manifest, runner
         self.precision, self.backend, self.how = runner.precision, runner.backend, runner.how
         self.labels = manifest.labels or tuple(map(str, range(manifest.classes or 0)))
-        self._scores = manifest.scores
         self.embedding_size = manifest.embedding_size
         self.random_weights = manifest.random_weights
+        self.untrained = manifest.untrained
+        self.frames = manifest.preprocessing.frames
+        """In a clip. None for an image model."""
 
-    def preprocess(self, picture: Picture, *, bgr: bool = False) -> Pixels:
+    def preprocess(self, picture: Footage, *, bgr: bool = False) -> Pixels:
         """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
-        return preprocess(images.to_rgb(picture, bgr=bgr), self._preprocessing)
+        recipe = self._manifest.preprocessing
+        return as_sample(preprocess_clip(Cutter(recipe, bgr=bgr).middle(picture), recipe), recipe)
 
     def run(self, batch: ArrayLike) -> Floats:
         """The logits, or the embeddings, for a batch of preprocessed samples."""
         return self._runner.run(batch)
 
     @overload
-    def predict(self, pictures: Picture, *, top: int = 5, bgr: bool = False) -> Prediction: ...
-    @overload
-    def predict(self, pictures: list[Picture], *, top: int = 5, bgr: bool = False) -> list[Prediction]: ...
     def predict(
-        self, pictures: Picture | list[Picture], *, top: int = 5, bgr: bool = False
+        self, pictures: Picture, *, top: int = 5, bgr: bool = False, views: GivenViews = None
+    ) -> Prediction: ...
+    @overload
+    def predict(
+        self, pictures: list[Picture], *, top: int = 5, bgr: bool = False, views: GivenViews = None
+    ) -> list[Prediction]: ...
+    def predict(
+        self, pictures: Picture | list[Picture], *, top: int = 5, bgr: bool = False, views: GivenViews = None
     ) -> Prediction | list[Prediction]:
-        """The likeliest classes for a path, a Pillow image or an RGB array, or for each of a list."""
-        _require_positive(top)
-        if not isinstance(pictures, list | tuple):
-            return next(self._in_batches(iter([self._job(pictures, bgr)()]), top))
-        return list(self._run_jobs((self._job(each, bgr) for each in pictures), top))
+        """The likeliest classes for a path, a Pillow image or an RGB array, or for each of a list.
 
-    def stream(self, *paths: StrPath, top: int = 5, output: StrPath | None = None) -> Iterator[Prediction]:
-        """Each picture, and each frame of each video, in files and folders. A bad file does not stop it.
-
-        `output` is a .npy file for the embeddings, which appears when the stream has been read to its end.
+        A video model answers for a video's middle clip. With `views` such as "4x3", any model answers
+        for all of it.
         """
-        _require_positive(top)
-        predictions = self._run_jobs(self._file_jobs([fspath(path) for path in paths]), top)
-        if output is None:
-            yield from predictions
-            return
-        if self.embedding_size is None:
+        answering = Answering(self._manifest, self._runner, self.labels, top)
+        cutter = Cutter(self._manifest.preprocessing, _parse(views), bgr=bgr)
+        if not isinstance(pictures, list | tuple):
+            return next(answering.to_samples(job() for job in cutter.whole(pictures)))
+        return list(answering.to_jobs(job for each in pictures for job in cutter.whole(each)))
+
+    def stream(
+        self,
+        *paths: StrPath,
+        top: int = 5,
+        output: StrPath | None = None,
+        views: GivenViews = None,
+        every: int = 1,
+        hop: int | None = None,
+        annotate: StrPath | None = None,
+        duration: float | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+        stop: Event | None = None,
+    ) -> Generator[Prediction, None, None]:
+        """Each picture, and each frame or clip of each video, in files and folders; or a camera's newest.
+
+        A bad file does not stop it. Setting `stop` ends it as if its source had. `output` is a .npy file
+        for the embeddings, which appears at that end. The rest are the options of `vitexport predict`.
+        """
+        answering = Answering(self._manifest, self._runner, self.labels, top)
+        cutter = self._cutter(_parse(views), every, hop, duration)
+        if output is not None and self.embedding_size is None:
             raise InputError(
                 "This model gives classes, not embeddings.", "Export it with --features, or drop -o."
             )
-        with writing_rows(Path(output), self.embedding_size) as append:
-            for each in predictions:
-                yield each if each.embedding is None else replace(each, row=append(each.embedding))
+        if annotate is not None and self.embedding_size is not None:
+            raise InputError("This model gives embeddings, and no labels to draw.", "Leave out --annotate.")
+        names, target = [fspath(path) for path in paths], None if annotate is None else Path(annotate)
+        if any(map(is_live, names)):
+            _require_fit_for_live(names, cutter, timeout)
+            camera = parse_camera(names[0])
+            predictions = sources.from_camera(camera, cutter, answering, target, stop or Event(), timeout)
+        else:
+            predictions = sources.through_files(names, cutter, answering, target, stop or Event())
+        with closing(predictions):
+            yield from predictions if output is None else self._saving(predictions, Path(output))
 
     def close(self) -> None:
         self._runner.close()
@@ -111,84 +124,40 @@ class Predictor:
     def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
         self.close()
 
-    def _job(self, picture: Picture, bgr: bool) -> _Job:
-        if isinstance(picture, str | PathLike):
-            return partial(self._prepare, Prediction(fspath(picture), []), picture)
-        # Not left to the job: one image may be in a list twice, and Pillow cannot load it from two threads.
-        image = images.to_rgb(picture, bgr=bgr)
-        return partial(self._prepare, Prediction(None, []), image)
-
-    def _file_jobs(self, paths: list[str]) -> Generator[_Job, None, None]:
-        sources: list[str | Prediction] = []
-        for path in paths:
-            try:
-                is_folder = Path(path).is_dir()
-                sources += (
-                    map(str, find_files(Path(path), images.SUFFIXES | video.SUFFIXES))
-                    if is_folder
-                    else [path]
+    def _cutter(self, views: Views | None, every: int, hop: int | None, duration: float | None) -> Cutter:
+        for option, count in (("--every", every), ("--hop", 1 if hop is None else hop)):
+            if not (isinstance(count, Integral) and 1 <= count <= _MOST_FRAMES_APART):
+                raise InputError(
+                    f"{option} {count} is out of range.", f"It is from 1 to {_MOST_FRAMES_APART:,}."
                 )
-            except InputError as error:
-                sources.append(Prediction(path, [], error=str(error)))
-        for source in progress.track(sources, "Predicting"):
-            if isinstance(source, Prediction):
-                yield partial(_failed, source)
-            elif Path(source).suffix.lower() in video.SUFFIXES:
-                yield from self._frame_jobs(source)
-            else:
-                yield partial(self._prepare_file, source)
-
-    def _frame_jobs(self, source: str) -> Iterator[_Job]:
-        try:
-            for frame in video.read_frames(Path(source)):
-                yield partial(self._prepare, Prediction(source, [], frame.time), frame.image)
-        except InputError as error:
-            yield partial(_failed, Prediction(source, [], error=str(error)))
-
-    def _prepare(self, prediction: Prediction, picture: StrPath | Image.Image) -> _Pending:
-        image = picture if isinstance(picture, Image.Image) else images.read_image(Path(picture))
-        return prediction, preprocess(image, self._preprocessing)
-
-    def _prepare_file(self, source: str) -> _Pending:
-        try:
-            return self._prepare(Prediction(source, []), source)
-        except InputError as error:
-            return _failed(Prediction(source, [], error=str(error)))
-
-    def _run_jobs(self, jobs: Generator[_Job, None, None], top: int) -> Iterator[Prediction]:
-        """The next batch is read while this one runs."""
-        with working_ahead(jobs, self._runner.input.batches[-1]) as pending:
-            yield from self._in_batches(pending, top)
-
-    def _in_batches(self, pending: Iterator[_Pending], top: int) -> Iterator[Prediction]:
-        while group := list(islice(pending, self._runner.input.batches[-1])):
-            samples = [sample for _, sample in group if sample is not None]
-            outputs = iter(self.run(np.stack(samples)) if samples else ())
-            for prediction, sample in group:
-                yield prediction if sample is None else self._answer(prediction, next(outputs), top)
-
-    def _answer(self, prediction: Prediction, output: Floats, top: int) -> Prediction:
-        if not np.isfinite(output).all():
-            raise GateError(f"The {self.precision} model gave NaN or infinity.", "Use --precision fp32.")
-        if self.embedding_size:
-            return replace(prediction, embedding=output)
-        scores = _scores(output.astype(np.float64), self._scores)
-        best = np.argsort(-output, kind="stable")[:top].tolist()
-        return replace(
-            prediction, top=[Score(index, self.labels[index], float(scores[index])) for index in best]
+        if duration is not None and not duration > 0:
+            raise InputError(f"--duration {duration} leaves nothing.", "Pass the seconds to read, above 0.")
+        if hop and not self.frames:
+            raise InputError("--hop is between clips, and this model takes pictures.", "Use --every N.")
+        if views and (hop or duration):
+            raise InputError(
+                "--views spreads its clips over the whole video.", "Leave out --hop and --duration."
+            )
+        # Where time steps are cached, the smallest hop costs hardly more than any other.
+        usual = (
+            self._runner.step_frames if isinstance(self._runner, HalvesRunner) else (self.frames or 1) // 2
         )
+        return Cutter(self._manifest.preprocessing, views, every, hop or usual or 1, duration or math.inf)
+
+    def _saving(self, predictions: Iterator[Prediction], output: Path) -> Generator[Prediction, None, None]:
+        with writing_rows(output, self._manifest.output_size) as append:
+            for each in predictions:
+                yield each if each.embedding is None else replace(each, row=append(each.embedding))
 
 
-def _failed(prediction: Prediction) -> _Pending:
-    return prediction, None
+def _parse(views: GivenViews) -> Views | None:
+    return None if views is None else Views.parse(views)
 
 
-def _scores(output: NDArray[np.float64], kind: str) -> NDArray[np.float64]:
-    if kind == "given":
-        return output
-    return np.exp(output - (np.logaddexp(output, 0) if kind == "sigmoid" else np.logaddexp.reduce(output)))
-
-
-def _require_positive(top: int) -> None:
-    if top < 1:
-        raise InputError(f"The top {top} classes are none.", "Ask for 1 or more.")
+def _require_fit_for_live(names: Sequence[str], cutter: Cutter, timeout: float) -> None:
+    if len(names) > 1:
+        raise InputError("A live source has no end, so it must be the only input.", "Run a command for each.")
+    if cutter.views:
+        raise InputError("A live source has no end to spread views over.", "Leave out --views.")
+    if not timeout > 0:
+        raise InputError(f"--timeout {timeout} waits for nothing.", "Pass seconds above 0, or inf.")

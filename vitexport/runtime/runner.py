@@ -18,6 +18,8 @@ R = TypeVar("R", bound="Runner")
 
 class Runner(ABC):
     backend: Backend
+    streams = False
+    """Whether it is a factorised encoder's two halves."""
 
     def __init__(self, manifest: Manifest, precision: Precision, how: str) -> None:
         self.precision, self.merging = precision, manifest.merging

@@ -5,7 +5,7 @@ import weakref
 from contextlib import ExitStack
 from typing import Any
 
-from vitexport.bundle.names import Precision, engine_name
+from vitexport.bundle.names import Half, Precision, engine_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.engine.device import find_gpu
 from vitexport.engine.library import RTX, STANDARD, load_library
@@ -18,14 +18,15 @@ from vitexport.runtime.runner import Runner
 class TensorRtRunner(Runner):
     backend = "tensorrt"
 
-    def __init__(self, bundle: Bundle, precision: Precision) -> None:
+    def __init__(self, bundle: Bundle, precision: Precision, half: Half | None = None) -> None:
         gpu = find_gpu()
         if gpu is None:
             raise MachineError("TensorRT needs an NVIDIA GPU, and there is none here.", "Use --backend cpu.")
-        path, self.engine_manifest = read_engine(bundle, precision)
+        path, self.engine_manifest = read_engine(bundle, precision, half)
         self._library = library = load_library(*dict.fromkeys((self.engine_manifest.library, STANDARD, RTX)))
         require_fit(bundle, self.engine_manifest, library, gpu)
-        super().__init__(bundle.manifest, precision, f"{engine_name(precision)}, in {library} on {gpu}")
+        how = f"{engine_name(precision, half)}, in {library} on {gpu}"
+        super().__init__(bundle.manifest.of_half(half), precision, how)
         self._lock = threading.Lock()
 
         with ExitStack() as cleanup:
@@ -38,7 +39,9 @@ class TensorRtRunner(Runner):
             cleanup.callback(_release, self._objects)
             self._objects.append(self._objects[0].deserialize_cuda_engine(path.read_bytes()))
             if self._objects[1] is None:
-                raise unusable(bundle, precision, f"does not load in {library} ({library.take_errors()})")
+                raise unusable(
+                    bundle, precision, f"does not load in {library} ({library.take_errors()})", half
+                )
             self._objects.append(self._objects[1].create_execution_context())
             self._expect(self._objects[2] is not None, "create a context")
             for name, buffer in (("input", self._input), ("logits", self._output)):

@@ -1,0 +1,83 @@
+"""The frames of one sample, from whatever holds them: a picture, a video file, or an array."""
+
+from collections.abc import Iterator, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from vitexport.bundle.reading import Pixels
+from vitexport.bundle.records import Preprocessing
+from vitexport.errors import InputError, warn
+from vitexport.media import clips, video
+from vitexport.media.images import Picture, read_image, to_rgb
+from vitexport.media.preprocess import as_sample, preprocess_clip
+
+Footage = Picture | Sequence[Picture]
+"""A sequence, or an array with a fourth axis, is a video's frames."""
+
+_PAN_WINDOW = 0.85
+
+
+def read_sample(path: Path, recipe: Preprocessing) -> Pixels:
+    return as_sample(preprocess_clip(read_clip(path, recipe), recipe), recipe)
+
+
+def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5) -> list[Image.Image]:
+    """A video's clip at that place, from 0 to 1. A picture is held for a whole clip."""
+    length = recipe.frames or 1
+    if not video.is_video(path):
+        return [read_image(path)] * length
+    return _clip_at(video.Index(path), length, recipe.frame_stride, place)
+
+
+def clips_of(
+    footage: Footage, recipe: Preprocessing, count: int, *, every: int = 1, bgr: bool = False
+) -> Iterator[list[Image.Image]]:
+    """Up to `count` clips, spread along it. Those that would be the same are given once."""
+    length, stride = recipe.frames or 1, recipe.frame_stride * every
+    if isinstance(footage, str | PathLike) and video.is_video(Path(footage)):
+        index = video.Index(Path(footage), silent=False)
+        note_if_short(footage, len(range(0, index.count, stride)), recipe)
+        starts = {clips.first_frame(index.count, length, stride, at): at for at in clips.spread(count)}
+        yield from (_clip_at(index, length, stride, place) for place in starts.values())
+    elif (frames := _frames_in(footage)) is not None:
+        stride = 1 if len(frames) == length else stride  # That many are a clip already.
+        note_if_short("The video", len(frames[::stride]), recipe)
+        for start in dict.fromkeys(
+            clips.first_frame(len(frames), length, stride, at) for at in clips.spread(count)
+        ):
+            yield clips.padded([to_rgb(each, bgr=bgr) for each in frames[start::stride][:length]], length)
+    else:
+        yield [to_rgb(footage, bgr=bgr)] * length  # type: ignore[arg-type]
+
+
+def note_if_short(name: object, frames: int, recipe: Preprocessing) -> None:
+    if recipe.frames and frames < recipe.frames:
+        warn(f"{name} fills only {frames} of a clip's {recipe.frames} frames, so its last frame is held.")
+
+
+def panned(image: Image.Image, length: int) -> list[Image.Image]:
+    """A clip in which a window moves across a picture. A still would not show a model's sense of time."""
+    width, height = (max(round(_PAN_WINDOW * side), 1) for side in image.size)
+    corners = (
+        (round(at * (image.width - width)), round(at * (image.height - height)))
+        for at in clips.spread(length)
+    )
+    return [image.crop((left, top, left + width, top + height)) for left, top in corners]
+
+
+def _clip_at(index: video.Index, length: int, stride: int, place: float) -> list[Image.Image]:
+    frames = index.read(clips.first_frame(index.count, length, stride, place), length, stride)
+    return clips.padded([frame.image for frame in frames], length)
+
+
+def _frames_in(footage: Footage) -> Sequence[Picture] | NDArray[Any] | None:
+    if not (isinstance(footage, list | tuple) or (isinstance(footage, np.ndarray) and footage.ndim == 4)):
+        return None
+    if not len(footage):
+        raise InputError("The video has no frames.", "Pass at least one.")
+    return footage

@@ -1,0 +1,52 @@
+"""What the predictor gives, and how a model's output becomes it."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vitexport.bundle.reading import Floats
+
+
+@dataclass(frozen=True)
+class Score:
+    index: int
+    label: str
+    score: float
+
+    def __str__(self) -> str:
+        """With the first of a label's synonyms."""
+        return f"{self.label.partition(',')[0]} {self.score:.1%}"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    source: str | None
+    top: list[Score]
+    time: float | None = None
+    """For a frame, or a clip's first frame: seconds since its video began."""
+    error: str | None = None
+    """Only from `stream`: why the source could not be read. `top` is then empty."""
+    embedding: Floats | None = field(default=None, compare=False, repr=False)
+    """From a model without a classifier, in place of `top`."""
+    row: int | None = None
+    """Where `stream` has put the embedding in its `output`."""
+    end: float | None = None
+    """The time of a clip's last frame."""
+    dropped: int | None = None
+    """From a live source: the frames, or clips, that were passed over since the last answer."""
+
+
+def with_top(
+    prediction: Prediction, output: Floats, labels: tuple[str, ...], kind: str, top: int
+) -> Prediction:
+    """`kind` is the manifest's `scores`."""
+    scores = _scores(output.astype(np.float64), kind)
+    best = np.argsort(-output, kind="stable")[:top].tolist()
+    return replace(prediction, top=[Score(index, labels[index], float(scores[index])) for index in best])
+
+
+def _scores(output: NDArray[np.float64], kind: str) -> NDArray[np.float64]:
+    if kind == "given":
+        return output
+    return np.exp(output - (np.logaddexp(output, 0) if kind == "sigmoid" else np.logaddexp.reduce(output)))

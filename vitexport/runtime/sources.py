@@ -1,0 +1,57 @@
+"""The two ways through a source: every sample of files, or the newest of a camera."""
+
+from collections.abc import Generator, Iterator
+from contextlib import closing, nullcontext
+from pathlib import Path
+from threading import Event
+
+from vitexport.errors import InputError
+from vitexport.media.annotate import annotating_file, annotating_live
+from vitexport.media.cameras import Camera
+from vitexport.media.frames import Frame
+from vitexport.media.live import Feed
+from vitexport.media.video import is_video
+from vitexport.runtime.answering import Answering
+from vitexport.runtime.jobs import Cutter, SharedFrame, failed
+from vitexport.runtime.predictions import Prediction
+
+
+def through_files(
+    paths: list[str], cutter: Cutter, answering: Answering, annotate: Path | None, stop: Event
+) -> Generator[Prediction, None, None]:
+    if annotate and not (len(paths) == 1 and is_video(Path(paths[0])) and not Path(paths[0]).is_dir()):
+        raise InputError("--annotate draws on one video.", "Pass one video file or camera, or leave it out.")
+    with (
+        annotating_file(Path(paths[0]), annotate, cutter.duration)
+        if annotate
+        else nullcontext() as annotator,
+        closing(answering.to_jobs(cutter.files(paths))) as predictions,
+    ):
+        for prediction in predictions:
+            if annotator and not prediction.error:
+                annotator.show(list(map(str, prediction.top)), prediction.time or 0.0, prediction.end)
+            yield prediction
+            if stop.is_set():
+                return
+        if annotator:
+            annotator.finish()
+
+
+def from_camera(
+    camera: Camera, cutter: Cutter, answering: Answering, annotate: Path | None, stop: Event, timeout: float
+) -> Generator[Prediction, None, None]:
+    """Nothing is read ahead or batched, since either would answer for an older frame than the newest."""
+    with annotating_live(annotate) if annotate else nullcontext() as annotator:
+
+        def windows(frames: Iterator[Frame]) -> Iterator[list[SharedFrame]]:
+            return cutter.windows(annotator.watching(frames) if annotator else frames)
+
+        try:
+            with closing(Feed(camera, windows, timeout, cutter.duration).follow(stop)) as newest:
+                pending = (cutter.prepare_window(camera.name, *taken) for taken in newest)
+                for prediction in answering.to_samples(pending):
+                    if annotator:
+                        annotator.show(list(map(str, prediction.top)))
+                    yield prediction
+        except InputError as error:
+            yield failed(camera.name, error).prediction
