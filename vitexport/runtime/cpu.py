@@ -19,6 +19,8 @@ def create_session(path: Path, threads: int | None = None, *, optimize: bool = T
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # In the file's order. By default a probe on a tensor may run last, and keep it alive until then.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
     try:
         return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
     except Exception as error:  # Its errors share no base class.
