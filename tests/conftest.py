@@ -81,6 +81,17 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def videos(tmp_path_factory):
+    """Twelve of twenty frames, in the folders of classes 0 and 1."""
+    folder = tmp_path_factory.mktemp("videos")
+    for seed in range(12):
+        (folder / str(seed % 2)).mkdir(exist_ok=True)
+        frames = [pictures.blobs(1000 * seed + index // 4) for index in range(20)]
+        pictures.write_video(folder / str(seed % 2) / f"{seed}.mp4", frames)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def t2t_bundle(tmp_path_factory):
     """Random weights, every precision. Shared, so never changed."""
     folder = tmp_path_factory.mktemp("t2t") / "bundle"

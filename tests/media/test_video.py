@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.pictures import blobs, difference, write_video
 from vitexport import InputError, VitexportWarning
-from vitexport.media.video import read_frames
+from vitexport.media.video import Index, read_frames
 
 IMAGES = [blobs(seed) for seed in range(4)]
 pytestmark = pytest.mark.filterwarnings("error::vitexport.VitexportWarning")
@@ -54,3 +54,22 @@ def test_files_without_frames(tmp_path):
 @pytest.mark.parametrize(("name", "count"), [("book.mkv", 109), ("walk.mkv", 89)])
 def test_real_clips_that_state_no_frame_count(name, count, shared):
     assert sum(1 for _ in read_frames(shared / "video" / name)) == count
+
+
+def test_odd_sizes(tmp_path):
+    image = blobs(0, (97, 81))
+    (frame,) = read_frames(write_video(tmp_path / "a.mkv", [image], pixels="yuv444p"))
+    assert difference(frame.image, image).mean() < 4
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "a.avi", "a.h264"])
+def test_a_clip_from_far_into_a_file_has_the_very_frames(name, tmp_path):
+    images = [blobs(seed, (32, 32)) for seed in range(300)]
+    path = write_video(tmp_path / name, images, options={"bf": "3", "g": "40", "sc_threshold": "0"})
+    frames, index = list(read_frames(path)), Index(path)
+    assert index.count == len(frames) == 300
+    for start in (0, 99, 120, 157, 239, 295):
+        got, wanted = index.read(start, 4, 2), frames[start : start + 8 : 2]
+        assert [(each.time, each.image) for each in got] == [
+            (pytest.approx(each.time), each.image) for each in wanted
+        ]

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from tests.support import tiny
 from vitexport import InputError
-from vitexport.models import built_in, class_names
+from vitexport.models import class_names
 from vitexport.models.registry import MODELS, find_model
 
 STORED_VALUES = {
@@ -31,13 +32,22 @@ STORED_VALUES = {
     "vit_base_patch16_224": 86_567_656,
     "vit_large_patch16_224": 304_326_632,
     "vit_huge_patch14_224": 632_045_800,
+    "vivit_b_16x2": 88_954_000,
+    "vivit_b_16x2_fe": 115_062_928,
+    "vivit_b_16x2_fsa": 117_319_312,
+    "vivit_b_16x2_fdp": 88_952_464,
+    # The papers give none for L. A block has 12,596,224 values, and one more attention 4,200,448.
+    "vivit_l_16x2": (_LARGE := 24 * 12_596_224 + 1537 * 1024 + 2048 + 1025 * 400) + 3138 * 1024,
+    "vivit_l_16x2_fe": _LARGE + 198 * 1024 + 4 * 12_596_224 + 20 * 1024,
+    "vivit_l_16x2_fsa": _LARGE + 3136 * 1024 + 24 * 4_200_448,
+    "vivit_l_16x2_fdp": _LARGE + 3136 * 1024,
 }
 
 
 @pytest.mark.parametrize("name", list(MODELS))
 def test_sizes_are_the_published_ones(name):
     with torch.device("meta"):
-        tensors = built_in.build(MODELS[name], MODELS[name].classes, 1e-6).state_dict()
+        tensors = tiny.module(MODELS[name], MODELS[name].classes).state_dict()
     assert sum(tensor.numel() for tensor in tensors.values()) == STORED_VALUES[name]
     assert MODELS[name].million_parameters == round(STORED_VALUES[name] / 1e6, 1)
 

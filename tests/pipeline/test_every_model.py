@@ -1,4 +1,4 @@
-"""Shallow copies of the built-in models, through every stage. scripts/architectures does them whole."""
+"""Shallow copies of the built-in image models, through every stage. scripts/architectures does them whole."""
 
 from dataclasses import replace
 
@@ -30,7 +30,7 @@ def shallow(spec):
 
 
 # Models that differ only in depth, size, classes or weights have the same shallow copy.
-COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items())}
+COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items()) if not spec.video}
 ONLY_WIDER = (
     "t2t_vit_19",
     "t2t_vit_24",

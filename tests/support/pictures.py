@@ -20,9 +20,9 @@ def write_folder(folder, count, first_seed=0):
     return folder
 
 
-def write_video(path, images, milliseconds=None, codec="libx264", pixels="yuv420p", rotation=0):
+def write_video(path, images, milliseconds=None, codec="libx264", pixels="yuv420p", rotation=0, options=None):
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, rate=10, options={"crf": "5", "bf": "0"})
+        stream = container.add_stream(codec, rate=10, options={"crf": "5", "bf": "0"} | (options or {}))
         stream.width, stream.height = images[0].size
         stream.pix_fmt = pixels
         stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)

@@ -4,7 +4,7 @@ from typing import get_args
 
 import torch
 
-from vitexport.models import built_in, built_in_video, layouts
+from vitexport.models import built_in, built_in_video, layouts, loading
 from vitexport.models.registry import Factorisation, ModelSpec, Release, Video
 from vitexport.models.request import Request, Source
 
@@ -34,7 +34,8 @@ def module(spec, classes=1000, seed=0):
 
 
 def load(spec, checkpoint=None, **options):
-    return built_in.load(Request(Source.parse(spec.name), checkpoint, **options))
+    with loading.opened(Request(Source.parse(spec.name), checkpoint, **options)) as model:
+        return model
 
 
 def jitter(model):
@@ -52,3 +53,8 @@ def transformers_model(name, **settings):
     shallow = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 128}
     torch.manual_seed(0)
     return jitter(kind(kind.config_class(**shallow | {"image_size": 64, "patch_size": 16} | settings)))
+
+
+def transformers_vivit(**settings):
+    like_ours = {"num_hidden_layers": 3, "intermediate_size": 256, "num_frames": 8, "num_labels": 10}
+    return transformers_model("VivitForVideoClassification", initializer_range=0.1, **like_ours | settings)

@@ -1,0 +1,77 @@
+"""Cameras' names. Nothing here connects to anything."""
+
+import random
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from vitexport import InputError
+from vitexport.media.cameras import is_live, parse_camera
+
+
+def test_what_is_live():
+    assert all(map(is_live, ("RTSP://a/b", "/dev/video0", "/dev/v4l/by-id/x", "csi://0", "gst:videotestsrc")))
+    assert not any(map(is_live, ("a.mp4", "C://clips/a.mp4", "rtsp:a.ts", "videos/dev/video0")))
+
+
+def test_a_usb_cameras_settings_are_ffmpegs():
+    camera = parse_camera("/dev/video2?size=640x480&fps=15&format=mjpeg")
+    assert (camera.address, camera.format) == ("/dev/video2", "v4l2")
+    assert camera.options == {"video_size": "640x480", "framerate": "15", "input_format": "mjpeg"}
+
+
+def test_a_csi_camera_is_an_argus_pipeline():
+    assert " ".join(parse_camera("csi://1?size=1920x1080&fps=60&flip=2").pipeline).startswith(
+        "nvarguscamerasrc sensor-id=1 ! "
+        "video/x-raw(memory:NVMM),format=NV12,width=1920,height=1080,framerate=60/1 ! "
+        "nvvidconv flip-method=2 ! video/x-raw,format=RGBA"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "gst:videotestsrc pattern=ball",
+        "gst:gst-launch-1.0 videotestsrc pattern=ball ! autovideosink",
+        "gst://videotestsrc pattern='ball' ! appsink drop=true",
+    ],
+)
+def test_a_pipeline_copied_from_elsewhere_loses_its_sink(text):
+    assert parse_camera(text).pipeline == ("videotestsrc", "pattern=ball")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["csi://", "csi://0 ! filesink", "csi://0?fps=1 ! x", "/dev/video0?flip=1", "gst:", "gst:a '", "ftp://a"],
+)
+def test_bad_names(text):
+    with pytest.raises(InputError):
+        parse_camera(text)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_password_is_hidden_and_still_sent(seed):
+    password = f"Qz{''.join(random.Random(seed).choices('ab1@/:?#&=!$ é', k=6))}Xw"
+    url = f"rtsp://admin:{password}@camera.invalid:554/main"
+    camera = parse_camera(url)
+    address = urlsplit(camera.address)
+    assert (unquote(address.password), address.hostname, address.path) == (
+        password,
+        "camera.invalid",
+        "/main",
+    )
+    assert camera.name == "rtsp://admin:***@camera.invalid:554/main"
+    pipeline = parse_camera(f"gst:rtspsrc location='{url}' user-pw='{password}' ! decodebin")
+    shown = (
+        repr(camera),
+        camera.hiding(camera.address),
+        repr(pipeline),
+        pipeline.hiding(f"Could not open {url}"),
+        str(InputError(f"{url} is not a bundle.", "Check it.")),
+    )
+    assert not [text for text in shown if "Qz" in text or "Xw" in text]
+
+
+def test_secrets_in_a_query_are_hidden():
+    camera = parse_camera("http://camera.invalid/video.cgi?user=admin&pwd=hunter2&rate=5")
+    assert camera.name == "http://camera.invalid/video.cgi?user=admin&pwd=***&rate=5"

@@ -1,0 +1,44 @@
+"""Real live sources, from Debian's GStreamer packages, which .ci/run installs."""
+
+import os
+import shutil
+import signal
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+PASSWORD = "s3cr@t/w0rd"
+_PYTHON = "/usr/bin/python3"
+
+
+def need_gstreamer():
+    if not _has_gstreamer():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("the packages named in .ci/run are absent")
+
+
+@cache
+def _has_gstreamer():
+    probe = [_PYTHON, "-c", "import gi; gi.require_version('GstRtspServer', '1.0')"]
+    return shutil.which("gst-launch-1.0") and not subprocess.run(probe, capture_output=True).returncode
+
+
+class RtspCamera:
+    def __init__(self):
+        self.port = 0
+        self.start()
+        self.url = f"rtsp://admin:{PASSWORD}@127.0.0.1:{self.port}/camera"
+
+    def start(self):
+        command = [_PYTHON, "-I", Path(__file__).with_name("rtsp_server.py"), str(self.port), PASSWORD]
+        self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        with self._process.stdout as output:
+            self.port = int(output.readline())
+
+    def stall(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
