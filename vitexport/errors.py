@@ -14,8 +14,11 @@ from types import ModuleType
 
 _TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
 """Both report their use over the network, unless this is set before they are imported."""
-_URL_PASSWORD = re.compile(r"(\w:/+[^\s:/]*:)\S*(?=@)")
-"""Greedy, since people do leave an @ or a slash in one unescaped. A path turns // into /."""
+_URL_PASSWORD = re.compile(r"""(\w:/+[^\s:/]*:)(?:(?!\s|\d+[/\s])(?:(?!['"] | \S*://).)*|\S*)(?=@)""")
+"""Greedy, since people do leave an @, a slash or a space in one unescaped. A path turns // into /.
+
+It crosses no space after what looks like a port, and none that ends a quotation or starts another address.
+"""
 
 
 class VitexportError(Exception):

@@ -60,7 +60,7 @@ def test_bench_decodes_the_users_pictures(vit_bundle, cli, tmp_path):
     folder.mkdir()
     (folder / "cut.jpg").touch()
     arguments = ("bench", vit_bundle.path, "--precision", "fp16", "--runs", "2", "--data", folder)
-    assert "None of the pictures can be read" in cli(*arguments).err
+    assert "None of the files can be read" in cli(*arguments).err
     outcome = cli(*arguments[:-1], write_folder(folder, 1))
     assert (outcome.code, "cut.jpg is empty" in outcome.err) == (0, True)
     assert "fp16.onnx (widened to FP32)" in outcome.out and "ms to decode" in outcome.out
@@ -89,23 +89,23 @@ def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos
         ("onnx t2t_vit_41", "Did you mean t2t_vit_"),
         ("onnx t2t_vit_7 --checkpoint absent.pth", "absent.pth does not exist"),
         ("onnx t2t_vit_7 --checkpoint a --random-weights", "contradict"),
-        ("onnx t2t_vit_7 --int8 --calib empty", "no pictures in empty"),
+        ("onnx t2t_vit_7 --int8 --calib empty", "no pictures or videos in empty"),
         ("onnx t2t_vit_7 --calib empty", "Add --int8"),
         ("onnx t2t_vit_7 --merge-from 3", "Add --merge-tokens"),
         ("onnx t2t_vit_7 --min-agreement 0.9", "Add --int8"),
         ("onnx t2t_vit_7 --merge-tokens 4 --min-agreement 97", "not a share"),
-        ("tune t2t_vit_7 --calib empty", "no pictures in empty"),
+        ("tune t2t_vit_7 --calib empty", "no pictures or videos in empty"),
         ("tune t2t_vit_7 --calib empty --min-agreement 0", "not a share"),
         ("onnx t2t_vit_7 -o copy/bundle.json", "is a file"),
         ("quantize", "no bundle under ./exports"),
         ("quantize copy --calib absent", "absent does not exist"),
-        ("quantize copy --calib empty", "no pictures in empty"),
+        ("quantize copy --calib empty", "no pictures or videos in empty"),
         ("quantize copy --min-agreement 97", "such as 0.97"),
         ("trt copy --fp16 --int8", "one precision"),
-        ("check copy --data empty", "no pictures in empty"),
+        ("check copy --data empty", "no pictures or videos in empty"),
         ("check copy/fp32.onnx", "Name its folder"),
         ("predict absent a.jpg", "absent is not a bundle"),
-        ("predict copy empty", "no pictures in empty"),
+        ("predict copy empty", "no pictures or videos in empty"),
     ],
 )
 def test_bad_input_gets_one_message_and_changes_nothing(arguments, message, bundle, cli, tmp_path):

@@ -75,3 +75,8 @@ def test_any_password_is_hidden_and_still_sent(seed):
 def test_secrets_in_a_query_are_hidden():
     camera = parse_camera("http://camera.invalid/video.cgi?user=admin&pwd=hunter2&rate=5")
     assert camera.name == "http://camera.invalid/video.cgi?user=admin&pwd=***&rate=5"
+
+
+@pytest.mark.parametrize("text", ["http://host.invalid:80/a has no a@2x.png", "C:/photos: no a@2x.png"])
+def test_a_message_without_a_password_is_whole(text):
+    assert InputError(text, "Check it.").cause == text

@@ -82,6 +82,6 @@ def test_a_module_that_takes_colours_before_frames(tmp_path):
 
 
 def test_merging_is_refused_for_halves_before_anything_is_traced(tmp_path):
-    with pytest.raises(InputError, match="--merge-tokens"):
+    with pytest.raises(InputError, match="cannot be merged in a factorised encoder"):
         vitexport.export("tiny_vivit_encoder", output=tmp_path / "b", random_weights=True, merge_tokens=2)
     assert not (tmp_path / "b").exists()

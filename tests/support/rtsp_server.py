@@ -29,5 +29,5 @@ server = GstRtspServer.RTSPServer(address="127.0.0.1", service=sys.argv[1])
 server.set_auth(auth)
 server.get_mount_points().add_factory("/camera", factory)
 server.attach(None)
-print(server.get_bound_port(), flush=True)
+print(server.get_bound_port(), flush=True)  # noqa: T201
 GLib.MainLoop().run()
