@@ -22,6 +22,7 @@ class Case:
     title: str
     model: str
     size: int | None = None
+    frames: int | None = None
 
 
 OUTSIDE = (
@@ -41,6 +42,12 @@ OUTSIDE = (
     Case("SigLIP's image tower", "hf:SiglipVisionModel"),
     Case("torchvision's ViT", "architectures.py:vit_b_16"),
 )
+
+
+def built_in_case(name: str) -> Case:
+    if name.startswith("vivit"):
+        return Case("ViViT, 4 frames", name, frames=4)  # Each would take most of an hour at 32.
+    return Case("T2T-ViT" if "t2t" in name else "ViT", name)
 
 
 def vit_b_16() -> object:
@@ -66,7 +73,8 @@ def measure(case: Case) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         try:
             source, folder = source_of(case, Path(scratch)), Path(scratch, "bundle")
-            bundle = vitexport.export(source, output=folder, random_weights=True, size=case.size)
+            options = {"random_weights": True, "size": case.size, "frames": case.frames}
+            bundle = vitexport.export(source, output=folder, **options)
             error = bundle.manifest.files["fp32.onnx"].check.max_abs_error
             cells[0] = f"{error / abs(bundle.references()[1]).max():.0e}".replace("e-0", "e-")
             vitexport.build_engine(folder, precision="fp16")
@@ -82,9 +90,7 @@ def main() -> None:
     parser.add_argument("which", choices=["outside", "built-in"])
     parser.add_argument("names", nargs="*", help="only these models, as the table names them")
     arguments = parser.parse_args()
-    built_in = [
-        Case("T2T-ViT" if "t2t" in each.name else "ViT", each.name) for each in vitexport.list_models()
-    ]
+    built_in = [built_in_case(each.name) for each in vitexport.list_models()]
     cases = {case.model: case for case in (OUTSIDE if arguments.which == "outside" else built_in)}
     if unknown := set(arguments.names) - set(cases):
         parser.error(f"not in that table: {', '.join(unknown)}")

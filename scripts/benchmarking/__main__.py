@@ -7,7 +7,6 @@ import argparse
 import json
 import math
 import multiprocessing
-import operator
 import platform
 import re
 import sys
@@ -17,15 +16,14 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarking import entries, rivals, whole_path
+from benchmarking import entries, rivals, video, whole_path
 from benchmarking.entries import DYNAMIC, FP32, INT8, ORT, PLAIN, T2T, TUNED_NNCF, VIT
 from benchmarking.plot import plot
 from benchmarking.race import Result, race
+from benchmarking.targets import Target, show_targets
 from vitexport.bundle.reading import open_bundle
 
 TITLES = {T2T: "T2T-ViT-14", VIT: "ViT-B"}
-SENSES = {">=": operator.ge, "<=": operator.le}
-Target = tuple[str, float, str, float]
 
 
 def _shared_or_built_in(name: str) -> Path:
@@ -42,6 +40,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=_shared_or_built_in("eval"), help="other ImageNet pictures, for accuracy"
     )
+    parser.add_argument("--only", choices=["images", "video"], help="by default, both")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
@@ -148,39 +147,42 @@ def whole_path_targets(root: Path, options: argparse.Namespace) -> Iterator[Targ
         yield f"Peak memory for ten times the {kind}", memory, "<=", 1.05
 
 
-def main() -> None:
-    options = parse_options()
-    warnings.simplefilter("ignore")
-    setting = f"{describe_cpu()}; {options.threads} threads"
-    print(f"{setting}; medians of {options.runs} runs", flush=True)
-    with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as place:
-        root = Path(place)
-        # In a process of its own, so that the memory and the threads that this takes are gone by the race.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            pool.starmap(
-                entries.make_files, [(name, root / name, options.calib, options.threads) for name in TITLES]
-            )
-        _, (seconds, gigabytes) = (quantize(root / name, options.calib) for name in TITLES)
-        targets = list(whole_path_targets(root, options))
-        racing = [
-            entry for name in TITLES for entry in entries.open_entries(name, root / name, options.threads)
-        ]
-        results = race(racing, open_bundle(root / VIT / "bundle"), options.data, options.runs)
+def image_targets(root: Path, options: argparse.Namespace, setting: str) -> list[Target]:
+    """Also prints the race, and plots it."""
+    # In a process of its own, so that the memory and the threads that this takes are gone by the race.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        pool.starmap(
+            entries.make_files, [(name, root / name, options.calib, options.threads) for name in TITLES]
+        )
+    _, (seconds, gigabytes) = (quantize(root / name, options.calib) for name in TITLES)
+    targets = list(whole_path_targets(root, options))
+    racing = [entry for name in TITLES for entry in entries.open_entries(name, root / name, options.threads)]
+    results = race(racing, open_bundle(root / VIT / "bundle"), options.data, options.runs)
 
+    print(f"\nMedians of {options.runs} runs:")
     show_results(results)
     plot([each for each in results if each.entry.model == VIT], f"ViT-B on {setting}", options.plot)
-    targets = [
+    print(f"\nWrote {options.plot}", flush=True)
+    return [
         *speed_targets(results),
         *targets,
         ("Quantizing ViT-B, in FP32 inferences", 1000 * seconds / fastest(results, VIT, FP32), "<=", 2000),
         ("Quantizing ViT-B, peak GB", gigabytes, "<=", 3),
     ]
-    met = [SENSES[sense](value, target) for _, value, sense, target in targets]
-    print("\n| | Measured | Target | |\n|---|--:|--:|---|")
-    for (name, value, sense, target), good in zip(targets, met, strict=True):
-        print(f"| {name} | {value:.3g} | {sense} {target} | {'met' if good else 'MISSED'} |")
-    print(f"\nWrote {options.plot}")
-    sys.exit(0 if all(met) else 1)
+
+
+def main() -> None:
+    options = parse_options()
+    warnings.simplefilter("ignore")
+    setting = f"{describe_cpu()}; {options.threads} threads"
+    print(setting, flush=True)
+    targets = []
+    with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as place:
+        if options.only != "video":
+            targets += image_targets(Path(place), options, setting)
+        if options.only != "images":
+            targets += video.targets(Path(place), options.threads)
+    sys.exit(0 if show_targets(targets) else 1)
 
 
 if __name__ == "__main__":
