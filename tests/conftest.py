@@ -1,23 +1,30 @@
-import os
-import shutil
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-import onnxruntime
-import pytest
-import torch
-
-import vitexport
-from tests.support import pictures, standin, tiny
-from tests.support.server import Server
-from vitexport.cli.app import main
-from vitexport.models import registry
+GPU_TESTS = Path(__file__).with_name("gpu")
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--full-size", action="store_true", help="also export every model whole, and use every photo"
     )
+    parser.addoption(
+        "--bundle", type=Path, help="with -m gpu: a bundle of your own to try too. It is copied."
+    )
+
+
+def _on_gpu(config):
+    return config.getoption("markexpr") == "gpu"
+
+
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.gpu.report" if _on_gpu(config) else "tests.support.workstation")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """A board cannot even import the other tests."""
+    if collection_path.parent == GPU_TESTS.parent and (collection_path == GPU_TESTS) != _on_gpu(config):
+        return True
+    return None
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,128 +33,3 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full-size"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full_size")])
         items[:] = [item for item in items if not item.get_closest_marker("full_size")]
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _isolated(tmp_path_factory):
-    """Tiny models join the registry, and no test reaches the user's cache or the authors' releases."""
-    with pytest.MonkeyPatch.context() as patch, Server() as empty_mirror:
-        for spec in (tiny.T2T, tiny.T2T_TRANSFORMER, tiny.VIT, *tiny.VIVITS.values()):
-            patch.setitem(registry.MODELS, spec.name, spec)
-        patch.setenv("VITEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("VITEXPORT_WEIGHTS_URL", empty_mirror.url)
-        yield
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _sharing_the_cores():
-    """ONNX Runtime's waiting threads would spin on the cores that the other test processes need."""
-
-    class Polite(onnxruntime.SessionOptions):
-        def __init__(self):
-            super().__init__()
-            self.add_session_config_entry("session.intra_op.allow_spinning", "0")
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(onnxruntime, "SessionOptions", Polite)
-        yield
-
-
-@pytest.fixture(scope="session")
-def shared():
-    folder = Path(__file__).parents[2] / "shared"
-    if not (folder / "images").is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the photos and clips in ../shared are absent")
-    return folder
-
-
-@pytest.fixture
-def step(request):
-    """The slower comparisons take every eighth evaluation photo, and with --full-size every one."""
-    return 1 if request.config.getoption("--full-size") else 8
-
-
-@pytest.fixture
-def mirror(monkeypatch, tmp_path):
-    with Server() as server:
-        monkeypatch.setenv("VITEXPORT_WEIGHTS_URL", server.url)
-        monkeypatch.setenv("VITEXPORT_CACHE", str(tmp_path / "cache"))
-        yield server
-
-
-@pytest.fixture(scope="session")
-def photos(tmp_path_factory):
-    return pictures.write_folder(tmp_path_factory.mktemp("photos"), 40)
-
-
-@pytest.fixture(scope="session")
-def videos(tmp_path_factory):
-    """Twelve of twenty frames, in the folders of classes 0 and 1."""
-    folder = tmp_path_factory.mktemp("videos")
-    for seed in range(12):
-        (folder / str(seed % 2)).mkdir(exist_ok=True)
-        frames = [pictures.blobs(1000 * seed + index // 4) for index in range(20)]
-        pictures.write_video(folder / str(seed % 2) / f"{seed}.mp4", frames)
-    return folder
-
-
-@pytest.fixture(scope="session")
-def t2t_bundle(tmp_path_factory):
-    """Random weights, every precision. Shared, so never changed."""
-    folder = tmp_path_factory.mktemp("t2t") / "bundle"
-    return vitexport.export(tiny.T2T.name, output=folder, random_weights=True, fp16=True, int8=True)
-
-
-@pytest.fixture(scope="session")
-def vit_bundle(tmp_path_factory, photos):
-    """From a ten-class checkpoint, every precision. Shared, so never changed."""
-    folder = tmp_path_factory.mktemp("vit")
-    torch.save(tiny.module(tiny.VIT, classes=10).state_dict(), folder / "best.pth")
-    return vitexport.export(
-        tiny.VIT.name,
-        output=folder / "bundle",
-        checkpoint=folder / "best.pth",
-        fp16=True,
-        int8=True,
-        calib=photos,
-    )
-
-
-@pytest.fixture(scope="session")
-def merging_bundle(tmp_path_factory, photos):
-    """Merges tokens in every precision, over a batch range. Shared, so never changed."""
-    folder = tmp_path_factory.mktemp("merging") / "bundle"
-    options = {"fp16": True, "int8": True, "calib": photos, "batch": "1:3", "merge_tokens": 3}
-    return vitexport.export(tiny.VIT.name, output=folder, random_weights=True, **options)
-
-
-@pytest.fixture
-def bundle(vit_bundle, tmp_path):
-    """A copy of `vit_bundle` that a test may change."""
-    return replace(vit_bundle, path=Path(shutil.copytree(vit_bundle.path, tmp_path / "copy")), _intact=set())
-
-
-@pytest.fixture
-def standin_gpu(monkeypatch):
-    return standin.install(monkeypatch)
-
-
-@dataclass
-class Outcome:
-    code: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    """Runs the command in this process, in an empty folder."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main([str(argument) for argument in arguments])
-        return Outcome(stop.value.code or 0, *capsys.readouterr())
-
-    return run

@@ -12,9 +12,12 @@ if TYPE_CHECKING:
     from vitexport.pipeline.bench import bench
     from vitexport.pipeline.build_engine import build_engine
     from vitexport.pipeline.check import check
+    from vitexport.pipeline.doctor import doctor
     from vitexport.pipeline.export import export
     from vitexport.pipeline.list_models import list_models
     from vitexport.pipeline.load import load
+    from vitexport.pipeline.load_on_ray import load_on_ray
+    from vitexport.pipeline.pack import pack
     from vitexport.pipeline.quantize import quantize
     from vitexport.pipeline.tune import tune
 
@@ -28,9 +31,12 @@ __all__ = [
     "bench",
     "build_engine",
     "check",
+    "doctor",
     "export",
     "list_models",
     "load",
+    "load_on_ray",
+    "pack",
     "quantize",
     "tune",
 ]

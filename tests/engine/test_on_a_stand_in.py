@@ -1,6 +1,7 @@
 """The paths that need a GPU, on the stand-in of tests/support/standin.py."""
 
 import json
+import shlex
 import signal
 import sys
 
@@ -11,9 +12,10 @@ from tests.support import standin
 from tests.support.folders import snapshot
 from tests.support.pictures import write_folder
 from vitexport.engine import device
+from vitexport.engine.board import Conditions
 
 
-@pytest.mark.parametrize("version", ["10.3.0", "11.1.0"])
+@pytest.mark.parametrize("version", ["10.3.0", "11.1.0", "1.7.1"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_an_engine_is_verified_before_it_is_kept(version, precision, bundle, cli, monkeypatch):
     gpu = standin.install(monkeypatch, version)
@@ -25,7 +27,10 @@ def test_an_engine_is_verified_before_it_is_kept(version, precision, bundle, cli
         version,
         "8.7",
     )
-    assert (gpu.cleared_flags, gpu.memory, gpu.streams) == (["TF32"], {}, {})
+    assert [(each.strong, each.flags) for each in gpu.builds] == [(True, set())], "TF32 is off too"
+    gpu.assert_clean()
+    assert manifest["layers"]["products"][precision] >= 3
+    assert ("did not fuse" if precision == "fp32" else "fused in 3 of the model's 3") in outcome.out
     (stage,) = json.loads(cli("check", bundle.path, "--json").out)["stages"]
     assert (stage["precision"], stage["backend"], stage["passed"]) == (precision, "tensorrt", True)
 
@@ -37,10 +42,61 @@ def test_a_wrong_engine_is_refused_and_the_earlier_one_stays(precision, bundle, 
     standin_gpu.spoil = lambda logits: logits * 1.1
     outcome = cli("trt", bundle.path, f"--{precision}")
     assert (outcome.code, "drifts from PyTorch" in outcome.err) == (1, True)
+    assert "--weak-typing, or --optimization-level 0" in outcome.err and "10.3.0 is known to" in outcome.err
     assert snapshot(bundle.path) == before
+    standin_gpu.assert_clean()
 
 
-@pytest.mark.parametrize("step", ["parse", "build"])
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_an_engine_without_the_precision_asked_for_is_refused(precision, bundle, cli, standin_gpu):
+    widened = {"Inputs": [{"Format/Datatype": "Float"}]}
+    standin_gpu.inspect = lambda layers: [each | widened for each in layers]
+    outcome = cli("trt", bundle.path, f"--{precision}")
+    assert (outcome.code, f"no layer in {precision.upper()}" in outcome.err) == (1, True)
+    assert not (bundle.path / "engines").exists()
+
+
+def test_an_engine_that_cannot_be_inspected_says_so(bundle, cli, standin_gpu):
+    standin_gpu.failing = {"inspect"}
+    assert "does not show this engine's precisions" in cli("trt", bundle.path).out
+
+
+@pytest.mark.parametrize(
+    ("precision", "file", "flags"),
+    [("fp32", "fp32.onnx", set()), ("fp16", "fp32.onnx", {"FP16"}), ("int8", "int8.onnx", {"FP16", "INT8"})],
+)
+def test_weak_typing(precision, file, flags, bundle, cli, standin_gpu):
+    assert cli("trt", bundle.path, f"--{precision}", "--weak-typing").code == 0
+    assert [(each.file, each.strong, each.flags) for each in standin_gpu.builds] == [(file, False, flags)]
+    with vitexport.load(bundle) as model:
+        assert (model.backend, model.precision) == ("tensorrt", precision)
+
+
+def test_tensorrt_11_has_no_weak_typing_and_is_not_offered_it(bundle, cli, monkeypatch):
+    standin.install(monkeypatch, "11.1.0").spoil = lambda logits: -logits
+    refused, wrong = cli("trt", bundle.path, "--weak-typing"), cli("trt", bundle.path)
+    assert (refused.code, wrong.code, "--weak-typing" in wrong.err) == (3, 1, False)
+
+
+def test_a_boards_workspace_is_limited_unless_one_is_given(bundle, standin_gpu):
+    vitexport.build_engine(bundle)
+    vitexport.build_engine(bundle, workspace="512MiB", optimization_level=5)
+    standin_gpu.integrated = False
+    vitexport.build_engine(bundle)
+    asked = [(each.workspace, each.level) for each in standin_gpu.builds]
+    assert asked == [(1905 << 20, 3), (512 << 20, 5), (None, 3)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"workspace": size} for size in (0, -1, "", "2T", "nan", 1 << 31)] + [{"optimization_level": 6}],
+)
+def test_settings_out_of_range(options, vit_bundle):
+    with pytest.raises(vitexport.InputError):
+        vitexport.build_engine(vit_bundle, **options)
+
+
+@pytest.mark.parametrize("step", ["make a network", "parse", "build"])
 def test_a_failed_build_gives_tensorrts_reason_and_keeps_not_even_the_new_int8(
     step, bundle, cli, standin_gpu, tmp_path
 ):
@@ -107,3 +163,40 @@ def test_a_gpu_without_bindings_is_not_taken_for_no_gpu(monkeypatch):
     monkeypatch.setattr(device.ctypes.util, "find_library", lambda name: "libcuda.so.1")
     with pytest.raises(vitexport.MachineError, match="pip install cuda-bindings"):
         device.find_gpu()
+
+
+def test_a_gpu_that_cannot_start_is_not_taken_for_no_gpu(standin_gpu):
+    standin_gpu.status = standin.Status.cudaErrorNoDevice
+    assert device.find_gpu() is None
+    standin_gpu.status = standin.Status.cudaErrorNotSupported
+    with pytest.raises(vitexport.MachineError, match="groups video and render"):
+        device.find_gpu()
+
+
+def test_a_lacking_precision_is_added_by_the_command_that_the_board_names(cli, standin_gpu, monkeypatch):
+    assert cli("onnx", "tiny_vit", "--random-weights", "-o", "my model").code == 0
+    with monkeypatch.context() as board:
+        board.setitem(sys.modules, "onnx", None)
+        refused = cli("trt", "my model")
+    command = shlex.split(refused.err.split("`")[1])
+    assert (refused.code, command) == (3, ["vitexport", "quantize", "my model", "--fp16"])
+    assert cli(*command[1:]).code == 0
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert cli("trt", "my model").code == 0
+
+
+def test_bench_sets_the_engines_side_by_side(bundle, cli, standin_gpu, monkeypatch):
+    conditions = Conditions("15W", 306, 612, False, 48.5)
+    monkeypatch.setattr("vitexport.pipeline.bench.read_conditions", lambda: conditions)
+    monkeypatch.setattr("vitexport.pipeline.bench.peak_megabytes", lambda *_: None)
+    vitexport.build_engine(bundle)
+    assert f"vitexport trt {bundle.path} --int8" in cli("bench", bundle.path, "--runs", 1).err
+    vitexport.build_engine(bundle, precision="int8")
+    monkeypatch.setattr(
+        "vitexport.pipeline.bench.time_interleaved", lambda _, runs: [[2.0] * runs, [2.5] * runs]
+    )
+    outcome = cli("bench", bundle.path, "--runs", 6)
+    assert "INT8 loses to FP16 here, at 0.80x" in outcome.out and "jetson_clocks" in outcome.err
+    assert "Stand-in GPU (SM 8.7): power mode 15W; clock 306 of 612 MHz, not locked" in outcome.out
+    report = json.loads(cli("bench", bundle.path, "--runs", 6, "--json").out)
+    assert (report["conditions"], report["int8_against_fp16"]["verdict"]) == (vars(conditions), "slower")

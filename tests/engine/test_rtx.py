@@ -5,9 +5,12 @@ import shutil
 
 import pytest
 
-from tests.support import standin, tiny
+from tests.support import tiny
 from vitexport.bundle.reading import sha256
+from vitexport.engine.builder import build
 from vitexport.engine.device import find_gpu
+from vitexport.engine.library import RTX, load_library
+from vitexport.engine.settings import Settings
 
 rtx = pytest.importorskip("tensorrt_rtx")
 
@@ -38,14 +41,15 @@ def test_trt_makes_the_precisions_that_are_lacking(cli, tmp_path):
     }
 
 
-def test_the_stand_in_offers_no_name_that_the_real_libraries_lack():
-    cuda = pytest.importorskip("cuda.bindings.runtime")
-    gpu = standin.Gpu()
-    for fake, real in ((standin.cuda_module(gpu), cuda), (standin.tensorrt_module(gpu, "11.0"), rtx)):
-        for name, member in vars(fake).items():
-            if not name.startswith("_"):
-                inner = [part for part in getattr(member, "__dict__", ()) if not part.startswith("_")]
-                assert [part for part in inner if not hasattr(getattr(real, name), part)] == []
-                assert hasattr(real, name)
-    assert {"set_tensor_address", "execute_async_v3"} <= set(dir(rtx.IExecutionContext))
-    assert "create_execution_context" in dir(rtx.ICudaEngine)
+def test_settings_reach_the_real_builder(bundle, cli):
+    assert cli("trt", bundle.path, "--workspace", "1.5G", "--optimization-level", 0).code == 0
+    settings = json.loads((bundle.path / "engines/fp16.json").read_text())["settings"]
+    assert settings == {"weak_typing": False, "workspace_mb": 1536, "optimization_level": 0}
+
+
+def test_the_real_parser_shows_each_softmax(vit_bundle):
+    takes, library = vit_bundle.manifest.input, load_library(RTX)
+    assert (
+        build(library, vit_bundle.file("fp16.onnx"), takes, "fp16", Settings(), b"").softmaxes
+        == tiny.VIT.depth
+    )

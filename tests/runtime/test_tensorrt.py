@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +12,10 @@ import pytest
 import vitexport
 from tests.support import standin
 from tests.support.graphs import assert_same
-from vitexport import GateError, InputError, MachineError
+from vitexport import GateError, InputError, MachineError, VitexportWarning
+from vitexport.bundle.reading import sha256
+
+RANGED = Path(__file__).parents[1] / "gpu/bundle"
 
 
 @pytest.fixture
@@ -19,12 +23,17 @@ def built(bundle, standin_gpu):
     return vitexport.build_engine(bundle, precision="fp32").bundle
 
 
+@pytest.fixture
+def ranged(tmp_path, standin_gpu):
+    return vitexport.build_engine(shutil.copytree(RANGED, tmp_path / "ranged"), precision="fp32").bundle
+
+
 def test_auto_takes_the_engine_and_threads_get_their_own_answers(built, standin_gpu):
     inputs, wanted = built.references()
     with vitexport.load(built) as model, ThreadPoolExecutor(8) as pool:
         assert (model.backend, model.precision) == ("tensorrt", "fp32")
         assert_same(np.concatenate(list(pool.map(model.run, inputs[:, None]))), wanted)
-    assert (standin_gpu.memory, standin_gpu.streams) == ({}, {})
+    standin_gpu.assert_clean()
     with pytest.raises(InputError, match="closed"):
         model.run(inputs)
 
@@ -54,18 +63,80 @@ def test_a_failed_start_says_why_and_leaks_nothing(step, built, standin_gpu):
     standin_gpu.failing = {step}
     with pytest.raises(vitexport.VitexportError, match=f"refuses to {step}|cudaErrorMemoryAllocation"):
         vitexport.load(built)
-    assert (standin_gpu.memory, standin_gpu.streams) == ({}, {})
+    standin_gpu.assert_clean()
 
 
-def test_a_failed_run_never_returns_the_previous_answer(built, standin_gpu):
-    model, inputs = vitexport.load(built), built.references()[0]
-    model.run(inputs[:1])
-    standin_gpu.failing = {"execute"}
-    with pytest.raises(MachineError, match="refuses to execute"):
-        model.run(inputs[1:2])
+@pytest.mark.parametrize("step", ["resize", "execute", "cudaMemcpyAsync", "cudaGraphLaunch", "kernel"])
+def test_a_failed_run_never_returns_the_previous_answer(step, ranged, standin_gpu):
+    (inputs, wanted), size = ranged.references(), 1 if step == "cudaGraphLaunch" else 2
+    with vitexport.load(ranged) as model:
+        model.run(inputs[:1])
+        standin_gpu.failing = {step}
+        with pytest.raises(MachineError, match=f"refuses to {step}|{step} failed|IllegalAddress"):
+            model.run(inputs[1 : 1 + size])
+        standin_gpu.failing = set()
+        assert_same(model.run(inputs[1 : 1 + size]), wanted[1 : 1 + size])
+    standin_gpu.assert_clean()
 
 
-@pytest.mark.parametrize("fault", ["version", "gpu", "file", "json", "source"])
+def test_after_loading_a_run_is_one_launch_and_allocates_nothing(built, standin_gpu):
+    inputs, wanted = built.references()
+    with vitexport.load(built) as model:
+        standin_gpu.calls.clear()
+        assert_same(model.run(inputs), wanted)
+        assert standin_gpu.calls == {"cudaGraphLaunch": 12, "cudaStreamSynchronize": 12}
+        assert model.how.endswith("as a CUDA graph")
+        standin_gpu.released.clear()
+    assert standin_gpu.released == ["graph", "context", "engine", "runtime", *["memory"] * 4]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "cudaStreamBeginCapture",
+        "capture",
+        "end a capture",
+        "cudaGraphInstantiateWithFlags",
+        "cudaGraphLaunch",
+        "record",
+    ],
+)
+def test_without_a_working_graph_it_runs_plainly_and_says_so(step, built, standin_gpu):
+    standin_gpu.failing, (inputs, wanted) = {step}, built.references()
+    with (
+        pytest.warns(VitexportWarning, match="without a CUDA graph") as notes,
+        vitexport.load(built) as model,
+    ):
+        assert_same(model.run(inputs), wanted)
+    assert (len(notes), "graph" in model.how) == (1, False)
+    standin_gpu.assert_clean()
+
+
+@pytest.mark.parametrize("version", ["10.3.0", "11.1.0", "1.7.1"])
+def test_any_run_of_batch_sizes_from_eight_threads(version, tmp_path, monkeypatch):
+    gpu = standin.install(monkeypatch, version)
+    bundle = vitexport.build_engine(shutil.copytree(RANGED, tmp_path / "b"), precision="fp32").bundle
+    (inputs, wanted), random = bundle.references(), np.random.default_rng(0)
+    picks = [random.choice(12, size) for size in random.integers(1, 10, 20).repeat(3)]
+    with vitexport.load(bundle) as model, ThreadPoolExecutor(8) as pool:
+        results = [model.run(inputs[each]) for each in picks]
+        results += pool.map(lambda each: model.run(inputs[each]), picks)
+    assert_same(np.concatenate(results), wanted[np.concatenate(picks * 2)])
+    own_graphs, its_graphs = gpu.calls["cudaGraphLaunch"] > 20, gpu.calls["WHOLE_GRAPH_CAPTURE"] > 0
+    assert (own_graphs, its_graphs) == (version != "1.7.1", version == "1.7.1")
+    gpu.assert_clean()
+
+
+def test_an_engine_with_other_tensors_never_gets_our_buffers(built, ranged, standin_gpu):
+    engine, manifest = built.path / "engines/fp32.engine", built.path / "engines/fp32.json"
+    shutil.copy(ranged.path / "engines/fp32.engine", engine)
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"sha256": sha256(engine)}))
+    with pytest.raises(InputError, match="does not have the bundle's input and output"):
+        vitexport.load(built)
+    standin_gpu.assert_clean()
+
+
+@pytest.mark.parametrize("fault", ["version", "gpu", "file", "empty", "json", "source"])
 def test_an_engine_that_does_not_belong_here_gets_the_rebuild_command(fault, built, standin_gpu, monkeypatch):
     engine, manifest = built.path / "engines/fp32.engine", built.path / "engines/fp32.json"
     match fault:
@@ -76,6 +147,9 @@ def test_an_engine_that_does_not_belong_here_gets_the_rebuild_command(fault, bui
             standin_gpu.capability, message = (11, 0), r"SM 8\.7.*SM 11\.0"
         case "file":
             shutil.copy(built.path / "fp16.onnx", engine)
+            message = "is damaged.*built with TensorRT 10.3.0 .* this is TensorRT 10.3.0"
+        case "empty":
+            engine.write_bytes(b"")
             message = "is damaged"
         case "json":
             manifest.unlink()

@@ -5,12 +5,13 @@ from typing import Literal
 
 Precision = Literal["fp32", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
-BackendOption = Literal["auto", "cpu", "tensorrt", "openvino"]
+BackendOption = Literal["auto", "cpu", "cuda", "tensorrt", "openvino"]
 CpuBackend = Literal["cpu", "openvino"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 Half = Literal["spatial", "temporal"]
 HALVES: tuple[Half, ...] = ("spatial", "temporal")
 """Of a factorised encoder: from a time step's frames to its vector, and from a clip's vectors to logits."""
+PackTarget = Literal["triton", "deepstream"]
 InitMethod = Literal["central", "inflate"]
 DEFAULT_MIN_AGREEMENT = 0.97
 DEFAULT_MERGING_AGREEMENT = 0.95

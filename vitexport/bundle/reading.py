@@ -67,6 +67,15 @@ class Bundle:
             self._intact.add((name, record.sha256))
         return path
 
+    def fingerprint(self, precision: Precision | None = None) -> str:
+        """Of all that the answers depend on, at one precision or at any."""
+        manifest = self.manifest
+        hashes = {
+            name: file.sha256 for name, file in manifest.files.items() if name.startswith(precision or "")
+        }
+        parts = sorted(hashes.items()), manifest.preprocessing.model_dump(), manifest.labels, manifest.scores
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
     def references(self) -> tuple[Pixels, Floats]:
         """The stored inputs, and PyTorch's outputs for them."""
         with np.load(self.file(REFERENCE), allow_pickle=False) as stored:
@@ -75,12 +84,13 @@ class Bundle:
     def require(self, precision: Precision) -> None:
         require_known(precision)
         if precision not in self.manifest.precisions:
-            fix = (
-                f"Add it with: vitexport quantize {self.argument}"
-                if precision == "int8"
-                else f"Export again with --fp16, or build its engine with: vitexport trt {self.argument}"
+            raise InputError(
+                f"{self.path} has no {precision} model.",
+                f"Add it on the workstation with: {self.command_to_add(precision)}",
             )
-            raise InputError(f"{self.path} has no {precision} model.", fix)
+
+    def command_to_add(self, precision: Precision) -> str:
+        return f"vitexport quantize {self.argument} {'--fp16' if precision == 'fp16' else '--calib DIR'}"
 
 
 def require_known(precision: str) -> None:
@@ -95,6 +105,17 @@ def open_bundle(path: StrPath) -> Bundle:
     if bundle.manifest.random_weights:
         warn(RANDOM_WEIGHTS)
     warn_untrained(bundle.manifest)
+    return bundle
+
+
+def reopen_bundle(path: Path, fingerprint: str, precision: Precision | None = None) -> Bundle:
+    """For another process, which must not answer with another model."""
+    bundle = Bundle(path, read_manifest(bundle_folder(path)))
+    if bundle.fingerprint(precision) != fingerprint:
+        raise InputError(
+            f"{path} is not the bundle that this model was loaded from.",
+            "Load it again, or copy the same bundle to every machine.",
+        )
     return bundle
 
 

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from vitexport import __version__, progress
-from vitexport.cli import bench, check, models, onnx, predict, quantize, trt, tune
+from vitexport.cli import bench, check, doctor, models, onnx, pack, predict, quantize, trt, tune
 from vitexport.cli.terminal import Bars, note, show
 from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line
 
@@ -26,6 +27,8 @@ for command in (
     predict.predict,
     check.check,
     bench.bench,
+    pack.pack,
+    doctor.doctor,
 ):
     app.command()(command)
 
@@ -63,6 +66,21 @@ def main(arguments: list[str] | None = None) -> None:
                 f"Cannot use {error.filename or 'a file'}: {first_line(error)}.", "Check it and try again."
             )
         )
+    except Exception as error:
+        if (package := _package_that_failed(error)) is None:
+            raise
+        _fail(MachineError(f"{package} cannot be imported ({first_line(error)}).", "Reinstall it with pip."))
+
+
+def _package_that_failed(error: Exception) -> str | None:
+    """A broken install can raise anything, but it does so while its module is being run."""
+    importing = (
+        frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>"
+    )
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame in importing]
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    others = (each for each in (missing, *reversed(packages)) if each not in sys.stdlib_module_names)
+    return next((each for each in others if each and each != "vitexport"), None)
 
 
 def _fail(error: VitexportError) -> None:
@@ -78,7 +96,7 @@ def _reporting() -> Iterator[None]:
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", VitexportWarning)
         warnings.showwarning = lambda message, *_, **__: note(f"Note: {message}")
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and Bars.can_be_drawn():
             bars = Bars()
             stack.callback(bars.stop)
             stack.enter_context(progress.listening(bars))

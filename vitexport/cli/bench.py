@@ -7,7 +7,7 @@ import typer
 import vitexport
 from vitexport.cli import options
 from vitexport.cli.summary import stage_name
-from vitexport.cli.terminal import show, show_json, show_table
+from vitexport.cli.terminal import note, show, show_json, show_table
 
 
 def bench(
@@ -67,3 +67,10 @@ def bench(
     )
     if any(stage.streaming for stage in report.stages):
         show("A streaming row is one new window of a video, whose other time steps are cached.")
+    if report.conditions:
+        show(f"{report.gpu or 'The GPU'}: {report.conditions}.")
+    if race := report.int8_against_fp16:
+        verdict = {"faster": "beats", "slower": "loses to"}.get(race.verdict, "is not clearly faster than")
+        show(f"INT8 {verdict} FP16 here, at {race.speedup:.2f}x its speed.")
+    if report.conditions and report.conditions.clocks_locked is False:
+        note("For steady figures, lock the clocks first: sudo jetson_clocks")

@@ -23,13 +23,14 @@ def check(
     precision: options.PrecisionOption = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
+    ray: options.Ray = None,
 ) -> None:
     """Measure how far each precision drifts from PyTorch. Exits with 1 if a gate fails.
 
     Example: vitexport check --data imagenet/val
     """
     report = vitexport.check(
-        options.resolve(bundle), data=data, precision=precision, backend=backend, threads=threads
+        options.resolve(bundle), data=data, precision=precision, backend=backend, threads=threads, ray=ray
     )
     if as_json:
         show_json({**vars(report), "stages": [stage.model_dump() for stage in report.stages]})
@@ -40,10 +41,11 @@ def check(
         show_checks({stage_name(stage): stage for stage in report.stages})
     if not report.passed:
         failed = ", ".join(stage_name(stage) for stage in report.stages if not stage.passed)
-        fix = (
-            "Export with fewer --merge-tokens"
-            if report.merges_tokens
-            else "Calibrate on pictures like these, or use more precision"
-        )
+        if data is None and report.stages[0].backend == "tensorrt":
+            fix = "Rebuild the engine on this machine, with vitexport trt"
+        elif report.merges_tokens:
+            fix = "Export with fewer --merge-tokens"
+        else:
+            fix = "Calibrate on pictures like these, or use more precision"
         note(f"Error: too much drift in {failed}. {fix}.")
         raise typer.Exit(GateError.exit_code)

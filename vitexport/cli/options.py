@@ -33,10 +33,16 @@ MinAgreement = Annotated[
 PrecisionOption = Annotated[Precision | None, typer.Option(help="By default, every one that the bundle has.")]
 Backend = Annotated[
     BackendOption,
-    typer.Option(help="auto takes an engine if there is one and a GPU to run it. cpu is ONNX Runtime."),
+    typer.Option(
+        help="auto takes an engine if there is one and a GPU to run it. cpu and cuda are ONNX Runtime."
+    ),
 ]
 Threads = Annotated[
     int | None, typer.Option(min=1, max=1024, metavar="N", help="CPU threads. By default, one a core.")
+]
+Ray = Annotated[
+    str | None,
+    typer.Option(metavar="ADDRESS", help="Spread the files over this Ray cluster: HOST:PORT, or auto."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -70,6 +70,7 @@ def predict(
     ] = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
+    ray: options.Ray = None,
 ) -> None:
     """Classify or embed pictures, folders, videos, or a camera until Ctrl-C.
 
@@ -81,27 +82,29 @@ def predict(
 
     failed, answers, rows, dropped, live = False, 0, 0, 0, any(map(is_live, inputs))
     streaming = streaming and views is None  # Views share no time steps.
+    if ray is not None and (live or annotate):
+        raise InputError("--ray spreads files: it takes no camera, and no --annotate.", "Leave out --ray.")
+    choice: dict[str, Any] = {
+        "precision": precision,
+        "backend": backend,
+        "threads": threads,
+        "streaming": streaming,
+    }
     with (
-        vitexport.load(
-            bundle, precision=precision, backend=backend, threads=threads, streaming=streaming
-        ) as model,
+        vitexport.load(bundle, **choice)
+        if ray is None
+        else vitexport.load_on_ray(bundle, ray, **choice) as model,
         _stopped_by_signals() if live else nullcontext() as stop,
     ):
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
             output = _unused_name()
         caveats = {"random_weights": model.random_weights or None, "untrained": model.untrained or None}
+        local: dict[str, Any] = (
+            {"annotate": annotate, "timeout": timeout, "stop": stop} if ray is None else {}
+        )
         predictions = model.stream(
-            *inputs,
-            top=top,
-            output=output,
-            views=views,
-            every=every,
-            hop=hop,
-            annotate=annotate,
-            duration=duration,
-            timeout=timeout,
-            stop=stop,
+            *inputs, top=top, output=output, views=views, every=every, hop=hop, duration=duration, **local
         )
         with closing(predictions):
             for prediction in predictions:

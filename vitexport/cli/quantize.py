@@ -1,3 +1,7 @@
+from typing import Annotated
+
+import typer
+
 import vitexport
 from vitexport.cli import options
 from vitexport.cli.summary import show_files
@@ -8,12 +12,14 @@ def quantize(
     bundle: options.BundleArgument = None,
     calib: options.Calib = None,
     min_agreement: options.MinAgreement = None,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Add FP16, and not INT8.")] = False,
 ) -> None:
     """Add INT8 to a bundle, within an accuracy budget.
 
     Example: vitexport quantize --calib photos --min-agreement 0.98
     """
-    result = vitexport.quantize(options.resolve(bundle), calib=calib, min_agreement=min_agreement)
-    show_files(result, ["int8"])
-    show(f"Added INT8 to {result.path}")
-    note(f"Next: vitexport bench {result.argument}, or vitexport trt {result.argument} --int8")
+    result = vitexport.quantize(options.resolve(bundle), calib=calib, min_agreement=min_agreement, fp16=fp16)
+    precision = "fp16" if fp16 else "int8"
+    show_files(result, [precision])
+    show(f"Added {precision.upper()} to {result.path}")
+    note(f"Next: vitexport bench {result.argument}, or vitexport trt {result.argument} --{precision}")

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from vitexport.errors import MachineError, first_line
@@ -80,6 +81,14 @@ class Bars:
             display.remove_task(task)
             if not display.tasks:
                 self.stop()
+
+    @staticmethod
+    def can_be_drawn() -> bool:
+        try:
+            import_module("rich")
+        except Exception:  # `doctor` must still be able to say that it is broken.
+            return False
+        return True
 
     def stop(self) -> None:
         if self._display:

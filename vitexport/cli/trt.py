@@ -16,6 +16,19 @@ def trt(
     fp16: Annotated[bool, typer.Option("--fp16", help="Build the FP16 engine. This is the default.")] = False,
     int8: Annotated[bool, typer.Option("--int8", help="Build the INT8 engine.")] = False,
     calib: options.Calib = None,
+    weak_typing: Annotated[
+        bool,
+        typer.Option("--weak-typing", help="Let TensorRT 10 choose the types: a way round a wrong engine."),
+    ] = False,
+    workspace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SIZE", help="Scratch memory, as 2048 or 2G. On a Jetson, by default a quarter."
+        ),
+    ] = None,
+    optimization_level: Annotated[
+        int | None, typer.Option(metavar="0..5", help="How long TensorRT searches for kernels. By default 3.")
+    ] = None,
 ) -> None:
     """Build a TensorRT engine. A precision that the bundle lacks is made first.
 
@@ -25,13 +38,21 @@ def trt(
     if len(chosen) > 1:
         raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16 and --int8.")
     precision = chosen[0] if chosen else "fp16"
-    engine = vitexport.build_engine(options.resolve(bundle), precision=precision, calib=calib)
+    engine = vitexport.build_engine(
+        options.resolve(bundle),
+        precision=precision,
+        calib=calib,
+        weak_typing=weak_typing,
+        workspace=workspace,
+        optimization_level=optimization_level,
+    )
     if engine.added_precision:
         show_files(engine.bundle, [precision])
     built = f"{engine.path}{' and its two halves' * bool(engine.bundle.manifest.halves)}"
     if engine.check:
         show_checks({engine.path.name: engine.check})
         show()
+        show(str(engine.layers))
         show(f"Built {built}, and verified it on this GPU.")
         note(
             f"Next: vitexport predict {engine.bundle.argument} {input_word(engine.bundle)} "

@@ -1,4 +1,4 @@
-"""An ONNX file to a strongly typed engine: every precision is the one in the file."""
+"""An ONNX file to an engine. Unless typing is weak, every precision is the one in the file."""
 
 import signal
 import threading
@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from vitexport import progress
+from vitexport.bundle.names import Precision
 from vitexport.bundle.records import Input
 from vitexport.engine.library import RTX, Library
+from vitexport.engine.settings import Settings
 from vitexport.errors import GateError
 
 
@@ -18,46 +20,74 @@ from vitexport.errors import GateError
 class Built:
     plan: memoryview
     timing_cache: bytes | None
+    softmaxes: int
 
 
-def build(library: Library, onnx_file: Path, takes: Input, timing_cache: bytes = b"") -> Built:
+def build(
+    library: Library,
+    onnx_file: Path,
+    takes: Input,
+    precision: Precision,
+    settings: Settings,
+    timing_cache: bytes,
+) -> Built:
     trt = library.api
     library.take_errors()
 
     def failure(reason: str) -> GateError:
         return GateError(
             f"{library} cannot build {onnx_file.name}: {reason}.",
-            "Try a newer TensorRT, or another precision.",
+            f"If memory ran out, change --workspace. {settings.what_to_try(library, precision)}",
         )
 
     builder = trt.Builder(library.logger)
     # The flag's number differs between 10 and 11.
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    strongly_typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = builder.create_network(0 if settings.weak_typing else strongly_typed)
+    config = builder.create_builder_config()
+    if network is None or config is None:
+        raise failure(library.take_errors())
     parser = trt.OnnxParser(network, library.logger)
     if not parser.parse_from_file(str(onnx_file)):
         faults = [str(parser.get_error(index)) for index in range(min(parser.num_errors, 3))]
         raise failure(" | ".join(faults) or library.take_errors())
 
-    config = builder.create_builder_config()
+    _configure(trt, config, precision, settings)
     if takes.max_batch:
         # Kernels are chosen for the largest batch, which is what a folder or a video is run in.
         profile, largest = builder.create_optimization_profile(), (takes.max_batch, *takes.shape[1:])
         profile.set_shape(takes.name, takes.shape, largest, largest)
         if config.add_optimization_profile(profile) < 0:
             raise failure(library.take_errors())
-    if hasattr(trt.BuilderFlag, "TF32"):
-        # TF32 has FP16's precision, and what is FP32 in our files is so because FP16 was not enough.
-        config.clear_flag(trt.BuilderFlag.TF32)
     # RTX times nothing while building, and touching the cache would make it demand a GPU.
     cache = None if library.name == RTX else _attach_cache(config, timing_cache)
 
-    with progress.task(f"Building {onnx_file.stem} with {library}") as update, _interrupts() as interrupted:
+    with progress.task(f"Building {precision} with {library}") as update, _interrupts() as interrupted:
         monitor = _monitor(trt, update, interrupted)  # Named, so that it outlives the build.
         config.progress_monitor = monitor
         plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise failure(library.take_errors())
-    return Built(memoryview(plan), None if cache is None else bytes(config.get_timing_cache().serialize()))
+    timings = None if cache is None else config.get_timing_cache().serialize()
+    kinds = [network.get_layer(index).type for index in range(network.num_layers)]
+    return Built(
+        memoryview(plan), None if timings is None else bytes(timings), kinds.count(trt.LayerType.SOFTMAX)
+    )
+
+
+def _configure(trt: Any, config: Any, precision: Precision, settings: Settings) -> None:
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # Or the inspector gives only names.
+    if hasattr(trt.BuilderFlag, "TF32"):
+        # TF32 has FP16's precision, and what is FP32 in our files is so because FP16 was not enough.
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if settings.weak_typing and precision != "fp32":
+        config.set_flag(trt.BuilderFlag.FP16)
+    if settings.weak_typing and precision == "int8":
+        config.set_flag(trt.BuilderFlag.INT8)
+    if settings.workspace_mb is not None:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mb << 20)
+    if settings.optimization_level is not None:
+        config.builder_optimization_level = settings.optimization_level
 
 
 def _attach_cache(config: Any, saved: bytes) -> Any:

@@ -6,14 +6,11 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from vitexport.engine.board import find_jetson
 from vitexport.engine.device import find_gpu
 from vitexport.errors import MachineError, first_line
 
 STANDARD, RTX = "tensorrt", "tensorrt_rtx"
-_INSTALL = (
-    "Install it with: pip install 'vitexport[tensorrt]', or 'vitexport[rtx]', which builds without a GPU. "
-    "On a Jetson it comes with JetPack: use a venv made with --system-site-packages."
-)
 
 
 class Library:
@@ -36,6 +33,10 @@ class Library:
 
     def __str__(self) -> str:
         return describe(self.name, self.version)
+
+    @property
+    def has_weak_typing(self) -> bool:
+        return hasattr(self.api.BuilderFlag, "FP16")
 
     def take_errors(self) -> str:
         """TensorRT fails by returning None or False, and tells only its logger why."""
@@ -64,12 +65,13 @@ def load_library(*names: str) -> Library:
             )
         return library
     missing = "TensorRT" if STANDARD in names else "TensorRT-RTX"
-    raise MachineError(" ".join(faults) or f"{missing} is not installed.", _INSTALL)
+    raise MachineError(" ".join(faults) or f"{missing} is not installed.", _how_to_install(" ".join(faults)))
 
 
 def library_for_building() -> Library:
     if find_gpu():
-        return load_library(STANDARD, RTX)
+        # TensorRT-RTX has no kernels for a Jetson's GPU.
+        return load_library(STANDARD) if find_jetson() else load_library(STANDARD, RTX)
     library = load_library(RTX, STANDARD)
     if library.name == STANDARD:
         raise MachineError(
@@ -77,6 +79,22 @@ def library_for_building() -> Library:
             "Copy the bundle to that machine, or build without a GPU: pip install 'vitexport[rtx]'",
         )
     return library
+
+
+def _how_to_install(faults: str) -> str:
+    if "libnvdla_compiler" in faults:
+        return (
+            "Install nvidia-l4t-dla-compiler with apt, at the version of nvidia-l4t-core, "
+            "or start the container with --runtime nvidia."
+        )
+    if find_jetson():
+        return (
+            "It comes with JetPack, for the system's Python: sudo apt install python3-libnvinfer. "
+            "Then use a venv that sees it, as scripts/jetson-setup makes."
+        )
+    return (
+        "Install it with: pip install 'vitexport[tensorrt]', or 'vitexport[rtx]', which builds without a GPU."
+    )
 
 
 @cache

@@ -1,5 +1,6 @@
 """The JSON beside each engine. TensorRT cannot say why a plan does not load, so this is compared first."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -8,7 +9,9 @@ from vitexport.bundle.names import PRECISIONS, Half, Precision, engine_manifest_
 from vitexport.bundle.reading import Bundle, sha256
 from vitexport.bundle.records import Check, Record
 from vitexport.engine.device import Gpu
+from vitexport.engine.inspection import Layers
 from vitexport.engine.library import RTX, Library, describe
+from vitexport.engine.settings import Settings
 from vitexport.errors import InputError
 
 
@@ -25,6 +28,13 @@ class EngineManifest(Record):
     verified: bool = False
     check: Check | None = None
     half: Half | None = None
+    settings: Settings = Settings()
+    layers: Layers | None = None
+    """None where there was no GPU to load it on."""
+
+    @property
+    def maker(self) -> str:
+        return f"{describe(self.library, self.version)} on {self.gpu or 'no GPU'}"
 
 
 def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision]:
@@ -37,11 +47,12 @@ def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision
 def read_engine(
     bundle: Bundle, precision: Precision, half: Half | None = None
 ) -> tuple[Path, EngineManifest]:
-    """An engine that is whole, and was built from the bundle's present ONNX file."""
+    """An engine that was built from the bundle's present ONNX file. Its own hash is not yet compared."""
     path = bundle.locate(engine_name(precision, half))
     if not path.exists():
+        bundle.require(precision)
         raise InputError(
-            f"{bundle.path} has no {path.stem} engine.", f"Build it with: {_command(bundle, precision)}"
+            f"{bundle.path} has no {path.stem} engine.", f"Build it with: {build_command(bundle, precision)}"
         )
     try:
         manifest = EngineManifest.model_validate_json(
@@ -49,31 +60,43 @@ def read_engine(
         )
     except (OSError, ValidationError) as error:
         raise unusable(bundle, precision, "has no readable JSON beside it", half) from error
-    source = bundle.manifest.files.get(onnx_name(precision, half))
+    source = bundle.manifest.files.get(onnx_name(manifest.settings.source(precision), half))
     if source is None or source.sha256 != manifest.source_sha256:
         raise unusable(bundle, precision, f"was built from another {manifest.source}", half)
-    if sha256(path) != manifest.sha256:
-        raise unusable(bundle, precision, "is damaged", half)
     return path, manifest
 
 
-def require_fit(bundle: Bundle, manifest: EngineManifest, library: Library, gpu: Gpu) -> None:
+def require_whole(path: Path, manifest: EngineManifest, refusal: Callable[[str], InputError]) -> None:
+    if sha256(path) != manifest.sha256:
+        raise refusal("is damaged, or is not the engine that was built")
+
+
+def require_fit(
+    path: Path, manifest: EngineManifest, library: Library, gpu: Gpu, refusal: Callable[[str], InputError]
+) -> None:
     # An RTX plan is finished on the GPU that loads it; a standard one is tied to the GPU's generation.
     same_gpu = manifest.library == RTX or (
         manifest.gpu and manifest.gpu.compute_capability == gpu.compute_capability
     )
     if (manifest.library, manifest.version) != (library.name, library.version) or not same_gpu:
-        built = f"{describe(manifest.library, manifest.version)} on {manifest.gpu or 'no GPU'}"
-        problem = f"was built with {built}, and this is {library} on {gpu}"
-        raise unusable(bundle, manifest.precision, problem, manifest.half)
+        raise refusal("is for another machine")
+    require_whole(path, manifest, refusal)
 
 
-def unusable(bundle: Bundle, precision: Precision, problem: str, half: Half | None = None) -> InputError:
+def unusable(
+    bundle: Bundle,
+    precision: Precision,
+    problem: str,
+    half: Half | None = None,
+    built: EngineManifest | None = None,
+    here: str | None = None,
+) -> InputError:
+    both = f" It was built with {built.maker}, and this is {here}." if built and here else ""
     return InputError(
-        f"{bundle.path / engine_name(precision, half)} {problem}.",
-        f"Rebuild it here: {_command(bundle, precision)}",
+        f"{bundle.path / engine_name(precision, half)} {problem}.{both}",
+        f"Rebuild it here: {build_command(bundle, precision)}",
     )
 
 
-def _command(bundle: Bundle, precision: Precision) -> str:
+def build_command(bundle: Bundle, precision: Precision) -> str:
     return f"vitexport trt {bundle.argument} --{precision}"

@@ -3,11 +3,16 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, takewhile
+from statistics import median
+from typing import Literal
 
 from vitexport import progress
 
 _WARM_UP_ROUNDS = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 100
+_CLEAR_GAIN = 1.02
 
 
 def time_interleaved(calls: Sequence[Callable[[], object]], rounds: int) -> list[list[float]]:
@@ -28,6 +33,33 @@ def rounds_within(calls: Sequence[Callable[[], object]], seconds: float) -> int:
     for call in calls:
         call()
     return min(max(round(seconds / (time.perf_counter() - start)), _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+
+@dataclass(frozen=True)
+class Contest:
+    speedup: float
+    """The median, over rounds, of the other's time divided by this one's."""
+    verdict: Literal["faster", "slower", "no clear difference"]
+
+
+def contest(times: Sequence[float], others: Sequence[float]) -> Contest:
+    """A difference is clear if the median's 95% interval, by the sign test, is 2% or more away from 1."""
+    ratios = sorted(other / own for own, other in zip(times, others, strict=True))
+    count = len(ratios)
+    tails = accumulate(math.comb(count, wins) for wins in range(count // 2))
+    outside = sum(1 for _ in takewhile(lambda tail: 40 * tail <= 2**count, tails))
+    if outside and ratios[outside - 1] >= _CLEAR_GAIN:
+        return Contest(median(ratios), "faster")
+    if outside and ratios[-outside] <= 1 / _CLEAR_GAIN:
+        return Contest(median(ratios), "slower")
+    return Contest(median(ratios), "no clear difference")
+
+
+def warm_up(calls: Sequence[Callable[[], object]], seconds: float) -> None:
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        for call in calls:
+            call()
 
 
 def percentile(times: Sequence[float], percent: float) -> float:

@@ -14,10 +14,13 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import Pixels, StrPath, open_bundle
+from vitexport.bundle.reading import Bundle, Pixels, StrPath, open_bundle
 from vitexport.bundle.records import Manifest, Preprocessing
-from vitexport.errors import InputError
-from vitexport.evaluate.timing import percentile, time_interleaved
+from vitexport.engine.board import Conditions, find_jetson, read_conditions
+from vitexport.engine.device import find_gpu
+from vitexport.engine.manifest import build_command, built_engines
+from vitexport.errors import InputError, MachineError, warn
+from vitexport.evaluate.timing import Contest, contest, percentile, time_interleaved, warm_up
 from vitexport.media.calibration import built_in_photos
 from vitexport.media.datasets import list_pictures
 from vitexport.media.folders import readable
@@ -25,10 +28,12 @@ from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.samples import read_clip
 from vitexport.media.video import is_video
 from vitexport.pipeline.peak_memory import peak_megabytes
-from vitexport.runtime.choice import choose, open_runner, with_halves
+from vitexport.runtime.choice import ON_GPU, choose, open_runner, with_halves
 from vitexport.runtime.halves import HalvesRunner, StepCache
 from vitexport.runtime.predictor import Predictor
 from vitexport.runtime.runner import Runner
+
+_SECONDS_FOR_CLOCKS_TO_RISE = 0.5
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,11 @@ class BenchReport:
     preprocess_ms: float
     frames: int | None = None
     """For a video model, whose figures are all by the clip."""
+    gpu: str | None = None
+    conditions: Conditions | None = None
+    """The GPU's, as the timing ended."""
+    int8_against_fp16: Contest | None = None
+    """Where both have an engine."""
 
 
 def bench(
@@ -86,8 +96,11 @@ def bench(
     stages = [
         stage
         for stage in with_halves(opened, choose(opened, precision, backend))
-        if precision or stage.precision != "fp16" or stage.backend == "tensorrt"
+        if precision or stage.precision != "fp16" or stage.backend in ON_GPU
     ]
+    on_gpu = stages[0].backend in ON_GPU
+    if stages[0].backend == "tensorrt" and precision is None:
+        _note_missing_engines(opened)
     sizes = opened.manifest.input.batches
     if batch is not None and batch not in sizes:
         takes = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
@@ -107,7 +120,10 @@ def bench(
             )
             for each in stages
         ]
-        times = time_interleaved([_one_run(runner, samples) for runner in runners], runs)
+        calls = [_one_run(runner, samples) for runner in runners]
+        warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE if on_gpu else 0)
+        times = time_interleaved(calls, runs)
+        conditions = read_conditions() if on_gpu else None
         rates = [
             _predict_rate(opened.manifest, each, files) for each in progress.track(runners, "Predicting")
         ]
@@ -129,9 +145,40 @@ def bench(
             progress.track(stages, "Measuring memory"), runners, times, rates, strict=True
         )
     ]
+    engines = {
+        stage.precision: each
+        for stage, each in zip(stages, times, strict=True)
+        if stage.backend == "tensorrt" and not stage.streams
+    }
     return BenchReport(
-        batch, runs, threads, timings, opened.manifest.random_weights, decode_ms, preprocess_ms, recipe.frames
+        batch,
+        runs,
+        threads,
+        timings,
+        opened.manifest.random_weights,
+        decode_ms,
+        preprocess_ms,
+        recipe.frames,
+        gpu=_gpu_name() if on_gpu else None,
+        conditions=conditions,
+        int8_against_fp16=contest(engines["int8"], engines["fp16"])
+        if {"int8", "fp16"} <= set(engines)
+        else None,
     )
+
+
+def _note_missing_engines(bundle: Bundle) -> None:
+    for precision in ("fp16", "int8"):
+        if precision in bundle.manifest.precisions and not built_engines(bundle, precision):
+            warn(f"To time {precision} too, build its engine: {build_command(bundle, precision)}")
+
+
+def _gpu_name() -> str | None:
+    try:
+        gpu = find_jetson() or find_gpu()
+    except MachineError:  # ONNX Runtime needs no CUDA bindings.
+        return None
+    return str(gpu) if gpu else None
 
 
 def _one_run(runner: Runner, samples: Pixels) -> Callable[[], object]:

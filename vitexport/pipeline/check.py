@@ -1,26 +1,26 @@
 """`vitexport.check`."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
-
-import numpy as np
 
 from vitexport import progress
 from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import Bundle, Pixels, StrPath, open_bundle
-from vitexport.bundle.records import Check, Manifest
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
+from vitexport.bundle.records import Check
 from vitexport.engine.manifest import built_engines
-from vitexport.errors import warn
+from vitexport.errors import InputError, warn
 from vitexport.media.datasets import Sample, read_dataset
 from vitexport.media.folders import readable
-from vitexport.media.samples import read_sample
-from vitexport.pipeline import tooling, verification
-from vitexport.pipeline.reference import open_reference
-from vitexport.runtime.choice import Stage, choose, open_runner, with_halves
-from vitexport.runtime.runner import Runner
+from vitexport.pipeline import spreading, verification
+from vitexport.pipeline.comparing import Compared, Comparer, Setup, open_faithful
+from vitexport.runtime.choice import Stage, choose, with_halves
+from vitexport.runtime.cluster import Cluster
+
+Results = Iterable[Compared | InputError]
 
 
 @dataclass(frozen=True)
@@ -44,92 +44,99 @@ def check(
     precision: Precision | None = None,
     backend: BackendOption = "auto",
     threads: int | None = None,
+    ray: str | None = None,
 ) -> CheckReport:
     """Measure each precision's drift from PyTorch, on the stored pictures or on a folder or list file.
 
-    Pictures with classes also give top-1. A failed gate is reported, not raised.
+    Pictures with classes also give top-1. A failed gate is reported, not raised. `ray` is the address of a
+    cluster to spread the pictures over.
     """
+    if ray is not None and data is None:
+        raise InputError("--ray spreads your pictures over a cluster.", "Name them with --data DIR.")
     opened = open_bundle(bundle)
-    stages = with_halves(opened, choose(opened, precision, backend))
     samples = None if data is None else read_dataset(Path(data), opened.manifest)
-    for name in opened.manifest.files:
-        if name.startswith(precision or ""):  # Also those that do not run here: another machine needs them.
-            opened.file(name)
-    unchecked = built_engines(opened, precision)
-    if backend == "auto" and unchecked and stages[0].backend != "tensorrt":
-        warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
-    if samples is not None:
-        return _check_on_pictures(opened, stages, samples, threads)
+    with ExitStack() as cleanup:
+        cluster = None if ray is None else cleanup.enter_context(closing(Cluster(ray)))
+        settled = spreading.backend_for(cluster, opened, precision, backend) if cluster else backend
+        stages = with_halves(opened, choose(opened, precision, settled))
+        for name in opened.manifest.files:
+            if name.startswith(
+                precision or ""
+            ):  # Also those that do not run here: another machine needs them.
+                opened.file(name)
+        unchecked = built_engines(opened, precision)
+        if backend == "auto" and unchecked and stages[0].backend != "tensorrt":
+            warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
 
+        if samples is None:
+            return _on_stored_pictures(opened, stages, threads)
+        if cluster:
+            return _on_cluster(cluster, opened, stages, samples, threads)
+        comparer = Comparer(opened, stages, threads, cleanup, pytorch=True)
+        return _judge(opened, comparer.setup, comparer.compare(progress.track(samples, "Checking")))
+
+
+def _on_stored_pictures(bundle: Bundle, stages: list[Stage], threads: int | None) -> CheckReport:
     checks = []
     for stage in stages:
-        with _open_faithful(opened, stage, threads) as runner:
-            checks.append(verification.check_on_references(opened, runner))
+        with open_faithful(bundle, stage, threads) as runner:
+            checks.append(verification.check_on_references(bundle, runner))
+    manifest = bundle.manifest
     return CheckReport(
-        checks[0].samples,
-        verification.STORED,
-        checks,
-        opened.manifest.random_weights,
-        None,
-        bool(opened.manifest.merging),
+        checks[0].samples, verification.STORED, checks, manifest.random_weights, None, bool(manifest.merging)
     )
 
 
-def _open_faithful(bundle: Bundle, stage: Stage, threads: int | None) -> Runner:
-    precision, backend, streams = stage
-    if (precision, backend) == ("fp16", "cpu"):
-        if tooling.has_onnx_tooling():
-            return verification.rounding_runner(bundle, precision, threads, streams=streams)
-        warn("Without the [export] extra the CPU widens fp16.onnx to FP32, so its rounding is not checked.")
-    return open_runner(bundle, precision, backend, threads, streams=streams)
-
-
-def _check_on_pictures(
-    bundle: Bundle, stages: list[Stage], samples: list[Sample], threads: int | None
+def _on_cluster(
+    cluster: Cluster, bundle: Bundle, stages: list[Stage], samples: list[Sample], threads: int | None
 ) -> CheckReport:
-    with ExitStack() as cleanup:
-        runners = [cleanup.enter_context(_open_faithful(bundle, stage, threads)) for stage in stages]
-        reference = open_reference(bundle, runners, cleanup, threads)
-        anchors = bundle.references()[1]
-        drifts = [verification.new_drift(bundle, anchors) for _ in runners]
-        correct, reference_correct = [0] * len(runners), 0
-        for batch, labels in _batches(samples, bundle.manifest):
-            wanted = reference.run(batch)
-            reference_correct += int((wanted.argmax(axis=1) == labels).sum())
-            for index, runner in enumerate(runners):
-                outputs = wanted if runner is reference.runner else runner.run(batch)
-                drifts[index].add(outputs, wanted)
-                correct[index] += int((outputs.argmax(axis=1) == labels).sum())
+    needs = spreading.needs_of(stages[0].backend, threads)
+    placed = [replace(sample, path=sample.path.absolute()) for sample in samples]
+    shares = spreading.shares(placed, cluster.workers(needs), lambda sample: sample.path)
+    start = partial(_start_worker, bundle.path.absolute(), bundle.fingerprint(), stages, needs.cpus)
+    with closing(cluster.map(start, shares, needs, "Checking")) as results:
+        setup, first = next(results)
+        return _judge(bundle, setup, chain(first, (each for _, share in results for each in share)))
 
-        count, labelled = drifts[0].samples, samples[0].label is not None
-        checks = []
-        for runner, drift, right in zip(runners, drifts, correct, strict=True):
-            top1 = right / count if labelled else None
-            if runner is reference.runner:
-                # Comparing it with itself could not fail.
-                stored = reference.on_stored_pictures
-                basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
-                checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
-            else:
-                verdict = verification.judge(bundle, runner, drift)
-                checks.append(verification.to_check(runner, reference.name, drift, verdict, top1))
+
+def _start_worker(
+    path: Path, fingerprint: str, stages: list[Stage], threads: int
+) -> Callable[[list[Sample]], tuple[Setup, Results]]:
+    # Never PyTorch, which some nodes might have and others not. The runners end with the process.
+    comparer = Comparer(reopen_bundle(path, fingerprint), stages, threads, ExitStack(), pytorch=False)
+    return lambda samples: (comparer.setup, list(comparer.compare(samples)))
+
+
+def _judge(bundle: Bundle, setup: Setup, results: Results) -> CheckReport:
+    anchors, manifest = bundle.references()[1], bundle.manifest
+    drifts = [verification.new_drift(bundle, anchors) for _ in setup.stages]
+    correct, reference_correct, labelled = [0] * len(drifts), 0, False
+    for _, each in readable(results, _unless_unreadable):
+        labelled = each.label is not None
+        reference_correct += int(each.wanted.argmax() == each.label)
+        for place, output in enumerate(each.outputs):
+            drifts[place].add(output[None], each.wanted[None])
+            correct[place] += int(output.argmax() == each.label)
+
+    count, checks = drifts[0].samples, []
+    for place, (ran, drift, right) in enumerate(zip(setup.stages, drifts, correct, strict=True)):
+        top1 = right / count if labelled else None
+        if stored := setup.stored.get(place):
+            # Comparing it with itself could not fail.
+            basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
+            checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
+        else:
+            verdict = verification.judge(bundle, ran, drift)
+            checks.append(verification.to_check(ran, setup.reference, drift, verdict, top1))
     reference_top1 = reference_correct / count if labelled else None
-    if reference_top1 == 0 and not bundle.manifest.random_weights:
+    if reference_top1 == 0 and not manifest.random_weights:
         warn("Not one picture gets its class. Are the data's classes in the order of the model's outputs?")
     return CheckReport(
-        count,
-        reference.name,
-        checks,
-        bundle.manifest.random_weights,
-        reference_top1,
-        bool(bundle.manifest.merging),
+        count, setup.reference, checks, manifest.random_weights, reference_top1, bool(manifest.merging)
     )
 
 
-def _batches(samples: list[Sample], manifest: Manifest) -> Iterator[tuple[Pixels, list[int | None]]]:
-    """With their labels. Of a video, the middle clip is taken."""
-    read = readable(
-        progress.track(samples, "Checking"), lambda each: read_sample(each.path, manifest.preprocessing)
-    )
-    while group := list(islice(read, manifest.input.batches[-1])):
-        yield np.stack([pixels for _, pixels in group]), [sample.label for sample, _ in group]
+def _unless_unreadable(result: Compared | InputError) -> Compared:
+    if isinstance(result, InputError):
+        raise result
+    return result

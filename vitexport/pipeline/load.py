@@ -1,12 +1,14 @@
 """`vitexport.load`."""
 
+from dataclasses import dataclass
+from pathlib import Path
+
 from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import StrPath, open_bundle
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
 from vitexport.pipeline.verification import check_on_references, enforce
-from vitexport.runtime.choice import choose_one, open_runner
-from vitexport.runtime.halves import HalvesRunner
+from vitexport.runtime.choice import Stage, choose_one, open_runner
 from vitexport.runtime.predictor import Predictor
-from vitexport.runtime.tensorrt import TensorRtRunner
+from vitexport.runtime.tensorrt import engines_in
 
 
 def load(
@@ -23,12 +25,38 @@ def load(
     """
     opened = open_bundle(bundle)
     streams = streaming and opened.manifest.streaming is not None
-    runner = open_runner(opened, *choose_one(opened, precision, backend), threads, streams=streams)
-    first = runner.spatial if isinstance(runner, HalvesRunner) else runner
-    if isinstance(first, TensorRtRunner) and not first.engine_manifest.verified:
-        # It was built without a GPU, so this is the first chance to see its answers.
-        enforce(check_on_references(opened, runner), "Rebuild it on this machine with vitexport trt.")
-    if runner.backend == "openvino":
-        # The bundle's gates ran in ONNX Runtime, and OpenVINO picks other kernels for each CPU.
-        enforce(check_on_references(opened, runner), "Use --backend cpu.")
-    return Predictor(opened.manifest, runner)
+    return _open(opened, Stage(*choose_one(opened, precision, backend), streams), threads)
+
+
+@dataclass(frozen=True)
+class Reload:
+    """How to load the very same predictor again, in any process that sees the bundle."""
+
+    path: Path
+    fingerprint: str
+    stage: Stage
+    threads: int | None
+
+    @classmethod
+    def of(cls, bundle: Bundle, stage: Stage, threads: int | None) -> "Reload":
+        return cls(bundle.path.absolute(), bundle.fingerprint(stage.precision), stage, threads)
+
+    def __call__(self) -> Predictor:
+        return _open(
+            reopen_bundle(self.path, self.fingerprint, self.stage.precision), self.stage, self.threads
+        )
+
+
+def _open(bundle: Bundle, stage: Stage, threads: int | None) -> Predictor:
+    runner = open_runner(bundle, stage.precision, stage.backend, threads, streams=stage.streams)
+    try:
+        if not all(engine.engine_manifest.verified for engine in engines_in(runner)):
+            # It was built without a GPU, so this is the first chance to see its answers.
+            enforce(check_on_references(bundle, runner), "Rebuild it on this machine with vitexport trt.")
+        if runner.backend in ("openvino", "cuda"):
+            # The bundle's gates ran on ONNX Runtime's CPU kernels, and these pick others on each machine.
+            enforce(check_on_references(bundle, runner), "Use --backend cpu.")
+    except BaseException:
+        runner.close()
+        raise
+    return Predictor(bundle.manifest, runner, Reload.of(bundle, stage, threads))

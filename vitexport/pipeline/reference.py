@@ -5,12 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
+from vitexport.bundle.names import engine_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
-from vitexport.errors import GateError, InputError, VitexportError, warn
+from vitexport.engine.device import find_gpu
+from vitexport.engine.manifest import build_command, built_engines
+from vitexport.errors import GateError, InputError, MachineError, VitexportError, require, warn
 from vitexport.pipeline import tooling, verification
-from vitexport.runtime.choice import open_exact
-from vitexport.runtime.runner import Runner
+from vitexport.runtime.choice import open_exact, open_runner
+from vitexport.runtime.runner import Backend, Runner
 
 _PICTURES_TO_RECOGNISE = 2
 
@@ -30,24 +33,45 @@ class Reference:
 
 
 def open_reference(
-    bundle: Bundle, runners: Sequence[Runner], cleanup: ExitStack, threads: int | None
+    bundle: Bundle, runners: Sequence[Runner], cleanup: ExitStack, threads: int | None, *, pytorch: bool
 ) -> Reference:
     """`runners` are open already, and may include the exact file's."""
-    name = bundle.manifest.exact_file
-    try:
-        return Reference(bundle, verification.PYTORCH, _pytorch(bundle, cleanup))
-    except VitexportError as error:
-        reason = error.cause.rstrip(".")
+    reason = None
+    if pytorch:
+        try:
+            return Reference(bundle, verification.PYTORCH, _pytorch(bundle, cleanup))
+        except VitexportError as error:
+            reason = error.cause.rstrip(".")
+    backend = _exact_backend(bundle)
+    name = bundle.manifest.exact_file if backend == "cpu" else engine_name("fp32")
+    if reason:
         warn(f"The pictures are compared with {name}, since the PyTorch model is not at hand: {reason}.")
     whole = (each for each in runners if not each.streams and not each.merging)
-    exact = (each for each in whole if (each.precision, each.backend) == ("fp32", "cpu"))
-    runner = next(exact, None) or cleanup.enter_context(open_exact(bundle, threads))
+    exact = (each for each in whole if (each.precision, each.backend) == ("fp32", backend))
+    runner = next(exact, None) or cleanup.enter_context(
+        open_exact(bundle, threads) if backend == "cpu" else open_runner(bundle, "fp32", backend)
+    )
     reference = Reference(bundle, name, runner.run, runner)
     if not (stored := reference.on_stored_pictures).passed:
-        raise GateError(
-            f"{name} drifts from {stored.reference} here: {stored.basis}.", "Upgrade ONNX Runtime."
-        )
+        fix = "Upgrade ONNX Runtime." if backend == "cpu" else f"Rebuild it: {build_command(bundle, 'fp32')}"
+        raise GateError(f"{name} drifts from {stored.reference} here: {stored.basis}.", fix)
     return reference
+
+
+def _exact_backend(bundle: Bundle) -> Backend:
+    """On a board without ONNX Runtime, the FP32 engine is the reference."""
+    try:
+        require("onnxruntime", extra="cpu")
+    except MachineError as error:
+        if bundle.manifest.merging or not find_gpu():
+            raise
+        if not built_engines(bundle, "fp32"):
+            raise MachineError(
+                "Your pictures need an FP32 model to be compared with, and ONNX Runtime is not here.",
+                f"Build that engine with: {build_command(bundle, 'fp32')}. Or: pip install 'vitexport[cpu]'",
+            ) from error
+        return "tensorrt"
+    return "cpu"
 
 
 def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:

@@ -12,7 +12,7 @@ from vitexport.evaluate.drift import Drift
 from vitexport.evaluate.gates import FP16_NOISE, Budget, Verdict, judge_fp16, judge_fp32, judge_on_references
 from vitexport.runtime.cpu import CpuRunner
 from vitexport.runtime.halves import HalvesRunner
-from vitexport.runtime.runner import Runner
+from vitexport.runtime.runner import Ran, Runner
 
 PYTORCH = "PyTorch"
 STORED = "PyTorch's stored logits"
@@ -71,7 +71,7 @@ def check_on_references(bundle: Bundle, runner: Runner) -> Check:
     return to_check(runner, STORED, drift, verdict)
 
 
-def judge(bundle: Bundle, runner: Runner, drift: Drift) -> Verdict:
+def judge(bundle: Bundle, runner: Runner | Ran, drift: Drift) -> Verdict:
     lossy = bundle.manifest.quantization if runner.precision == "int8" else runner.merging
     if lossy:
         return budget(bundle, lossy.min_agreement).judge(drift)
@@ -83,7 +83,7 @@ def budget(bundle: Bundle, min_agreement: float) -> Budget:
 
 
 def to_check(
-    runner: Runner, reference: str, drift: Drift, verdict: Verdict, top1: float | None = None
+    runner: Runner | Ran, reference: str, drift: Drift, verdict: Verdict, top1: float | None = None
 ) -> Check:
     return Check(
         precision=runner.precision,

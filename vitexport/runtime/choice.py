@@ -7,13 +7,16 @@ from vitexport.bundle.names import BackendOption, CpuBackend, Half, Precision, c
 from vitexport.bundle.reading import Bundle, require_known
 from vitexport.bundle.records import Manifest
 from vitexport.engine.device import find_gpu
-from vitexport.engine.manifest import built_engines
-from vitexport.errors import InputError
+from vitexport.engine.manifest import build_command, built_engines
+from vitexport.errors import InputError, MachineError, require
 from vitexport.runtime.cpu import CpuRunner, create_session
+from vitexport.runtime.cuda import CudaRunner
 from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.openvino import OpenVinoRunner, has_openvino
 from vitexport.runtime.runner import Backend, Runner
 from vitexport.runtime.tensorrt import TensorRtRunner
+
+ON_GPU = ("cuda", "tensorrt")
 
 
 class Stage(NamedTuple):
@@ -37,10 +40,40 @@ def choose(
         return [(each, "tensorrt") for each in engines or [precision or "fp16"]]
     if precision is not None:
         bundle.require(precision)
-    tuning = bundle.manifest.tuning
-    tuned_for_openvino = backend == "auto" and tuning and tuning.backend == "openvino" and has_openvino()
-    chosen: Backend = "openvino" if backend == "openvino" or tuned_for_openvino else "cpu"
+    if backend == "cuda":
+        return [(each, "cuda") for each in _for_cuda(bundle, precision)]
+    chosen = cpu_backend(bundle) if backend == "auto" else backend
+    if (backend, chosen) == ("auto", "cpu"):
+        _require_something_to_run(bundle, precision)
     return [(each, chosen) for each in bundle.manifest.precisions if precision in (None, each)]
+
+
+def cpu_backend(bundle: Bundle) -> CpuBackend:
+    tuning = bundle.manifest.tuning
+    return "openvino" if tuning and tuning.backend == "openvino" and has_openvino() else "cpu"
+
+
+def _for_cuda(bundle: Bundle, precision: Precision | None) -> list[Precision]:
+    if precision == "int8":
+        raise InputError(
+            "ONNX Runtime's CUDA provider would compute int8.onnx in float.",
+            f"Use TensorRT for INT8 on a GPU: {build_command(bundle, 'int8')}",
+        )
+    return [each for each in bundle.manifest.precisions if precision in (None, each) and each != "int8"]
+
+
+def _require_something_to_run(bundle: Bundle, precision: Precision | None) -> None:
+    """A board has no ONNX Runtime, and what it lacks is an engine."""
+    try:
+        require("onnxruntime", extra="cpu")
+    except MachineError as error:
+        if find_gpu():
+            usual: Precision = "fp16" if "fp16" in bundle.manifest.precisions else "fp32"
+            engine = f"{precision} engine" if precision else "engine"
+            raise MachineError(
+                f"{bundle.path} has no {engine}, and ONNX Runtime is not here.",
+                f"Build one with: {build_command(bundle, precision or usual)}",
+            ) from error
 
 
 def choose_one(
@@ -48,7 +81,7 @@ def choose_one(
 ) -> tuple[Precision, Backend]:
     """The most exact, or on the CPU the precision that the bundle was tuned to."""
     stages, tuning = choose(bundle, precision, backend), bundle.manifest.tuning
-    tuned = (each for each in stages if tuning and each[0] == tuning.precision and each[1] != "tensorrt")
+    tuned = (each for each in stages if tuning and each[0] == tuning.precision and each[1] not in ON_GPU)
     return next(tuned, stages[0])
 
 
@@ -72,6 +105,8 @@ def open_runner(
         if backend == "tensorrt":
             return TensorRtRunner(bundle, precision, half)
         path = bundle.file(cpu_name(precision, half))
+        if backend == "cuda":
+            return CudaRunner(bundle.manifest.of_half(half), precision, path)
         return open_file(bundle.manifest.of_half(half), precision, backend, path, threads)
 
     return HalvesRunner(bundle.manifest, open_part) if streams else open_part(None)

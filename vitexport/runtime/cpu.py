@@ -7,7 +7,7 @@ from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Manifest
 from vitexport.errors import MachineError, first_line, require
-from vitexport.runtime.runner import Runner
+from vitexport.runtime.runner import Backend, Runner
 
 
 def create_session(path: Path, threads: int | None = None, *, optimize: bool = True) -> Any:
@@ -31,10 +31,12 @@ def create_session(path: Path, threads: int | None = None, *, optimize: bool = T
 
 
 class CpuRunner(Runner):
-    backend = "cpu"
+    backend: Backend = "cpu"
 
-    def __init__(self, manifest: Manifest, precision: Precision, session: Any, what: str) -> None:
-        super().__init__(manifest, precision, f"{what}, in ONNX Runtime on the CPU")
+    def __init__(
+        self, manifest: Manifest, precision: Precision, session: Any, what: str, where: str = "on the CPU"
+    ) -> None:
+        super().__init__(manifest, precision, f"{what}, in ONNX Runtime {where}")
         self._session = session
         ends = (*session.get_inputs(), *session.get_outputs())
         shapes = [[side if isinstance(side, int) else None for side in end.shape] for end in ends]

@@ -6,13 +6,14 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from vitexport.engine.device import call, cuda_runtime
+from vitexport.engine.device import call, call_in_cleanup, cuda_runtime
 
 
 class Stream:
     def __init__(self, cleanup: ExitStack) -> None:
-        self.handle = call("cudaStreamCreate")
-        cleanup.callback(call, "cudaStreamDestroy", self.handle)
+        # Non-blocking, or other code's use of the default stream would wait for ours, and break a capture.
+        self.handle = call("cudaStreamCreateWithFlags", cuda_runtime().cudaStreamNonBlocking)
+        cleanup.callback(call_in_cleanup, "cudaStreamDestroy", self.handle)
 
     def synchronize(self) -> None:
         call("cudaStreamSynchronize", self.handle)
@@ -25,9 +26,9 @@ class Buffer:
         size = np.dtype(dtype).itemsize * math.prod(shape)
         self._directions = cuda_runtime().cudaMemcpyKind
         self.address = int(call("cudaMalloc", size))
-        cleanup.callback(call, "cudaFree", self.address)
+        cleanup.callback(call_in_cleanup, "cudaFree", self.address)
         self._host_address = int(call("cudaMallocHost", size))
-        cleanup.callback(call, "cudaFreeHost", self._host_address)
+        cleanup.callback(call_in_cleanup, "cudaFreeHost", self._host_address)
         memory = (ctypes.c_byte * size).from_address(self._host_address)
         self.host = np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
@@ -38,3 +39,8 @@ class Buffer:
     def download(self, rows: int, stream: Stream) -> None:
         size, direction = self.host[:rows].nbytes, self._directions.cudaMemcpyDeviceToHost
         call("cudaMemcpyAsync", self._host_address, self.address, size, direction, stream.handle)
+
+    def spoil(self, stream: Stream) -> None:
+        """Fill both with NaN, so that what a run does not write cannot pass for its result."""
+        self.host.view(np.uint8)[...] = 0xFF
+        call("cudaMemsetAsync", self.address, 0xFF, self.host.nbytes, stream.handle)

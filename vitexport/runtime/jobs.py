@@ -90,15 +90,9 @@ class Cutter:
 
     def files(self, paths: Iterable[str]) -> Generator[Job, None, None]:
         """Whatever is in these files and folders. One that cannot be read becomes an answer with an error."""
-        sources: list[str | Job] = []
-        for path in paths:
-            try:
-                sources += map(str, find_files(Path(path), ALL_SUFFIXES)) if Path(path).is_dir() else [path]
-            except InputError as error:
-                sources.append(partial(failed, path, error))
-        for source in progress.track(sources, "Predicting"):
-            if not isinstance(source, str):
-                yield source
+        for source, fault in progress.track(files_in(paths), "Predicting"):
+            if fault:
+                yield partial(failed, source, fault)
                 continue
             try:
                 is_sliding = video.is_video(Path(source)) and not self.views
@@ -126,6 +120,18 @@ class Cutter:
 
     def _prepare(self, prediction: Prediction, clip: list[Image.Image], place: float = 0.5) -> Pending:
         return Pending(prediction, preprocess_clip(clip, self.recipe, place), is_view=self.views is not None)
+
+
+def files_in(paths: Iterable[str]) -> list[tuple[str, InputError | None]]:
+    """With each folder replaced by its files. One that has none stays, with the error that says so."""
+    found: list[tuple[str, InputError | None]] = []
+    for path in paths:
+        try:
+            files = map(str, find_files(Path(path), ALL_SUFFIXES)) if Path(path).is_dir() else [path]
+            found += [(file, None) for file in files]
+        except InputError as error:
+            found.append((path, error))
+    return found
 
 
 def failed(source: str, error: InputError) -> Pending:

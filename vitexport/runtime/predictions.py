@@ -1,11 +1,15 @@
 """What the predictor gives, and how a model's output becomes it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle.reading import Floats, StrPath
+from vitexport.errors import InputError
+from vitexport.media.npy import writing_rows
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,25 @@ def with_top(
     scores = _scores(output.astype(np.float64), kind)
     best = np.argsort(-output, kind="stable")[:top].tolist()
     return replace(prediction, top=[Score(index, labels[index], float(scores[index])) for index in best])
+
+
+def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:
+    if output is not None and embedding_size is None:
+        raise InputError(
+            "This model gives classes, not embeddings.", "Export it with --features, or drop -o."
+        )
+
+
+def saving(
+    predictions: Iterator[Prediction], output: StrPath | None, width: int | None
+) -> Iterator[Prediction]:
+    """With an `output`, embeddings are also written there, and each is given its row."""
+    if output is None or width is None:
+        yield from predictions
+        return
+    with writing_rows(Path(output), width) as append:
+        for each in predictions:
+            yield each if each.embedding is None else replace(each, row=append(each.embedding))
 
 
 def _scores(output: NDArray[np.float64], kind: str) -> NDArray[np.float64]:

@@ -1,9 +1,8 @@
 """Pictures, video and cameras in, labels or embeddings out."""
 
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from numbers import Integral
 from os import fspath
 from pathlib import Path
@@ -20,14 +19,13 @@ from vitexport.errors import InputError
 from vitexport.media.cameras import is_live, parse_camera
 from vitexport.media.clips import Views
 from vitexport.media.images import Picture
-from vitexport.media.npy import writing_rows
 from vitexport.media.preprocess import as_sample, preprocess_clip
 from vitexport.media.samples import Footage
 from vitexport.runtime import sources
 from vitexport.runtime.answering import Answering
 from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.jobs import Cutter
-from vitexport.runtime.predictions import Prediction
+from vitexport.runtime.predictions import Prediction, require_embeddings, saving
 from vitexport.runtime.runner import Runner
 
 GivenViews = str | int | tuple[int, int] | None
@@ -38,8 +36,10 @@ _MOST_FRAMES_APART = 1_000_000
 class Predictor:
     """A loaded model. `precision`, `backend` and `how` say what really runs. Threads may share one."""
 
-    def __init__(self, manifest: Manifest, runner: Runner) -> None:
-        self._manifest, self._runner = manifest, runner
+    def __init__(
+        self, manifest: Manifest, runner: Runner, reload: Callable[[], "Predictor"] | None = None
+    ) -> None:
+        self._manifest, self._runner, self._reload = manifest, runner, reload
         self.precision, self.backend, self.how = runner.precision, runner.backend, runner.how
         self.labels = manifest.labels or tuple(map(str, range(manifest.classes or 0)))
         self.embedding_size = manifest.embedding_size
@@ -99,10 +99,7 @@ class Predictor:
         """
         answering = Answering(self._manifest, self._runner, self.labels, top)
         cutter = self._cutter(_parse(views), every, hop, duration)
-        if output is not None and self.embedding_size is None:
-            raise InputError(
-                "This model gives classes, not embeddings.", "Export it with --features, or drop -o."
-            )
+        require_embeddings(output, self.embedding_size)
         if annotate is not None and self.embedding_size is not None:
             raise InputError("This model gives embeddings, and no labels to draw.", "Leave out --annotate.")
         names, target = [fspath(path) for path in paths], None if annotate is None else Path(annotate)
@@ -113,10 +110,16 @@ class Predictor:
         else:
             predictions = sources.through_files(names, cutter, answering, target, stop or Event())
         with closing(predictions):
-            yield from predictions if output is None else self._saving(predictions, Path(output))
+            yield from saving(predictions, output, self.embedding_size)
 
     def close(self) -> None:
         self._runner.close()
+
+    def __reduce__(self) -> tuple[Callable[[], "Predictor"], tuple[()]]:
+        """A pickle holds the bundle's path and what runs, and no weights."""
+        if self._reload is None:
+            raise TypeError("Only a predictor from vitexport.load can be pickled.")
+        return self._reload, ()
 
     def __enter__(self) -> "Predictor":
         return self
@@ -143,11 +146,6 @@ class Predictor:
             self._runner.step_frames if isinstance(self._runner, HalvesRunner) else (self.frames or 1) // 2
         )
         return Cutter(self._manifest.preprocessing, views, every, hop or usual or 1, duration or math.inf)
-
-    def _saving(self, predictions: Iterator[Prediction], output: Path) -> Generator[Prediction, None, None]:
-        with writing_rows(output, self._manifest.output_size) as append:
-            for each in predictions:
-                yield each if each.embedding is None else replace(each, row=append(each.embedding))
 
 
 def _parse(views: GivenViews) -> Views | None:

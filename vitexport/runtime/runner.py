@@ -1,6 +1,7 @@
 """What every back end offers: a preprocessed batch in, float32 logits or embeddings out."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Literal, TypeVar
 
@@ -9,11 +10,22 @@ from numpy.typing import ArrayLike
 
 from vitexport.bundle.names import MANIFEST, Precision
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Manifest
+from vitexport.bundle.records import Manifest, Merging
 from vitexport.errors import InputError
 
-Backend = Literal["cpu", "tensorrt", "openvino"]
+Backend = Literal["cpu", "cuda", "tensorrt", "openvino"]
 R = TypeVar("R", bound="Runner")
+
+
+@dataclass(frozen=True)
+class Ran:
+    """All that a verdict needs to know of a runner, which may be on another machine."""
+
+    precision: Precision
+    backend: Backend
+    how: str
+    merging: Merging | None
+    streams: bool
 
 
 class Runner(ABC):
@@ -28,6 +40,10 @@ class Runner(ABC):
         self.input = manifest.input
         self.output_size = manifest.output_size
         self._closed = False
+
+    @property
+    def ran(self) -> Ran:
+        return Ran(self.precision, self.backend, self.how, self.merging, self.streams)
 
     def run(self, batch: ArrayLike) -> Floats:
         """Any number of samples, whatever batch size the model was exported with."""

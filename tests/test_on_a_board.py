@@ -1,0 +1,104 @@
+"""Commands in processes that have a stand-in GPU, and no PyTorch, ONNX or ONNX Runtime."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import vitexport
+from tests.support.standin import board
+from vitexport.pipeline import doctor
+
+CHECKOUT = Path(__file__).parents[1]
+
+
+def run(environment, *arguments):
+    return subprocess.run(
+        board.command(*arguments), env=environment, cwd=CHECKOUT, capture_output=True, text=True
+    )
+
+
+def test_the_gpu_suite_passes_and_prints_its_table(tmp_path):
+    finished = run(
+        board.environment(tmp_path),
+        "pytest",
+        "-m",
+        "gpu",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "batched",
+        "--basetemp",
+        tmp_path / "t",
+    )
+    assert finished.returncode == 0, finished.stdout
+    for row in (
+        "| GPU | Stand-in GPU (SM 8.7), 7620 MB shared with the system |",
+        "| CUDA | driver for 12.6; bindings for 12.6 |",
+        "| TensorRT | 10.3.0 |",
+        "| the_engine_agrees_with_pytorch[batched-int8] | passed | cosine 0.9",
+        "11 passed, 1 skipped",
+    ):
+        assert row in finished.stdout
+
+
+def test_from_a_copied_bundle_to_answers(bundle, cli, photos, standin_gpu, monkeypatch):
+    for module in board.ABSENT:
+        monkeypatch.setitem(sys.modules, module, None)
+    early = cli("predict", bundle.path, photos)
+    assert (early.code, f"vitexport trt {bundle.path} --fp16" in early.err) == (3, True)
+    assert cli("trt", bundle.path).code == 0
+    assert len(cli("predict", bundle.path, photos, "--json").out.splitlines()) == 40
+
+    unjudged = cli("check", bundle.path, "--data", photos)
+    assert (unjudged.code, f"vitexport trt {bundle.path} --fp32" in unjudged.err) == (3, True)
+    assert cli("trt", bundle.path, "--fp32").code == 0
+    report = json.loads(cli("check", bundle.path, "--data", photos, "--json").out)
+    assert report["reference"] == "engines/fp32.engine"
+    assert [(each["samples"], each["passed"]) for each in report["stages"]] == [(12, True), (40, True)]
+
+
+def test_broken_packages_stop_neither_help_nor_doctor(tmp_path):
+    faults = dict.fromkeys((*board.ABSENT, "numpy", "rich", "tensorrt_rtx"), "raise RuntimeError('boom')")
+    faults |= {"av": "import os; os.abort()", "tensorrt": "raise ImportError('libnvdla_compiler.so')"}
+    for name, text in faults.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTHONIOENCODING": "ascii"}
+    assert run(environment, "vitexport", "--help").returncode == 0
+    finished = run(environment, "vitexport", "doctor", "--json")
+    found = {each["name"]: each for each in json.loads(finished.stdout)}
+    assert (finished.returncode, finished.stderr) == (0, "")
+    for name in ("numpy", "torch", "onnxruntime", "ray"):
+        assert (found[name]["status"], found[name]["found"]) == ("broken", "RuntimeError: boom")
+        assert found[name]["fix"].endswith(f"--force-reinstall {name}")
+    assert "ends the process" in found["av"]["found"]
+    other = run(environment, "vitexport", "check", "anything")
+    assert (other.returncode, other.stderr.splitlines()[0]) == (3, "Error: numpy cannot be imported (boom).")
+
+
+def test_doctor_gives_the_fix_for_each_gap(tmp_path, cli, monkeypatch):
+    (tmp_path / "tensorrt.py").write_text("raise ImportError('libnvdla_compiler.so: cannot open')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(doctor, "_is_installed", lambda module: module == "numpy")
+    monkeypatch.setattr(doctor, "find_jetson", lambda: doctor.Jetson("Orin", "36.3.0", "6.0"))
+    findings = vitexport.doctor()
+    fixes = {each.name: each.fix for each in findings if each.status != "ok"}
+    assert all(fixes.values()) and "TensorRT-RTX" not in fixes
+    assert "nvidia-l4t-dla-compiler" in fixes["TensorRT"] and "JetPack 6.1" in fixes["JetPack"]
+    monkeypatch.setattr(vitexport, "doctor", lambda: findings, raising=False)
+    assert "-> pip install 'vitexport[ray]'" in cli("doctor").out
+
+
+@pytest.mark.parametrize(
+    ("tensorrt", "message"),
+    [("__version__ = '8.6.2'", "Flash JetPack 6.1"), ("import absent", "sudo apt install nvidia-jetpack")],
+)
+def test_jetson_setup_refuses_before_it_writes(tensorrt, message, tmp_path):
+    (tmp_path / "tensorrt.py").write_text(tensorrt)
+    environment = os.environ | {"PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
+    command = [CHECKOUT / "scripts/jetson-setup", tmp_path / "venv"]
+    finished = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (finished.returncode, message in finished.stderr, (tmp_path / "venv").exists()) == (3, True, False)

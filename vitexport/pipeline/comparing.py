@@ -1,0 +1,80 @@
+"""Running a reference and every stage on the same pictures, here or in a cluster's worker."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from vitexport.bundle.reading import Bundle, Floats, Pixels
+from vitexport.bundle.records import Check
+from vitexport.errors import InputError, warn
+from vitexport.media.datasets import Sample
+from vitexport.media.samples import read_sample
+from vitexport.pipeline import tooling, verification
+from vitexport.pipeline.reference import open_reference
+from vitexport.runtime.choice import Stage, open_runner
+from vitexport.runtime.runner import Ran, Runner
+
+
+@dataclass(frozen=True)
+class Compared:
+    """One picture's outputs."""
+
+    label: int | None
+    wanted: Floats
+    outputs: list[Floats]
+    """Of each stage."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    reference: str
+    stages: list[Ran]
+    stored: dict[int, Check]
+    """For the stage that is itself the reference, by its place: its check on the stored pictures."""
+
+
+class Comparer:
+    def __init__(
+        self, bundle: Bundle, stages: list[Stage], threads: int | None, cleanup: ExitStack, *, pytorch: bool
+    ) -> None:
+        self._manifest = bundle.manifest
+        self._runners = [cleanup.enter_context(open_faithful(bundle, stage, threads)) for stage in stages]
+        self._reference = reference = open_reference(bundle, self._runners, cleanup, threads, pytorch=pytorch)
+        stored = {
+            place: reference.on_stored_pictures
+            for place, runner in enumerate(self._runners)
+            if runner is reference.runner
+        }
+        self.setup = Setup(reference.name, [runner.ran for runner in self._runners], stored)
+
+    def compare(self, samples: Iterable[Sample]) -> Iterator[Compared | InputError]:
+        """For each sample, its outputs or why it cannot be read. Of a video, the middle clip is taken."""
+        read = map(self._read, samples)
+        while group := list(islice(read, self._manifest.input.batches[-1])):
+            yield from (each for each in group if isinstance(each, InputError))
+            if good := [each for each in group if not isinstance(each, InputError)]:
+                batch = np.stack([pixels for _, pixels in good])
+                wanted = self._reference.run(batch)
+                outputs = [
+                    wanted if each is self._reference.runner else each.run(batch) for each in self._runners
+                ]
+                for row, (label, _) in enumerate(good):
+                    yield Compared(label, wanted[row], [each[row] for each in outputs])
+
+    def _read(self, sample: Sample) -> tuple[int | None, Pixels] | InputError:
+        try:
+            return sample.label, read_sample(sample.path, self._manifest.preprocessing)
+        except InputError as error:
+            return error
+
+
+def open_faithful(bundle: Bundle, stage: Stage, threads: int | None) -> Runner:
+    precision, backend, streams = stage
+    if (precision, backend) == ("fp16", "cpu"):
+        if tooling.has_onnx_tooling():
+            return verification.rounding_runner(bundle, precision, threads, streams=streams)
+        warn("Without the [export] extra the CPU widens fp16.onnx to FP32, so its rounding is not checked.")
+    return open_runner(bundle, precision, backend, threads, streams=streams)

@@ -1,0 +1,87 @@
+"""What a pack holds, and writing that as one folder."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from vitexport.bundle.names import Precision
+from vitexport.bundle.reading import sha256
+from vitexport.bundle.records import Manifest
+from vitexport.engine.manifest import EngineManifest
+from vitexport.errors import InputError
+
+LABELS = "labels.txt"
+_RECORD = "vitexport-pack.json"
+
+
+@dataclass(frozen=True)
+class Model:
+    """The file to serve."""
+
+    manifest: Manifest
+    precision: Precision
+    files: list[Path]
+    """An engine, or an ONNX file and any external weights."""
+    engine: EngineManifest | None
+
+    @property
+    def labels(self) -> list[str]:
+        """Each on one line, and none empty: servers count lines."""
+        names = self.manifest.labels or ("",) * (self.manifest.classes or 0)
+        return [" ".join(name.replace("\0", " ").split()) or str(index) for index, name in enumerate(names)]
+
+
+@dataclass(frozen=True)
+class Contents:
+    config: str
+    """Its name among the files."""
+    files: dict[str, str | Path]
+    """By name, a text or a file to copy."""
+    caveats: list[str] = field(default_factory=list)
+
+
+def write(contents: Contents, folder: Path) -> None:
+    """An earlier pack is replaced only if nobody has changed it."""
+    _require_replaceable(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    new, old = (folder.with_name(f".{folder.name}.{os.getpid()}.{age}") for age in ("new", "old"))
+    try:
+        for name, content in contents.files.items():
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, Path):
+                shutil.copyfile(content, new / name)
+            else:
+                (new / name).write_bytes(content.encode(errors="replace"))
+        (new / _RECORD).write_text(json.dumps(_hashes(new), indent=1) + "\n")
+        if folder.exists():
+            folder.rename(old)
+        new.rename(folder)
+    finally:
+        if old.exists() and not folder.exists():
+            old.rename(folder)
+        for leftover in (new, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _require_replaceable(folder: Path) -> None:
+    fix = "Move it away, or choose another place with -o or --name."
+    if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
+        raise InputError(f"{folder} is in the way.", fix)
+    try:
+        written = dict(json.loads((folder / _RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        written = {}
+    for name in _names(folder):
+        if name not in written or written[name] != sha256(folder / name):
+            raise InputError(f"{folder / name} is not as vitexport wrote it, and would be lost.", fix)
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    return {name: sha256(folder / name) for name in _names(folder)}
+
+
+def _names(folder: Path) -> list[str]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
+    return [path.relative_to(folder).as_posix() for path in files if path != folder / _RECORD]

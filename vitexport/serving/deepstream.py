@@ -1,0 +1,110 @@
+"""A configuration for DeepStream's nvinfer, which feeds a model scale * (pixel - offset)."""
+
+from pathlib import Path
+from statistics import harmonic_mean
+
+from vitexport.bundle.records import Preprocessing
+from vitexport.errors import InputError
+from vitexport.serving.contents import LABELS, Contents, Model
+
+CONFIG = "config_infer.txt"
+_NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2}
+_GPU_FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
+_CLASSIFIER, _OTHER = 1, 100
+
+
+def contents(model: Model) -> Contents:
+    manifest, recipe, takes = model.manifest, model.manifest.preprocessing, model.manifest.input
+    if recipe.frames:
+        raise InputError(
+            "nvinfer gives a model single frames, and this one takes clips.", "Use --for triton."
+        )
+    if takes.dtype == "uint8":
+        raise InputError(
+            "This configuration normalises in nvinfer.", "Export the model without --uint8-input."
+        )
+    if takes.shape[0] > 1:
+        raise InputError(
+            f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
+            f"Export it with --batch 1:{takes.batches[-1]}.",
+        )
+    # Beside an engine, an ONNX file would let nvinfer replace it, unchecked, whenever it fails to load.
+    source = {"model-engine-file": model.files[0].name} if model.engine else _to_build(model)
+    settings: dict[str, object] = {
+        "gie-unique-id": 1,
+        "process-mode": 1,
+        **source,
+        "network-mode": _NETWORK_MODES[model.precision],
+        "batch-size": takes.batches[-1],
+        "infer-dims": ";".join(map(str, takes.shape[1:])),
+        "model-color-format": 0,
+        "net-scale-factor": f"{1 / (255 * harmonic_mean(recipe.std)):.10f}",
+        "offsets": ";".join(f"{255 * mean:.6g}" for mean in recipe.mean),
+        "maintain-aspect-ratio": 0,
+        "scaling-compute-hw": 1,
+        "scaling-filter": _GPU_FILTERS[recipe.interpolation],
+        "output-tensor-meta": 1,
+        "network-type": _CLASSIFIER if manifest.classes else _OTHER,
+    }
+    files: dict[str, str | Path] = {each.name: each for each in model.files}
+    if manifest.classes:
+        settings |= {"labelfile-path": LABELS, "classifier-threshold": 0}
+        # A line is one output's classes, and there is no way to escape the separator.
+        files[LABELS] = ";".join(label.replace(";", ",") for label in model.labels) + "\n"
+    caveats = [*_preprocessing_caveats(recipe), *_model_caveats(model)]
+    lines = [
+        *(f"# {each}" for each in caveats),
+        "[property]",
+        *(f"{key}={value}" for key, value in settings.items()),
+    ]
+    files[CONFIG] = "".join(f"{' '.join(line.split())}\n" for line in lines)
+    return Contents(CONFIG, files, caveats)
+
+
+def _to_build(model: Model) -> dict[str, object]:
+    return {"onnx-file": model.files[0].name, "strongly-typed": 1}
+
+
+def _preprocessing_caveats(recipe: Preprocessing) -> list[str]:
+    caveats = []
+    if len(set(recipe.std)) > 1:
+        error = max(abs(std / harmonic_mean(recipe.std) - 1) for std in recipe.std)
+        caveats.append(
+            f"nvinfer has one scale for all three colours, so a colour is off by up to {error:.1%}."
+        )
+    if recipe.short_side or recipe.cover or (recipe.squash or recipe.size) != recipe.size:
+        caveats.append(
+            "nvinfer squashes the whole frame, and this model expects a centre crop. "
+            f"Crop before it, with nvvideoconvert's src-crop: for 1920x1080, {_crop(recipe, 1080, 1920)}."
+        )
+    caveats.append("nvinfer does not resize with Pillow's antialiased filter, so fine detail will differ.")
+    return caveats
+
+
+def _crop(recipe: Preprocessing, height: int, width: int) -> str:
+    """Left, top, width and height of the part of a frame that the model sees."""
+    if recipe.short_side or recipe.cover:
+        box = recipe.cover or (recipe.short_side or 0,) * 2
+        scales = (max(box[0] / height, box[1] / width),) * 2
+    else:
+        box = recipe.squash or recipe.size
+        scales = box[0] / height, box[1] / width
+    rows, columns = (round(side / scale) for side, scale in zip(recipe.size, scales, strict=True))
+    return f"{(width - columns) // 2}:{(height - rows) // 2}:{columns}:{rows}"
+
+
+def _model_caveats(model: Model) -> list[str]:
+    caveats = []
+    if model.manifest.classes and model.manifest.scores != "given":
+        caveats.append(
+            "nvinfer takes the logits for probabilities: its confidence is a logit, and where all are "
+            "negative it gives no label. All the logits are in the tensor metadata."
+        )
+    if model.engine:
+        return [*caveats, f"The engine loads only in a DeepStream with {model.engine.maker}."]
+    return [
+        *caveats,
+        "There is no verified engine, so DeepStream will build one that nothing checks; releases without "
+        f"strongly-typed choose its types themselves. Run vitexport trt --{model.precision} on the board, "
+        "and pack there.",
+    ]

@@ -1,0 +1,69 @@
+"""A model of a Triton Inference Server's repository."""
+
+from pathlib import Path
+
+from vitexport.serving.contents import LABELS, Contents, Model
+
+CONFIG = "config.pbtxt"
+_KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU", "tensorrt": "KIND_GPU"}
+
+
+def contents(model: Model, name: str, backend: str) -> Contents:
+    """With `auto`, Triton puts the model on a GPU if it has one."""
+    manifest, takes = model.manifest, model.manifest.input
+    # Triton's batches start at 1. Any other batch axis is to it a side like the rest.
+    batches = takes.max_batch is not None and takes.shape[0] == 1
+    leading = [] if batches else [-1 if takes.max_batch else takes.shape[0]]
+    # It would rank several rows as one.
+    has_labels = bool(manifest.classes) and takes.shape[0] == 1
+    file = "model.plan" if model.engine else "model.onnx"
+    lines = [
+        f"name: {_quoted(name)}",
+        f"platform: {_quoted('tensorrt_plan' if model.engine else 'onnxruntime_onnx')}",
+        f"max_batch_size: {takes.max_batch if batches else 0}",
+        *_tensor(
+            "input", takes.name, "UINT8" if takes.dtype == "uint8" else "FP32", [*leading, *takes.shape[1:]]
+        ),
+        *_tensor(
+            "output", "logits", "FP32", [*leading, manifest.output_size], LABELS if has_labels else None
+        ),
+    ]
+    if batches:
+        lines.append("dynamic_batching {}")
+    if backend in _KINDS:
+        lines.append(f"instance_group {{ kind: {_KINDS[backend]} }}")
+    recipe = _quoted(manifest.preprocessing.model_dump_json())
+    lines += [
+        "parameters {",
+        '  key: "vitexport.preprocessing"',
+        f"  value {{ string_value: {recipe} }}",
+        "}",
+    ]
+
+    # External weights keep the name by which the ONNX file refers to them.
+    files: dict[str, str | Path] = {
+        f"1/{file}": model.files[0],
+        **{f"1/{each.name}": each for each in model.files[1:]},
+    }
+    files[CONFIG] = "".join(f"{line}\n" for line in lines)
+    if manifest.classes:
+        files[LABELS] = "".join(f"{label}\n" for label in model.labels)
+    caveats = [f"Clients must do the preprocessing: {manifest.preprocessing}."]
+    if takes.dtype == "uint8":
+        caveats[0] += " The model applies the mean and std itself."
+    if model.engine:
+        caveats.append(f"The plan loads only in a Triton with {model.engine.maker}.")
+    return Contents(CONFIG, files, caveats)
+
+
+def _tensor(role: str, name: str, kind: str, dims: list[int], labels: str | None = None) -> list[str]:
+    fields = [f"name: {_quoted(name)}", f"data_type: TYPE_{kind}", f"dims: {dims}"]
+    if labels:
+        fields.append(f"label_filename: {_quoted(labels)}")
+    return [f"{role} {{", *(f"  {each}" for each in fields), "}"]
+
+
+def _quoted(text: str) -> str:
+    """As a string of protobuf's text format."""
+    plain = (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}" for byte in text.encode())
+    return '"' + "".join(f"\\{each}" if each in ('"', "\\") else each for each in plain) + '"'
