@@ -108,7 +108,7 @@ def test_loading_again_and_again_leaks_no_memory(bundle, record_property):
         load(bundle).close()
         free.append(call("cudaMemGetInfo"))
     # The median, since on a Jetson every other program shares this memory.
-    lost = -np.median(np.diff(free[2:]))
+    lost = np.median(np.diff(free[:1:-1]))
     record_property("figures", f"{lost / 1e6:.2f} MB lost a load")
     assert lost < 1e6
 
