@@ -1,15 +1,8 @@
 from pathlib import Path
 
+import pytest
+
 GPU_TESTS = Path(__file__).with_name("gpu")
-
-
-def pytest_addoption(parser):
-    parser.addoption(
-        "--full-size", action="store_true", help="also export every model whole, and use every photo"
-    )
-    parser.addoption(
-        "--bundle", type=Path, help="with -m gpu: a bundle of your own to try too. It is copied."
-    )
 
 
 def _on_gpu(config):
@@ -17,6 +10,8 @@ def _on_gpu(config):
 
 
 def pytest_configure(config):
+    if (own := config.getoption("--bundle")) and not (own / "bundle.json").is_file():
+        raise pytest.UsageError(f"--bundle: {own} is not a bundle, since it has no bundle.json.")
     config.pluginmanager.import_plugin("tests.gpu.report" if _on_gpu(config) else "tests.support.workstation")
 
 

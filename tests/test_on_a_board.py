@@ -22,24 +22,14 @@ def run(environment, *arguments):
 
 
 def test_the_gpu_suite_passes_and_prints_its_table(tmp_path):
-    finished = run(
-        board.environment(tmp_path),
-        "pytest",
-        "-m",
-        "gpu",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        "batched",
-        "--basetemp",
-        tmp_path / "t",
-    )
+    options = "-p", "no:cacheprovider", f"--basetemp={tmp_path / 't'}", "--bundle=tests/gpu/bundle"
+    finished = run(board.environment(tmp_path), "pytest", "-m", "gpu", "-k", "yours", *options)
     assert finished.returncode == 0, finished.stdout
     for row in (
         "| GPU | Stand-in GPU (SM 8.7), 7620 MB shared with the system |",
         "| CUDA | driver for 12.6; bindings for 12.6 |",
         "| TensorRT | 10.3.0 |",
-        "| the_engine_agrees_with_pytorch[batched-int8] | passed | cosine 0.9",
+        "| the_engine_agrees_with_pytorch[yours-int8] | passed | cosine 0.9",
         "11 passed, 1 skipped",
     ):
         assert row in finished.stdout

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from vitexport.pipeline.check import check
     from vitexport.pipeline.doctor import doctor
     from vitexport.pipeline.export import export
+    from vitexport.pipeline.inspect import inspect
     from vitexport.pipeline.list_models import list_models
     from vitexport.pipeline.load import load
     from vitexport.pipeline.load_on_ray import load_on_ray
@@ -33,6 +34,7 @@ __all__ = [
     "check",
     "doctor",
     "export",
+    "inspect",
     "list_models",
     "load",
     "load_on_ray",

@@ -42,7 +42,8 @@ def test_only_tensorrts_own_names_show_fused_attention():
 
 def test_what_is_hidden_is_not_taken_to_be_lacking():
     shown = layer("patches", "CaskConvolution", "Half")
-    assert read(shown).lacks("int8")
+    assert read(shown, layer("__myl_CastMul_myl0_4", "kgen", "Int8")).lacks("int8")
+    assert not read(shown, layer("fc1_myl0_4", "kgen", "Int8")).lacks("int8")
     for hidden in (layer("{ForeignNode[a...b]}", "Myelin", "Half"), "only a name", layer("fc1", "gemm")):
         assert not read(shown, hidden).lacks("int8") and "did not fuse" not in str(read(shown, hidden))
 

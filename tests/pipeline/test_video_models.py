@@ -69,6 +69,12 @@ def test_transformers_vivit_gets_the_normalisation_that_it_was_trained_with(tmp_
     assert operators(files.load(bundle.file("fp32.onnx")))["Tanh"] == 0
 
 
+def test_only_a_vivit_can_be_given_other_frames(tmp_path):
+    videomae = tiny.transformers_model("VideoMAEForVideoClassification", num_frames=4)
+    with pytest.raises(InputError, match="takes clips of 4 frames"):
+        vitexport.export(videomae, output=tmp_path / "b", frames=8)
+
+
 def test_a_module_that_takes_colours_before_frames(tmp_path):
     torch.manual_seed(0)
     module = Function(

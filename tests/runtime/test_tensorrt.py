@@ -51,6 +51,16 @@ def test_a_precision_without_an_engine_runs_on_the_cpu_only_under_auto(built):
         vitexport.load(built, precision="int8", backend="tensorrt")
 
 
+def test_an_engine_that_came_along_from_another_machine_is_passed_over(built):
+    vitexport.build_engine(built, precision="fp16")
+    beside = built.path / "engines/fp32.json"
+    beside.write_text(json.dumps(json.loads(beside.read_text()) | {"version": "10.0.1"}))
+    with pytest.warns(VitexportWarning, match=r"fp32.engine is passed over.*10\.0\.1"):
+        assert vitexport.load(built).precision == "fp16"
+    with pytest.raises(InputError, match="for another machine"):
+        vitexport.load(built, precision="fp32")
+
+
 def test_without_a_gpu_tensorrt_is_refused_not_replaced(built, standin_gpu):
     standin_gpu.status, standin_gpu.driver = standin.Status.cudaErrorInsufficientDriver, 0
     assert vitexport.load(built).backend == "cpu"

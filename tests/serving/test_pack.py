@@ -139,12 +139,17 @@ def test_an_earlier_pack_is_replaced_unless_it_was_edited(vit_bundle, tmp_path):
     vitexport.pack(vit_bundle, "deepstream", output=tmp_path)
     pack = vitexport.pack(vit_bundle, "deepstream", output=tmp_path, precision="fp16")
     assert [each.name for each in tmp_path.glob("**/*.onnx")] == ["fp16.onnx"]
+    with pytest.raises(InputError, match="for another server"):
+        vitexport.pack(vit_bundle, "triton", output=tmp_path)
+    with pytest.raises(InputError, match="in the way"):
+        vitexport.pack(vit_bundle, "triton", output=pack.config)
     pack.config.write_text("mine")
     before = snapshot(tmp_path)
     with pytest.raises(InputError, match="would be lost"):
         vitexport.pack(vit_bundle, "deepstream", output=tmp_path)
-    with pytest.raises(InputError, match="would be lost"):
-        vitexport.pack(vit_bundle, "triton", output=vit_bundle.path.parent)
+    for inside in (vit_bundle.path.parent, vit_bundle.path):
+        with pytest.raises(InputError, match="is the bundle, or inside it"):
+            vitexport.pack(vit_bundle, "triton", output=inside)
     assert snapshot(tmp_path) == before
 
 

@@ -224,6 +224,8 @@ class Manifest(Record):
     not_in_tensorrt: tuple[str, ...] = ()
     """Operators of the model that TensorRT lacks."""
     quantization: Quantization | None = None
+    keep_float: dict[Precision, tuple[str, ...]] = {}
+    """The names that `--keep-float` gave, for each precision that had any."""
     merging: Merging | None = None
     tuning: Tuning | None = None
     sampled_frames: PositiveInt | None = None
@@ -264,6 +266,11 @@ class Manifest(Record):
     @property
     def output_size(self) -> int:
         return self.classes or self.embedding_size or 0
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        """The labels, or without any the indices."""
+        return self.labels or tuple(map(str, range(self.classes or 0)))
 
     @property
     def precisions(self) -> list[Precision]:

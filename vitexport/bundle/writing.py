@@ -3,7 +3,7 @@
 import errno
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from vitexport.bundle.names import (
     MANIFEST,
     OWN_FILES,
     VARIANTS,
+    Precision,
     engine_manifest_name,
     engine_name,
     onnx_name,
@@ -40,6 +41,10 @@ class Draft(Bundle):
 
     def update(self, **fields: Any) -> None:
         self.manifest = self.manifest.model_copy(update=fields)
+
+    def keep_float(self, precision: Precision, names: Sequence[str]) -> None:
+        asked = {**self.manifest.keep_float, precision: tuple(names)}
+        self.update(keep_float={key: each for key, each in asked.items() if each})
 
     def record(self, name: str) -> None:
         """List a staged file, and its external weights if it has any, in the manifest."""

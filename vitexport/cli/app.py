@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from vitexport import __version__, progress
-from vitexport.cli import bench, check, doctor, models, onnx, pack, predict, quantize, trt, tune
+from vitexport.cli import bench, check, doctor, inspect, models, onnx, pack, predict, quantize, trt, tune
 from vitexport.cli.terminal import Bars, note, show
 from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line
 
@@ -27,6 +27,7 @@ for command in (
     predict.predict,
     check.check,
     bench.bench,
+    inspect.inspect,
     pack.pack,
     doctor.doctor,
 ):

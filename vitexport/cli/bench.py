@@ -1,3 +1,4 @@
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -5,6 +6,7 @@ from typing import Annotated
 import typer
 
 import vitexport
+from vitexport import progress
 from vitexport.cli import options
 from vitexport.cli.summary import stage_name
 from vitexport.cli.terminal import note, show, show_json, show_table
@@ -33,15 +35,17 @@ def bench(
 
     Example: vitexport bench --threads 2
     """
-    report = vitexport.bench(
-        options.resolve(bundle),
-        precision=precision,
-        backend=backend,
-        threads=threads,
-        runs=runs,
-        batch=batch,
-        data=data,
-    )
+    bundle = options.resolve(bundle)
+    with progress.task("Benchmarking"):
+        report = vitexport.bench(
+            bundle,
+            precision=precision,
+            backend=backend,
+            threads=threads,
+            runs=runs,
+            batch=batch,
+            data=data,
+        )
     if as_json:
         show_json(asdict(report))
         return
@@ -71,6 +75,10 @@ def bench(
         show(f"{report.gpu or 'The GPU'}: {report.conditions}.")
     if race := report.int8_against_fp16:
         verdict = {"faster": "beats", "slower": "loses to"}.get(race.verdict, "is not clearly faster than")
-        show(f"INT8 {verdict} FP16 here, at {race.speedup:.2f}x its speed.")
+        show(f"INT8 {verdict} FP16 here: {race.speedup:.2f}x its speed in the median round.")
     if report.conditions and report.conditions.clocks_locked is False:
         note("For steady figures, lock the clocks first: sudo jetson_clocks")
+    fastest = min(report.stages, key=lambda stage: stage.p50_ms)
+    choice = f"--precision {fastest.precision}" + f" --backend {backend}" * (backend != "auto")
+    source = "VIDEO" if report.frames else "PICTURE"
+    note(f"Next: vitexport predict {shlex.quote(str(bundle))} {source} {choice}")

@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 import vitexport
 from vitexport.cli import options
-from vitexport.cli.terminal import show_json, show_table
+from vitexport.cli.terminal import note, show_json, show_table
 
 
 def doctor(as_json: options.Json = False) -> None:
@@ -20,3 +20,9 @@ def doctor(as_json: options.Json = False) -> None:
         if each.fix:
             rows.append(["", "", f"-> {each.fix}"])
     show_table(["part", "state", "found"], rows, "<<<")
+    working = {each.name for each in findings if each.status == "ok"}
+    if "[export]" in working:
+        note("Next: vitexport onnx MODEL")
+    else:
+        command = "trt" if "GPU" in working else "check"
+        note(f"Next, with a bundle from the workstation: vitexport {command} BUNDLE")

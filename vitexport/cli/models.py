@@ -2,7 +2,7 @@ from dataclasses import asdict
 
 import vitexport
 from vitexport.cli import options
-from vitexport.cli.terminal import show_json, show_table
+from vitexport.cli.terminal import note, show_json, show_table
 
 
 def models(as_json: options.Json = False) -> None:
@@ -25,3 +25,4 @@ def models(as_json: options.Json = False) -> None:
         for model in found
     ]
     show_table(["model", "size", "parameters", "top-1", "published weights"], rows, "<>>><")
+    note("Next: vitexport onnx MODEL")

@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Option
 
 import vitexport
+from vitexport import progress
 from vitexport.cli import model_options, options
 from vitexport.cli.summary import input_word, show_files, show_model
 from vitexport.cli.terminal import note, show
@@ -30,6 +31,7 @@ def onnx(
         int, Option(min=0, metavar="BLOCK", help="The first block that merges. Later ones do less harm.")
     ] = 0,
     min_agreement: options.MinAgreement = None,
+    keep_float: options.KeepFloat = None,
     size: model_options.Size = None,
     batch: model_options.Batch = "1",
     frames: model_options.Frames = None,
@@ -51,7 +53,8 @@ def onnx(
 
     Example: vitexport onnx vit_base_patch16_224 --fp16 --int8 --calib photos
     """
-    bundle = vitexport.export(**locals())  # Each option is the keyword of its name.
+    with progress.task("Exporting"):
+        bundle = vitexport.export(**locals())  # Each option is the keyword of its name.
     show_model(bundle.manifest)
     show_files(bundle, bundle.manifest.precisions)
     show(f"Wrote {bundle.path}")

@@ -30,6 +30,12 @@ MinAgreement = Annotated[
         help="How often top-1 must be the float model's. By default 0.97, or 0.95 with merging.",
     ),
 ]
+KeepFloat = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME", help="Leave this layer or block out of INT8, or in FP16 keep it FP32. Repeatable."
+    ),
+]
 PrecisionOption = Annotated[Precision | None, typer.Option(help="By default, every one that the bundle has.")]
 Backend = Annotated[
     BackendOption,

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import vitexport
+from vitexport import progress
 from vitexport.bundle.names import BackendOption, PackTarget, Precision
 from vitexport.cli import options
 from vitexport.cli.terminal import note, show
@@ -31,9 +32,10 @@ def pack(
 
     Example: vitexport pack exports/t2t_vit_14 --for triton --precision fp16
     """
-    packed = vitexport.pack(
-        options.resolve(bundle), target, output=output, name=name, precision=precision, backend=backend
-    )
+    with progress.task("Packing"):
+        packed = vitexport.pack(
+            options.resolve(bundle), target, output=output, name=name, precision=precision, backend=backend
+        )
     show(f"Packed {packed.source} in {packed.path}")
     for caveat in packed.caveats:
         show(f"  {caveat}")

@@ -1,3 +1,4 @@
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import vitexport
+from vitexport import progress
 from vitexport.bundle.names import DEFAULT_TIMEOUT, Precision
 from vitexport.cli import options
 from vitexport.cli.terminal import note, show, show_json
@@ -90,12 +92,11 @@ def predict(
         "threads": threads,
         "streaming": streaming,
     }
-    with (
-        vitexport.load(bundle, **choice)
-        if ray is None
-        else vitexport.load_on_ray(bundle, ray, **choice) as model,
-        _stopped_by_signals() if live else nullcontext() as stop,
-    ):
+    with progress.task("Loading the model"):
+        model = (
+            vitexport.load(bundle, **choice) if ray is None else vitexport.load_on_ray(bundle, ray, **choice)
+        )
+    with model, _stopped_by_signals() if live else nullcontext() as stop:
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
             output = _unused_name()
@@ -116,7 +117,8 @@ def predict(
                     note(f"Error: {prediction.error}")
                 if as_json:
                     fields = asdict(prediction)
-                    show_json({**fields, **caveats, "top": fields["top"] or None, "embedding": None})
+                    times = {name: round(fields[name], 6) for name in ("time", "end") if fields[name]}
+                    show_json({**fields, **times, **caveats, "top": fields["top"] or None, "embedding": None})
                 elif not prediction.error:
                     _show(prediction)
     if live and answers:
@@ -127,6 +129,8 @@ def predict(
         note(f"Wrote {annotate}.")
     if failed:
         raise typer.Exit(InputError.exit_code)
+    if not as_json:
+        note(f"Next: vitexport bench {shlex.quote(str(bundle))}, or --json for a program to read")
 
 
 @contextmanager

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 import vitexport
+from vitexport import progress
 from vitexport.bundle.names import PRECISIONS
 from vitexport.cli import options
 from vitexport.cli.summary import input_word, show_checks, show_files
@@ -16,6 +17,7 @@ def trt(
     fp16: Annotated[bool, typer.Option("--fp16", help="Build the FP16 engine. This is the default.")] = False,
     int8: Annotated[bool, typer.Option("--int8", help="Build the INT8 engine.")] = False,
     calib: options.Calib = None,
+    keep_float: options.KeepFloat = None,
     weak_typing: Annotated[
         bool,
         typer.Option("--weak-typing", help="Let TensorRT 10 choose the types: a way round a wrong engine."),
@@ -38,14 +40,16 @@ def trt(
     if len(chosen) > 1:
         raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16 and --int8.")
     precision = chosen[0] if chosen else "fp16"
-    engine = vitexport.build_engine(
-        options.resolve(bundle),
-        precision=precision,
-        calib=calib,
-        weak_typing=weak_typing,
-        workspace=workspace,
-        optimization_level=optimization_level,
-    )
+    with progress.task("Making the engine"):
+        engine = vitexport.build_engine(
+            options.resolve(bundle),
+            precision=precision,
+            calib=calib,
+            keep_float=keep_float,
+            weak_typing=weak_typing,
+            workspace=workspace,
+            optimization_level=optimization_level,
+        )
     if engine.added_precision:
         show_files(engine.bundle, [precision])
     built = f"{engine.path}{' and its two halves' * bool(engine.bundle.manifest.halves)}"
@@ -54,6 +58,8 @@ def trt(
         show()
         show(str(engine.layers))
         show(f"Built {built}, and verified it on this GPU.")
+        if precision == "fp32":
+            note("Note: without --precision, predict and pack now take this engine, as the most exact.")
         note(
             f"Next: vitexport predict {engine.bundle.argument} {input_word(engine.bundle)} "
             f"--precision {precision}"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from typer import Option
 
 import vitexport
+from vitexport import progress
 from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT
 from vitexport.cli import model_options, options
 from vitexport.cli.summary import show_files, show_model
@@ -55,7 +56,8 @@ def tune(
     Example: vitexport tune vit_base_patch16_224 --calib photos --min-agreement 0.97
     """
     # Each of the other options is the keyword of its name.
-    report = vitexport.tune(**{name: value for name, value in locals().items() if name != "as_json"})
+    with progress.task("Tuning"):
+        report = vitexport.tune(**{name: value for name, value in locals().items() if name != "as_json"})
     bundle = report.bundle
     if as_json:
         points = {name: list(map(asdict, getattr(report, name))) for name in ("frontier", "tried")}

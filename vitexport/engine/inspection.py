@@ -18,6 +18,7 @@ _TYPES: dict[Precision, str] = {
 }
 _PRODUCT_TYPE = re.compile(r"gemm|conv|correlation|matrixmultiply|fullyconnected", re.IGNORECASE)
 _PRODUCT_KERNEL = re.compile(r"gemm|xmma|_Fc|mha")
+_NO_PRODUCT = re.compile(r"__myl_|.* (Reformat|NoOp|Shuffle|reshape)$")
 _OPAQUE_TYPE = re.compile(r"myelin|foreign", re.IGNORECASE)
 
 
@@ -69,6 +70,8 @@ def read_layers(information: str | None, softmaxes: int) -> Layers:
                 products[precision] += 1
             else:
                 unreadable += 1
+        elif _operands(layer) == "int8" and not _NO_PRODUCT.match(f"{name} {layer.get('LayerType')}"):
+            unreadable += 1  # It may be a product under a name that is not known here.
     ordered = {name: products[name] for name in _TYPES if products[name]}
     return Layers(products=ordered, unreadable=unreadable, fused_attention=fused, softmaxes=softmaxes)
 

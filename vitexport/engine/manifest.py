@@ -1,6 +1,7 @@
 """The JSON beside each engine. TensorRT cannot say why a plan does not load, so this is compared first."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,9 +11,9 @@ from vitexport.bundle.reading import Bundle, sha256
 from vitexport.bundle.records import Check, Record
 from vitexport.engine.device import Gpu
 from vitexport.engine.inspection import Layers
-from vitexport.engine.library import RTX, Library, describe
+from vitexport.engine.library import RTX, STANDARD, Library, describe, load_library
 from vitexport.engine.settings import Settings
-from vitexport.errors import InputError
+from vitexport.errors import InputError, warn
 
 
 class EngineManifest(Record):
@@ -36,12 +37,40 @@ class EngineManifest(Record):
     def maker(self) -> str:
         return f"{describe(self.library, self.version)} on {self.gpu or 'no GPU'}"
 
+    def library_here(self) -> Library:
+        """The one that built it, or else whichever this machine has."""
+        return load_library(*dict.fromkeys((self.library, STANDARD, RTX)))
+
+    def fits(self, library: Library, gpu: Gpu) -> bool:
+        # An RTX plan is finished on the GPU that loads it; a standard one is tied to the GPU's generation.
+        same_gpu = self.library == RTX or (self.gpu and self.gpu.compute_capability == gpu.compute_capability)
+        return (self.library, self.version) == (library.name, library.version) and bool(same_gpu)
+
 
 def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision]:
     """The precisions that have an engine: among all of them, or only the one given."""
     return [
         each for each in PRECISIONS if precision in (None, each) and bundle.locate(engine_name(each)).exists()
     ]
+
+
+def own_engines(bundle: Bundle, gpu: Gpu) -> list[Precision]:
+    """Without those that came along from another machine, unless there are no others."""
+    built = built_engines(bundle, None)
+    foreign = {}
+    for precision in built:
+        with suppress(InputError):  # Loading it says what is wrong.
+            _, manifest = read_engine(bundle, precision)
+            if not manifest.fits(manifest.library_here(), gpu):
+                foreign[precision] = manifest
+    if len(foreign) == len(built):
+        return built
+    for precision, manifest in foreign.items():
+        warn(
+            f"{engine_name(precision)} is passed over, since {manifest.maker} built it. "
+            f"Rebuild it here: {build_command(bundle, precision)}"
+        )
+    return [each for each in built if each not in foreign]
 
 
 def read_engine(
@@ -69,18 +98,6 @@ def read_engine(
 def require_whole(path: Path, manifest: EngineManifest, refusal: Callable[[str], InputError]) -> None:
     if sha256(path) != manifest.sha256:
         raise refusal("is damaged, or is not the engine that was built")
-
-
-def require_fit(
-    path: Path, manifest: EngineManifest, library: Library, gpu: Gpu, refusal: Callable[[str], InputError]
-) -> None:
-    # An RTX plan is finished on the GPU that loads it; a standard one is tied to the GPU's generation.
-    same_gpu = manifest.library == RTX or (
-        manifest.gpu and manifest.gpu.compute_capability == gpu.compute_capability
-    )
-    if (manifest.library, manifest.version) != (library.name, library.version) or not same_gpu:
-        raise refusal("is for another machine")
-    require_whole(path, manifest, refusal)
 
 
 def unusable(

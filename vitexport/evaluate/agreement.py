@@ -34,6 +34,14 @@ class Tally:
         return Tally(*map(sum, zip(counts, (self.agreed, self.clear, self.clear_agreed), strict=True)))
 
 
+def interval(share: float, samples: int) -> tuple[float, float]:
+    """Wilson's, at 95%. Unlike the usual one it does not shrink to nothing at 100%."""
+    weight = 1.96**2 / samples
+    middle = (share + weight / 2) / (1 + weight)
+    margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return max(middle - margin, 0), min(middle + margin, 1)
+
+
 class Classes:
     def __init__(self) -> None:
         self._tally = Tally()

@@ -177,10 +177,8 @@ class Emitter:
         reshaped = self.op("Reshape", value, self.shape(shape))
         while value.type is None and (source := value.producer()):
             value = operand(source)
-        reshaped.type, reshaped.shape = (
-            value.type,
-            ir.Shape(shape),
-        )  # Inference would lose track of the batch.
+        # Inference would lose track of the batch.
+        reshaped.type, reshaped.shape = value.type, ir.Shape(shape)
         return reshaped
 
     def transpose(self, value: ir.Value, perm: Sequence[int]) -> ir.Value:

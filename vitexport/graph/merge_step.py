@@ -1,8 +1,11 @@
 """One block's token merging, in static shapes and operators that TensorRT 10.3 has: no scatter, no sort."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import onnx_ir as ir
 
+from vitexport.graph import editing
 from vitexport.graph.editing import Emitter, count, dims
 
 MAX_TOKENS = 3839
@@ -34,6 +37,27 @@ def merge_step(
     pull = emit.op("Sub", rows(stream, sources), rows(stream, targets))
     merged = emit.op("Add", rows(stream, kept), emit.op("MatMul", emit.op("Div", taken, grown), pull))
     return merged, grown
+
+
+@dataclass(frozen=True)
+class Positions:
+    """One step's choices, as the names of tensors of shape (batch, some, 1)."""
+
+    sources: str
+    targets: str
+    kept: str
+
+
+def positions_in(model: ir.Model) -> list[Positions]:
+    """For each step of a graph that merges tokens."""
+    gathers: dict[str, list[ir.Node]] = {}
+    for node in editing.nodes(model, "GatherND"):
+        if editing.layer_of(node).endswith(".merge"):
+            gathers.setdefault(editing.layer_of(node), []).append(node)
+    # The last three of a step are those of the stream, in the order of the fields.
+    return [
+        Positions(*(str(editing.operand(each, 1).name) for each in step[-3:])) for step in gathers.values()
+    ]
 
 
 def _closest_pairs(

@@ -177,4 +177,7 @@ def _draw(image: Image.Image, caption: Caption) -> None:
 
 @cache
 def _font(size: int) -> Any:
-    return ImageFont.load_default(size)
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", size)  # Pillow's own has only ASCII.
+    except OSError:
+        return ImageFont.load_default(size)

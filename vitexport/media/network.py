@@ -50,9 +50,8 @@ def read_stream(camera: FFmpegCamera, patience: float) -> Generator[Frame, None,
             stream, clock = container.streams.video[0], _Clock()
             for packet in container.demux(stream):
                 frames = []
-                with suppress(
-                    av.InvalidDataError
-                ):  # A stream is joined between key frames, and loses packets.
+                # A stream is joined between key frames, and loses packets.
+                with suppress(av.InvalidDataError):
                     frames = stream.decode(packet)
                 for frame in frames:
                     stamp = frame.time if frame.pts is not None else None

@@ -40,6 +40,14 @@ def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
     return values
 
 
+def as_picture(sample: Pixels, recipe: Preprocessing) -> Image.Image:
+    """What the model sees of a picture, or of a clip's middle frame."""
+    frame = sample[len(sample) // 2] if recipe.frames else sample
+    if not recipe.normalise_in_graph:
+        frame = np.rint(255 * (np.moveaxis(frame, 0, -1) * recipe.std + recipe.mean)).clip(0, 255)
+    return Image.fromarray(frame.astype(np.uint8))
+
+
 def _fit(image: Image.Image, recipe: Preprocessing, place: float) -> Image.Image:
     height, width = recipe.size
     resample = Image.Resampling[recipe.interpolation.upper()]

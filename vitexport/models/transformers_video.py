@@ -35,6 +35,11 @@ def fit(name: str, module: Any, recipe: Preprocessing, request: Request) -> Prep
     if config.model_type == "vivit":
         _resize_vivit(module.base_model.embeddings, config, frames, recipe)
         recipe, stride = _as_vivit_was_trained(recipe), stride or _VIVIT_STRIDE
+    elif frames != config.num_frames:
+        raise InputError(
+            f"{name} takes clips of {config.num_frames} frames, and only a ViViT can be given others.",
+            "Leave out --frames. To cover more time, raise --frame-stride.",
+        )
     elif stride is None:
         warn(f"{name} does not say how far apart its frames are. Without --frame-stride it gets all.")
     return recipe.model_copy(update={"frames": frames, "frame_stride": stride or 1})

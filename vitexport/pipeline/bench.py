@@ -104,7 +104,8 @@ def bench(
     sizes = opened.manifest.input.batches
     if batch is not None and batch not in sizes:
         takes = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
-        raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with --batch {batch}.")
+        wider = f"{min(batch, sizes[0])}:{max(batch, sizes[-1])}"
+        raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with --batch {wider}.")
     batch = batch or sizes[0]
     recipe = opened.manifest.preprocessing
     listed = list_pictures(Path(data), bool(recipe.frames)) if data is not None else ()
@@ -120,7 +121,7 @@ def bench(
             )
             for each in stages
         ]
-        calls = [_one_run(runner, samples) for runner in runners]
+        calls = [one_run(runner, samples) for runner in runners]
         warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE if on_gpu else 0)
         times = time_interleaved(calls, runs)
         conditions = read_conditions() if on_gpu else None
@@ -181,16 +182,15 @@ def _gpu_name() -> str | None:
     return str(gpu) if gpu else None
 
 
-def _one_run(runner: Runner, samples: Pixels) -> Callable[[], object]:
+def one_run(runner: Runner, samples: Pixels) -> Callable[[], object]:
     """For a factorised encoder's halves, a stream's next window, in which one time step is new."""
     if not isinstance(runner, HalvesRunner):
         return partial(runner.run, samples)
     cache, window, length = StepCache(runner), deque(samples[0]), runner.step_frames
 
     def advance() -> None:
-        window.extend(
-            window.popleft().view() for _ in range(length)
-        )  # To the cache, a view is another frame.
+        # To the cache, a view is another frame.
+        window.extend(window.popleft().view() for _ in range(length))
         cache.run(list(window))
 
     return advance

@@ -1,9 +1,11 @@
 """`vitexport.build_engine`."""
 
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitexport.bundle.names import Precision, engine_name, onnx_name
+from vitexport.bundle.names import Precision, engine_name
 from vitexport.bundle.reading import Bundle, StrPath, require_known
 from vitexport.bundle.records import Check
 from vitexport.bundle.writing import Draft, editing
@@ -11,10 +13,11 @@ from vitexport.engine.device import find_gpu
 from vitexport.engine.inspection import Layers
 from vitexport.engine.library import library_for_building
 from vitexport.engine.settings import Settings
-from vitexport.errors import InputError, MachineError, warn
-from vitexport.media.calibration import calibration_data
+from vitexport.errors import InputError, warn
+from vitexport.media.calibration import BUILT_IN, calibration_data
 from vitexport.pipeline import tooling
 from vitexport.pipeline.engine_stage import EngineJob
+from vitexport.pipeline.shapes import parse_names
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ def build_engine(
     weak_typing: bool = False,
     workspace: int | str | None = None,
     optimization_level: int | None = None,
+    keep_float: str | Sequence[str] | None = None,
 ) -> Engine:
     """Add a TensorRT engine to a bundle, first making the precision if the bundle lacks it.
 
@@ -51,12 +55,16 @@ def build_engine(
     asked = Settings.parse(weak_typing, workspace, optimization_level)
     if calib is not None and precision == "fp32":
         raise InputError("FP32 needs no calibration pictures.", "Use --int8 or --fp16, or leave out --calib.")
+    if (kept := parse_names(keep_float)) and asked.source(precision) == "fp32":
+        raise InputError(
+            "This engine is built from fp32.onnx, which is all float.", "Leave out --keep-float."
+        )
     with editing(bundle) as draft:
         library, gpu = library_for_building(), find_gpu()
         job = EngineJob(draft, library, gpu, precision, asked.fitted(library, gpu))
         if lacking := draft.manifest.not_in_tensorrt:
             warn(f"TensorRT 10 lacks {'; '.join(lacking)}, so this build will probably fail.")
-        added = _provide(draft, precision, None if calib is None else Path(calib))
+        added = _provide(draft, precision, None if calib is None else Path(calib), kept)
 
         (whole,) = job.add((None,))
         if draft.manifest.halves:
@@ -64,28 +72,31 @@ def build_engine(
         return Engine(draft.path / engine_name(precision), draft.commit(), whole.check, added, whole.layers)
 
 
-def _provide(draft: Draft, precision: Precision, calib: Path | None) -> bool:
-    """Make the ONNX file if it is missing, or was calibrated on other pictures than these."""
-    if precision in draft.manifest.precisions and calib is None:
+def _provide(draft: Draft, precision: Precision, calib: Path | None, keep_float: Sequence[str]) -> bool:
+    """Make the ONNX file if it is missing, or was made with other pictures or float layers than these."""
+    kept_before = draft.manifest.keep_float.get(precision, ())
+    keep_float = keep_float or kept_before
+    is_as_asked = precision in draft.manifest.precisions and set(keep_float) == set(kept_before)
+    if is_as_asked and calib is None:
         return False
     form = draft.manifest.preprocessing, draft.manifest.input.shape[0]
     data = calibration_data(calib, *form) if calib else None
     earlier = draft.manifest.quantization
-    if precision == "int8" and earlier and data and earlier.calibration_sha256 == data.sha256:
-        return False
+    if precision == "int8" and earlier:
+        if is_as_asked and data and earlier.calibration_sha256 == data.sha256:
+            return False
+        if data is None and earlier.calibration != BUILT_IN:
+            raise InputError(
+                "INT8 has to be calibrated again for that.", f"Add --calib {shlex.quote(earlier.calibration)}"
+            )
     if not tooling.has_onnx_tooling():
-        raise MachineError(
-            f"{onnx_name(precision)} has to be made first, and this machine lacks the tools.",
-            f"Run `{draft.command_to_add(precision)}` on the workstation and copy the bundle again, "
-            "or install them with: pip install 'vitexport[export]'",
-        )
+        raise tooling.lacking(draft, precision)
     from vitexport.pipeline import fp16_stage, int8_stage
 
     if precision == "fp16":
-        fp16_stage.add_fp16(draft, data)
+        fp16_stage.add_fp16(draft, data, keep_float)
     else:
         data = data or calibration_data(None, *form)
-        int8_stage.add_int8(
-            draft, data, earlier.min_agreement if earlier else draft.manifest.default_agreement
-        )
+        budget = earlier.min_agreement if earlier else draft.manifest.default_agreement
+        int8_stage.add_int8(draft, data, budget, keep_float=keep_float)
     return True

@@ -1,26 +1,23 @@
 """`vitexport.check`."""
 
-from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import chain
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from vitexport import progress
 from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Check
 from vitexport.engine.manifest import built_engines
 from vitexport.errors import InputError, warn
-from vitexport.media.datasets import Sample, read_dataset
-from vitexport.media.folders import readable
-from vitexport.pipeline import spreading, verification
-from vitexport.pipeline.comparing import Compared, Comparer, Setup, open_faithful
-from vitexport.runtime.choice import Stage, choose, with_halves
+from vitexport.media.datasets import read_dataset
+from vitexport.pipeline import check_page, spreading, stage_checks, tooling
+from vitexport.report import pages
+from vitexport.runtime.choice import choose, with_halves
 from vitexport.runtime.cluster import Cluster
 
-Results = Iterable[Compared | InputError]
+if TYPE_CHECKING:
+    from vitexport.precision.attribution import Attribution
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,8 @@ class CheckReport:
     random_weights: bool
     reference_top1: float | None = None
     merges_tokens: bool = False
+    layers: "list[Attribution] | None" = None
+    """For FP16 and INT8, where they were asked for or were needed for the page."""
 
     @property
     def passed(self) -> bool:
@@ -45,98 +44,64 @@ def check(
     backend: BackendOption = "auto",
     threads: int | None = None,
     ray: str | None = None,
+    layers: bool = False,
+    html: StrPath | None = None,
 ) -> CheckReport:
     """Measure each precision's drift from PyTorch, on the stored pictures or on a folder or list file.
 
     Pictures with classes also give top-1. A failed gate is reported, not raised. `ray` is the address of a
-    cluster to spread the pictures over.
+    cluster to spread the pictures over. `layers` finds where the error arises; `html` names a page.
     """
     if ray is not None and data is None:
         raise InputError("--ray spreads your pictures over a cluster.", "Name them with --data DIR.")
     opened = open_bundle(bundle)
+    if layers:
+        tooling.require_onnx_tooling()
+    if html is not None:
+        pages.require_writable(Path(html))
     samples = None if data is None else read_dataset(Path(data), opened.manifest)
     with ExitStack() as cleanup:
         cluster = None if ray is None else cleanup.enter_context(closing(Cluster(ray)))
         settled = spreading.backend_for(cluster, opened, precision, backend) if cluster else backend
         stages = with_halves(opened, choose(opened, precision, settled))
-        for name in opened.manifest.files:
-            if name.startswith(
-                precision or ""
-            ):  # Also those that do not run here: another machine needs them.
-                opened.file(name)
+        _require_whole(opened, precision)
         unchecked = built_engines(opened, precision)
         if backend == "auto" and unchecked and stages[0].backend != "tensorrt":
             warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
-
         if samples is None:
-            return _on_stored_pictures(opened, stages, threads)
-        if cluster:
-            return _on_cluster(cluster, opened, stages, samples, threads)
-        comparer = Comparer(opened, stages, threads, cleanup, pytorch=True)
-        return _judge(opened, comparer.setup, comparer.compare(progress.track(samples, "Checking")))
-
-
-def _on_stored_pictures(bundle: Bundle, stages: list[Stage], threads: int | None) -> CheckReport:
-    checks = []
-    for stage in stages:
-        with open_faithful(bundle, stage, threads) as runner:
-            checks.append(verification.check_on_references(bundle, runner))
-    manifest = bundle.manifest
-    return CheckReport(
-        checks[0].samples, verification.STORED, checks, manifest.random_weights, None, bool(manifest.merging)
-    )
-
-
-def _on_cluster(
-    cluster: Cluster, bundle: Bundle, stages: list[Stage], samples: list[Sample], threads: int | None
-) -> CheckReport:
-    needs = spreading.needs_of(stages[0].backend, threads)
-    placed = [replace(sample, path=sample.path.absolute()) for sample in samples]
-    shares = spreading.shares(placed, cluster.workers(needs), lambda sample: sample.path)
-    start = partial(_start_worker, bundle.path.absolute(), bundle.fingerprint(), stages, needs.cpus)
-    with closing(cluster.map(start, shares, needs, "Checking")) as results:
-        setup, first = next(results)
-        return _judge(bundle, setup, chain(first, (each for _, share in results for each in share)))
-
-
-def _start_worker(
-    path: Path, fingerprint: str, stages: list[Stage], threads: int
-) -> Callable[[list[Sample]], tuple[Setup, Results]]:
-    # Never PyTorch, which some nodes might have and others not. The runners end with the process.
-    comparer = Comparer(reopen_bundle(path, fingerprint), stages, threads, ExitStack(), pytorch=False)
-    return lambda samples: (comparer.setup, list(comparer.compare(samples)))
-
-
-def _judge(bundle: Bundle, setup: Setup, results: Results) -> CheckReport:
-    anchors, manifest = bundle.references()[1], bundle.manifest
-    drifts = [verification.new_drift(bundle, anchors) for _ in setup.stages]
-    correct, reference_correct, labelled = [0] * len(drifts), 0, False
-    for _, each in readable(results, _unless_unreadable):
-        labelled = each.label is not None
-        reference_correct += int(each.wanted.argmax() == each.label)
-        for place, output in enumerate(each.outputs):
-            drifts[place].add(output[None], each.wanted[None])
-            correct[place] += int(output.argmax() == each.label)
-
-    count, checks = drifts[0].samples, []
-    for place, (ran, drift, right) in enumerate(zip(setup.stages, drifts, correct, strict=True)):
-        top1 = right / count if labelled else None
-        if stored := setup.stored.get(place):
-            # Comparing it with itself could not fail.
-            basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
-            checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
+            verdicts = stage_checks.on_stored_pictures(opened, stages, threads, with_worst=html is not None)
+        elif cluster:
+            verdicts = stage_checks.on_cluster(cluster, opened, stages, samples, threads)
         else:
-            verdict = verification.judge(bundle, ran, drift)
-            checks.append(verification.to_check(ran, setup.reference, drift, verdict, top1))
-    reference_top1 = reference_correct / count if labelled else None
-    if reference_top1 == 0 and not manifest.random_weights:
-        warn("Not one picture gets its class. Are the data's classes in the order of the model's outputs?")
+            verdicts = stage_checks.on_pictures(opened, stages, samples, threads)
+
+    by_layer = peaks = None
+    if layers or (html is not None and tooling.has_onnx_tooling()):
+        from vitexport.pipeline import layer_drift
+
+        batches = layer_drift.few_batches(opened, samples)
+        by_layer = layer_drift.by_layer(opened, stages, batches, threads)
+        peaks = None if html is None else layer_drift.peaks_by_module(opened, batches)
+        if layers and not by_layer:
+            warn("Only FP16 and INT8 have drift by layer, and neither was checked.")
+    if html is not None:
+        # The stages ran on the cluster, and this machine may not be able to run them.
+        times = {} if cluster else check_page.latencies(opened, stages, threads)
+        check_page.write(Path(html), opened, data, verdicts, times, by_layer, peaks)
+    manifest = opened.manifest
     return CheckReport(
-        count, setup.reference, checks, manifest.random_weights, reference_top1, bool(manifest.merging)
+        verdicts.samples,
+        verdicts.reference,
+        verdicts.checks,
+        manifest.random_weights,
+        verdicts.reference_top1,
+        bool(manifest.merging),
+        by_layer,
     )
 
 
-def _unless_unreadable(result: Compared | InputError) -> Compared:
-    if isinstance(result, InputError):
-        raise result
-    return result
+def _require_whole(bundle: Bundle, precision: Precision | None) -> None:
+    """Also the files that do not run here, since another machine needs them."""
+    for name in bundle.manifest.files:
+        if name.startswith(precision or ""):
+            bundle.file(name)

@@ -22,7 +22,7 @@ from vitexport.runtime.runner import Ran, Runner
 class Compared:
     """One picture's outputs."""
 
-    label: int | None
+    sample: Sample
     wanted: Floats
     outputs: list[Floats]
     """Of each stage."""
@@ -61,12 +61,12 @@ class Comparer:
                 outputs = [
                     wanted if each is self._reference.runner else each.run(batch) for each in self._runners
                 ]
-                for row, (label, _) in enumerate(good):
-                    yield Compared(label, wanted[row], [each[row] for each in outputs])
+                for row, (sample, _) in enumerate(good):
+                    yield Compared(sample, wanted[row], [each[row] for each in outputs])
 
-    def _read(self, sample: Sample) -> tuple[int | None, Pixels] | InputError:
+    def _read(self, sample: Sample) -> tuple[Sample, Pixels] | InputError:
         try:
-            return sample.label, read_sample(sample.path, self._manifest.preprocessing)
+            return sample, read_sample(sample.path, self._manifest.preprocessing)
         except InputError as error:
             return error
 

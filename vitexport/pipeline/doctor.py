@@ -37,6 +37,8 @@ _EXTRAS = {
         "safetensors",
         "huggingface_hub",
         "msgpack",
+        "jinja2",
+        "matplotlib",
     ),
     "timm": ("timm",),
     "hf": ("transformers",),

@@ -19,7 +19,7 @@ from vitexport.media.labels import LabelFile
 from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
 from vitexport.pipeline import tooling
-from vitexport.pipeline.shapes import Numbers, parse_batch, parse_size
+from vitexport.pipeline.shapes import Numbers, parse_batch, parse_names, parse_size
 from vitexport.pipeline.verification import enforce
 
 if TYPE_CHECKING:
@@ -57,6 +57,7 @@ def export(
     sampled_frames: int | None = None,
     init_from: StrPath | None = None,
     init: InitMethod | None = None,
+    keep_float: str | Sequence[str] | None = None,
 ) -> Bundle:
     """Write a bundle, by default to exports/MODEL. Each argument is the option of `vitexport onnx`.
 
@@ -92,6 +93,8 @@ def export(
         )
     if calib is not None and not (fp16 or int8 or merging):
         raise InputError("FP32 needs no calibration pictures.", "Add --int8 or --fp16, or leave out --calib.")
+    if (kept := parse_names(keep_float)) and not (fp16 or int8):
+        raise InputError("In FP32 every layer is float.", "Add --int8 or --fp16, or leave out --keep-float.")
     pictures = None if calib is None else Path(calib)
     if pictures:
         list_pictures(pictures)
@@ -132,9 +135,9 @@ def export(
                 + ("vitexport tune finds the most that fits." if pictures else _FEW_PHOTOS),
             )
         if fp16:
-            fp16_stage.add_fp16(draft, data)
+            fp16_stage.add_fp16(draft, data, kept)
         if int8 and data:
-            int8_stage.add_int8(draft, data, min_agreement or draft.manifest.default_agreement, trial)
+            int8_stage.add_int8(draft, data, min_agreement or draft.manifest.default_agreement, trial, kept)
         return draft.commit()
 
 

@@ -1,6 +1,7 @@
 """fp32.onnx to a checked fp16.onnx."""
 
 import math
+from collections.abc import Sequence
 from itertools import islice
 
 from vitexport import progress
@@ -12,6 +13,7 @@ from vitexport.media.calibration import CalibrationData
 from vitexport.pipeline.halves import inputs_of_halves
 from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.verification import check_on_references, enforce, in_batches, rounding_runner
+from vitexport.precision import layer_names
 from vitexport.precision.fp16 import convert_to_fp16
 
 _OWN_PICTURES, _OWN_CLIPS = 16, 4
@@ -25,7 +27,8 @@ def range_pictures(bundle: Bundle, data: CalibrationData | None) -> list[Pixels]
     return [*in_batches(bundle.references()[0], range(size, size + 1)), *own]
 
 
-def add_fp16(draft: Draft, data: CalibrationData | None) -> None:
+def add_fp16(draft: Draft, data: CalibrationData | None, keep_float: Sequence[str] = ()) -> None:
+    draft.keep_float("fp16", keep_float)
     pictures = range_pictures(draft, data)
     _write(draft, pictures, None)
     _check(draft, streams=False)
@@ -37,12 +40,15 @@ def add_fp16(draft: Draft, data: CalibrationData | None) -> None:
 
 def _write(draft: Draft, inputs: list[Pixels], half: Half | None) -> None:
     model = files.load(draft.file(onnx_name("fp32", half)))
-    convert_to_fp16(model, progress.track(inputs, "Measuring ranges"))
+    names = draft.manifest.keep_float.get("fp16", ())
+    if half is None:
+        layer_names.require_known(model, names)
+    convert_to_fp16(model, progress.track(inputs, "Measuring ranges"), layer_names.named_nodes(model, names))
     write_model(draft, onnx_name("fp16", half), model)
 
 
 def _check(draft: Draft, *, streams: bool) -> None:
     with rounding_runner(draft, "fp16", streams=streams) as runner:
         check = check_on_references(draft, runner)
-    enforce(check, "This model needs more precision than FP16 has: use FP32.")
+    enforce(check, "This model needs more precision than FP16 has: use FP32, or --keep-float.")
     draft.annotate(onnx_name("fp16", checked_half(streams)), check)

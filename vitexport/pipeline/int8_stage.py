@@ -1,5 +1,6 @@
 """The float model to both INT8 files, with layers put back to float until both hold the budget."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from vitexport.pipeline.halves import inputs_of_halves
 from vitexport.pipeline.merging_stage import merged
 from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.trial import Trial
+from vitexport.precision import layer_names
 from vitexport.precision.cpu_form import cpu_form
 from vitexport.precision.int8 import Candidate, candidates
 from vitexport.precision.integer_model import IntegerModel, make_integer_model
@@ -28,17 +30,25 @@ _Parts = dict[Half | None, tuple[IntegerModel, list[Pixels]]]
 """The whole model or both its halves, each with inputs to measure its ranges on."""
 
 
-def add_int8(draft: Draft, data: CalibrationData, min_agreement: float, trial: Trial | None = None) -> None:
+def add_int8(
+    draft: Draft,
+    data: CalibrationData,
+    min_agreement: float,
+    trial: Trial | None = None,
+    keep_float: Sequence[str] = (),
+) -> None:
     """`trial` is one that was already prepared from the same data and budget."""
     if data.is_built_in:
         own = "videos" if draft.manifest.preprocessing.frames else "pictures"
         warn(f"INT8 is calibrated on the built-in photos. Your own {own} are better: pass --calib DIR.")
-    trial = trial or Trial.prepare(draft, data, min_agreement)
     model = files.load(draft.file(draft.manifest.exact_file))
-    for candidate in candidates(model, data.calibration.halves()):
+    layer_names.require_known(model, keep_float)
+    trial = trial or Trial.prepare(draft, data, min_agreement)
+    draft.keep_float("int8", keep_float)
+    for number, candidate in enumerate(candidates(model, data.calibration.halves(), keep_float)):
         if (check := try_int8(draft, trial, data, model, candidate)).passed:
             return
-        if draft.manifest.merging and not candidate.float_layers:
+        if draft.manifest.merging and number == 0:
             _require_room(draft, trial)
     raise GateError(
         f"Even one INT8 layer misses the budget of {min_agreement:.1%} agreement: "

@@ -56,7 +56,8 @@ def pack(
         )
     if not _NAME.fullmatch(name):
         raise InputError(
-            f"{name!r} cannot be a model's name.", "Use up to 100 ASCII letters, digits and _ . -"
+            f"{name!r} cannot be a model's name.",
+            "Use up to 100 ASCII letters, digits and _, and after the first also . and -",
         )
 
     model = _engine(opened, precision, backend) or _onnx_file(opened, target, precision, backend)
@@ -66,6 +67,8 @@ def pack(
     else:
         packed = deepstream.contents(model)
     folder = Path(target if output is None else output) / name
+    if folder.resolve().is_relative_to(opened.path.resolve()):
+        raise InputError(f"{folder} is the bundle, or inside it.", "Choose another place with -o.")
     contents.write(packed, folder)
     source = model.files[0].relative_to(opened.path).as_posix()
     return Pack(folder, folder / packed.config, model.precision, source, packed.caveats)

@@ -1,5 +1,6 @@
 """`vitexport.quantize`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from vitexport.bundle.reading import Bundle, StrPath
@@ -8,28 +9,36 @@ from vitexport.errors import InputError
 from vitexport.evaluate.gates import require_reachable
 from vitexport.media.calibration import calibration_data
 from vitexport.pipeline import tooling
+from vitexport.pipeline.shapes import parse_names
 
 
 def quantize(
-    bundle: StrPath, *, calib: StrPath | None = None, min_agreement: float | None = None, fp16: bool = False
+    bundle: StrPath,
+    *,
+    calib: StrPath | None = None,
+    min_agreement: float | None = None,
+    fp16: bool = False,
+    keep_float: str | Sequence[str] | None = None,
 ) -> Bundle:
     """Add INT8 to a bundle, calibrated on a folder of pictures or else on the built-in photos.
 
     The budget is by default 0.97, or in a bundle that merges tokens the one that it was exported with.
-    With `fp16`, that is added in place of INT8.
+    With `fp16`, that is added in place of INT8. `keep_float` names layers to leave out of either.
     """
     require_reachable(min_agreement)
     if fp16 and min_agreement is not None:
         raise InputError("FP16 has a fixed gate, and no budget.", "Leave out --min-agreement, or --fp16.")
     with editing(bundle) as draft:
-        tooling.require_onnx_tooling()
+        if not tooling.has_onnx_tooling():
+            raise tooling.lacking(draft, "fp16" if fp16 else "int8")
         from vitexport.pipeline.fp16_stage import add_fp16
         from vitexport.pipeline.int8_stage import add_int8
 
         pictures = None if calib is None else Path(calib)
         data = calibration_data(pictures, draft.manifest.preprocessing, draft.manifest.input.shape[0])
         if fp16:
-            add_fp16(draft, data)
+            add_fp16(draft, data, parse_names(keep_float))
         else:
-            add_int8(draft, data, min_agreement or draft.manifest.default_agreement)
+            budget = min_agreement or draft.manifest.default_agreement
+            add_int8(draft, data, budget, keep_float=parse_names(keep_float))
         return draft.commit()

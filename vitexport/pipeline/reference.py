@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from vitexport.bundle.names import engine_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
@@ -14,6 +15,9 @@ from vitexport.errors import GateError, InputError, MachineError, VitexportError
 from vitexport.pipeline import tooling, verification
 from vitexport.runtime.choice import open_exact, open_runner
 from vitexport.runtime.runner import Backend, Runner
+
+if TYPE_CHECKING:
+    from vitexport.models.torch_model import TorchModel
 
 _PICTURES_TO_RECOGNISE = 2
 
@@ -39,7 +43,9 @@ def open_reference(
     reason = None
     if pytorch:
         try:
-            return Reference(bundle, verification.PYTORCH, _pytorch(bundle, cleanup))
+            return Reference(
+                bundle, verification.PYTORCH, partial(_run, bundle, torch_model_of(bundle, cleanup))
+            )
         except VitexportError as error:
             reason = error.cause.rstrip(".")
     backend = _exact_backend(bundle)
@@ -74,20 +80,21 @@ def _exact_backend(bundle: Bundle) -> Backend:
     return "cpu"
 
 
-def _pytorch(bundle: Bundle, cleanup: ExitStack) -> Callable[[Pixels], Floats]:
+def torch_model_of(bundle: Bundle, cleanup: ExitStack) -> "TorchModel":
     """It is the bundle's model only if it gives the stored outputs again."""
     if not tooling.has_exporter():
         raise InputError("the [export] extra is not installed", "Install it.")
     from vitexport.models.loading import reopen
-    from vitexport.pipeline.pytorch_outputs import is_close, run_in_pytorch
+    from vitexport.pipeline.pytorch_outputs import is_close
 
-    manifest = bundle.manifest
-    model = reopen(manifest, cleanup)
-
-    def run(batch: Pixels) -> Floats:
-        return run_in_pytorch(model, batch, manifest.preprocessing, manifest.input.shape[0])
-
+    model = reopen(bundle.manifest, cleanup)
     inputs, stored = (part[:_PICTURES_TO_RECOGNISE] for part in bundle.references())
-    if not is_close(run(inputs), stored):
-        raise InputError(f"{manifest.model} no longer gives the stored outputs", "Export it again.")
-    return run
+    if not is_close(_run(bundle, model, inputs), stored):
+        raise InputError(f"{bundle.manifest.model} no longer gives the stored outputs", "Export it again.")
+    return model
+
+
+def _run(bundle: Bundle, model: "TorchModel", batch: Pixels) -> Floats:
+    from vitexport.pipeline.pytorch_outputs import run_in_pytorch
+
+    return run_in_pytorch(model, batch, bundle.manifest.preprocessing, bundle.manifest.input.shape[0])

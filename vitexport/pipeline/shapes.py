@@ -40,3 +40,9 @@ def _pair(given: Numbers, separator: str, example: str) -> tuple[int, int]:
     except (TypeError, ValueError):
         raise InputError(f"{given!r} is not one whole number or two.", f"Write {example}") from None
     return first, second
+
+
+def parse_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    """Layers' names, in a list or with commas between."""
+    parts = ",".join([names] if isinstance(names, str) else names or ()).split(",")
+    return tuple(dict.fromkeys(filter(None, map(str.strip, parts))))

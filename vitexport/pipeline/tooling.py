@@ -1,5 +1,7 @@
 """The extras that a step needs, asked for before it starts so that a missing one is a clear message."""
 
+from vitexport.bundle.names import Precision, onnx_name
+from vitexport.bundle.reading import Bundle
 from vitexport.errors import MachineError, require
 
 _ONNX_TOOLING = ("onnxruntime", "onnx", "onnx_ir")
@@ -23,6 +25,17 @@ def has_onnx_tooling() -> bool:
     except MachineError:
         return False
     return True
+
+
+def lacking(bundle: Bundle, precision: Precision) -> MachineError:
+    as_it_is = f"The bundle's own {precision} needs neither --calib nor --keep-float. "
+    return MachineError(
+        f"This machine lacks the tools that make {onnx_name(precision)}.",
+        as_it_is
+        * (precision in bundle.manifest.precisions)
+        + f"Run `{bundle.command_to_add(precision)}` on the workstation and copy the bundle again, "
+        "or install them with: pip install 'vitexport[export]'",
+    )
 
 
 def has_exporter() -> bool:

@@ -102,7 +102,7 @@ class Tuner:
             require_mergeable(self._bundle.manifest)
             merged(self.model, Merging(tokens=1, min_agreement=1))
         except InputError as error:
-            warn(error.cause)
+            warn(f"Token merging is left out of the search. {error.cause}")
             return {}
         blocks = find_blocks(self.model)
         patches = count(dims(blocks[0].stream)[1:2]) - 1

@@ -1,6 +1,6 @@
 """A typed FP16 graph, with a Cast wherever it meets a node that stays FP32. Its ends keep their types."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -15,10 +15,12 @@ from vitexport.precision.ranges import measure_ranges
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 
 
-def convert_to_fp16(model: ir.Model, batches: Iterable[Pixels]) -> int:
+def convert_to_fp16(model: ir.Model, batches: Iterable[Pixels], keep_fp32: Collection[ir.Node] = ()) -> int:
     """In place. Returns the number of nodes that now compute in FP16."""
     ranges = measure_ranges(model, batches)
-    return retype(model, fp32_rules.by_construction(model) | fp32_rules.by_measurement(model, ranges))
+    return retype(
+        model, {*keep_fp32, *fp32_rules.by_construction(model), *fp32_rules.by_measurement(model, ranges)}
+    )
 
 
 def retype(model: ir.Model, keep_fp32: set[ir.Node]) -> int:

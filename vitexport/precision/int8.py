@@ -1,17 +1,18 @@
 """The INT8 recipe, in order."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.errors import InputError
+from vitexport.errors import InputError, warn
 from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.grid import Grid
 from vitexport.precision.grid_search import search_grid
+from vitexport.precision.layer_names import named_sites
 from vitexport.precision.sensitivity import measure_harm
 from vitexport.precision.sites import find_sites, multiply_adds
 from vitexport.precision.smoothing import folds
@@ -28,13 +29,20 @@ class Candidate:
     """Of all the model's multiply-adds."""
 
 
-def candidates(model: ir.Model, halves: Halves) -> Iterator[Candidate]:
-    """First every layer in INT8, then more and more of the most harmful ones back in float."""
+def candidates(model: ir.Model, halves: Halves, keep_float: Sequence[str] = ()) -> Iterator[Candidate]:
+    """First all but the named layers in INT8, then more and more of the most harmful back in float."""
     sites = find_sites(model)
     if not sites:
         raise InputError(
             "INT8 would gain nothing: this model has no large linear layer or convolution.", "Use FP16."
         )
+    asked = named_sites(sites, keep_float)
+    if len(asked) == len(sites):
+        raise InputError("--keep-float leaves no layer for INT8.", "Name fewer, or use FP16.")
+    for name in keep_float:
+        if not named_sites(sites, [name]):
+            warn(f"{name} is never made INT8, so keeping it in float changes nothing there.")
+    sites = {name: site for name, site in sites.items() if name not in asked}
     statistics = collect(model, sites, halves)
     grids, trial_grids = {}, {}
     for name, site in progress.track(sites.items(), "Choosing scales"):
@@ -43,7 +51,7 @@ def candidates(model: ir.Model, halves: Halves) -> Iterator[Candidate]:
         )
     total = multiply_adds(model)
     work = {name: site.multiply_adds / total for name, site in sites.items()}
-    yield Candidate(grids, [], sum(work.values()))
+    yield Candidate(grids, asked, sum(work.values()))
 
     takes_clips = len(dims(model.graph.inputs[0])) == 5
     batches = math.ceil((_CLIPS_FOR_RANKING if takes_clips else _PICTURES_FOR_RANKING) / batch_of(model))
@@ -54,4 +62,4 @@ def candidates(model: ir.Model, halves: Halves) -> Iterator[Candidate]:
         # One at a time at first, then in longer steps, so that a hopeless budget fails soon.
         count = min(count + 1 + count // 4, len(sites) - 1)
         kept = {name: grid for name, grid in grids.items() if name not in ranked[:count]}
-        yield Candidate(kept, ranked[:count], sum(work[name] for name in kept))
+        yield Candidate(kept, [*asked, *ranked[:count]], sum(work[name] for name in kept))

@@ -18,7 +18,7 @@ from vitexport.precision.session import open_session
 
 def open_rounding_session(path: Path, threads: int | None = None) -> Any:
     model = files.load(path)
-    _fold_weight_quantizers(model)
+    fold_weight_quantizers(model)
     round_fp16(model)
     return open_session(model, threads, optimize=False)
 
@@ -46,7 +46,7 @@ def round_fp16(model: ir.Model) -> int:
     return count
 
 
-def _fold_weight_quantizers(model: ir.Model) -> None:
+def fold_weight_quantizers(model: ir.Model) -> None:
     """Do once what would otherwise be done to every weight on every run."""
     for dequantize in editing.nodes(model, "DequantizeLinear"):
         quantize = editing.producer(editing.operand(dequantize), "QuantizeLinear")

@@ -11,9 +11,9 @@ import onnx_ir as ir
 from vitexport import progress
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.graph.convolution import Convolution
-from vitexport.graph.editing import Emitter, dims
+from vitexport.graph.editing import dims
 from vitexport.precision.grid import Grid
-from vitexport.precision.session import exposing, feed, open_session, values_by_name
+from vitexport.precision.session import error_input, exposing, feed, open_session, with_error_inputs
 from vitexport.precision.sites import Layer, Site
 from vitexport.precision.weights import quantize_weight
 
@@ -24,19 +24,21 @@ def measure_harm(
     """Each site's mean squared error in the logits, with every other site in float."""
     tensors = [str(site.input.name) for site in sites.values()]
     layers = [layer for site in sites.values() for layer in site.layers]
-    session = open_session(_with_error_inputs(exposing(model, tensors), layers))
+    outputs = [str(layer.output.name) for layer in layers]
+    session = open_session(with_error_inputs(exposing(model, tensors), outputs))
+    logits_name = session.get_outputs()[0].name
     no_errors = {_error_input(layer): np.zeros([1] * len(dims(layer.output)), np.float32) for layer in layers}
     harm = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Finding the fragile layers"):
         clean = feed(model, batch) | no_errors
-        reference, *inputs = session.run(["logits", *tensors], clean)
+        reference, *inputs = session.run([logits_name, *tensors], clean)
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
             name: _output_errors(site, grids[name], site.channels_last(values))
             for (name, site), values in zip(sites.items(), inputs, strict=True)
         }
         for name, error in errors.items():
-            (logits,) = session.run(["logits"], clean | error)
+            (logits,) = session.run([logits_name], clean | error)
             harm[name] += float(np.square(logits - reference).mean()) / len(batches)
     return harm
 
@@ -56,21 +58,5 @@ def _output_errors(site: Site, grid: Grid, values: Floats) -> dict[str, Floats]:
     return errors
 
 
-def _with_error_inputs(probe: ir.Model, layers: list[Layer]) -> ir.Model:
-    values = values_by_name(probe)
-    for layer in layers:
-        output = values[str(layer.output.name)]
-        error = ir.Value(
-            name=_error_input(layer), type=output.type, shape=ir.Shape([None] * len(dims(output)))
-        )
-        probe.graph.inputs.append(error)
-        readers, source = list(output.uses()), output.producer()
-        assert source is not None
-        spoiled = Emitter(source, after=True).op("Add", output, error)
-        for reader, slot in readers:
-            reader.replace_input_with(slot, spoiled)
-    return probe
-
-
 def _error_input(layer: Layer) -> str:
-    return f"{layer.node.name}/error"
+    return error_input(str(layer.output.name))

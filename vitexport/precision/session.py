@@ -35,5 +35,30 @@ def exposing(model: ir.Model, names: Iterable[str]) -> ir.Model:
     """A copy that also returns these tensors. It shares the weights."""
     probe = model.clone()
     values = values_by_name(probe)
-    probe.graph.outputs.extend(values[name] for name in dict.fromkeys(names))
+    probe.graph.outputs.extend(
+        [values[name] for name in dict.fromkeys(names) if not values[name].is_graph_output()]
+    )
     return probe
+
+
+def with_error_inputs(probe: ir.Model, names: Iterable[str]) -> ir.Model:
+    """In place. The input `error_input(name)` is added to each of these tensors, for all its readers."""
+    values = values_by_name(probe)
+    for name in names:
+        value = values[name]
+        error = ir.Value(
+            name=error_input(name), type=value.type, shape=ir.Shape([None] * len(editing.dims(value)))
+        )
+        probe.graph.inputs.append(error)
+        readers, source = list(value.uses()), value.producer()
+        assert source is not None
+        spoiled = editing.Emitter(source, after=True).op("Add", value, error)
+        for reader, slot in readers:
+            reader.replace_input_with(slot, spoiled)
+        if value is probe.graph.outputs[0]:
+            spoiled.type, probe.graph.outputs[0] = value.type, spoiled
+    return probe
+
+
+def error_input(name: str) -> str:
+    return f"{name}/error"

@@ -43,6 +43,12 @@ def folds(site: Site) -> bool:
     return _host(site) is not None
 
 
+def host_layer(site: Site) -> Layer | None:
+    """The layer whose output is shifted and scaled when this site is smoothed, if that is where it folds."""
+    host = _host(site)
+    return None if isinstance(host, ir.Node) else host
+
+
 def _host(site: Site) -> ir.Node | Layer | None:
     """The norm or layer whose own parameters can shift and scale the site's input."""
     if len(site.input.uses()) != len(site.layers) or site.input.is_graph_output():

@@ -7,7 +7,7 @@ from vitexport.bundle.names import BackendOption, CpuBackend, Half, Precision, c
 from vitexport.bundle.reading import Bundle, require_known
 from vitexport.bundle.records import Manifest
 from vitexport.engine.device import find_gpu
-from vitexport.engine.manifest import build_command, built_engines
+from vitexport.engine.manifest import build_command, built_engines, own_engines
 from vitexport.errors import InputError, MachineError, require
 from vitexport.runtime.cpu import CpuRunner, create_session
 from vitexport.runtime.cuda import CudaRunner
@@ -36,7 +36,10 @@ def choose(
     if precision is not None:
         require_known(precision)
     engines = built_engines(bundle, precision)
-    if backend == "tensorrt" or (backend == "auto" and engines and find_gpu()):
+    gpu = find_gpu() if engines and backend in ("auto", "tensorrt") else None
+    if gpu and precision is None:
+        engines = own_engines(bundle, gpu)
+    if gpu or backend == "tensorrt":
         return [(each, "tensorrt") for each in engines or [precision or "fp16"]]
     if precision is not None:
         bundle.require(precision)

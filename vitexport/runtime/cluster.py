@@ -156,8 +156,9 @@ def _require_listening(address: str) -> None:
     if address == "auto":
         return
     found = re.fullmatch(r"\[?([\w.:-]+?)\]?:(\d{1,5})", address)
+    if address.startswith("ray://"):
+        raise InputError("Ray Data does not work through ray://, which is the Ray Client's.", _START)
     if not found or int(found[2]) > 0xFFFF:
-        # Ray Data does not work through ray://, which is the Ray Client's.
         raise InputError(f"--ray {address} is not the address of a cluster's head.", _START)
     try:
         socket.create_connection((found[1], int(found[2])), _SECONDS_TO_CONNECT).close()

@@ -14,7 +14,7 @@ from vitexport.runtime.cpu import CpuRunner
 
 PROVIDER = "CUDAExecutionProvider"
 INSTALL = (
-    "Replace onnxruntime with onnxruntime-gpu, in a build for this CUDA; a Jetson needs NVIDIA's own. "
+    "Put onnxruntime-gpu in place of onnxruntime, as 'vitexport[cuda]' does; a Jetson needs NVIDIA's build. "
     "Or use TensorRT, which is faster: vitexport trt"
 )
 

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitexport.bundle.reading import Floats, StrPath
+from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
 from vitexport.media.npy import writing_rows
 
@@ -48,6 +49,15 @@ def with_top(
     scores = _scores(output.astype(np.float64), kind)
     best = np.argsort(-output, kind="stable")[:top].tolist()
     return replace(prediction, top=[Score(index, labels[index], float(scores[index])) for index in best])
+
+
+def best_class(output: Floats, manifest: Manifest) -> str | None:
+    """With its score, in words. None for an embedding."""
+    if manifest.classes is None:
+        return None
+    if not np.isfinite(output).all():
+        return "NaN or infinity"
+    return str(with_top(Prediction(None, []), output, manifest.class_names, manifest.scores, 1).top[0])
 
 
 def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:

@@ -41,7 +41,7 @@ class Predictor:
     ) -> None:
         self._manifest, self._runner, self._reload = manifest, runner, reload
         self.precision, self.backend, self.how = runner.precision, runner.backend, runner.how
-        self.labels = manifest.labels or tuple(map(str, range(manifest.classes or 0)))
+        self.labels = manifest.class_names
         self.embedding_size = manifest.embedding_size
         self.random_weights = manifest.random_weights
         self.untrained = manifest.untrained

@@ -9,8 +9,7 @@ from functools import partial
 from vitexport.bundle.names import Half, Precision, engine_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.engine.device import find_gpu
-from vitexport.engine.library import RTX, STANDARD, load_library
-from vitexport.engine.manifest import read_engine, require_fit, unusable
+from vitexport.engine.manifest import read_engine, require_whole, unusable
 from vitexport.errors import InputError, MachineError
 from vitexport.runtime.engine_session import EngineSession
 from vitexport.runtime.halves import HalvesRunner
@@ -25,10 +24,12 @@ class TensorRtRunner(Runner):
         if gpu is None:
             raise MachineError("TensorRT needs an NVIDIA GPU, and there is none here.", "Use --backend cpu.")
         path, self.engine_manifest = read_engine(bundle, precision, half)
-        library = load_library(*dict.fromkeys((self.engine_manifest.library, STANDARD, RTX)))
+        library = self.engine_manifest.library_here()
         here = f"{library} on {gpu}"
         refusal = partial(unusable, bundle, precision, half=half, built=self.engine_manifest, here=here)
-        require_fit(path, self.engine_manifest, library, gpu, refusal)
+        if not self.engine_manifest.fits(library, gpu):
+            raise refusal("is for another machine")
+        require_whole(path, self.engine_manifest, refusal)
         manifest = bundle.manifest.of_half(half)
         self._session = EngineSession(library, path.read_bytes(), manifest, refusal)
         self._lock = threading.Lock()

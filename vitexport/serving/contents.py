@@ -29,7 +29,7 @@ class Model:
     @property
     def labels(self) -> list[str]:
         """Each on one line, and none empty: servers count lines."""
-        names = self.manifest.labels or ("",) * (self.manifest.classes or 0)
+        names = self.manifest.class_names
         return [" ".join(name.replace("\0", " ").split()) or str(index) for index, name in enumerate(names)]
 
 
@@ -44,7 +44,7 @@ class Contents:
 
 def write(contents: Contents, folder: Path) -> None:
     """An earlier pack is replaced only if nobody has changed it."""
-    _require_replaceable(folder)
+    _require_replaceable(folder, contents.config)
     folder.parent.mkdir(parents=True, exist_ok=True)
     new, old = (folder.with_name(f".{folder.name}.{os.getpid()}.{age}") for age in ("new", "old"))
     try:
@@ -65,17 +65,21 @@ def write(contents: Contents, folder: Path) -> None:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _require_replaceable(folder: Path) -> None:
+def _require_replaceable(folder: Path, config: str) -> None:
     fix = "Move it away, or choose another place with -o or --name."
-    if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
-        raise InputError(f"{folder} is in the way.", fix)
+    for path in (folder, *folder.parents):
+        if folder.is_symlink() or (path.exists() and not path.is_dir()):
+            raise InputError(f"{path} is in the way of the pack's folder.", fix)
     try:
         written = dict(json.loads((folder / _RECORD).read_bytes()))
     except (OSError, ValueError, TypeError):
         written = {}
     for name in _names(folder):
         if name not in written or written[name] != sha256(folder / name):
-            raise InputError(f"{folder / name} is not as vitexport wrote it, and would be lost.", fix)
+            problem = "has been changed" if name in written else "is not part of a pack"
+            raise InputError(f"{folder / name} {problem}, and would be lost.", fix)
+    if written and config not in written:
+        raise InputError(f"{folder} is a pack for another server, and would be lost.", fix)
 
 
 def _hashes(folder: Path) -> dict[str, str]:

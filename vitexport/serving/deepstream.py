@@ -21,7 +21,7 @@ def contents(model: Model) -> Contents:
         )
     if takes.dtype == "uint8":
         raise InputError(
-            "This configuration normalises in nvinfer.", "Export the model without --uint8-input."
+            "nvinfer gives a model floats, and this one takes bytes.", "Export it without --uint8-input."
         )
     if takes.shape[0] > 1:
         raise InputError(
@@ -100,6 +100,8 @@ def _model_caveats(model: Model) -> list[str]:
             "nvinfer takes the logits for probabilities: its confidence is a logit, and where all are "
             "negative it gives no label. All the logits are in the tensor metadata."
         )
+    if model.manifest.classes and any(";" in label for label in model.labels):
+        caveats.append("nvinfer splits labels at semicolons, so those inside a label have become commas.")
     if model.engine:
         return [*caveats, f"The engine loads only in a DeepStream with {model.engine.maker}."]
     return [

@@ -1,0 +1,122 @@
+"""The pages, in a real Chromium."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import vitexport
+from tests.support.pictures import blobs, write_folder
+from vitexport import InputError
+from vitexport.bundle.reading import open_bundle
+from vitexport.evaluate.agreement import interval
+
+HOSTILE = '<script>alert(1)<script> "$x$" &amp;'
+_OFFLINE = ("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND")
+
+
+@pytest.fixture(scope="module")
+def visit():
+    """Opens a page at a phone's width, fails on what no page may do, and gives its text."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
+
+    def visit(path):
+        page, events = browser.new_page(viewport={"width": 360, "height": 740}), []
+        page.on("request", lambda request: request.url == path.as_uri() or events.append(request.url))
+        for kind in ("console", "pageerror", "dialog"):
+            page.on(kind, lambda event: events.append(event))
+        page.goto(path.as_uri())
+        page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
+        assert (events, page.locator("script").count()) == ([], 0)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert page.evaluate("[...document.images].every(each => each.naturalWidth > 0 && each.alt)")
+        sizes = "all => all.map(each => parseFloat(getComputedStyle(each).fontSize))"
+        assert min(page.locator("main *").evaluate_all(sizes)) >= 12
+        return page.inner_text("main")
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=chromium, args=_OFFLINE) as browser,
+    ):
+        yield visit
+
+
+@pytest.fixture
+def hostile(bundle):
+    labels = tuple(f"{HOSTILE}{index}" for index in range(10))
+    (bundle.path / "bundle.json").write_text(
+        bundle.manifest.model_copy(update={"labels": labels}).model_dump_json()
+    )
+    return open_bundle(bundle.path.rename(bundle.path.with_name(HOSTILE)))
+
+
+def test_the_check_page(visit, hostile, cli, tmp_path):
+    for label in (0, 1):
+        for path in write_folder(tmp_path / "data" / str(label), 3, 50 * label).iterdir():
+            path.rename(path.with_name(f"{HOSTILE}{path.name}"))
+    assert cli("check", hostile.path, "--data", "data", "--html", "new/report.html", "--threads", 1).code == 0
+    text = visit(tmp_path / "new/report.html")
+    assert text.startswith(f"Passed: {HOSTILE} is within its gates")
+    order = [
+        "Accuracy, size",
+        "Drift by layer",
+        "blocks.1.mlp.fc2",
+        "65,504",
+        "drifted most",
+        "Where it came",
+    ]
+    assert sorted(order, key=text.index) == order
+    for expected in (
+        f"1/{HOSTILE}050.png",
+        f"Reference: {HOSTILE}",
+        f"INT8: {HOSTILE}",
+        "100.0% 61.0% to 100.0%",
+    ):
+        assert expected in text
+    assert hostile.manifest.weights.sha256 in text and hostile.manifest.quantization.calibration in text
+
+
+def test_a_failure_comes_first_and_needs_no_onnx_tooling(visit, bundle, cli, tmp_path, monkeypatch):
+    file = bundle.manifest.files["int8-cpu.onnx"].model_copy(update={"reference_noise": 1e-6})
+    strict = replace(
+        bundle,
+        manifest=bundle.manifest.model_copy(
+            update={"files": bundle.manifest.files | {"int8-cpu.onnx": file}}
+        ),
+    )
+    (bundle.path / "bundle.json").write_text(strict.manifest.model_dump_json())
+    monkeypatch.setattr("vitexport.pipeline.tooling.has_onnx_tooling", lambda: False)
+    for _ in range(2):  # The second replaces the first.
+        assert cli("check", bundle.path, "--html", "report.html", "--precision", "int8").code == 1
+    text = visit(tmp_path / "report.html")
+    assert (
+        text.startswith("Failed: copy drifts too far in INT8")
+        and "needs the extra" in text
+        and ".jpg" in text
+    )
+    with pytest.raises(InputError, match="would be lost"):
+        vitexport.check(bundle, html=bundle.path / "bundle.json")
+
+
+def test_the_inspect_page(visit, hostile, cli, tmp_path):
+    blobs(0).save(tmp_path / f"{HOSTILE}.png")
+    options = ("--random-weights", "--merge-tokens", 2, "--image", f"{HOSTILE}.png", "-o", "out")
+    outcome = cli("inspect", hostile.path, "tiny_t2t", *options)
+    assert (outcome.code, outcome.err) == (0, "Next: open out/index.html in a browser\n")
+    text = visit(tmp_path / "out/index.html")
+    assert text.startswith(f"What the models see in {HOSTILE}.png") and text.count(HOSTILE) == 4
+    assert "Random weights" in text and "Merged patches" in text
+    sizes = {path.stem: Image.open(path).size for path in tmp_path.glob("out/*.png")}
+    assert set(sizes) == {"features", "channels", "positions", "attention", "merging"}
+    assert sizes["features"][1] > 1.9 * sizes["merging"][1], "a row for each model"
+
+
+@pytest.mark.parametrize(
+    ("share", "samples", "wanted"), [(0.5, 100, (0.404, 0.596)), (1, 12, (0.757, 1)), (0, 10, (0, 0.278))]
+)
+def test_wilsons_interval(share, samples, wanted):
+    assert interval(share, samples) == pytest.approx(wanted, abs=1e-3)

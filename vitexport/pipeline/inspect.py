@@ -1,0 +1,84 @@
+"""`vitexport.inspect`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vitexport import progress
+from vitexport.bundle.names import MANIFEST
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.errors import InputError, require
+from vitexport.evaluate.features import Insides
+from vitexport.media.images import Picture, to_rgb
+from vitexport.models.request import Request, Source
+from vitexport.pipeline import tooling
+from vitexport.pipeline.shapes import Numbers, parse_size
+from vitexport.report import inspection_files
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_MOST_MODELS = 6
+
+
+@dataclass(frozen=True)
+class Inspection:
+    page: Path
+    figures: list[Path]
+    models: list[Insides]
+
+
+def inspect(
+    *models: "StrPath | nn.Module",
+    image: Picture,
+    output: StrPath = "inspection",
+    checkpoint: StrPath | None = None,
+    random_weights: bool = False,
+    size: Numbers | None = None,
+    merge_tokens: int = 0,
+    trust_checkpoint: bool = False,
+    trust_remote_code: bool = False,
+) -> Inspection:
+    """Draw what image models compute on one picture, as PNGs and a page in the folder `output`.
+
+    Each model is a bundle, or what `export` takes. The other options are for those that are not bundles.
+    """
+    if not 1 <= len(models) <= _MOST_MODELS:
+        raise InputError(f"{len(models)} models cannot be set side by side.", f"Name 1 to {_MOST_MODELS}.")
+    if merge_tokens < 0:
+        raise InputError("--merge-tokens counts tokens.", "Pass a whole number from 0.")
+    subjects: list[Bundle | Request] = [
+        open_bundle(each)
+        if isinstance(each, str | PathLike) and (Path(each) / MANIFEST).is_file()
+        else Request(
+            Source.of(fspath(each) if isinstance(each, PathLike) else each),
+            checkpoint=None if checkpoint is None else Path(checkpoint),
+            random_weights=random_weights,
+            size=None if size is None else parse_size(size),
+            trust_checkpoint=trust_checkpoint,
+            trust_remote_code=trust_remote_code,
+        )
+        for each in models
+    ]
+    _require_use(subjects, checkpoint is not None, bool(random_weights or size or merge_tokens))
+    picture, folder = to_rgb(image), Path(output)
+    inspection_files.require_free(folder)
+    tooling.require_exporter()
+    for module in ("matplotlib", "jinja2"):
+        require(module, extra="export")
+    from vitexport.pipeline.insides import insides_of
+
+    pairs = progress.track(list(zip(subjects, models, strict=True)), "Looking inside")
+    found = [insides_of(subject, given, picture, merge_tokens) for subject, given in pairs]
+    source = Path(image).name if isinstance(image, str | PathLike) else "a picture"
+    return Inspection(*inspection_files.write(folder, found, source), found)
+
+
+def _require_use(subjects: Sequence[Bundle | Request], has_checkpoint: bool, has_options: bool) -> None:
+    count = sum(isinstance(each, Request) for each in subjects)
+    if (has_checkpoint or has_options) and not count:
+        raise InputError("A bundle has its own weights, size and merging.", "Leave those options out.")
+    if has_checkpoint and count > 1:
+        raise InputError("--checkpoint is one model's weights.", "Export each model, and name the bundles.")

@@ -1,0 +1,73 @@
+"""`check --layers`, and the ranges that `check --html` shows. Both need the ONNX tooling."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from vitexport import progress
+from vitexport.bundle.names import cpu_name, onnx_name
+from vitexport.bundle.reading import Bundle, Pixels
+from vitexport.errors import InputError
+from vitexport.graph import files
+from vitexport.graph.editing import layer_of
+from vitexport.media.datasets import Sample
+from vitexport.media.folders import readable
+from vitexport.media.samples import read_sample
+from vitexport.precision.attribution import Attribution, attribute
+from vitexport.precision.ranges import measure_ranges
+from vitexport.precision.sites import find_sites
+from vitexport.runtime.choice import Stage
+
+_PICTURES, _CLIPS = 4, 1
+"""The model runs once for each layer on each."""
+
+
+def few_batches(bundle: Bundle, samples: Sequence[Sample] | None) -> list[Pixels]:
+    """Spread evenly over the user's pictures, or else over the stored ones."""
+    recipe, size = bundle.manifest.preprocessing, bundle.manifest.input.shape[0]
+    count, chosen = _CLIPS if recipe.frames else _PICTURES, []
+    if samples is None:
+        stored = bundle.references()[0]
+        chosen = list(stored[:: math.ceil(len(stored) / count)])
+    else:
+        step = math.ceil(len(samples) / count)
+        for start in range(0, len(samples), step):
+            with suppress(InputError):  # The check itself names the unreadable ones.
+                read = readable(samples[start : start + step], lambda each: read_sample(each.path, recipe))
+                chosen.append(next(read)[1])
+    return [np.stack(chosen[start : start + size]) for start in range(0, len(chosen), size)]
+
+
+def by_layer(
+    bundle: Bundle, stages: list[Stage], batches: list[Pixels], threads: int | None
+) -> list[Attribution]:
+    """Against fp32.onnx. An engine's insides cannot be seen, so its ONNX file is rounded as on a GPU."""
+    lossy = [stage for stage in stages if stage.precision != "fp32" and not stage.streams]
+    if not lossy:
+        return []
+    exact, made = files.load(bundle.file(onnx_name("fp32"))), bundle.manifest.quantization
+    sites = find_sites(
+        files.load(bundle.file(bundle.manifest.exact_file)) if bundle.manifest.merging else exact
+    )
+    found = []
+    for precision, backend, _ in lossy:
+        file = bundle.file((onnx_name if backend == "tensorrt" else cpu_name)(precision))
+        layers = attribute(exact, file, precision, sites, made.int8_layers if made else (), batches, threads)
+        found.append(replace(layers, keep_float=bundle.manifest.keep_float.get(precision, ())))
+    return found
+
+
+def peaks_by_module(bundle: Bundle, batches: list[Pixels]) -> dict[str, float]:
+    """The largest magnitude that each module makes in FP32, in the order in which they run."""
+    model = files.load(bundle.file(onnx_name("fp32")))
+    ranges = measure_ranges(model, progress.track(batches, "Measuring ranges"))
+    peaks: dict[str, float] = {}
+    module = "model"
+    for node in model.graph:
+        module = layer_of(node) if "/" in str(node.name) else module  # The simplifier's own nodes have none.
+        for found in filter(None, (ranges.get(str(value.name)) for value in node.outputs)):
+            peaks[module] = max(peaks.get(module, 0), found.peak)
+    return peaks

@@ -1,0 +1,41 @@
+"""Finding what `--keep-float` names."""
+
+import difflib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+import onnx_ir as ir
+
+from vitexport.errors import InputError
+from vitexport.graph.editing import layer_of
+from vitexport.precision.sites import Site
+
+
+def is_named(layer: str, names: Sequence[str]) -> bool:
+    """A name stands for its module and all inside it, and may have wildcards."""
+    return any(fnmatchcase(layer, name) or fnmatchcase(layer, f"{name}.*") for name in names)
+
+
+def named_nodes(model: ir.Model, names: Sequence[str]) -> set[ir.Node]:
+    return {node for node in model.graph if is_named(layer_of(node), names)}
+
+
+def named_sites(sites: dict[str, Site], names: Sequence[str]) -> list[str]:
+    """Layers that share an input, such as q, k and v, go together."""
+    return [
+        name
+        for name, site in sites.items()
+        if any(is_named(each, names) for each in (name, *(layer.name for layer in site.layers)))
+    ]
+
+
+def require_known(model: ir.Model, names: Sequence[str]) -> None:
+    layers = list(dict.fromkeys(layer_of(node) for node in model.graph if "/" in str(node.name)))
+    for name in names:
+        # A module that is called twice has a site for each call, as in name#2.
+        if not any(is_named(layer, [name.partition("#")[0]]) for layer in layers):
+            nearest = difflib.get_close_matches(name, layers, n=1)
+            hint = f"Did you mean {nearest[0]}? " if nearest else ""
+            raise InputError(
+                f"The model has no layer {name!r}.", f"{hint}`vitexport check --layers` lists them."
+            )

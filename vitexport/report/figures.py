@@ -1,0 +1,152 @@
+"""The panels of `inspect`. Each function draws one model's, on axes that it is given."""
+
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+import numpy as np
+from matplotlib import style
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import MaxNLocator
+
+from vitexport.errors import quiet
+from vitexport.evaluate.features import Channels, Insides
+
+DEAD, EXTREME = "#1f8bff", "#ff3b30"
+_TILES = 6
+"""Along each side of a mosaic."""
+_MOST_POSITIONS = 16
+"""Along a side. Of a larger grid, an even spread of the tiles is drawn."""
+_INCHES, _DPI = 4.0, 130
+_LABEL = {"facecolor": "black", "alpha": 0.5, "pad": 0.6, "linewidth": 0}
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    draw: Callable[[Axes], None]
+
+
+def png(rows: Sequence[Sequence[Panel]]) -> bytes:
+    """A Figure of its own needs no display, and leaves a caller's pyplot alone."""
+    columns = max(map(len, rows))
+    with quiet(), style.context(["default", {"text.parse_math": False, "font.size": 9}]):
+        figure = Figure((_INCHES * columns, _INCHES * len(rows) * 1.08), _DPI, layout="constrained")
+        for down, row in enumerate(rows):
+            for across, panel in enumerate(row):
+                axes = figure.add_subplot(len(rows), columns, down * columns + across + 1)
+                axes.set_title("\n".join(map(_fitted, panel.title.split("\n"))))
+                panel.draw(axes)
+        figure.savefig(content := io.BytesIO(), format="png", metadata={"Software": "vitexport"})
+    return content.getvalue()
+
+
+def features(model: Insides) -> list[Panel]:
+    judged = {layer.name: layer for layer in model.layers}
+    return [Panel(f"{model.name}\n{name}", partial(_mosaic, model, judged[name])) for name in model.maps]
+
+
+def channels(model: Insides) -> list[Panel]:
+    return [Panel(model.name, partial(_counts, model.layers))]
+
+
+def positions(model: Insides) -> list[Panel]:
+    return [] if model.position_similarity is None else [Panel(model.name, partial(_similarities, model))]
+
+
+def attention(model: Insides) -> list[Panel]:
+    return [Panel(f"{model.name}\n{name}", partial(_overlay, model, name)) for name in model.class_attention]
+
+
+def merging(model: Insides) -> list[Panel]:
+    if model.merged is None:
+        return []
+    count = f"{model.merged.size} patches end as {len(np.unique(model.merged))} tokens"
+    return [Panel(f"{model.name}\n{count}", partial(_groups, model))]
+
+
+def shown_channels(layer: Channels) -> list[int]:
+    """The first ones, after up to a row each of the extreme and the dead, which are seldom among them."""
+    marked = [*layer.extreme[:_TILES], *layer.dead[:_TILES]]
+    others = (each for each in range(layer.count) if each not in marked)
+    return sorted([*marked, *islice(others, _TILES**2 - len(marked))])
+
+
+def _mosaic(model: Insides, layer: Channels, axes: Axes) -> None:
+    maps = model.maps[layer.name]
+    height = maps.shape[1] / maps.shape[2]
+    for place, channel in enumerate(shown_channels(layer)):
+        left, top = 1.06 * (place % _TILES), (height + 0.06) * (place // _TILES)
+        # Stretching a dead channel to its own range would make its noise look alive.
+        tile = np.zeros_like(maps[channel]) if channel in layer.dead else maps[channel]
+        axes.imshow(tile, "gray", extent=(left, left + 1, top + height, top))
+        axes.text(left + 0.03, top + 0.03, str(channel), color="white", size=5, va="top", bbox=_LABEL)
+        if colour := DEAD if channel in layer.dead else EXTREME if channel in layer.extreme else None:
+            axes.add_patch(Rectangle((left, top), 1, height, fill=False, color=colour, linewidth=2.5))
+    axes.set(xlim=(-0.06, 1.06 * _TILES), ylim=((height + 0.06) * _TILES, -0.06), frame_on=False)
+    axes.set(
+        xticks=[], yticks=[], xlabel=f"Of {layer.count}: {len(layer.dead)} dead, {len(layer.extreme)} extreme"
+    )
+
+
+def _counts(layers: list[Channels], axes: Axes) -> None:
+    for shift, kind, colour in ((-0.2, "dead", DEAD), (0.2, "extreme", EXTREME)):
+        counts = [len(getattr(layer, kind)) for layer in layers]
+        axes.barh(np.arange(len(layers)) + shift, counts, 0.4, color=colour, label=kind)
+    axes.set_yticks(
+        range(len(layers)), [_fitted(layer.name, 28) for layer in layers], size=min(8, 200 / len(layers))
+    )
+    axes.set(xlabel="channels", xlim=(0, max(axes.get_xlim()[1], 1)), ylim=(len(layers) - 0.4, -0.6))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.legend()
+
+
+def _similarities(model: Insides, axes: Axes) -> None:
+    assert model.position_similarity is not None
+    step = -(-max(model.position_similarity.shape) // _MOST_POSITIONS)
+    tiles = np.pad(
+        model.position_similarity[::step, ::step], [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan
+    )
+    rows, columns, height, width = tiles.shape
+    mosaic = tiles.transpose(0, 2, 1, 3).reshape(rows * height, columns * width)
+    extent = (-step / 2, (columns - 0.5) * step, (rows - 0.5) * step, -step / 2)
+    image = axes.imshow(mosaic, "viridis", vmin=-1, vmax=1, extent=extent, interpolation="nearest")
+    axes.set(xlabel="the patch's column", ylabel="the patch's row", frame_on=False)
+    axes.figure.colorbar(image, ax=axes, label="cosine", shrink=0.7)
+
+
+def _overlay(model: Insides, name: str, axes: Axes) -> None:
+    weights, (height, width) = model.class_attention[name], model.picture.shape[:2]
+    axes.imshow(model.picture, extent=(0, width, height, 0))
+    image = axes.imshow(
+        100 * weights, "inferno", vmin=0, alpha=0.65, extent=(0, width, height, 0), interpolation="bilinear"
+    )
+    axes.set(xticks=[], yticks=[], xlabel=f"The patches get {weights.sum():.0%} of its attention")
+    axes.figure.colorbar(image, ax=axes, label="% on one patch", shrink=0.7)
+
+
+def _groups(model: Insides, axes: Axes) -> None:
+    """A patch that was merged gets the mean colour of its token's patches. The others are as they were."""
+    groups, picture = model.merged, model.picture.copy()
+    assert groups is not None
+    rows, columns = groups.shape
+    down, across = (
+        np.arange(side) * cells // side for side, cells in zip(picture.shape, groups.shape, strict=False)
+    )
+    by_pixel = groups[down][:, across]
+    for token in np.flatnonzero(np.bincount(groups.ravel()) > 1):
+        picture[by_pixel == token] = picture[by_pixel == token].mean(axis=0)
+    edges = [((x + 1, y), (x + 1, y + 1)) for y, x in np.argwhere(groups[:, 1:] != groups[:, :-1])]
+    edges += [((x, y + 1), (x + 1, y + 1)) for y, x in np.argwhere(groups[1:] != groups[:-1])]
+    axes.imshow(picture, extent=(0, columns, rows, 0))
+    axes.add_collection(LineCollection(edges, colors="white", linewidths=0.6))
+    axes.set(xticks=[], yticks=[])
+
+
+def _fitted(text: str, length: int = 48) -> str:
+    return text if len(text) <= length else f"...{text[3 - length :]}"

@@ -1,0 +1,47 @@
+"""The folder that `inspect` writes."""
+
+from pathlib import Path
+
+from PIL import Image
+
+from vitexport import progress
+from vitexport.errors import InputError
+from vitexport.evaluate.features import RULE, Insides
+from vitexport.report import pages
+
+PAGE = "index.html"
+_FIGURES = ("features", "channels", "positions", "attention", "merging")
+_A_ROW_EACH = ("features", "attention")
+
+
+def require_free(folder: Path) -> None:
+    pages.require_writable(folder / PAGE)
+    taken = [path for name in _FIGURES if (path := folder / f"{name}.png").exists()]
+    if taken and not pages.is_ours(folder / PAGE):
+        raise InputError(f"{taken[0]} would be lost.", "Choose another folder with -o.")
+
+
+def write(folder: Path, models: list[Insides], source: str) -> tuple[Path, list[Path]]:
+    """The page and the figures. The page has each panel apart, so that they can stack on a phone."""
+    from vitexport.report import figures
+
+    whole, apart = {}, {}
+    for name in progress.track(_FIGURES, "Drawing"):
+        rows = [row for model in models if (row := getattr(figures, name)(model))]
+        rows = rows if name in _A_ROW_EACH else [[panel for row in rows for panel in row]] * bool(rows)
+        apart[name] = [
+            [(panel.title, pages.data_url(figures.png([[panel]]), "png")) for panel in row] for row in rows
+        ]
+        if rows:
+            whole[folder / f"{name}.png"] = figures.png(rows)
+    pictures = [pages.picture_url(Image.fromarray(model.picture)) for model in models]
+    page = pages.render(
+        "inspect.html", models=models, pictures=pictures, source=source, rule=RULE, panels=apart
+    )
+    pages.write(folder / PAGE, page.encode(errors="backslashreplace"))
+    for path in (folder / f"{name}.png" for name in _FIGURES):
+        if path in whole:
+            pages.write(path, whole[path])
+        else:
+            path.unlink(missing_ok=True)  # An earlier run's, which the page no longer describes.
+    return folder / PAGE, list(whole)

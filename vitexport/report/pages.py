@@ -1,0 +1,69 @@
+"""Self-contained HTML. Every value is escaped, and the pages may load and run nothing."""
+
+import base64
+import io
+import os
+from pathlib import Path
+
+from PIL import Image
+
+from vitexport import __version__
+from vitexport.errors import InputError, require
+from vitexport.evaluate.agreement import interval
+from vitexport.report import charts
+
+MARK = b'<meta name="generator" content="vitexport'
+"""Near the top of each of our pages."""
+
+
+def render(template: str, **values: object) -> str:
+    jinja2 = require("jinja2", extra="export")
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = "{:.1%}".format
+    return environment.get_template(template).render(
+        version=__version__, interval=interval, charts=charts, **values
+    )
+
+
+def data_url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def picture_url(picture: Image.Image) -> str:
+    picture = picture.copy()
+    picture.thumbnail((224, 224))
+    picture.save(content := io.BytesIO(), "jpeg", quality=85)
+    return data_url(content.getvalue(), "jpeg")
+
+
+def is_ours(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return MARK in file.read(1000)
+
+
+def require_writable(path: Path) -> None:
+    """Asked before the slow work. Only an empty file or an earlier page of ours is replaced."""
+    require("jinja2", extra="export")
+    if path.exists() and not (is_ours(path) or (path.is_file() and not path.stat().st_size)):
+        raise InputError(f"{path} is not a page of vitexport's, and would be lost.", "Name another file.")
+    place = next(each for each in path.absolute().parents if each.exists())
+    if not (place.is_dir() and os.access(place, os.W_OK)):
+        raise InputError(f"Cannot write in {place}.", "Choose another place.")
+
+
+def write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
