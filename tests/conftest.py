@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 GPU_TESTS = Path(__file__).with_name("gpu")
+SLOW = ("test_installed", "test_every_model", "test_cluster", "test_clips", "test_pages", "test_on_a_board")
 
 
 def _on_gpu(config):
@@ -24,7 +25,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(config, items):
     # The slowest start first, so that no process is left alone with them at the end.
-    items.sort(key=lambda item: not item.get_closest_marker("real_weights"))
+    items.sort(key=lambda item: (not item.get_closest_marker("real_weights"), item.path.stem not in SLOW))
     if not config.getoption("--full-size"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full_size")])
         items[:] = [item for item in items if not item.get_closest_marker("full_size")]

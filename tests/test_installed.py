@@ -48,7 +48,10 @@ def git_url(scratch):
     return f"git+{scratch.as_uri()}"
 
 
-@pytest.mark.parametrize(("source", "model"), [(wheel, "t2t_vit_14"), (git_url, "t2t_vit_7")])
+@pytest.mark.parametrize(
+    ("source", "model"),
+    [(wheel, "t2t_vit_7"), pytest.param(git_url, "t2t_vit_14", marks=pytest.mark.full_size)],
+)
 def test_the_main_job(source, model, mirror, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     site = tmp_path / "site"

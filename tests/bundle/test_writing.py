@@ -1,6 +1,4 @@
 import errno
-import itertools
-import shutil
 import subprocess
 import sys
 
@@ -11,18 +9,25 @@ from vitexport import InputError, MachineError
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.writing import creating, editing
 
-# Replaces two files and drops three, and dies without cleaning up at its nth change to the disk.
-DYING_WRITER = """
-import os, sys
+# In copy n, a child replaces two files and drops three, and dies without cleaning up at its nth change to
+# the disk. The copies end with the first child that lives.
+DYING_WRITERS = """
+import itertools, os, shutil, sys
 from vitexport.bundle.writing import editing
 
-with editing(sys.argv[1]) as draft:
+for left in itertools.count():
+    folder = shutil.copytree(sys.argv[1], str(left))
+    if os.fork() == 0:
+        break
+    if (code := os.waitstatus_to_exitcode(os.wait()[1])) != 9:
+        sys.exit(code)
+
+with editing(folder) as draft:
     for name in ("fp32.onnx", "reference.npz"):
         draft.stage(name).write_text("new")
         draft.record(name)
     kept = {name: file for name, file in draft.manifest.files.items() if "int8" not in name}
     draft.update(files=kept, quantization=None)
-    left = int(sys.argv[2])
 
     def count_down(event, arguments):
         global left
@@ -36,10 +41,9 @@ with editing(sys.argv[1]) as draft:
 
 def test_a_kill_at_any_moment_leaves_the_old_bundle_or_the_new(vit_bundle, tmp_path):
     found = []
-    for moment in itertools.count():
-        folder = shutil.copytree(vit_bundle.path, tmp_path / str(moment))
-        code = subprocess.run([sys.executable, "-c", DYING_WRITER, folder, str(moment)]).returncode
-        assert code in (0, 9)
+    subprocess.run([sys.executable, "-c", DYING_WRITERS, vit_bundle.path], cwd=tmp_path, check=True)
+    for moment in range(len(list(tmp_path.iterdir()))):
+        folder = tmp_path / str(moment)
         survivor = open_bundle(folder)
         for name in survivor.manifest.files:
             survivor.file(name)
@@ -47,8 +51,6 @@ def test_a_kill_at_any_moment_leaves_the_old_bundle_or_the_new(vit_bundle, tmp_p
         with editing(folder):
             pass
         assert set(snapshot(folder)) == {"bundle.json", *survivor.manifest.files}
-        if code == 0:
-            break
     assert found == ["old"] + ["new"] * moment
     assert moment > 5
 

@@ -196,7 +196,7 @@ def test_bench_sets_the_engines_side_by_side(bundle, cli, standin_gpu, monkeypat
         "vitexport.pipeline.bench.time_interleaved", lambda _, runs: [[2.0] * runs, [2.5] * runs]
     )
     outcome = cli("bench", bundle.path, "--runs", 6)
-    assert "INT8 loses to FP16 here, at 0.80x" in outcome.out and "jetson_clocks" in outcome.err
+    assert "INT8 loses to FP16 here: 0.80x" in outcome.out and "jetson_clocks" in outcome.err
     assert "Stand-in GPU (SM 8.7): power mode 15W; clock 306 of 612 MHz, not locked" in outcome.out
     report = json.loads(cli("bench", bundle.path, "--runs", 6, "--json").out)
     assert (report["conditions"], report["int8_against_fp16"]["verdict"]) == (vars(conditions), "slower")

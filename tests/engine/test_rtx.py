@@ -30,11 +30,11 @@ def test_engines_build(fixture, precision, request, cli, tmp_path):
 
 
 def test_trt_makes_the_precisions_that_are_lacking(cli, tmp_path):
-    assert cli("onnx", tiny.T2T_TRANSFORMER.name, "--random-weights").code == 0
+    assert cli("onnx", tiny.VIT.name, "--random-weights").code == 0
     assert cli("trt").code == 0
     outcome = cli("trt", "--int8")
     assert outcome.code == 0
-    assert "Using exports/tiny_t2t_t" in outcome.err and "Your own pictures are better" in outcome.err
+    assert "Using exports/tiny_vit" in outcome.err and "Your own pictures are better" in outcome.err
     assert {path.name for path in tmp_path.glob("exports/*/engines/*.engine")} == {
         "fp16.engine",
         "int8.engine",

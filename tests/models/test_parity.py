@@ -13,7 +13,7 @@ from vitexport.pipeline.verification import rounding_runner
 
 CASES = cases.load_cases()
 # Shallow copies of the others are exported in test_every_model.py.
-ALWAYS_EXPORTED = ("t2t_vit_7_ten_classes", "t2t_vit_7_tiny_denominator")
+ALWAYS_EXPORTED = ("t2t_vit_7_tiny_denominator",)
 
 
 def checkpoint(case, folder):

@@ -31,21 +31,14 @@ def shallow(spec):
 
 # Models that differ only in depth, size, classes or weights have the same shallow copy.
 COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items()) if not spec.video}
-ONLY_WIDER = (
-    "t2t_vit_19",
-    "t2t_vit_24",
-    "t2t_vit_t_19",
-    "t2t_vit_t_24",
-    "vit_small_patch16_224",
-    "vit_large_patch16_224",
-)
-"""Than another of their family, so they wait for --full-size."""
+ALWAYS = ("t2t_vit_t_14", "t2t_vit_c_14", "vit_tiny_patch16_224")
+"""With the performer of test_installed.py, each way of making tokens. The rest wait for --full-size."""
 
 
 @pytest.mark.parametrize(
     "spec",
     [
-        pytest.param(spec, id=name, marks=[pytest.mark.full_size] * (name in ONLY_WIDER))
+        pytest.param(spec, id=name, marks=[pytest.mark.full_size] * (name not in ALWAYS))
         for spec, name in COPIES.items()
     ],
 )

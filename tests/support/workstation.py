@@ -3,15 +3,19 @@
 import os
 import shutil
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 
 import onnxruntime
 import pytest
 import torch
+from filelock import FileLock
+from torch.onnx._internal.exporter import _registration
 
 import vitexport
 from tests.support import pictures, standin, tiny
 from tests.support.server import Server
+from vitexport.bundle.reading import open_bundle
 from vitexport.cli.app import main
 from vitexport.models import registry
 
@@ -41,6 +45,15 @@ def _sharing_the_cores():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _parsing_the_exporters_operators_once():
+    """PyTorch does it for every trace, and it takes longer than a tiny model."""
+    source = _registration.onnxscript_apis
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(source, "get_torchlib_ops", cache(source.get_torchlib_ops))
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[3] / "shared"
@@ -64,8 +77,8 @@ def mirror(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def photos(tmp_path_factory):
-    return pictures.write_folder(tmp_path_factory.mktemp("photos"), 40)
+def photos(made_once):
+    return made_once("photos", lambda folder: pictures.write_folder(folder, 40))
 
 
 @pytest.fixture(scope="session")
@@ -80,33 +93,46 @@ def videos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def t2t_bundle(tmp_path_factory):
-    """Random weights, every precision. Shared, so never changed."""
-    folder = tmp_path_factory.mktemp("t2t") / "bundle"
-    return vitexport.export(tiny.T2T.name, output=folder, random_weights=True, fp16=True, int8=True)
+def made_once(tmp_path_factory, request):
+    """For all the test processes together: `make` is given a new path, and this returns it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if hasattr(request.config, "workerinput") else root
+
+    def once(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                make(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return once
 
 
 @pytest.fixture(scope="session")
-def vit_bundle(tmp_path_factory, photos):
-    """From a ten-class checkpoint, every precision. Shared, so never changed."""
-    folder = tmp_path_factory.mktemp("vit")
-    torch.save(tiny.module(tiny.VIT, classes=10).state_dict(), folder / "best.pth")
-    return vitexport.export(
-        tiny.VIT.name,
-        output=folder / "bundle",
-        checkpoint=folder / "best.pth",
-        fp16=True,
-        int8=True,
-        calib=photos,
-    )
+def exported_once(made_once):
+    """In every precision. These bundles are shared, so never changed."""
+
+    def export(name, spec, **options):
+        make = partial(vitexport.export, spec.name, fp16=True, int8=True, **options)
+        return open_bundle(made_once(name, lambda folder: make(output=folder / "bundle")) / "bundle")
+
+    return export
 
 
 @pytest.fixture(scope="session")
-def merging_bundle(tmp_path_factory, photos):
-    """Merges tokens in every precision, over a batch range. Shared, so never changed."""
-    folder = tmp_path_factory.mktemp("merging") / "bundle"
-    options = {"fp16": True, "int8": True, "calib": photos, "batch": "1:3", "merge_tokens": 3}
-    return vitexport.export(tiny.VIT.name, output=folder, random_weights=True, **options)
+def t2t_bundle(exported_once):
+    return exported_once("t2t", tiny.T2T, random_weights=True)
+
+
+@pytest.fixture(scope="session")
+def vit_bundle(made_once, exported_once, photos):
+    checkpoint = made_once("best.pth", partial(torch.save, tiny.module(tiny.VIT, classes=10).state_dict()))
+    return exported_once("vit", tiny.VIT, checkpoint=checkpoint, calib=photos)
+
+
+@pytest.fixture(scope="session")
+def merging_bundle(exported_once, photos):
+    return exported_once("merging", tiny.VIT, random_weights=True, calib=photos, batch="1:3", merge_tokens=3)
 
 
 @pytest.fixture

@@ -9,10 +9,12 @@ from itertools import islice
 import numpy as np
 from matplotlib import style
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from vitexport.errors import quiet
 from vitexport.evaluate.features import Channels, Insides
@@ -22,7 +24,7 @@ _TILES = 6
 """Along each side of a mosaic."""
 _MOST_POSITIONS = 16
 """Along a side. Of a larger grid, an even spread of the tiles is drawn."""
-_INCHES, _DPI = 4.0, 130
+_INCHES, _DPI = (4.0, 4.3), 130
 _LABEL = {"facecolor": "black", "alpha": 0.5, "pad": 0.6, "linewidth": 0}
 
 
@@ -32,17 +34,28 @@ class Panel:
     draw: Callable[[Axes], None]
 
 
-def png(rows: Sequence[Sequence[Panel]]) -> bytes:
+def drawn(panel: Panel) -> Image.Image:
     """A Figure of its own needs no display, and leaves a caller's pyplot alone."""
-    columns = max(map(len, rows))
     with quiet(), style.context(["default", {"text.parse_math": False, "font.size": 9}]):
-        figure = Figure((_INCHES * columns, _INCHES * len(rows) * 1.08), _DPI, layout="constrained")
-        for down, row in enumerate(rows):
-            for across, panel in enumerate(row):
-                axes = figure.add_subplot(len(rows), columns, down * columns + across + 1)
-                axes.set_title("\n".join(map(_fitted, panel.title.split("\n"))))
-                panel.draw(axes)
-        figure.savefig(content := io.BytesIO(), format="png", metadata={"Software": "vitexport"})
+        figure = Figure(_INCHES, _DPI, layout="constrained")
+        axes = figure.add_subplot()
+        axes.set_title("\n".join(map(_fitted, panel.title.split("\n"))))
+        panel.draw(axes)
+        pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    return Image.frombytes("RGBA", size, pixels).convert("RGB")
+
+
+def side_by_side(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
+    width, height = rows[0][0].size
+    whole = Image.new("RGB", (width * max(map(len, rows)), height * len(rows)), "white")
+    for down, row in enumerate(rows):
+        for across, panel in enumerate(row):
+            whole.paste(panel, (across * width, down * height))
+    return whole
+
+
+def png(picture: Image.Image) -> bytes:
+    picture.save(content := io.BytesIO(), "png")
     return content.getvalue()
 
 

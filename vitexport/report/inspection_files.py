@@ -29,11 +29,12 @@ def write(folder: Path, models: list[Insides], source: str) -> tuple[Path, list[
     for name in progress.track(_FIGURES, "Drawing"):
         rows = [row for model in models if (row := getattr(figures, name)(model))]
         rows = rows if name in _A_ROW_EACH else [[panel for row in rows for panel in row]] * bool(rows)
-        apart[name] = [
-            [(panel.title, pages.data_url(figures.png([[panel]]), "png")) for panel in row] for row in rows
-        ]
+        drawn = {panel: figures.drawn(panel) for row in rows for panel in row}
+        urls = {panel: pages.data_url(figures.png(picture), "png") for panel, picture in drawn.items()}
+        apart[name] = [[(panel.title, urls[panel]) for panel in row] for row in rows]
         if rows:
-            whole[folder / f"{name}.png"] = figures.png(rows)
+            sheet = figures.side_by_side([[drawn[panel] for panel in row] for row in rows])
+            whole[folder / f"{name}.png"] = figures.png(sheet)
     pictures = [pages.picture_url(Image.fromarray(model.picture)) for model in models]
     page = pages.render(
         "inspect.html", models=models, pictures=pictures, source=source, rule=RULE, panels=apart

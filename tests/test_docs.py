@@ -1,0 +1,120 @@
+"""The commands, programs and links of the README, docs/ and --help.
+
+ResNet-50 is the published one. Small models stand in for the others, under their names: T2T-ViT's and
+ViViT's weights are out of reach, and ViT-B takes minutes for each command.
+"""
+
+import io
+import re
+import shlex
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+
+from tests.support import scenic, tiny
+from vitexport.cli.app import app
+from vitexport.models import registry
+from vitexport.models.registry import Release
+
+CHECKOUT = Path(__file__).parents[1]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md")), CHECKOUT / "calibration/README.md"]
+COMMANDS = typer.main.get_command(app).commands
+NEEDS_A_CAMERA_OR_CLUSTER = re.compile(r"rtsp://|csi://|/dev/video|--ray")
+SMALLER = {"--size 384": "--size 48", "--merge-tokens 18 --merge-from 3": "--merge-tokens 4 --merge-from 1"}
+
+LAYERS = """
+from timm.models import VisionTransformer
+
+def MyViT(num_classes):
+    shape = dict(img_size=64, embed_dim=64, depth=4, num_heads=2, dynamic_img_size=True)
+    return VisionTransformer(num_classes=num_classes, **shape)
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    return [
+        line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("vitexport ")
+    ]
+
+
+def words(line):
+    return shlex.split(line, comments=True)[1:]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_command_has_an_example_and_a_section(name):
+    example = COMMANDS[name].help.partition("Example: ")[2]
+    assert words(example)[0] == name
+    COMMANDS[name].make_context(name, words(example)[1:])
+    assert f"\n## {name}" in (CHECKOUT / "docs/commands.md").read_text("utf-8")
+
+
+def test_each_option_is_documented():
+    text = (CHECKOUT / "docs/commands.md").read_text("utf-8")
+    options = [each.opts + each.secondary_opts for command in COMMANDS.values() for each in command.params]
+    flags = [names for names in options if names[0].startswith("-")]
+    assert [names for names in flags if not any(re.search(rf"{each}(?![\w-])", text) for each in names)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(CHECKOUT)))
+def test_links_lead_somewhere_and_commands_parse(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+    for name, *arguments in map(words, commands(page)):
+        COMMANDS[name].make_context(name, arguments)
+
+
+@pytest.fixture
+def desk(mirror, monkeypatch, photos, videos, tmp_path):
+    """The files that the pages speak of."""
+    vit = replace(tiny.VIT, depth=4, weights=Release("vit.pth"))
+    small = {"t2t_vit_14": tiny.T2T, "t2t_vit_7": tiny.T2T, "vit_base_patch16_224": vit}
+    small |= {
+        "vivit_b_16x2": replace(tiny.VIVITS["none"], depth=4),
+        "vivit_b_16x2_fe": tiny.VIVITS["encoder"],
+    }
+    for name, spec in small.items():
+        monkeypatch.setitem(registry.MODELS, name, replace(spec, name=name))
+    for spec in (tiny.T2T, vit):
+        torch.save(tiny.module(spec).state_dict(), content := io.BytesIO())
+        mirror.files[spec.weights.file] = content.getvalue()
+    mirror.files[tiny.VIVITS["encoder"].weights.file] = scenic.checkpoint(scenic.parameters("encoder"))
+    tiny.transformers_model("Dinov2Model").save_pretrained(tmp_path / "facebook/dinov2-small")
+    torch.save(tiny.module(vit, classes=10).state_dict(), tmp_path / "best.pth")
+    (tmp_path / "classes.txt").write_text("\n".join("abcdefghij"))
+    (tmp_path / "layers.py").write_text(LAYERS)
+    (tmp_path / "model.py").write_text(*blocks(CHECKOUT / "docs/own-models.md", "python"))
+    for folder, source in (("photos", photos), ("videos", videos), ("calibration", CHECKOUT / "calibration")):
+        shutil.copytree(source, tmp_path / folder)
+    shutil.copy(videos / "0/0.mp4", tmp_path / "clip.mp4")
+    shutil.copy(CHECKOUT / "calibration/cat.jpg", tmp_path / "dog.jpg")
+    yield
+    sys.modules.pop("layers", None)
+
+
+@pytest.mark.real_weights
+def test_the_commands_and_the_program_run(desk, cli, capsys):
+    """In one folder and in order, since later pages use the README's bundle."""
+    pytest.importorskip("tensorrt_rtx")
+    lines = [line for page in PAGES for line in commands(page) if not NEEDS_A_CAMERA_OR_CLUSTER.search(line)]
+    assert len(lines) >= 25
+    for line in lines:
+        for large, small in SMALLER.items():
+            line = line.replace(large, small)
+        outcome = cli(*words(line))
+        assert outcome.code == 0, f"{line}\n{outcome.err}"
+    exec(*blocks(CHECKOUT / "docs/python.md", "python"), {})
+    assert re.fullmatch(r"\d+ .+ 0\.\d+\n", capsys.readouterr().out)
