@@ -74,7 +74,7 @@ def test_the_check_page(visit, hostile, cli, tmp_path):
         f"1/{HOSTILE}050.png",
         f"Reference: {HOSTILE}",
         f"INT8: {HOSTILE}",
-        "100.0% 61.0% to 100.0%",
+        "100.0% (61.0% to 100.0%)",
     ):
         assert expected in text
     assert hostile.manifest.weights.sha256 in text and hostile.manifest.quantization.calibration in text

@@ -24,7 +24,7 @@ _TILES = 6
 """Along each side of a mosaic."""
 _MOST_POSITIONS = 16
 """Along a side. Of a larger grid, an even spread of the tiles is drawn."""
-_INCHES, _DPI = (4.0, 4.3), 130
+_DPI = 130
 _LABEL = {"facecolor": "black", "alpha": 0.5, "pad": 0.6, "linewidth": 0}
 
 
@@ -32,12 +32,13 @@ _LABEL = {"facecolor": "black", "alpha": 0.5, "pad": 0.6, "linewidth": 0}
 class Panel:
     title: str
     draw: Callable[[Axes], None]
+    inches: tuple[float, float] = (4, 4.3)
 
 
 def drawn(panel: Panel) -> Image.Image:
     """A Figure of its own needs no display, and leaves a caller's pyplot alone."""
     with quiet(), style.context(["default", {"text.parse_math": False, "font.size": 9}]):
-        figure = Figure(_INCHES, _DPI, layout="constrained")
+        figure = Figure(panel.inches, _DPI, layout="constrained")
         axes = figure.add_subplot()
         axes.set_title("\n".join(map(_fitted, panel.title.split("\n"))))
         panel.draw(axes)
@@ -69,7 +70,9 @@ def channels(model: Insides) -> list[Panel]:
 
 
 def positions(model: Insides) -> list[Panel]:
-    return [] if model.position_similarity is None else [Panel(model.name, partial(_similarities, model))]
+    if model.position_similarity is None:
+        return []
+    return [Panel(model.name, partial(_similarities, model), inches=(7, 6.3))]
 
 
 def attention(model: Insides) -> list[Panel]:
@@ -130,6 +133,7 @@ def _similarities(model: Insides, axes: Axes) -> None:
     extent = (-step / 2, (columns - 0.5) * step, (rows - 0.5) * step, -step / 2)
     image = axes.imshow(mosaic, "viridis", vmin=-1, vmax=1, extent=extent, interpolation="nearest")
     axes.set(xlabel="the patch's column", ylabel="the patch's row", frame_on=False)
+    axes.locator_params(integer=True)
     axes.figure.colorbar(image, ax=axes, label="cosine", shrink=0.7)
 
 
