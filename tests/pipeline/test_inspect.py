@@ -121,6 +121,10 @@ def test_the_grid_is_found_from_the_count(seed):
 def test_what_is_refused(look, vit_bundle, tmp_path):
     with pytest.raises(InputError, match="takes clips"):
         look("tiny_vivit_none", random_weights=True)
+    with pytest.raises(InputError, match="bundle"):
+        look("exports/absent")
+    with pytest.raises(InputError, match="is a folder"):
+        look(vit_bundle.path, tmp_path)
     with pytest.raises(InputError, match="its own weights"):
         look(vit_bundle.path, size=32)
     for name in ("features.png", "index.html"):

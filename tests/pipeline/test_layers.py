@@ -95,6 +95,8 @@ def test_tokens_line_up_in_other_graphs(fixture, request, photos):
         request.getfixturevalue(fixture), data=photos, layers=True, threads=1
     ).layers:
         assert found.blocks and max(each.drift for each in found.blocks) < 0.1
+        assert len({each.name for each in found.layers}) == len(found.layers)
+        assert not any("kqv" in each.name for each in found.blocks)
         assert max(each.own_error for each in found.layers) < (0.005 if found.precision == "fp16" else 0.05)
 
 
@@ -110,16 +112,31 @@ def test_a_chain_of_integer_convolutions(tmp_path):
     assert ranking(bundle, "int8").layers[0].name == "body.6"
 
 
+def test_layers_that_share_an_input_have_their_own_rows_and_are_kept_together(tmp_path):
+    torch.manual_seed(0)
+    parts = nn.ModuleDict({name: nn.Linear(32, 32) for name in ("a", "b", "out")})
+
+    def forward(m, x):
+        return m.part.out(m.part.a(x := x.flatten(1, 2)) * m.part.b(x)).mean(1)
+
+    options = {"size": 32, "int8": True, "min_agreement": 0.8, "keep_float": "part.a"}
+    bundle = vitexport.export(Function(forward, part=parts), output=tmp_path / "b", **options)
+    reasons = {each.name: each.why_float for each in ranking(bundle, "int8").layers}
+    assert reasons == {"part.a": "named", "part.b": "named", "part.out": None}
+
+
 def test_the_hint_keeps_the_worst_layer_in_float(bundle, cli, photos):
     outcome = cli("check", bundle.path, "--layers", "--precision", "int8")
-    command = shlex.split(outcome.err.partition("vitexport ")[2].replace("DIR", str(photos)))
+    command = shlex.split(outcome.err.partition("vitexport ")[2])
+    assert command[2:4] == ["--calib", str(photos)]
     assert outcome.out.split("runs in\n")[1].startswith(command[-1])
     assert cli(*command, "--keep-float", "blocks.0.mlp").code == 0
     (found,) = json.loads(cli("check", bundle.path, "--layers", "--precision", "int8", "--json").out)[
         "layers"
     ]
     kept = {command[-1], "blocks.0.mlp.fc1", "blocks.0.mlp.fc2"}
-    assert {each["name"] for each in found["layers"] if each["left_in_float"]} >= kept
+    reasons = {each["name"]: each["why_float"] for each in found["layers"] if each["left_in_float"]}
+    assert {name for name, why in reasons.items() if why == "named"} == kept and reasons["head"] == "rule"
     assert set(json.loads((bundle.path / "bundle.json").read_text())["quantization"]["float_layers"]) == kept
     with pytest.raises(InputError, match=f"--calib {photos}"):
         vitexport.build_engine(bundle, precision="int8", keep_float="blocks.1")
@@ -133,6 +150,8 @@ def test_in_fp16_it_is_kept_in_fp32(bundle):
     wide = {layer_of(node) for node in products if node.outputs[0].dtype == ir.DataType.FLOAT}
     assert {"blocks.0.attn.proj", "blocks.2.mlp.fc2"} <= wide and "blocks.0.mlp.fc1" not in wide
     assert not vitexport.build_engine(bundle).added_precision
+    more = vitexport.build_engine(bundle, keep_float="blocks.1").bundle
+    assert more.manifest.keep_float == {"fp16": ("*.fc2", "blocks.0.attn", "blocks.1")}
 
 
 def test_names_that_cannot_be_kept(bundle):

@@ -31,7 +31,7 @@ def bench(
     backend: options.Backend = "auto",
     threads: options.Threads = None,
 ) -> None:
-    """Time each precision, taking turns, and the whole path from file to label.
+    """Time each precision, and the whole path from file to label.
 
     Example: vitexport bench --threads 2
     """

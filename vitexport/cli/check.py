@@ -66,27 +66,30 @@ def check(
         show_checks({stage_name(stage): stage for stage in report.stages})
         for found in report.layers or () if layers else ():
             _show_layers(found)
+        if layers and report.layers and data is None:
+            note("Note: the ranking depends on the pictures. For one on yours, add --data DIR.")
     if html:
         note(f"Wrote {html}")
     if not report.passed:
         failed = ", ".join(stage_name(stage) for stage in report.stages if not stage.passed)
         note(f"Error: too much drift in {failed}. {_fix(report, has_data=data is not None)}.")
     if not as_json:
-        note(f"Next: {_next_command(report, shlex.quote(str(bundle)), has_data=data is not None)}")
+        note(f"Next: {_next_command(report, bundle, has_data=data is not None)}")
     if not report.passed:
         raise typer.Exit(GateError.exit_code)
 
 
 def _show_layers(found: "Attribution") -> None:
     show()
-    show(f"{found.file} against fp32.onnx, on {found.samples} samples. The most harmful layer is first.")
+    samples = f"{found.samples} sample{'s' * (found.samples > 1)}"
+    show(f"{found.file} against fp32.onnx, on {samples} in ONNX Runtime. The most harmful layer is first.")
     rows = [
         [
             layer.name,
             f"{layer.share:.1%}",
             f"{layer.own_error:.2%}",
             f"{layer.drift:.2%}",
-            layer.precision + ", left in float" * layer.left_in_float,
+            layer.precision + f", left in float ({layer.why_float})" * layer.left_in_float,
         ]
         for layer in found.layers
     ]
@@ -106,18 +109,33 @@ def _fix(report: "CheckReport", *, has_data: bool) -> str:
     return "Calibrate on pictures like these, or use more precision"
 
 
-def _next_command(report: "CheckReport", bundle: str, *, has_data: bool) -> str:
+def _next_command(report: "CheckReport", path: Path, *, has_data: bool) -> str:
+    bundle = shlex.quote(str(path))
     failed = [stage.precision for stage in report.stages if not stage.passed and stage.precision != "fp32"]
     for found in reversed(report.layers or ()):
         worst = next((layer for layer in found.layers if not layer.left_in_float), None)
         if worst and (found.precision in failed or not failed):
-            how = "--fp16" if found.precision == "fp16" else "--calib DIR"
+            how = " --fp16" if found.precision == "fp16" else _as_quantized(path)
             names = shlex.quote(",".join((*found.keep_float, worst.name)))
-            return f"for less drift, vitexport quantize {bundle} {how} --keep-float {names}"
+            return f"for less drift, vitexport quantize {bundle}{how} --keep-float {names}"
     if failed:
         return f"vitexport check {bundle} --layers{' --data DIR' * has_data}"
     return (
         f"vitexport bench {bundle}"
         if has_data
         else f"vitexport check {bundle} --data DIR, on your own pictures"
+    )
+
+
+def _as_quantized(bundle: Path) -> str:
+    """The options that made its INT8."""
+    from vitexport.bundle.reading import bundle_folder, read_manifest
+    from vitexport.media.calibration import BUILT_IN
+
+    manifest = read_manifest(bundle_folder(bundle))
+    made = manifest.quantization
+    assert made is not None
+    calib = f" --calib {shlex.quote(made.calibration)}" * (made.calibration != BUILT_IN)
+    return calib + f" --min-agreement {made.min_agreement}" * (
+        made.min_agreement != manifest.default_agreement
     )

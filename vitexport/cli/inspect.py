@@ -11,7 +11,7 @@ from vitexport.cli.terminal import note, show, show_table
 
 def inspect(
     models: Annotated[
-        list[str], Argument(metavar="MODEL|BUNDLE...", help="Image models, as `onnx` names them, or bundles.")
+        list[str], Argument(metavar="MODEL", help="Image models, as `onnx` names them, or bundles.")
     ],
     image: Annotated[Path, Option(metavar="FILE", help="The picture to run.")],
     output: Annotated[
@@ -26,7 +26,7 @@ def inspect(
     trust_checkpoint: model_options.TrustCheckpoint = False,
     trust_remote_code: model_options.TrustRemoteCode = False,
 ) -> None:
-    """Draw feature maps, position embeddings and attention, with several models side by side.
+    """Draw feature maps, position embeddings and attention. Several models are set side by side.
 
     Example: vitexport inspect timm:resnet50.a1_in1k vit_base_patch16_224 --image dog.jpg
     """

@@ -22,7 +22,7 @@ Checkpoint = Annotated[Path | None, Option(metavar="FILE", help="Your weights, n
 Entry = Annotated[
     str | None, Option(metavar="NAME", help="Which of a checkpoint's weights. By default, the averaged ones.")
 ]
-RandomWeights = Annotated[bool, Option("--random-weights", help="Untrained weights, for timing.")]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Untrained weights, for timing or a trial.")]
 Size = Annotated[str | None, Option(metavar="N|HxW", help="The picture size: 384, or 224x320.")]
 Batch = Annotated[str, Option(metavar="N|MIN:MAX", help="The batch size, or a range such as 1:8.")]
 Labels = Annotated[Path | None, Option(metavar="FILE", help="Class names, as text, CSV or JSON.")]

@@ -74,9 +74,9 @@ def predict(
     threads: options.Threads = None,
     ray: options.Ray = None,
 ) -> None:
-    """Classify or embed pictures, folders, videos, or a camera until Ctrl-C.
+    """Classify or embed pictures, folders, videos or a camera.
 
-    A camera is rtsp://..., /dev/video0, csi://0, or 'gst:PIPELINE'.
+    A camera is rtsp://..., /dev/video0, csi://0, or 'gst:PIPELINE', and is read until Ctrl-C.
 
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """

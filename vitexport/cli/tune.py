@@ -51,7 +51,7 @@ def tune(
     trust_checkpoint: model_options.TrustCheckpoint = False,
     trust_remote_code: model_options.TrustRemoteCode = False,
 ) -> None:
-    """Find the fastest mix of precision and token merging on this CPU that holds a budget, and export it.
+    """Export the fastest mix that holds a budget. It tries precisions and token merging on this CPU.
 
     Example: vitexport tune vit_base_patch16_224 --calib photos --min-agreement 0.97
     """
@@ -87,6 +87,7 @@ def _show_frontier(report: "TuneReport") -> None:
 
     show(f"The frontier, of {len(report.tried)} mixes tried on {report.samples} held-out samples.")
     show("Speed-ups are over FP32 in ONNX Runtime (cpu), without merging.")
+    show("Each row was timed in turn with that, so compare the speed-ups, and not the milliseconds.")
     header = [
         "precision",
         "back end",

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Preprocessing
+from vitexport.errors import InputError
 
 Integers = NDArray[np.int64]
 
@@ -47,6 +49,11 @@ class Insides:
     """Over the patches, as the mean of the heads, for a shallow, a middle and a deep block."""
     merged: Integers | None = field(default=None, repr=False)
     """For each patch, the token that it ends up in."""
+
+
+def require_pictures(name: str, recipe: Preprocessing) -> None:
+    if recipe.frames:
+        raise InputError(f"{name} takes clips, and inspect draws single pictures.", "Name an image model.")
 
 
 def judge_channels(name: str, maps: Floats) -> Channels:

@@ -46,6 +46,8 @@ def read_image(path: Path) -> Image.Image:
         raise too_large from error
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path.") from error
+    except IsADirectoryError as error:
+        raise InputError(f"{path} is a folder.", "Name one picture.") from error
     except UnidentifiedImageError as error:
         problem = "is empty" if path.stat().st_size == 0 else "is not a picture in a known format"
         if path.suffix.lower() in (".heic", ".heif"):

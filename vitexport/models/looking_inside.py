@@ -20,7 +20,7 @@ from vitexport.models.outputs import WRAPPED
 from vitexport.models.t2t import TokenPerformer, TokenTransformer
 from vitexport.models.torch_model import TorchModel
 
-_POSITIONS = re.compile(r"(^|\.)(pos_embed(ding)?|position(al)?_embeddings?)(\.weight)?$")
+_POSITIONS = re.compile(r"(^|\.)pos(ition(s|al)?)?(_?emb(ed(dings?)?)?)?(\.weight)?$")
 _SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 
 

@@ -75,7 +75,7 @@ def build_engine(
 def _provide(draft: Draft, precision: Precision, calib: Path | None, keep_float: Sequence[str]) -> bool:
     """Make the ONNX file if it is missing, or was made with other pictures or float layers than these."""
     kept_before = draft.manifest.keep_float.get(precision, ())
-    keep_float = keep_float or kept_before
+    keep_float = tuple(dict.fromkeys((*kept_before, *keep_float)))
     is_as_asked = precision in draft.manifest.precisions and set(keep_float) == set(kept_before)
     if is_as_asked and calib is None:
         return False

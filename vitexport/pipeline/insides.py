@@ -45,8 +45,7 @@ def insides_of(subject: Bundle | Request, given: object, image: Image.Image, mer
             recipe = describing.preprocessing(
                 model, Overrides.parse(None, None, None, None), uint8_input=False
             )
-        if recipe.frames:
-            raise InputError(f"{name} takes clips, and inspect shows image models.", "Name one of those.")
+        features.require_pictures(name, recipe)
         sample = preprocess(image, recipe)
         seen = look_inside(model, normalise(sample, recipe) if recipe.normalise_in_graph else sample)
         if not seen.maps:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from vitexport import progress
 from vitexport.bundle.names import MANIFEST
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, read_manifest
 from vitexport.errors import InputError, require
-from vitexport.evaluate.features import Insides
+from vitexport.evaluate.features import Insides, require_pictures
 from vitexport.media.images import Picture, to_rgb
 from vitexport.models.request import Request, Source
 from vitexport.pipeline import tooling
@@ -50,8 +50,8 @@ def inspect(
     if merge_tokens < 0:
         raise InputError("--merge-tokens counts tokens.", "Pass a whole number from 0.")
     subjects: list[Bundle | Request] = [
-        open_bundle(each)
-        if isinstance(each, str | PathLike) and (Path(each) / MANIFEST).is_file()
+        _image_bundle(each)
+        if isinstance(each, str | PathLike) and _means_a_bundle(fspath(each))
         else Request(
             Source.of(fspath(each) if isinstance(each, PathLike) else each),
             checkpoint=None if checkpoint is None else Path(checkpoint),
@@ -74,6 +74,19 @@ def inspect(
     found = [insides_of(subject, given, picture, merge_tokens) for subject, given in pairs]
     source = Path(image).name if isinstance(image, str | PathLike) else "a picture"
     return Inspection(*inspection_files.write(folder, found, source), found)
+
+
+def _means_a_bundle(name: str) -> bool:
+    """A path that is no bundle then gets the error of one. A model's name has a slash only beside a colon."""
+    is_a_path = len(Path(name).parts) > 1 and ":" not in name and not Path(name).is_file()
+    return is_a_path or (Path(name) / MANIFEST).is_file()
+
+
+def _image_bundle(path: StrPath) -> Bundle:
+    """Opened without the note on random weights, since the results say which models have them."""
+    bundle = Bundle(folder := bundle_folder(path), read_manifest(folder))
+    require_pictures(fspath(path), bundle.manifest.preprocessing)
+    return bundle
 
 
 def _require_use(subjects: Sequence[Bundle | Request], has_checkpoint: bool, has_options: bool) -> None:

@@ -17,8 +17,9 @@ from vitexport.media.datasets import Sample
 from vitexport.media.folders import readable
 from vitexport.media.samples import read_sample
 from vitexport.precision.attribution import Attribution, attribute
+from vitexport.precision.layer_names import is_named, module_of, named_sites
 from vitexport.precision.ranges import measure_ranges
-from vitexport.precision.sites import find_sites
+from vitexport.precision.sites import Site, find_sites
 from vitexport.runtime.choice import Stage
 
 _PICTURES, _CLIPS = 4, 1
@@ -55,9 +56,26 @@ def by_layer(
     found = []
     for precision, backend, _ in lossy:
         file = bundle.file((onnx_name if backend == "tensorrt" else cpu_name)(precision))
-        layers = attribute(exact, file, precision, sites, made.int8_layers if made else (), batches, threads)
-        found.append(replace(layers, keep_float=bundle.manifest.keep_float.get(precision, ())))
+        drifts = attribute(exact, file, precision, sites, made.int8_layers if made else (), batches, threads)
+        kept = bundle.manifest.keep_float.get(precision, ())
+        found.append(_with_reasons(drifts, sites if precision == "int8" else {}, kept))
     return found
+
+
+def _with_reasons(found: Attribution, sites: dict[str, Site], kept: tuple[str, ...]) -> Attribution:
+    named = named_sites(sites, kept)
+    reasons = {
+        module_of(layer.node): "named" if name in named else "put back"
+        for name, site in sites.items()
+        for layer in site.layers
+    }
+    layers = [
+        replace(each, why_float=reasons.get(each.name, "named" if is_named(each.name, kept) else "rule"))
+        if each.left_in_float
+        else each
+        for each in found.layers
+    ]
+    return replace(found, layers=layers, keep_float=kept)
 
 
 def peaks_by_module(bundle: Bundle, batches: list[Pixels]) -> dict[str, float]:

@@ -39,6 +39,8 @@ class LayerDrift:
     """Its RMS error on exact inputs, as a share of its output's RMS."""
     drift: float
     """The same, with all the error that has built up before it."""
+    why_float: str | None = None
+    """`named` by --keep-float, `put back` to hold the budget, or by a `rule` of that precision."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,8 @@ def candidates(model: ir.Model, halves: Halves, keep_float: Sequence[str] = ()) 
     sites = find_sites(model)
     if not sites:
         raise InputError(
-            "INT8 would gain nothing: this model has no large linear layer or convolution.", "Use FP16."
+            "INT8 would gain nothing: no linear layer or convolution has 16 or more tokens and channels.",
+            "Use FP16, or a larger --size.",
         )
     asked = named_sites(sites, keep_float)
     if len(asked) == len(sites):

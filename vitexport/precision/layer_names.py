@@ -1,6 +1,7 @@
 """Finding what `--keep-float` names."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -8,7 +9,12 @@ import onnx_ir as ir
 
 from vitexport.errors import InputError
 from vitexport.graph.editing import layer_of
-from vitexport.precision.sites import Site
+from vitexport.precision.sites import Site, layer_at
+
+
+def module_of(node: ir.Node) -> str:
+    """As PyTorch names it: without the part that a rewrite has cut from one layer for q, k and v."""
+    return re.sub(r"(qkv|kqv|in_proj)\.[qkv]$", r"\1", layer_of(node))
 
 
 def is_named(layer: str, names: Sequence[str]) -> bool:
@@ -30,12 +36,14 @@ def named_sites(sites: dict[str, Site], names: Sequence[str]) -> list[str]:
 
 
 def require_known(model: ir.Model, names: Sequence[str]) -> None:
+    if not names:
+        return
     layers = list(dict.fromkeys(layer_of(node) for node in model.graph if "/" in str(node.name)))
+    products = [module_of(node) for node in model.graph if layer_at(node)]
     for name in names:
         # A module that is called twice has a site for each call, as in name#2.
         if not any(is_named(layer, [name.partition("#")[0]]) for layer in layers):
             nearest = difflib.get_close_matches(name, layers, n=1)
             hint = f"Did you mean {nearest[0]}? " if nearest else ""
-            raise InputError(
-                f"The model has no layer {name!r}.", f"{hint}`vitexport check --layers` lists them."
-            )
+            some = ", ".join(list(dict.fromkeys(products))[:5])
+            raise InputError(f"The model has no layer {name!r}.", f"{hint}Its first layers are {some}.")

@@ -12,6 +12,7 @@ from vitexport.graph import editing
 from vitexport.graph.editing import Emitter, dims, layer_of, operand
 from vitexport.graph.linear import Linear
 from vitexport.precision.fp16 import FP16, FP32
+from vitexport.precision.layer_names import module_of
 from vitexport.precision.session import values_by_name
 from vitexport.precision.sites import Site
 from vitexport.precision.smoothing import host_layer
@@ -36,19 +37,20 @@ class Tap:
 
 def find_taps(exact: ir.Model, lossy: ir.Model, sites: dict[str, Site], int8: Collection[str]) -> list[Tap]:
     """Each weighted layer's output and each residual block's, in the order in which they run."""
-    site_of = {layer.node.name: name for name, site in sites.items() for layer in site.layers}
     hosts = {host.node.name for name in int8 if name in sites and (host := host_layer(sites[name]))}
     twins, values = dict(_numbered_products(lossy)), values_by_name(lossy)
     taps: dict[ir.Node, Tap] = {}
     for key, node in _numbered_products(exact):
         has_weights = Linear.at(node) if node.op_type == "MatMul" else editing.is_constant(node.inputs[1])
         if has_weights and key in twins:
-            name = site_of.get(node.name) or re.sub(r"(qkv|in_proj)\.[qkv]$", r"\1", layer_of(node))
             own, twins_own = (str(_output(each).name) for each in (node, twins[key]))
             axis = (1 if node.op_type == "Conv" else -1) if node.name in hosts else None
-            taps[node] = Tap(name, own, twins_own, _precision(twins[key]), rescaled_axis=axis)
+            taps[node] = Tap(module_of(node), own, twins_own, _precision(twins[key]), rescaled_axis=axis)
     for block, node in _block_ends(exact).items():
-        if (twin := values.get(name := str(node.outputs[0].name))) is not None:
+        holds_layers = any(tap.layer.startswith(f"{block}.") for tap in taps.values())
+        if holds_layers and (twin := values.get(name := str(node.outputs[0].name))) is not None:
+            # A product of the block's own, such as the performer's, shares the block's row.
+            taps = {each: tap for each, tap in taps.items() if tap.layer != block}
             taps[node] = Tap(block, name, name, "fp16" if twin.dtype == FP16 else "fp32", ends_block=True)
     return [taps[node] for node in exact.graph if node in taps]
 

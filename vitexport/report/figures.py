@@ -120,6 +120,8 @@ def _counts(layers: list[Channels], axes: Axes) -> None:
     axes.set(xlabel="channels", xlim=(0, max(axes.get_xlim()[1], 1)), ylim=(len(layers) - 0.4, -0.6))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend()
+    if not any(layer.dead or layer.extreme for layer in layers):
+        axes.text(0.5, 0.5, "None in any layer", transform=axes.transAxes, ha="center")
 
 
 def _similarities(model: Insides, axes: Axes) -> None:
@@ -132,7 +134,11 @@ def _similarities(model: Insides, axes: Axes) -> None:
     mosaic = tiles.transpose(0, 2, 1, 3).reshape(rows * height, columns * width)
     extent = (-step / 2, (columns - 0.5) * step, (rows - 0.5) * step, -step / 2)
     image = axes.imshow(mosaic, "viridis", vmin=-1, vmax=1, extent=extent, interpolation="nearest")
-    axes.set(xlabel="the patch's column", ylabel="the patch's row", frame_on=False)
+    axes.set(
+        xlabel="the patch's column" + f", one in {step} shown" * (step > 1),
+        ylabel="the patch's row",
+        frame_on=False,
+    )
     axes.locator_params(integer=True)
     axes.figure.colorbar(image, ax=axes, label="cosine", shrink=0.7)
 

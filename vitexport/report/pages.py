@@ -52,10 +52,14 @@ def is_ours(path: Path) -> bool:
 def require_writable(path: Path) -> None:
     """Asked before the slow work. Only an empty file or an earlier page of ours is replaced."""
     require("jinja2", extra="export")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder.", f"Name a file, such as {path / 'report.html'}.")
     if path.exists() and not (is_ours(path) or (path.is_file() and not path.stat().st_size)):
         raise InputError(f"{path} is not a page of vitexport's, and would be lost.", "Name another file.")
     place = next(each for each in path.absolute().parents if each.exists())
-    if not (place.is_dir() and os.access(place, os.W_OK)):
+    if not place.is_dir():
+        raise InputError(f"{place} is a file, where a folder is needed.", "Choose another place.")
+    if not os.access(place, os.W_OK):
         raise InputError(f"Cannot write in {place}.", "Choose another place.")
 
 

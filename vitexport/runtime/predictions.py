@@ -57,7 +57,8 @@ def best_class(output: Floats, manifest: Manifest) -> str | None:
         return None
     if not np.isfinite(output).all():
         return "NaN or infinity"
-    return str(with_top(Prediction(None, []), output, manifest.class_names, manifest.scores, 1).top[0])
+    best = with_top(Prediction(None, []), output, manifest.class_names, manifest.scores, 1).top[0]
+    return str(best) if manifest.labels else f"class {best}"
 
 
 def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:
