@@ -89,7 +89,7 @@ def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:
         share = "" if made.int8_share is None else f" ({made.int8_share:.0%} of the multiply-adds)"
         show()
         show(
-            f"{len(made.int8_layers)} of the {total} layers that can be INT8 are{share}, calibrated on "
+            f"{len(made.int8_layers)} of {total} eligible layers are INT8{share}, calibrated on "
             f"{made.calibration_pictures} {units} and judged on {made.held_out_pictures} others"
             f"{crops}.{put_back}"
         )
