@@ -98,10 +98,15 @@ def require_known(precision: str) -> None:
         raise InputError(f"There is no precision {precision!r}.", f"Choose from {', '.join(PRECISIONS)}.")
 
 
+def read_bundle(path: StrPath) -> Bundle:
+    """Without the notes on its weights."""
+    folder = bundle_folder(path)
+    return Bundle(folder, read_manifest(folder))
+
+
 def open_bundle(path: StrPath) -> Bundle:
     """Open a bundle in order to use it."""
-    folder = bundle_folder(path)
-    bundle = Bundle(folder, read_manifest(folder))
+    bundle = read_bundle(path)
     if bundle.manifest.random_weights:
         warn(RANDOM_WEIGHTS)
     warn_untrained(bundle.manifest)
@@ -110,7 +115,7 @@ def open_bundle(path: StrPath) -> Bundle:
 
 def reopen_bundle(path: Path, fingerprint: str, precision: Precision | None = None) -> Bundle:
     """For another process, which must not answer with another model."""
-    bundle = Bundle(path, read_manifest(bundle_folder(path)))
+    bundle = read_bundle(path)
     if bundle.fingerprint(precision) != fingerprint:
         raise InputError(
             f"{path} is not the bundle that this model was loaded from.",

@@ -129,13 +129,13 @@ def _next_command(report: "CheckReport", path: Path, *, has_data: bool) -> str:
 
 def _as_quantized(bundle: Path) -> str:
     """The options that made its INT8."""
-    from vitexport.bundle.reading import bundle_folder, read_manifest
+    from vitexport.bundle.reading import read_bundle
     from vitexport.media.calibration import BUILT_IN
 
-    manifest = read_manifest(bundle_folder(bundle))
+    manifest = read_bundle(bundle).manifest
     made = manifest.quantization
     assert made is not None
-    calib = f" --calib {shlex.quote(made.calibration)}" * (made.calibration != BUILT_IN)
-    return calib + f" --min-agreement {made.min_agreement}" * (
-        made.min_agreement != manifest.default_agreement
-    )
+    given = "" if made.calibration == BUILT_IN else f" --calib {shlex.quote(made.calibration)}"
+    if made.min_agreement != manifest.default_agreement:
+        given += f" --min-agreement {made.min_agreement}"
+    return given

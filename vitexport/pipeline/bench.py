@@ -92,11 +92,10 @@ def bench(
     if runs < 1:
         raise InputError(f"{runs} runs measure nothing.", "Ask for 1 or more.")
     opened = open_bundle(bundle)
-    # A CPU widens FP16 again, so that time says nothing unless it is asked for.
     stages = [
         stage
         for stage in with_halves(opened, choose(opened, precision, backend))
-        if precision or stage.precision != "fp16" or stage.backend in ON_GPU
+        if precision or not stage.is_widened
     ]
     on_gpu = stages[0].backend in ON_GPU
     if stages[0].backend == "tensorrt" and precision is None:

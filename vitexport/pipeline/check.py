@@ -69,7 +69,7 @@ def check(
         if backend == "auto" and unchecked and stages[0].backend != "tensorrt":
             warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
         if samples is None:
-            verdicts = stage_checks.on_stored_pictures(opened, stages, threads, with_worst=html is not None)
+            verdicts = stage_checks.on_stored_pictures(opened, stages, threads)
         elif cluster:
             verdicts = stage_checks.on_cluster(cluster, opened, stages, samples, threads)
         else:

@@ -19,7 +19,7 @@ from vitexport.media.samples import read_sample
 from vitexport.pipeline.bench import one_run
 from vitexport.pipeline.stage_checks import Verdicts
 from vitexport.report import pages
-from vitexport.runtime.choice import ON_GPU, Stage, open_runner
+from vitexport.runtime.choice import Stage, open_runner
 from vitexport.runtime.predictions import best_class
 
 if TYPE_CHECKING:
@@ -29,10 +29,8 @@ _SECONDS_OF_TIMING = 2
 
 
 def latencies(bundle: Bundle, stages: list[Stage], threads: int | None) -> dict[int, float]:
-    """Median milliseconds, by a stage's place. A CPU widens FP16 again, so that time would say nothing."""
-    timed = {
-        place: each for place, each in enumerate(stages) if each.precision != "fp16" or each.backend in ON_GPU
-    }
+    """Median milliseconds, by a stage's place."""
+    timed = {place: each for place, each in enumerate(stages) if not each.is_widened}
     samples = np.resize(bundle.references()[0], bundle.manifest.input.shape)
     with ExitStack() as cleanup:
         runners = (
@@ -53,12 +51,11 @@ def write(
     layers: "list[Attribution] | None",
     peaks: dict[str, float] | None,
 ) -> None:
-    whole = [
+    lossy = [
         (check, worst)
         for check, worst in zip(verdicts.checks, verdicts.worst, strict=True)
-        if not check.streaming
+        if not check.streaming and (check.precision != "fp32" or bundle.manifest.merging)
     ]
-    lossy = [(check, worst) for check, worst in whole if check.precision != "fp32" or bundle.manifest.merging]
     page = pages.render(
         "check.html",
         name=bundle.path.resolve().name,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from vitexport import progress
 from vitexport.bundle.names import MANIFEST
-from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, read_manifest
+from vitexport.bundle.reading import Bundle, StrPath, read_bundle
 from vitexport.errors import InputError, require
 from vitexport.evaluate.features import Insides, require_pictures
 from vitexport.media.images import Picture, to_rgb
@@ -66,8 +66,7 @@ def inspect(
     picture, folder = to_rgb(image), Path(output)
     inspection_files.require_free(folder)
     tooling.require_exporter()
-    for module in ("matplotlib", "jinja2"):
-        require(module, extra="export")
+    require("matplotlib", extra="export")
     from vitexport.pipeline.insides import insides_of
 
     pairs = progress.track(list(zip(subjects, models, strict=True)), "Looking inside")
@@ -84,7 +83,7 @@ def _means_a_bundle(name: str) -> bool:
 
 def _image_bundle(path: StrPath) -> Bundle:
     """Opened without the note on random weights, since the results say which models have them."""
-    bundle = Bundle(folder := bundle_folder(path), read_manifest(folder))
+    bundle = read_bundle(path)
     require_pictures(fspath(path), bundle.manifest.preprocessing)
     return bundle
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.bundle.names import cpu_name, onnx_name
@@ -16,6 +17,7 @@ from vitexport.graph.editing import layer_of
 from vitexport.media.datasets import Sample
 from vitexport.media.folders import readable
 from vitexport.media.samples import read_sample
+from vitexport.pipeline.verification import in_batches
 from vitexport.precision.attribution import Attribution, attribute
 from vitexport.precision.layer_names import is_named, module_of, named_sites
 from vitexport.precision.ranges import measure_ranges
@@ -39,7 +41,7 @@ def few_batches(bundle: Bundle, samples: Sequence[Sample] | None) -> list[Pixels
             with suppress(InputError):  # The check itself names the unreadable ones.
                 read = readable(samples[start : start + step], lambda each: read_sample(each.path, recipe))
                 chosen.append(next(read)[1])
-    return [np.stack(chosen[start : start + size]) for start in range(0, len(chosen), size)]
+    return list(in_batches(np.array(chosen), range(size, size + 1)))
 
 
 def by_layer(
@@ -50,16 +52,21 @@ def by_layer(
     if not lossy:
         return []
     exact, made = files.load(bundle.file(onnx_name("fp32"))), bundle.manifest.quantization
-    sites = find_sites(
-        files.load(bundle.file(bundle.manifest.exact_file)) if bundle.manifest.merging else exact
-    )
     found = []
     for precision, backend, _ in lossy:
         file = bundle.file((onnx_name if backend == "tensorrt" else cpu_name)(precision))
+        sites = _int8_sites(bundle, exact) if precision == "int8" else {}
         drifts = attribute(exact, file, precision, sites, made.int8_layers if made else (), batches, threads)
         kept = bundle.manifest.keep_float.get(precision, ())
-        found.append(_with_reasons(drifts, sites if precision == "int8" else {}, kept))
+        found.append(_with_reasons(drifts, sites, kept))
     return found
+
+
+def _int8_sites(bundle: Bundle, fp32: ir.Model) -> dict[str, Site]:
+    """As they were calibrated, which is before any merging."""
+    return find_sites(
+        files.load(bundle.file(bundle.manifest.exact_file)) if bundle.manifest.merging else fp32
+    )
 
 
 def _with_reasons(found: Attribution, sites: dict[str, Site], kept: tuple[str, ...]) -> Attribution:

@@ -24,8 +24,7 @@ def load(
     A factorised encoder runs as its two halves. Without `streaming` it runs whole, as suits single clips.
     """
     opened = open_bundle(bundle)
-    streams = streaming and opened.manifest.streaming is not None
-    return _open(opened, Stage(*choose_one(opened, precision, backend), streams), threads)
+    return _open(opened, choose_one(opened, precision, backend, streaming), threads)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from vitexport.errors import InputError
 from vitexport.media.cameras import is_live
 from vitexport.pipeline import spreading
 from vitexport.pipeline.load import Reload
-from vitexport.runtime.choice import Stage, choose_one
+from vitexport.runtime.choice import choose_one
 from vitexport.runtime.cluster import Cluster
 from vitexport.runtime.jobs import files_in
 from vitexport.runtime.predictions import Prediction, require_embeddings, saving
@@ -85,8 +85,8 @@ def load_on_ray(
     opened = open_bundle(bundle)
     with ExitStack() as cleanup:
         cluster = cleanup.enter_context(closing(Cluster(address)))
-        chosen = choose_one(opened, precision, spreading.backend_for(cluster, opened, precision, backend))
-        stage = Stage(*chosen, streaming and opened.manifest.streaming is not None)
+        settled = spreading.backend_for(cluster, opened, precision, backend)
+        stage = choose_one(opened, precision, settled, streaming)
         model = ClusterPredictor(
             cluster, opened.manifest, Reload.of(opened, stage, 1 if threads is None else threads)
         )

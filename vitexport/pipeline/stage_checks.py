@@ -32,17 +32,11 @@ class Verdicts:
     reference_top1: float | None = None
 
 
-def on_stored_pictures(
-    bundle: Bundle, stages: list[Stage], threads: int | None, *, with_worst: bool
-) -> Verdicts:
+def on_stored_pictures(bundle: Bundle, stages: list[Stage], threads: int | None) -> Verdicts:
     checks, worst = [], [Worst() for _ in stages]
     for stage, found in zip(stages, worst, strict=True):
         with open_faithful(bundle, stage, threads) as runner:
-            checks.append(verification.check_on_references(bundle, runner))
-            if with_worst:
-                inputs, wanted = bundle.references()
-                for place, outputs in enumerate(zip(runner.run(inputs), wanted, strict=True)):
-                    found.add(place, *outputs)
+            checks.append(verification.check_on_references(bundle, runner, found))
     return Verdicts(checks[0].samples, verification.STORED, checks, worst)
 
 

@@ -28,14 +28,13 @@ def has_onnx_tooling() -> bool:
 
 
 def lacking(bundle: Bundle, precision: Precision) -> MachineError:
-    as_it_is = f"The bundle's own {precision} needs neither --calib nor --keep-float. "
-    return MachineError(
-        f"This machine lacks the tools that make {onnx_name(precision)}.",
-        as_it_is
-        * (precision in bundle.manifest.precisions)
-        + f"Run `{bundle.command_to_add(precision)}` on the workstation and copy the bundle again, "
-        "or install them with: pip install 'vitexport[export]'",
+    fix = (
+        f"Run `{bundle.command_to_add(precision)}` on the workstation and copy the bundle again, "
+        "or install them with: pip install 'vitexport[export]'"
     )
+    if precision in bundle.manifest.precisions:
+        fix = f"The bundle's own {precision} needs neither --calib nor --keep-float. {fix}"
+    return MachineError(f"This machine lacks the tools that make {onnx_name(precision)}.", fix)
 
 
 def has_exporter() -> bool:

@@ -10,6 +10,7 @@ from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.evaluate.drift import Drift
 from vitexport.evaluate.gates import FP16_NOISE, Budget, Verdict, judge_fp16, judge_fp32, judge_on_references
+from vitexport.evaluate.worst import Worst
 from vitexport.runtime.cpu import CpuRunner
 from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.runner import Ran, Runner
@@ -37,15 +38,27 @@ def new_drift(bundle: Bundle, anchors: Floats | None = None) -> Drift:
     return Drift(anchors, embeddings=bundle.manifest.embedding_size is not None)
 
 
-def measure(runner: Runner, batches: progress.Counted[Pixels], wanted: Floats, drift: Drift) -> Drift:
+def measure(
+    runner: Runner,
+    batches: progress.Counted[Pixels],
+    wanted: Floats,
+    drift: Drift,
+    worst: Worst | None = None,
+) -> Drift:
+    """`worst` is told of each sample, by its place."""
     for batch in progress.track(batches, f"Checking {runner.precision}"):
-        drift.add(runner.run(batch), wanted[drift.samples : drift.samples + len(batch)])
+        first, outputs = drift.samples, runner.run(batch)
+        drift.add(outputs, wanted[first : first + len(batch)])
+        if worst is not None:
+            for place, output in enumerate(outputs, first):
+                worst.add(place, output, wanted[place])
     return drift
 
 
-def measure_on_references(bundle: Bundle, runner: Runner) -> Drift:
+def measure_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = None) -> Drift:
     inputs, wanted = bundle.references()
-    return measure(runner, list(in_batches(inputs, bundle.manifest.input.batches)), wanted, new_drift(bundle))
+    batches = list(in_batches(inputs, bundle.manifest.input.batches))
+    return measure(runner, batches, wanted, new_drift(bundle), worst)
 
 
 def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
@@ -57,8 +70,8 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
         samples = samples[size:]
 
 
-def check_on_references(bundle: Bundle, runner: Runner) -> Check:
-    drift, manifest = measure_on_references(bundle, runner), bundle.manifest
+def check_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = None) -> Check:
+    drift, manifest = measure_on_references(bundle, runner, worst), bundle.manifest
     if runner.precision == "int8":
         name = (onnx_name if runner.backend == "tensorrt" else cpu_name)("int8", checked_half(runner.streams))
         verdict = judge_on_references(drift, manifest.files[name].reference_noise or 0.0)

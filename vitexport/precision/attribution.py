@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import PRECISIONS, Precision
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.graph import files
 from vitexport.precision.rounding import fold_weight_quantizers, round_fp16
@@ -86,13 +86,13 @@ def attribute(
 ) -> Attribution:
     lossy = files.load(file)
     open_integer_convolutions(lossy)
-    taps = find_taps(exact, lossy, sites, int8_layers if precision == "int8" else ())
+    taps = find_taps(exact, lossy, sites, int8_layers)
     fold_weight_quantizers(lossy)
     probes = _Probes(exact, lossy, taps, threads)
     del lossy
-    groups: dict[tuple[str, bool], list[Tap]] = defaultdict(list)
+    groups: dict[str, list[Tap]] = defaultdict(list)
     for tap in taps:
-        groups[tap.layer, tap.ends_block].append(tap)
+        groups[tap.layer].append(tap)
     sums = {key: _Sums() for key in groups}
 
     with progress.task(f"Tracing the error of {precision}") as update, np.errstate(all="ignore"):
@@ -103,15 +103,14 @@ def attribute(
                 _add(sums[key], members, errors, probes)
 
     shares = _shares([each.harm for each in sums.values()])
-    layers = []
-    for ((name, is_block), each), share in zip(sums.items(), shares, strict=True):
-        narrowest = max((tap.precision for tap in groups[name, is_block]), key=("fp32", "fp16", "int8").index)
+    layers, blocks = [], []
+    for (name, each), share in zip(sums.items(), shares, strict=True):
+        narrowest = max((tap.precision for tap in groups[name]), key=PRECISIONS.index)
+        if is_block := groups[name][0].ends_block:
+            blocks.append(BlockDrift(name, each.relative(each.drift)))
         if share or not is_block:  # A block's own error is the rounding of its residual sums.
             drifts = each.relative(each.own), each.relative(each.drift)
             layers.append(LayerDrift(name, narrowest, narrowest != precision, share, *drifts))
-    blocks = [
-        BlockDrift(name, each.relative(each.drift)) for (name, is_block), each in sums.items() if is_block
-    ]
     layers.sort(key=lambda layer: -layer.share)
     return Attribution(precision, file.name, sum(map(len, batches)), layers, blocks)
 

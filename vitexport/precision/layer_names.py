@@ -36,14 +36,12 @@ def named_sites(sites: dict[str, Site], names: Sequence[str]) -> list[str]:
 
 
 def require_known(model: ir.Model, names: Sequence[str]) -> None:
-    if not names:
-        return
     layers = list(dict.fromkeys(layer_of(node) for node in model.graph if "/" in str(node.name)))
-    products = [module_of(node) for node in model.graph if layer_at(node)]
     for name in names:
         # A module that is called twice has a site for each call, as in name#2.
         if not any(is_named(layer, [name.partition("#")[0]]) for layer in layers):
             nearest = difflib.get_close_matches(name, layers, n=1)
             hint = f"Did you mean {nearest[0]}? " if nearest else ""
-            some = ", ".join(list(dict.fromkeys(products))[:5])
+            products = dict.fromkeys(module_of(node) for node in model.graph if layer_at(node))
+            some = ", ".join(list(products)[:5])
             raise InputError(f"The model has no layer {name!r}.", f"{hint}Its first layers are {some}.")

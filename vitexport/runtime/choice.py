@@ -24,6 +24,11 @@ class Stage(NamedTuple):
     backend: Backend
     streams: bool
 
+    @property
+    def is_widened(self) -> bool:
+        """A CPU computes FP16 in FP32 again, so its time says nothing."""
+        return self.precision == "fp16" and self.backend not in ON_GPU
+
 
 def choose(
     bundle: Bundle, precision: Precision | None, backend: BackendOption
@@ -79,13 +84,11 @@ def _require_something_to_run(bundle: Bundle, precision: Precision | None) -> No
             ) from error
 
 
-def choose_one(
-    bundle: Bundle, precision: Precision | None, backend: BackendOption
-) -> tuple[Precision, Backend]:
+def choose_one(bundle: Bundle, precision: Precision | None, backend: BackendOption, streaming: bool) -> Stage:
     """The most exact, or on the CPU the precision that the bundle was tuned to."""
     stages, tuning = choose(bundle, precision, backend), bundle.manifest.tuning
     tuned = (each for each in stages if tuning and each[0] == tuning.precision and each[1] not in ON_GPU)
-    return next(tuned, stages[0])
+    return Stage(*next(tuned, stages[0]), streaming and bundle.manifest.streaming is not None)
 
 
 def with_halves(bundle: Bundle, stages: list[tuple[Precision, Backend]]) -> list[Stage]:
