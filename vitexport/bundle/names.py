@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+Task = Literal["classify", "embed", "regress"]
 Precision = Literal["fp32", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 BackendOption = Literal["auto", "cpu", "cuda", "tensorrt", "openvino"]

@@ -25,6 +25,7 @@ from vitexport.bundle.names import (
     InitMethod,
     Interpolation,
     Precision,
+    Task,
     cpu_name,
     onnx_name,
 )
@@ -217,6 +218,8 @@ class Manifest(Record):
     classes: PositiveInt | None
     embedding_size: PositiveInt | None = None
     """In place of `classes`, for a model without a classifier."""
+    value_count: PositiveInt | None = None
+    """In place of `classes`, for a regression model."""
     scores: Literal["softmax", "sigmoid", "given"] = "softmax"
     """How the outputs become scores. They are given if the model ends in one of the two itself."""
     labels: tuple[str, ...] | None = None
@@ -244,8 +247,8 @@ class Manifest(Record):
             raise ValueError("the input's shape is not the preprocessing's size")
         if not 0 < len(self.input.batches) <= self.input.batches[-1] <= MAX_BATCH:
             raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
-        if (self.classes is None) == (self.embedding_size is None):
-            raise ValueError("it needs one of classes and embedding_size")
+        if sum(map(bool, (self.classes, self.embedding_size, self.value_count))) != 1:
+            raise ValueError("it needs one of classes, embedding_size and value_count")
         if self.streaming and (not recipe.frames or recipe.frames % self.streaming.step_frames):
             raise ValueError("a clip is not a whole number of time steps")
         return self
@@ -259,15 +262,19 @@ class Manifest(Record):
         changes: dict[str, object] = {"input": Input(shape=(1, frames // step, width))}
         if half == "spatial":
             takes = Input(dtype=self.input.dtype, shape=(1, step, *frame))
-            changes = {"input": takes, "classes": None, "embedding_size": width}
+            changes = {"input": takes, "classes": None, "value_count": None, "embedding_size": width}
         if made := self.quantization:
             layers = made.int8_layers_by_half.get(half, ())
             changes["quantization"] = made.model_copy(update={"int8_layers": layers})
         return self.model_copy(update=changes)
 
     @property
+    def task(self) -> Task:
+        return "classify" if self.classes else "embed" if self.embedding_size else "regress"
+
+    @property
     def output_size(self) -> int:
-        return self.classes or self.embedding_size or 0
+        return self.classes or self.embedding_size or self.value_count or 0
 
     @property
     def class_names(self) -> tuple[str, ...]:
