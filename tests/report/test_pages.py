@@ -1,6 +1,5 @@
 """The pages, in a real Chromium."""
 
-import os
 import shutil
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import vitexport
+from tests.support.optional import absent
 from tests.support.pictures import blobs, write_folder
 from vitexport import InputError
 from vitexport.bundle.reading import open_bundle
@@ -22,7 +22,7 @@ _OFFLINE = ("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND")
 def visit():
     """Opens a page at a phone's width, fails on what no page may do, and gives its text."""
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
+        absent("chromium is not on the PATH")
 
     def visit(path):
         page, events = browser.new_page(viewport={"width": 360, "height": 740}), []

@@ -1,13 +1,12 @@
 """Real live sources, from Debian's GStreamer packages, which .ci/run installs."""
 
-import os
 import shutil
 import signal
 import subprocess
 from functools import cache
 from pathlib import Path
 
-import pytest
+from tests.support.optional import absent
 
 PASSWORD = "s3cr@t/w0rd"
 _PYTHON = "/usr/bin/python3"
@@ -15,7 +14,7 @@ _PYTHON = "/usr/bin/python3"
 
 def need_gstreamer():
     if not _has_gstreamer():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the packages named in .ci/run are absent")
+        absent("the packages named in .ci/run are absent")
 
 
 @cache

@@ -1,6 +1,5 @@
 """The fixtures of every test but those of `-m gpu`, which must run without PyTorch."""
 
-import os
 import shutil
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,14 +9,20 @@ import onnxruntime
 import pytest
 import torch
 from filelock import FileLock
+from hypothesis import settings
 from torch.onnx._internal.exporter import _registration
 
 import vitexport
 from tests.support import pictures, standin, tiny
+from tests.support.optional import absent
 from tests.support.server import Server
 from vitexport.bundle.reading import open_bundle
 from vitexport.cli.app import main
 from vitexport.models import registry
+
+# The same examples on every run, and no time limit, which a busy machine would miss.
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,7 +63,7 @@ def _parsing_the_exporters_operators_once():
 def shared():
     folder = Path(__file__).parents[3] / "shared"
     if not (folder / "images").is_dir():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("the photos and clips in ../shared are absent")
+        absent("the photos and clips in ../shared are absent")
     return folder
 
 
