@@ -1,9 +1,13 @@
+from functools import partial
+
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.graphs import normal
 from vitexport.evaluate.drift import Drift
-from vitexport.evaluate.gates import Budget, judge_fp16, judge_fp32, judge_on_references
+from vitexport.evaluate.gates import Budget, judge_fp16, judge_fp32
 from vitexport.evaluate.timing import time_interleaved
 
 TRAINED, RANDOM = Budget(0.97, random_weights=False), Budget(0.97, random_weights=True)
@@ -50,7 +54,8 @@ def test_one_nan_fails_every_gate(value):
         TRAINED.judge,
         TRAINED.judge_new,
         RANDOM.judge,
-        lambda d: judge_on_references(d, 0.1),
+        partial(TRAINED.judge_stored, for_own_images=True, made_with=0.1),
+        partial(TRAINED.judge_stored, for_own_images=True),
     ):
         assert judge(drift(reference, reference)).passed
         assert not judge(drift(logits, reference)).passed
@@ -68,7 +73,8 @@ def test_a_model_that_ignores_its_input_fails_though_cosine_and_top1_look_perfec
     [
         (TRAINED, 200, 6, 0.01, True, "top-1 agreement 97.0%"),
         (TRAINED, 200, 7, 0.01, False, "top-1 agreement 96.5%"),
-        (TRAINED, 20, 2, 0.01, True, "20 samples are too few"),
+        (TRAINED, 20, 2, 0.01, True, "top-1 agreement 90.0% (from 68.3% to 98.8%"),
+        (TRAINED, 20, 4, 0.01, False, "top-1 agreement 80.0% (from 56.3% to 94.3%"),
         (TRAINED, 20, 1, 1.0, False, "95.0% agreement (at least 97.0%) on the 20 with a clear answer"),
         (RANDOM, 200, 100, 1.0, True, "top-1 means nothing with random weights"),
     ],
@@ -77,6 +83,84 @@ def test_what_the_int8_gate_rests_on(budget, samples, flips, lead, passed, basis
     verdict = budget.judge_new(with_flips(samples, flips, lead))
     assert verdict.passed == passed
     assert basis in verdict.basis
+
+
+@pytest.mark.parametrize(
+    ("samples", "flips", "outcome", "more"),
+    [
+        (121, 0, "inconclusive", 1),
+        (122, 0, "pass", None),
+        (375, 4, "pass", None),
+        (375, 5, "inconclusive", 103),
+        (32, 1, "inconclusive", 73_504),
+        (125, 7, "inconclusive", 143),
+        (100, 3, "inconclusive", None),
+        (375, 19, "fail", None),
+        (5, 1, "inconclusive", 10),
+    ],
+)
+def test_the_interval_decides(samples, flips, outcome, more):
+    verdict = TRAINED.judge(with_flips(samples, flips, 0.01))
+    assert (verdict.outcome, verdict.more_images, verdict.passed) == (outcome, more, outcome != "fail")
+
+
+@settings(max_examples=40)
+@given(st.integers(2, 300), st.floats(0, 0.2), st.sampled_from([0.8, 0.95, 0.97, 0.99]), st.booleans())
+def test_no_gate_passes_a_figure_under_the_budget(samples, rate, wanted, random_weights):
+    found, budget = with_flips(samples, round(rate * samples), 1e-5), Budget(wanted, random_weights)
+    verdicts = [
+        budget.judge(found),
+        budget.judge_new(found),
+        budget.judge_stored(found, for_own_images=False),
+        *(budget.judge_float(judge_fp16(found), found, stored=stored) for stored in (False, True)),
+    ]
+    low, high = found.agreement_interval
+    assert low <= found.top1_agreement <= high
+    assert found.top1_agreement >= wanted or "pass" not in [each.outcome for each in verdicts]
+
+
+def test_crops_of_one_image_count_once():
+    found, reference = Drift(views=6), normal(180, 10)
+    found.add(reference, reference)
+    assert (found.images, TRAINED.judge_new(found).outcome) == (30, "inconclusive")
+
+
+@pytest.mark.parametrize(
+    ("noise", "made_with", "own", "holds"),
+    [
+        (0.1, 0.1, False, True),
+        (0.1, 0.05, True, False),
+        (0.3, 0.3, False, False),
+        (0.3, 0.3, True, True),
+        (0.9, 0.9, True, False),
+    ],
+)
+def test_a_lossy_file_has_absolute_limits_beside_its_relative_one(noise, made_with, own, holds):
+    reference = normal(12, 1000)
+    found = drift(reference + noise * normal(12, 1000, seed=1), reference)
+    assert TRAINED.judge_stored(found, for_own_images=own, made_with=made_with).passed == holds
+
+
+@pytest.mark.parametrize(("probabilities", "yes", "no"), [(False, 2.0, -2.0), (True, 0.9, 0.1)])
+def test_a_lone_output_that_crosses_its_threshold_is_a_flip(probabilities, yes, no):
+    found = Drift(probabilities=probabilities)
+    found.add(np.array([[yes], [yes], [no], [no]]), np.array([[yes], [no], [no], [no]]))
+    assert found.top1_agreement == 0.75
+
+
+def test_each_value_of_a_regression_is_held_to_its_own_spread():
+    wanted = normal(200, 2) * [1000, 0.01] + [0, 36]
+    wild = 1e4 * normal(12, 2, seed=1)
+
+    def off_by(errors):
+        found = Drift(wild, "regress")
+        found.add(wanted + errors * normal(200, 2, seed=2), wanted)
+        return found
+
+    close, far = off_by([10, 0]), off_by([0, 0.02])
+    assert close.noise == pytest.approx(0.01, rel=0.2)
+    assert (judge_fp16(close).outcome, TRAINED.judge(close).outcome) == ("pass", "pass")
+    assert far.cosine > 0.999999 and not judge_fp16(far).passed and not TRAINED.judge(far).passed
 
 
 def test_doubt_counts_against_a_new_model():

@@ -76,7 +76,7 @@ def pairs(count):
 
 
 def drift_of(got, wanted):
-    drift = Drift(embeddings=True)
+    drift = Drift(task="embed")
     for index in range(0, len(got), 2):
         drift.add(got[index : index + 2], wanted[index : index + 2])
     return drift

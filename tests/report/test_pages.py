@@ -12,7 +12,6 @@ from tests.support.optional import absent
 from tests.support.pictures import blobs, write_folder
 from vitexport import InputError
 from vitexport.bundle.reading import open_bundle
-from vitexport.evaluate.agreement import interval
 
 HOSTILE = '<script>alert(1)<script> "$x$" &amp;'
 _OFFLINE = ("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND")
@@ -113,10 +112,3 @@ def test_the_inspect_page(visit, hostile, cli, tmp_path):
     sizes = {path.stem: Image.open(path).size for path in tmp_path.glob("out/*.png")}
     assert set(sizes) == {"features", "channels", "positions", "attention", "merging"}
     assert sizes["features"][1] > 1.9 * sizes["merging"][1], "a row for each model"
-
-
-@pytest.mark.parametrize(
-    ("share", "samples", "wanted"), [(0.5, 100, (0.404, 0.596)), (1, 12, (0.757, 1)), (0, 10, (0, 0.278))]
-)
-def test_wilsons_interval(share, samples, wanted):
-    assert interval(share, samples) == pytest.approx(wanted, abs=1e-3)

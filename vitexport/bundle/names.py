@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 Task = Literal["classify", "embed", "regress"]
+Outcome = Literal["pass", "fail", "inconclusive"]
 Precision = Literal["fp32", "fp16", "int8"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "fp16", "int8")
 BackendOption = Literal["auto", "cpu", "cuda", "tensorrt", "openvino"]

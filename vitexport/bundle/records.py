@@ -24,6 +24,7 @@ from vitexport.bundle.names import (
     Half,
     InitMethod,
     Interpolation,
+    Outcome,
     Precision,
     Task,
     cpu_name,
@@ -36,6 +37,7 @@ MAX_FRAMES = 256
 
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
+Fingerprint = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
 Size = tuple[PositiveInt, PositiveInt]
 """Height and width."""
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -147,10 +149,26 @@ class Check(Record):
     noise: float
     """The RMS error of the logits, as a share of how much they differ between pictures."""
     passed: bool
+    """False only where the verdict is `fail`."""
     basis: str
     top1: float | None = None
     streaming: bool = False
     """Whether it was the two halves that ran."""
+    verdict: Outcome | None = None
+    """This and the interval are missing only from checks that earlier releases recorded."""
+    agreement_interval: tuple[float, float] | None = None
+    more_images: int | None = None
+    """About how many would settle an inconclusive verdict."""
+    caveat: str | None = None
+    """For a file that holds only for images like those that it was made with."""
+
+    @property
+    def how_to_settle(self) -> str | None:
+        if self.verdict != "inconclusive":
+            return None
+        if self.more_images is None:
+            return "More images are unlikely to settle it."
+        return f"About {self.more_images:,} more image{'s' * (self.more_images > 1)} would settle it."
 
 
 class File(Record):
@@ -176,6 +194,10 @@ class Quantization(Record):
     int8_layers_by_half: dict[Half, tuple[str, ...]] = {}
     scale_type: Literal["fp16", "fp32"] = "fp16"
     """Of the Q/DQ scales in TensorRT's file. Only bundles from before this field have FP16 ones."""
+    built_in_added: int = 0
+    """How many built-in photos joined the user's images, which alone left the file near the floor."""
+    fingerprints: tuple[Fingerprint, ...] = ()
+    """Of the calibration and held-out images, so that a check knows them again."""
 
 
 class Merging(Record):
@@ -292,8 +314,9 @@ class Manifest(Record):
 
     @property
     def default_agreement(self) -> float:
-        """The budget for INT8 where none is given."""
-        return self.merging.min_agreement if self.merging else DEFAULT_MIN_AGREEMENT
+        """The budget for INT8 where none is given: the last that was asked for."""
+        lossy = self.quantization or self.merging
+        return lossy.min_agreement if lossy else DEFAULT_MIN_AGREEMENT
 
     @property
     def has_fp16_scales(self) -> bool:

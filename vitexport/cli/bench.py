@@ -8,7 +8,7 @@ import typer
 import vitexport
 from vitexport import progress
 from vitexport.cli import options
-from vitexport.cli.summary import stage_name
+from vitexport.cli.summary import exit_if_not_run, stage_name
 from vitexport.cli.terminal import note, show, show_json, show_table
 
 
@@ -48,6 +48,7 @@ def bench(
         )
     if as_json:
         show_json(asdict(report))
+        exit_if_not_run(report.not_run)
         return
     rows = [
         [
@@ -61,6 +62,7 @@ def bench(
         ]
         for stage in report.stages
     ]
+    rows += [[stage_name(each), *"-" * 7, f"not run: {each.error}"] for each in report.not_run]
     unit, rate = ("clip", "clips/s") if report.frames else ("picture", "images/s")
     header = ["stage", "p50 ms", "p95 ms", "p99 ms", rate, "speed-up", "from files/s", "peak MB", "ran"]
     show_table(header, rows, "<>>>>>>><")
@@ -78,6 +80,7 @@ def bench(
         show(f"INT8 {verdict} FP16 here: {race.speedup:.2f}x its speed in the median round.")
     if report.conditions and report.conditions.clocks_locked is False:
         note("For steady figures, lock the clocks first: sudo jetson_clocks")
+    exit_if_not_run(report.not_run)
     fastest = min(report.stages, key=lambda stage: stage.p50_ms)
     choice = f"--precision {fastest.precision}" + f" --backend {backend}" * (backend != "auto")
     source = "VIDEO" if report.frames else "PICTURE"

@@ -1,5 +1,5 @@
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,13 +8,16 @@ import typer
 import vitexport
 from vitexport import progress
 from vitexport.cli import options
-from vitexport.cli.summary import show_checks, stage_name
+from vitexport.cli.summary import exit_if_not_run, show_checks, stage_name
 from vitexport.cli.terminal import complain, note, show, show_json, show_table
 from vitexport.errors import GateError
 
 if TYPE_CHECKING:
+    from vitexport.bundle.records import Check
     from vitexport.pipeline.check import CheckReport
     from vitexport.precision.attribution import Attribution
+
+_PAIRS_SHOWN = 5
 
 
 def check(
@@ -32,6 +35,9 @@ def check(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write all of it as one page that opens offline.")
     ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also exit with 1 if a verdict is inconclusive.")
+    ] = False,
     as_json: options.Json = False,
     precision: options.PrecisionOption = None,
     backend: options.Backend = "auto",
@@ -55,28 +61,48 @@ def check(
             html=html,
         )
     if as_json:
-        stages = [stage.model_dump() for stage in report.stages]
-        show_json(
-            {**vars(report), "stages": stages, "layers": report.layers and list(map(asdict, report.layers))}
-        )
+        stages = [stage.model_dump(exclude_none=True) for stage in report.stages]
+        show_json({**asdict(replace(report, stages=[])), "stages": stages})
     else:
         if report.reference_top1 is not None:
             show(f"{report.reference} gets {report.reference_top1:.1%} of {report.samples} pictures right.")
             show()
-        show_checks({stage_name(stage): stage for stage in report.stages})
+        show_checks({stage_name(stage): stage for stage in report.stages}, report.not_run)
+        for stage in report.stages:
+            _show_changes(stage)
         for found in report.layers or () if layers else ():
             _show_layers(found)
         if layers and report.layers and data is None:
             note("Note: the ranking depends on the pictures. For one on yours, add --data DIR.")
     if html:
         note(f"Wrote {html}")
-    if not report.passed:
+    if report.verdict == "fail":
         failed = ", ".join(stage_name(stage) for stage in report.stages if not stage.passed)
-        complain(f"Error: too much drift in {failed}. {_fix(report, has_data=data is not None)}.")
-    if not as_json:
+        complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=data is not None)}.")
+    unsettled = [stage for stage in report.stages if strict and stage.verdict == "inconclusive"]
+    for stage in unsettled:
+        complain(f"Error: {stage_name(stage)} is inconclusive, which --strict refuses. {stage.how_to_settle}")
+    if not as_json and not report.not_run:
         note(f"Next: {_next_command(report, bundle, has_data=data is not None)}")
-    if not report.passed:
+    exit_if_not_run(report.not_run, GateError.exit_code if report.verdict == "fail" else None)
+    if report.verdict == "fail" or unsettled:
         raise typer.Exit(GateError.exit_code)
+
+
+def _show_changes(stage: "Check") -> None:
+    from vitexport.evaluate.changes import CheckWithChanges
+
+    if isinstance(stage, CheckWithChanges) and stage.confused_pairs:
+        show()
+        show(
+            f"{stage_name(stage)} changes {len(stage.flipped)} of {stage.samples} predictions. "
+            "--json and --html have every image and class."
+        )
+        rows = [
+            [str(pair.count), pair.reference.name, pair.predicted.name]
+            for pair in stage.confused_pairs[:_PAIRS_SHOWN]
+        ]
+        show_table(["images", "from", "to"], rows, "><<")
 
 
 def _show_layers(found: "Attribution") -> None:
@@ -101,7 +127,16 @@ def _show_layers(found: "Attribution") -> None:
         )
 
 
-def _fix(report: "CheckReport", *, has_data: bool) -> str:
+def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
+    from vitexport.bundle.reading import read_bundle
+    from vitexport.evaluate.gates import FLOOR_NOISE
+
+    files = read_bundle(bundle).manifest.files
+    was_far = any(
+        (files[name].reference_noise or 0) > FLOOR_NOISE for name in files if name.startswith("int8")
+    )
+    if was_far and not has_data:
+        return "Its calibration images were too narrow: make it again, with vitexport quantize --calib DIR"
     if report.stages[0].backend == "tensorrt" and not has_data:
         return "Rebuild the engine on this machine, with vitexport trt"
     if report.merges_tokens:
@@ -115,7 +150,7 @@ def _next_command(report: "CheckReport", path: Path, *, has_data: bool) -> str:
     for found in reversed(report.layers or ()):
         worst = next((layer for layer in found.layers if not layer.left_in_float), None)
         if worst and (found.precision in failed or not failed):
-            how = " --fp16" if found.precision == "fp16" else _as_quantized(path)
+            how = " --fp16" * (found.precision == "fp16")
             names = shlex.quote(",".join((*found.keep_float, worst.name)))
             return f"for less drift, vitexport quantize {bundle}{how} --keep-float {names}"
     if failed:
@@ -125,17 +160,3 @@ def _next_command(report: "CheckReport", path: Path, *, has_data: bool) -> str:
         if has_data
         else f"vitexport check {bundle} --data DIR, on your own pictures"
     )
-
-
-def _as_quantized(bundle: Path) -> str:
-    """The options that made its INT8."""
-    from vitexport.bundle.reading import read_bundle
-    from vitexport.media.calibration import BUILT_IN
-
-    manifest = read_bundle(bundle).manifest
-    made = manifest.quantization
-    assert made is not None
-    given = "" if made.calibration == BUILT_IN else f" --calib {shlex.quote(made.calibration)}"
-    if made.min_agreement != manifest.default_agreement:
-        given += f" --min-agreement {made.min_agreement}"
-    return given

@@ -27,7 +27,7 @@ MinAgreement = Annotated[
     float | None,
     typer.Option(
         metavar="SHARE",
-        help="How often top-1 must be the float model's. By default 0.97, or 0.95 with merging.",
+        help="How often top-1 must be the float model's. By default as before, or 0.97; 0.95 with merging.",
     ),
 ]
 KeepFloat = Annotated[

@@ -3,20 +3,26 @@
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+import typer
+
 from vitexport.bundle.names import INT8_CPU
-from vitexport.cli.terminal import show, show_table
+from vitexport.cli.terminal import complain, show, show_table
 
 if TYPE_CHECKING:
     from vitexport.bundle.reading import Bundle
     from vitexport.bundle.records import Check, Manifest
     from vitexport.pipeline.bench import Timing
+    from vitexport.runtime.choice import NotRun
+
+
+VERDICTS = {"pass": "passed", "fail": "FAILED", "inconclusive": "inconclusive", None: "not recorded"}
 
 
 def input_word(bundle: "Bundle") -> str:
     return "VIDEO" if bundle.manifest.preprocessing.frames else "PICTURE"
 
 
-def stage_name(stage: "Check | Timing") -> str:
+def stage_name(stage: "Check | Timing | NotRun") -> str:
     return f"{stage.precision} streaming" if stage.streaming else stage.precision
 
 
@@ -43,13 +49,14 @@ def show_model(manifest: "Manifest") -> None:
     show()
 
 
-def show_checks(checks: Mapping[str, "Check"]) -> None:
+def show_checks(checks: Mapping[str, "Check"], not_run: Sequence["NotRun"] = ()) -> None:
     labelled = any(check.top1 is not None for check in checks.values())
     header = [
         "stage",
         "samples",
         *(["top-1"] if labelled else []),
         "agrees",
+        "95% interval",
         "cosine",
         "max error",
         "noise",
@@ -61,18 +68,30 @@ def show_checks(checks: Mapping[str, "Check"]) -> None:
             str(check.samples),
             *([f"{check.top1:.1%}"] if labelled else []),
             f"{check.top1_agreement:.1%}",
+            "{:.1%} to {:.1%}".format(*check.agreement_interval) if check.agreement_interval else "-",
             f"{check.cosine:.6f}",
             f"{check.max_abs_error:.1e}",
             f"{check.noise:.4f}",
-            "passed" if check.passed else "FAILED",
+            VERDICTS[check.verdict],
         ]
         for name, check in checks.items()
     ]
+    rows += [[stage_name(each), *"-" * (len(header) - 2), f"not run: {each.error}"] for each in not_run]
     show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
     for name, check in checks.items():
         show()
         show(f"{name}: ran {check.how}, against {check.reference}.")
         show(f"  The gate rests on {check.basis}.")
+        if check.how_to_settle:
+            show(f"  Inconclusive. {check.how_to_settle}")
+
+
+def exit_if_not_run(not_run: Sequence["NotRun"], code: int | None = None) -> None:
+    """By default with the code of the first one's error."""
+    for each in not_run:
+        complain(f"Error: {stage_name(each)} did not run. {each.error} {each.fix}")
+    if not_run:
+        raise typer.Exit(code or not_run[0].exit_code)
 
 
 def show_files(bundle: "Bundle", precisions: Sequence[str]) -> None:

@@ -63,7 +63,7 @@ def _strict(content: Any) -> Any:
     """Fields that do not apply are left out, and NaN, which JSON lacks, becomes null."""
     if isinstance(content, dict):
         return {key: _strict(value) for key, value in content.items() if value is not None}
-    if isinstance(content, list):
+    if isinstance(content, list | tuple):
         return [_strict(value) for value in content]
     return None if isinstance(content, float) and not math.isfinite(content) else content
 

@@ -8,7 +8,7 @@ import vitexport
 from vitexport import progress
 from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT
 from vitexport.cli import model_options, options
-from vitexport.cli.summary import show_files, show_model
+from vitexport.cli.summary import VERDICTS, show_files, show_model
 from vitexport.cli.terminal import note, show, show_json, show_table
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _show_frontier(report: "TuneReport") -> None:
             f"{point.speedup:.2f}x",
             f"{point.top1_agreement:.1%}",
             f"{point.noise:.4f}",
-            "WINNER" if point == report.winner else "holds" if point.passed else "misses",
+            VERDICTS[point.verdict] + "  WINNER" * (point == report.winner),
         ]
 
     show(f"The frontier, of {len(report.tried)} mixes tried on {report.samples} held-out samples.")

@@ -1,4 +1,4 @@
-"""How often two models give the same answer: the top class, or for embeddings the nearest neighbour."""
+"""How often two models give the same prediction: the top class, the nearest neighbour, or close values."""
 
 import math
 from dataclasses import dataclass
@@ -16,6 +16,11 @@ CLEAR_NEIGHBOUR_LEAD = 0.05
 """In cosine. It is several times what an error within the INT8 gate does to a similarity."""
 GALLERY = 1000
 """Neighbours are sought among this many pictures at a time, so that memory stays flat."""
+VALUE_TOLERANCE = 0.25
+"""Of the outputs' spread. Normal errors at the default budget's noise stay within it 96% of the time."""
+_ENOUGH_FOR_A_SPREAD = 8
+_LEAST_SPREAD = 1e-3
+"""Of an output's size, so that rounding a constant one is no infinite error."""
 
 
 @dataclass(frozen=True)
@@ -34,25 +39,49 @@ class Tally:
         return Tally(*map(sum, zip(counts, (self.agreed, self.clear, self.clear_agreed), strict=True)))
 
 
-def interval(share: float, samples: int) -> tuple[float, float]:
-    """Wilson's, at 95%. Unlike the usual one it does not shrink to nothing at 100%."""
-    weight = 1.96**2 / samples
-    middle = (share + weight / 2) / (1 + weight)
-    margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
-    return max(middle - margin, 0), min(middle + margin, 1)
+def as_logits(outputs: Rows, probabilities: bool) -> Rows:
+    """With a column for each choice: a lone output is a yes, in column 0, against a no."""
+    if outputs.shape[1] == 1:
+        outputs = np.hstack([outputs, 1 - outputs if probabilities else np.zeros_like(outputs)])
+    return np.log(outputs.clip(min=1e-30)) if probabilities else outputs
 
 
 class Classes:
-    def __init__(self) -> None:
+    def __init__(self, probabilities: bool) -> None:
+        self._probabilities = probabilities
         self._tally = Tally()
 
     def add(self, got: Rows, wanted: Rows) -> None:
-        if got.shape[1] == 1:  # A lone logit is a yes against a no at zero.
-            got, wanted = (np.pad(logits, ((0, 0), (0, 1))) for logits in (got, wanted))
-        self._tally = self._tally.including(got, wanted, CLEAR_LEAD, np.isfinite(got).all(axis=1))
+        valid = np.isfinite(got).all(axis=1)
+        got, wanted = (as_logits(each, self._probabilities) for each in (got, wanted))
+        self._tally = self._tally.including(got, wanted, CLEAR_LEAD, valid)
 
     def tally(self) -> Tally:
         return self._tally
+
+
+class Values:
+    """A regression model's outputs, each in units of its own spread, since they may differ in scale."""
+
+    def __init__(self, anchors: Floats | None) -> None:
+        self._anchors = [] if anchors is None else list(anchors.astype(np.float64))
+        self._got: list[Rows] = []
+        self._wanted: list[Rows] = []
+
+    def add(self, got: Rows, wanted: Rows) -> None:
+        self._got += list(got)
+        self._wanted += list(wanted)
+
+    def squared_errors(self) -> Rows:
+        """Samples by outputs."""
+        # On photos that are foreign to it the model may give wild values, which would hide any error.
+        pool = np.array(self._wanted + self._anchors * (len(self._wanted) < _ENOUGH_FOR_A_SPREAD))
+        spread = np.maximum(pool.std(axis=0, ddof=len(pool) > 1), _LEAST_SPREAD * np.abs(pool).max(axis=0))
+        with np.errstate(invalid="ignore", over="ignore"):
+            return np.square(np.subtract(self._got, self._wanted) / spread.clip(min=1e-30))
+
+    def tally(self) -> Tally:
+        return Tally(int((self.squared_errors().mean(axis=1) <= VALUE_TOLERANCE**2).sum()))
 
 
 class Neighbours:

@@ -5,17 +5,32 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from vitexport.bundle.names import Task
 from vitexport.bundle.reading import Floats
-from vitexport.evaluate.agreement import Classes, Neighbours
+from vitexport.evaluate.agreement import Classes, Neighbours, Values
+from vitexport.evaluate.intervals import interval
 
 _TINY = 1e-30
+_ONE_SIDED_95 = 1.645
 
 
 class Drift:
-    def __init__(self, anchors: Floats | None = None, *, embeddings: bool = False) -> None:
-        """`anchors` are the reference's outputs on other pictures: a scale for `noise`, and neighbours."""
-        self.embeddings = embeddings
-        self._answers = Neighbours(anchors) if embeddings else Classes()
+    def __init__(
+        self,
+        anchors: Floats | None = None,
+        task: Task = "classify",
+        *,
+        probabilities: bool = False,
+        views: int = 1,
+    ) -> None:
+        """`anchors` are the reference's outputs on other pictures: a scale for `noise`, and neighbours.
+
+        `views` is how many samples are cut from each image.
+        """
+        self.task, self._views = task, views
+        self._answers: Classes | Neighbours | Values = Classes(probabilities)
+        if task != "classify":
+            self._answers = Neighbours(anchors) if task == "embed" else Values(anchors)
         self.samples = 0
         self.max_abs_error = self.peak = 0.0
         self._pooled = 0
@@ -44,6 +59,15 @@ class Drift:
         return self._answers.tally().agreed / self.samples
 
     @property
+    def images(self) -> int:
+        return self.samples // self._views
+
+    @property
+    def agreement_interval(self) -> tuple[float, float]:
+        """Crops of one image are not independent, so they count as one."""
+        return interval(self.top1_agreement, self.images)
+
+    @property
     def clear_samples(self) -> int:
         return self._answers.tally().clear
 
@@ -62,21 +86,27 @@ class Drift:
         """The RMS error, over the RMS difference between a picture's logits and the average picture's.
 
         A model that ignores its input scores 1 or more. By cosine it may score 0.99, when most of each
-        answer is a constant, as it is with random weights.
+        answer is a constant, as it is with random weights. Of a regression model it is the worst output's.
         """
-        return math.sqrt(self._errors / self.samples / self._spread)
+        return math.sqrt(self._relative_errors()[0])
 
     @property
     def noise_bound(self) -> float:
         """`noise` at the upper end of a one-sided 95% interval: the fewer the samples, the higher."""
-        mean = self._errors / self.samples
-        variance = max(self._errors_squared / self.samples - mean * mean, 0) / max(self.samples - 1, 1)
-        return math.sqrt((mean + 1.645 * math.sqrt(variance)) / self._spread)
+        mean, mean_square = self._relative_errors()
+        variance = max(mean_square - mean * mean, 0) / max(self.samples - 1, 1)
+        return math.sqrt(mean + _ONE_SIDED_95 * math.sqrt(variance))
 
-    @property
-    def _spread(self) -> float:
+    def _relative_errors(self) -> tuple[float, float]:
+        """The mean and the mean square of a sample's squared error, in units of the spread."""
+        if isinstance(self._answers, Values):
+            errors = self._answers.squared_errors()
+            worst = errors[:, errors.mean(axis=0).argmax()]
+            with np.errstate(over="ignore"):
+                return float(worst.mean()), float(np.square(worst).mean())
         about_mean = self._energy - float(np.square(self._total).sum()) / self._pooled
-        return max(about_mean / max(self._pooled - 1, 1), _TINY)
+        spread = max(about_mean / max(self._pooled - 1, 1), _TINY)
+        return self._errors / self.samples / spread, self._errors_squared / self.samples / spread**2
 
     def _pool(self, logits: NDArray[np.float64]) -> None:
         self._pooled += len(logits)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vitexport.bundle.names import CpuBackend, Precision
+from vitexport.bundle.names import CpuBackend, Outcome, Precision
 
 WORTHWHILE = 1.05
 """A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
@@ -25,7 +25,8 @@ class Point:
     cosine: float
     noise: float
     passed: bool
-    """Whether it holds the budget."""
+    """Whether it holds the budget, as far as the held-out images show."""
+    verdict: Outcome | None = None
 
     @property
     def is_exact(self) -> bool:

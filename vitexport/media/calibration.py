@@ -4,8 +4,8 @@ import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -13,18 +13,22 @@ from PIL import Image, ImageOps
 from vitexport import progress
 from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Preprocessing
-from vitexport.errors import warn
+from vitexport.errors import InputError, warn
 from vitexport.media.datasets import list_pictures
+from vitexport.media.fingerprints import Seen, fingerprint, is_flat
 from vitexport.media.folders import find_files, readable
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import as_sample, preprocess_clip
-from vitexport.media.samples import panned, read_clip
+from vitexport.media.samples import middle_frame, panned, read_clip
 from vitexport.media.video import is_video
 
 BUILT_IN = "built-in"
 _MAX_HELD_OUT = 300
 _FEW = 32
 _TOO_FEW_TO_SPLIT = 8
+BETTER_CALIBRATION = (
+    "Calibrate on 100 or more different images with real content, like those that the model will see."
+)
 # Left, top and side of each view, as shares of the picture. The first is the whole picture.
 _VIEWS = ((0, 0, 1), (0.2, 0.2, 0.6), (0, 0, 0.7), (0.3, 0.3, 0.7), (0.4, 0, 0.6), (0, 0.4, 0.6))
 
@@ -81,10 +85,27 @@ class CalibrationData:
     sha256: str
     calibration: Inputs
     held_out: Inputs
+    fingerprints: tuple[str, ...]
+    """Of both."""
+    built_in_added: int = 0
 
     @property
     def is_built_in(self) -> bool:
         return self.source == BUILT_IN
+
+    def widened(self) -> "CalibrationData":
+        """With a third of the built-in photos, whose activations widen the ranges."""
+        added = built_in_photos()[::3]
+        calibration = replace(self.calibration, paths=[*self.calibration.paths, *added])
+        return replace(self, calibration=calibration, built_in_added=len(added))
+
+
+class _File(NamedTuple):
+    sha256: str
+    """Of its pixels."""
+    path: Path
+    fingerprint: str
+    is_flat: bool
 
 
 def built_in_photos() -> list[Path]:
@@ -102,22 +123,21 @@ def stored_inputs(preprocessing: Preprocessing, batch: int = 1) -> Inputs:
 
 def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: int = 1) -> CalibrationData:
     """`folder` may also be a list file."""
-    for_clips = bool(preprocessing.frames)
-    amounts = _CLIPS if for_clips else _PICTURES
-    paths = [each.path for each in list_pictures(folder, for_clips)] if folder else built_in_photos()
-    noun = "videos" if any(map(is_video, paths)) else "pictures"
-    if len(paths) > amounts.most:
-        warn(f"Of {len(paths):,} {noun}, {amounts.most:,} are used, spread evenly over the folder.")
-        paths = [paths[index * len(paths) // amounts.most] for index in range(amounts.most)]
-    found = _distinct(paths, preprocessing)
-    digest = hashlib.sha256("".join(found).encode()).hexdigest()
-    calibration = list(found.values())
-    if len(calibration) < _TOO_FEW_TO_SPLIT:
-        held_out = [
-            path for key, path in _distinct(built_in_photos(), preprocessing).items() if key not in found
-        ]
+    amounts = _CLIPS if preprocessing.frames else _PICTURES
+    paths = _listed(folder, preprocessing)
+    noun = _noun(paths)
+    read = _without_flat(_read(paths, preprocessing), folder, noun)
+    files = {each.sha256: each for each in read}
+    digest = hashlib.sha256("".join(files).encode()).hexdigest()
+    seen = Seen()
+    found = [each for each in files.values() if seen.add(each.fingerprint)]
+    _note_copies(len(read), len(found), folder, noun)
+    calibration = [each.path for each in found]
+    if len(found) < _TOO_FEW_TO_SPLIT:
+        photos = _read(built_in_photos(), preprocessing)
+        held_out = [each.path for each in photos if each.fingerprint not in seen]
     else:
-        count = min(len(calibration) // 4, _MAX_HELD_OUT)
+        count = min(len(found) // 4, _MAX_HELD_OUT)
         held_out, calibration = calibration[:count], calibration[count:][: amounts.most_calibrating]
 
     if folder and len(found) < _TOO_FEW_TO_SPLIT:
@@ -132,26 +152,62 @@ def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: i
         sha256=digest,
         calibration=_padded(calibration, preprocessing, amounts.fewest_calibrating, batch),
         held_out=_padded(held_out, preprocessing, amounts.fewest_held_out, batch),
+        fingerprints=tuple(each.fingerprint for each in found[: len(held_out) + len(calibration)]),
     )
 
 
-def _distinct(paths: list[Path], preprocessing: Preprocessing) -> dict[str, Path]:
-    """Readable files in the order of their pixels' hashes. A video is known by its middle frame.
+def fingerprints_in(folder: Path | None, preprocessing: Preprocessing) -> list[str]:
+    return [each.fingerprint for each in _read(_listed(folder, preprocessing), preprocessing)]
 
-    That shuffles them in a way that names cannot change, and keeps a copy of a calibration picture
-    from being held out.
-    """
-    found, blank = {}, set()
-    one_frame = partial(read_clip, recipe=preprocessing.model_copy(update={"frames": None}))
-    for path, (image,) in readable(progress.track(paths, "Reading the calibration files"), one_frame):
-        found[key := hashlib.sha256(image.tobytes()).hexdigest()] = path
-        if image.getcolors(1) and not is_video(path):
-            blank.add(key)
-    # All tokens of a blank picture are alike, so they would sway the search as no real one does.
-    if 0 < len(blank) < len(found) / 2:
-        warn(f"Pictures of one flat colour left out: {len(blank)}.")
-        found = {key: path for key, path in found.items() if key not in blank}
-    return dict(sorted(found.items()))
+
+def _listed(folder: Path | None, preprocessing: Preprocessing) -> list[Path]:
+    for_clips = bool(preprocessing.frames)
+    paths = [each.path for each in list_pictures(folder, for_clips)] if folder else built_in_photos()
+    most = (_CLIPS if for_clips else _PICTURES).most
+    if len(paths) <= most:
+        return paths
+    warn(f"Of {len(paths):,} {_noun(paths)}, {most:,} are used, spread evenly over the folder.")
+    return [paths[index * len(paths) // most] for index in range(most)]
+
+
+def _noun(paths: list[Path]) -> str:
+    return "videos" if any(map(is_video, paths)) else "pictures"
+
+
+def _read(paths: list[Path], preprocessing: Preprocessing) -> list[_File]:
+    """The readable ones, in the order of their pixels' hashes: a shuffle that names cannot change."""
+    images = readable(
+        progress.track(paths, "Reading the calibration files"), lambda path: middle_frame(path, preprocessing)
+    )
+    return sorted(
+        _File(hashlib.sha256(image.tobytes()).hexdigest(), path, fingerprint(image), is_flat(image))
+        for path, image in images
+    )
+
+
+def _without_flat(files: list[_File], folder: Path | None, noun: str) -> list[_File]:
+    """All tokens of a flat image are alike, so they would sway the search as no real one does."""
+    kept, flat = [each for each in files if not each.is_flat], [each.path for each in files if each.is_flat]
+    if len(kept) < min(len(flat), _FEW):
+        raise InputError(
+            f"The calibration {noun} are no evidence: {len(flat)} of the {len(files)} in {folder} are blank "
+            f"or nearly flat, such as {flat[0].name}.",
+            BETTER_CALIBRATION,
+        )
+    if flat:
+        warn(f"Pictures of nearly one flat colour left out: {len(flat)}, such as {flat[0].name}.")
+    return kept
+
+
+def _note_copies(files: int, different: int, folder: Path | None, noun: str) -> None:
+    if different < min(files / 2, _TOO_FEW_TO_SPLIT):
+        raise InputError(
+            f"The calibration {noun} are no evidence: the {files} in {folder} are nearly the same, "
+            f"and count as {different}.",
+            BETTER_CALIBRATION,
+        )
+    if different < files:
+        warn(f"Copies and near copies of other calibration {noun} left out: {files - different}.")
 
 
 def _padded(paths: list[Path], preprocessing: Preprocessing, wanted: int, batch: int) -> Inputs:

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
@@ -28,7 +28,7 @@ from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.samples import read_clip
 from vitexport.media.video import is_video
 from vitexport.pipeline.peak_memory import peak_megabytes
-from vitexport.runtime.choice import ON_GPU, choose, open_runner, with_halves
+from vitexport.runtime.choice import ON_GPU, NotRun, choose, open_each, open_runner, with_halves
 from vitexport.runtime.halves import HalvesRunner, StepCache
 from vitexport.runtime.predictor import Predictor
 from vitexport.runtime.runner import Runner
@@ -72,6 +72,7 @@ class BenchReport:
     """The GPU's, as the timing ended."""
     int8_against_fp16: Contest | None = None
     """Where both have an engine."""
+    not_run: list[NotRun] = field(default_factory=list)
 
 
 def bench(
@@ -114,12 +115,14 @@ def bench(
     samples = np.resize(opened.references()[0], (batch, *opened.manifest.input.shape[1:]))
     files = list(islice(cycle(good), runs * batch))
     with ExitStack() as cleanup:
-        runners = [
-            cleanup.enter_context(
-                open_runner(opened, each.precision, each.backend, threads, streams=each.streams)
-            )
-            for each in stages
-        ]
+        not_run: list[NotRun] = []
+        loaded = open_each(
+            stages,
+            lambda each: open_runner(opened, each.precision, each.backend, threads, streams=each.streams),
+            not_run,
+        )
+        by_stage = {stage: cleanup.enter_context(runner) for stage, runner in loaded}
+        stages, runners = list(by_stage), list(by_stage.values())
         calls = [one_run(runner, samples) for runner in runners]
         warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE if on_gpu else 0)
         times = time_interleaved(calls, runs)
@@ -164,6 +167,7 @@ def bench(
         int8_against_fp16=contest(engines["int8"], engines["fp16"])
         if {"int8", "fp16"} <= set(engines)
         else None,
+        not_run=not_run,
     )
 
 

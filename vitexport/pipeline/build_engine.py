@@ -1,6 +1,5 @@
 """`vitexport.build_engine`."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,8 +13,8 @@ from vitexport.engine.inspection import Layers
 from vitexport.engine.library import library_for_building
 from vitexport.engine.settings import Settings
 from vitexport.errors import InputError, MachineError, warn
-from vitexport.media.calibration import BUILT_IN, calibration_data
 from vitexport.pipeline import tooling
+from vitexport.pipeline.calibrating import read_calibration, recorded_calibration, recorded_for_fp16
 from vitexport.pipeline.engine_stage import EngineJob
 from vitexport.pipeline.shapes import parse_names
 
@@ -94,24 +93,17 @@ def _provide(draft: Draft, precision: Precision, calib: Path | None, keep_float:
     is_as_asked = precision in draft.manifest.precisions and set(keep_float) == set(kept_before)
     if is_as_asked and calib is None:
         return False
-    form = draft.manifest.preprocessing, draft.manifest.input.shape[0]
-    data = calibration_data(calib, *form) if calib else None
-    earlier = draft.manifest.quantization
-    if precision == "int8" and earlier:
-        if is_as_asked and data and earlier.calibration_sha256 == data.sha256:
-            return False
-        if data is None and earlier.calibration != BUILT_IN:
-            raise InputError(
-                "INT8 has to be calibrated again for that.", f"Add --calib {shlex.quote(earlier.calibration)}"
-            )
+    data = read_calibration(draft, calib) if calib else None
+    earlier = draft.manifest.quantization if precision == "int8" else None
+    if is_as_asked and earlier and data and earlier.calibration_sha256 == data.sha256:
+        return False
     if not tooling.has_onnx_tooling():
         raise tooling.lacking(draft, precision)
     from vitexport.pipeline import fp16_stage, int8_stage
 
     if precision == "fp16":
-        fp16_stage.add_fp16(draft, data, keep_float)
+        fp16_stage.add_fp16(draft, data or recorded_for_fp16(draft), keep_float)
     else:
-        data = data or calibration_data(None, *form)
-        budget = earlier.min_agreement if earlier else draft.manifest.default_agreement
-        int8_stage.add_int8(draft, data, budget, keep_float=keep_float)
+        data = data or recorded_calibration(draft)
+        int8_stage.add_int8(draft, data, draft.manifest.default_agreement, keep_float=keep_float)
     return True

@@ -1,19 +1,20 @@
 """`vitexport.check`."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitexport.bundle.names import BackendOption, Precision
+from vitexport.bundle.names import BackendOption, Outcome, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Check
 from vitexport.engine.manifest import built_engines
 from vitexport.errors import InputError, warn
 from vitexport.media.datasets import read_dataset
 from vitexport.pipeline import check_page, spreading, stage_checks, tooling
+from vitexport.pipeline.evidence import LeftOut
 from vitexport.report import pages
-from vitexport.runtime.choice import choose, with_halves
+from vitexport.runtime.choice import NotRun, Stage, choose, with_halves
 from vitexport.runtime.cluster import Cluster
 
 if TYPE_CHECKING:
@@ -30,10 +31,16 @@ class CheckReport:
     merges_tokens: bool = False
     layers: "list[Attribution] | None" = None
     """For FP16 and INT8, where they were asked for or were needed for the page."""
+    left_out: LeftOut | None = None
+    """With `data`: the files that were no evidence."""
+    not_run: list[NotRun] = field(default_factory=list)
+    verdict: Outcome = "inconclusive"
+    """The worst of the stages'."""
 
     @property
     def passed(self) -> bool:
-        return all(stage.passed for stage in self.stages)
+        """Whether every stage ran, and none failed. One that is inconclusive has not failed."""
+        return not self.not_run and all(stage.passed for stage in self.stages)
 
 
 def check(
@@ -75,6 +82,10 @@ def check(
         else:
             verdicts = stage_checks.on_pictures(opened, stages, samples, threads)
 
+    for narrow in dict.fromkeys(each.caveat for each in verdicts.checks if each.caveat):
+        warn(narrow)
+    failed = {Stage(each.precision, each.backend, each.streaming) for each in verdicts.not_run}
+    stages = [stage for stage in stages if stage not in failed]
     by_layer = peaks = None
     if layers or (html is not None and tooling.has_onnx_tooling()):
         from vitexport.pipeline import layer_drift
@@ -97,6 +108,9 @@ def check(
         verdicts.reference_top1,
         bool(manifest.merging),
         by_layer,
+        verdicts.left_out,
+        verdicts.not_run,
+        verdicts.outcome,
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from vitexport.bundle.names import HALVES, cpu_name, engine_name, weights_name
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.records import Check
+from vitexport.evaluate.changes import CheckWithChanges
 from vitexport.evaluate.timing import rounds_within, time_interleaved
 from vitexport.evaluate.worst import Drifted
 from vitexport.media.calibration import stored_inputs
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from vitexport.precision.attribution import Attribution
 
 _SECONDS_OF_TIMING = 2
+_FLIPS_SHOWN = 24
+"""With their images. The rest are listed."""
 
 
 def latencies(bundle: Bundle, stages: list[Stage], threads: int | None) -> dict[int, float]:
@@ -56,6 +59,13 @@ def write(
         for check, worst in zip(verdicts.checks, verdicts.worst, strict=True)
         if not check.streaming and (check.precision != "fp32" or bundle.manifest.merging)
     ]
+    changed = [
+        check
+        for check in verdicts.checks
+        if isinstance(check, CheckWithChanges) and (check.flipped or any(check is each for each, _ in lossy))
+    ]
+    flipped = {flip.source for check in changed for flip in check.flipped[:_FLIPS_SHOWN]}
+    recipe = bundle.manifest.preprocessing
     page = pages.render(
         "check.html",
         name=bundle.path.resolve().name,
@@ -66,6 +76,12 @@ def write(
             {"check": check, "megabytes": _size(bundle, check) / 1e6, "ms": times.get(place)}
             for place, check in enumerate(verdicts.checks)
         ],
+        changed=changed,
+        flips_shown=_FLIPS_SHOWN,
+        thumbnails={
+            source: pages.picture_url(as_picture(read_sample(Path(source), recipe), recipe))
+            for source in flipped
+        },
         layers=layers,
         peaks=peaks,
         worst={check.precision: [_card(bundle, each) for each in worst.samples] for check, worst in lossy},

@@ -11,10 +11,12 @@ from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import InputError, warn
 from vitexport.media.datasets import Sample
-from vitexport.media.samples import read_sample
+from vitexport.media.fingerprints import fingerprint
+from vitexport.media.preprocess import as_sample, preprocess_clip
+from vitexport.media.samples import middle_frame, read_clip
 from vitexport.pipeline import tooling, verification
 from vitexport.pipeline.reference import open_reference
-from vitexport.runtime.choice import Stage, open_runner
+from vitexport.runtime.choice import NotRun, Stage, open_each, open_runner
 from vitexport.runtime.runner import Ran, Runner
 
 
@@ -23,6 +25,7 @@ class Compared:
     """One picture's outputs."""
 
     sample: Sample
+    fingerprint: str
     wanted: Floats
     outputs: list[Floats]
     """Of each stage."""
@@ -32,6 +35,7 @@ class Compared:
 class Setup:
     reference: str
     stages: list[Ran]
+    not_run: list[NotRun]
     stored: dict[int, Check]
     """For the stage that is itself the reference, by its place: its check on the stored pictures."""
 
@@ -41,14 +45,16 @@ class Comparer:
         self, bundle: Bundle, stages: list[Stage], threads: int | None, cleanup: ExitStack, *, pytorch: bool
     ) -> None:
         self._manifest = bundle.manifest
-        self._runners = [cleanup.enter_context(open_faithful(bundle, stage, threads)) for stage in stages]
+        not_run: list[NotRun] = []
+        opened = open_each(stages, lambda stage: open_faithful(bundle, stage, threads), not_run)
+        self._runners = [cleanup.enter_context(runner) for _, runner in opened]
         self._reference = reference = open_reference(bundle, self._runners, cleanup, threads, pytorch=pytorch)
         stored = {
             place: reference.on_stored_pictures
             for place, runner in enumerate(self._runners)
             if runner is reference.runner
         }
-        self.setup = Setup(reference.name, [runner.ran for runner in self._runners], stored)
+        self.setup = Setup(reference.name, [runner.ran for runner in self._runners], not_run, stored)
 
     def compare(self, samples: Iterable[Sample]) -> Iterator[Compared | InputError]:
         """For each sample, its outputs or why it cannot be read. Of a video, the middle clip is taken."""
@@ -56,17 +62,21 @@ class Comparer:
         while group := list(islice(read, self._manifest.input.batches[-1])):
             yield from (each for each in group if isinstance(each, InputError))
             if good := [each for each in group if not isinstance(each, InputError)]:
-                batch = np.stack([pixels for _, pixels in good])
+                batch = np.stack([pixels for _, _, pixels in good])
                 wanted = self._reference.run(batch)
                 outputs = [
                     wanted if each is self._reference.runner else each.run(batch) for each in self._runners
                 ]
-                for row, (sample, _) in enumerate(good):
-                    yield Compared(sample, wanted[row], [each[row] for each in outputs])
+                for row, (sample, known_by, _) in enumerate(good):
+                    yield Compared(sample, known_by, wanted[row], [each[row] for each in outputs])
 
-    def _read(self, sample: Sample) -> tuple[Sample, Pixels] | InputError:
+    def _read(self, sample: Sample) -> tuple[Sample, str, Pixels] | InputError:
+        recipe = self._manifest.preprocessing
         try:
-            return sample, read_sample(sample.path, self._manifest.preprocessing)
+            clip = read_clip(sample.path, recipe)
+            # A clip's middle need not be the video's.
+            middle = middle_frame(sample.path, recipe) if recipe.frames else clip[0]
+            return sample, fingerprint(middle), as_sample(preprocess_clip(clip, recipe), recipe)
         except InputError as error:
             return error
 

@@ -1,30 +1,39 @@
 """The float model to both INT8 files, with layers put back to float until both hold the budget."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.names import INT8_CPU, Half, cpu_name, onnx_name
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle.names import Half, cpu_name, onnx_name
+from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.bundle.records import Check, Merging, Quantization
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, warn
+from vitexport.evaluate.gates import FLOOR_NOISE
 from vitexport.graph import files
 from vitexport.media.calibration import CalibrationData
+from vitexport.pipeline.budgets import record_caveats
 from vitexport.pipeline.fp16_stage import range_pictures
 from vitexport.pipeline.halves import inputs_of_halves
 from vitexport.pipeline.merging_stage import merged
 from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.trial import Trial
+from vitexport.pipeline.verification import measure_on_references
 from vitexport.precision import layer_names
 from vitexport.precision.cpu_form import cpu_form
 from vitexport.precision.int8 import Candidate, candidates
 from vitexport.precision.integer_model import IntegerModel, make_integer_model
+from vitexport.precision.session import open_session
 from vitexport.precision.sites import find_sites
 from vitexport.precision.tensorrt_form import tensorrt_form
 from vitexport.runtime.choice import open_runner
+from vitexport.runtime.cpu import CpuRunner
+
+_NEAR_THE_FLOOR = 0.8 * FLOOR_NOISE
+"""This leaves room for an engine's own rounding."""
 
 _Parts = dict[Half | None, tuple[IntegerModel, list[Pixels]]]
 """The whole model or both its halves, each with inputs to measure its ranges on."""
@@ -45,7 +54,8 @@ def add_int8(
     layer_names.require_known(model, keep_float)
     trial = trial or Trial.prepare(draft, data, min_agreement)
     draft.keep_float("int8", keep_float)
-    for number, candidate in enumerate(candidates(model, data.calibration.halves(), keep_float)):
+    data, found = calibrate(draft, model, data, keep_float)
+    for number, candidate in enumerate(found):
         if (check := try_int8(draft, trial, data, model, candidate)).passed:
             return
         if draft.manifest.merging and number == 0:
@@ -55,6 +65,26 @@ def add_int8(
         f"{check.basis}. Nothing was written.",
         "Lower --min-agreement, calibrate on more pictures like the real ones, or use FP16.",
     )
+
+
+def calibrate(
+    bundle: Bundle, model: ir.Model, data: CalibrationData, keep_float: Sequence[str] = ()
+) -> tuple[CalibrationData, Iterator[Candidate]]:
+    """The images that were used, and the candidates in the order in which to try them.
+
+    Ranges from a narrow domain clip all else, which no float layer mends: the file would fail as soon as the
+    light changed, and the stored photos could no longer tell a sound engine from a broken one.
+    """
+    found = candidates(model, data.calibration.halves(), keep_float)
+    if data.is_built_in:
+        return data, found
+    first = next(found)
+    session = open_session(cpu_form(make_integer_model(model, first.grids)))
+    with CpuRunner(bundle.manifest, "int8", session, "the first candidate") as runner:
+        if measure_on_references(bundle, runner).noise <= _NEAR_THE_FLOOR:
+            return data, chain([first], found)
+    data = data.widened()
+    return data, candidates(model, data.calibration.halves(), keep_float)
 
 
 def try_int8(
@@ -116,12 +146,6 @@ def _record(
 ) -> None:
     if candidate.integer_share < 0.5:
         warn(f"Only {candidate.integer_share:.0%} of the multiply-adds are INT8: it gains little or nothing.")
-    elsewhere = draft.manifest.files[INT8_CPU].reference_noise or 0.0
-    if elsewhere > trial.budget.noise_limit and not data.is_built_in:
-        warn(
-            f"INT8 holds the budget on the held-out pictures, but not on the stored photos "
-            f"(noise {elsewhere:.2f}). Use it only on pictures like the calibration's."
-        )
     if draft.manifest.tuning:
         warn("With new INT8 files the bundle is no longer tuned: predict runs FP32 unless given --precision.")
     draft.update(
@@ -129,7 +153,7 @@ def _record(
         quantization=Quantization(
             calibration=data.source,
             calibration_sha256=data.sha256,
-            calibration_pictures=len(data.calibration.paths),
+            calibration_pictures=len(data.calibration.paths) - data.built_in_added,
             held_out_pictures=len(data.held_out.paths),
             min_agreement=trial.budget.min_agreement,
             int8_layers=tuple(candidate.grids),
@@ -137,5 +161,8 @@ def _record(
             int8_share=round(candidate.integer_share, 3),
             int8_layers_by_half=by_half,
             scale_type="fp32",
+            built_in_added=data.built_in_added,
+            fingerprints=data.fingerprints,
         ),
     )
+    record_caveats(draft, "int8")

@@ -3,7 +3,6 @@
 from vitexport.bundle.names import checked_half, onnx_name
 from vitexport.bundle.writing import Draft
 from vitexport.errors import warn
-from vitexport.evaluate.gates import judge_on_references
 from vitexport.graph import files
 from vitexport.pipeline import verification
 from vitexport.pipeline.staging import write_model
@@ -22,8 +21,7 @@ def upgrade_int8(draft: Draft) -> None:
         name = onnx_name("int8", checked_half(streams))
         with verification.rounding_runner(draft, "int8", streams=streams) as runner:
             drift = verification.measure_on_references(draft, runner)
-            verdict = judge_on_references(drift, before.files[name].reference_noise or 0.0)
-            check = verification.to_check(runner, verification.STORED, drift, verdict)
+            check = verification.check_as_made(before, runner, drift, name)
         verification.enforce(check, f"Make it anew: {draft.command_to_add('int8')}")
         draft.annotate(name, check, reference_noise=drift.noise)
     draft.update(quantization=before.quantization.model_copy(update={"scale_type": "fp32"}))

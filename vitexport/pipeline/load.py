@@ -5,6 +5,8 @@ from pathlib import Path
 
 from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
+from vitexport.errors import warn
+from vitexport.pipeline.budgets import caveat, lossy_file
 from vitexport.pipeline.verification import check_on_references, enforce
 from vitexport.runtime.choice import Stage, choose_one, open_runner
 from vitexport.runtime.predictor import Predictor
@@ -49,6 +51,8 @@ class Reload:
 def _open(bundle: Bundle, stage: Stage, threads: int | None) -> Predictor:
     runner = open_runner(bundle, stage.precision, stage.backend, threads, streams=stage.streams)
     try:
+        if narrow := caveat(bundle.manifest, runner.precision, lossy_file(runner)):
+            warn(narrow)
         if not all(engine.engine_manifest.verified for engine in engines_in(runner)):
             # It was built without a GPU, so this is the first chance to see its answers.
             enforce(check_on_references(bundle, runner), "Rebuild it on this machine with vitexport trt.")

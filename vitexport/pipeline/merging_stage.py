@@ -8,6 +8,7 @@ from vitexport.bundle.writing import Draft
 from vitexport.errors import InputError
 from vitexport.graph import files
 from vitexport.graph.merge_tokens import merge_tokens
+from vitexport.pipeline.budgets import record_caveats
 from vitexport.pipeline.staging import write_model
 from vitexport.pipeline.trial import Trial
 
@@ -38,4 +39,6 @@ def add_merging(draft: Draft, trial: Trial, merging: Merging) -> Check:
     draft.annotate(UNMERGED, exact.model_copy(update={"how": exact.how.replace(name, UNMERGED)}))
     draft.update(merging=merging)
     write_model(draft, name, merged(files.load(draft.file(UNMERGED)), merging))
-    return trial.check_files(draft, "fp32", for_cpu=True)
+    if (check := trial.check_files(draft, "fp32", for_cpu=True)).passed:
+        record_caveats(draft, "fp32")
+    return check

@@ -7,8 +7,8 @@ from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.writing import editing
 from vitexport.errors import InputError
 from vitexport.evaluate.gates import require_reachable
-from vitexport.media.calibration import calibration_data
 from vitexport.pipeline import tooling
+from vitexport.pipeline.calibrating import read_calibration, recorded_calibration, recorded_for_fp16
 from vitexport.pipeline.shapes import parse_names
 
 
@@ -20,9 +20,9 @@ def quantize(
     fp16: bool = False,
     keep_float: str | Sequence[str] | None = None,
 ) -> Bundle:
-    """Add INT8 to a bundle, calibrated on a folder of pictures or else on the built-in photos.
+    """Add INT8 to a bundle, calibrated on a folder of images.
 
-    The budget is by default 0.97, or in a bundle that merges tokens the one that it was exported with.
+    The images and the budget are by default the bundle's own, or else the built-in photos and 0.97.
     With `fp16`, that is added in place of INT8. `keep_float` names layers to leave out of either.
     """
     require_reachable(min_agreement)
@@ -34,11 +34,10 @@ def quantize(
         from vitexport.pipeline.fp16_stage import add_fp16
         from vitexport.pipeline.int8_stage import add_int8
 
-        pictures = None if calib is None else Path(calib)
-        data = calibration_data(pictures, draft.manifest.preprocessing, draft.manifest.input.shape[0])
+        data = None if calib is None else read_calibration(draft, Path(calib))
         if fp16:
-            add_fp16(draft, data, parse_names(keep_float))
+            add_fp16(draft, data or recorded_for_fp16(draft), parse_names(keep_float))
         else:
             budget = min_agreement or draft.manifest.default_agreement
-            add_int8(draft, data, budget, keep_float=parse_names(keep_float))
+            add_int8(draft, data or recorded_calibration(draft), budget, keep_float=parse_names(keep_float))
         return draft.commit()

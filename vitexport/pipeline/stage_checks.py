@@ -7,16 +7,21 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
+
 from vitexport import progress
-from vitexport.bundle.reading import Bundle, reopen_bundle
+from vitexport.bundle.names import Outcome
+from vitexport.bundle.reading import Bundle, Floats, reopen_bundle
 from vitexport.bundle.records import Check
 from vitexport.errors import InputError, warn
+from vitexport.evaluate.changes import Changes
 from vitexport.evaluate.worst import Worst
 from vitexport.media.datasets import Sample
 from vitexport.media.folders import readable
-from vitexport.pipeline import spreading, verification
+from vitexport.pipeline import budgets, spreading, verification
 from vitexport.pipeline.comparing import Compared, Comparer, Setup, open_faithful
-from vitexport.runtime.choice import Stage
+from vitexport.pipeline.evidence import Evidence, LeftOut
+from vitexport.runtime.choice import NotRun, Stage, open_each
 from vitexport.runtime.cluster import Cluster
 
 Results = Iterable[Compared | InputError]
@@ -29,15 +34,26 @@ class Verdicts:
     checks: list[Check]
     worst: list[Worst]
     """For each stage."""
+    not_run: list[NotRun]
     reference_top1: float | None = None
+    left_out: LeftOut | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        """The worst of the stages'. One that could not run is inconclusive."""
+        found = {check.verdict for check in self.checks}
+        if "fail" in found:
+            return "fail"
+        return "inconclusive" if self.not_run or "inconclusive" in found else "pass"
 
 
 def on_stored_pictures(bundle: Bundle, stages: list[Stage], threads: int | None) -> Verdicts:
-    checks, worst = [], [Worst() for _ in stages]
-    for stage, found in zip(stages, worst, strict=True):
-        with open_faithful(bundle, stage, threads) as runner:
-            checks.append(verification.check_on_references(bundle, runner, found))
-    return Verdicts(checks[0].samples, verification.STORED, checks, worst)
+    checks, worst, not_run = [], list[Worst](), list[NotRun]()
+    for _, runner in open_each(stages, lambda stage: open_faithful(bundle, stage, threads), not_run):
+        with runner:
+            worst.append(Worst())
+            checks.append(verification.check_on_references(bundle, runner, worst[-1]))
+    return Verdicts(checks[0].samples, budgets.STORED, checks, worst, not_run)
 
 
 def on_pictures(bundle: Bundle, stages: list[Stage], samples: list[Sample], threads: int | None) -> Verdicts:
@@ -66,33 +82,58 @@ def _start_worker(
     return lambda samples: (comparer.setup, list(comparer.compare(samples)))
 
 
+class _Tally:
+    """One stage's figures on some of the images."""
+
+    def __init__(self, bundle: Bundle, anchors: Floats) -> None:
+        self.drift, self.worst = verification.new_drift(bundle, anchors), Worst()
+        self.changes = Changes(bundle.manifest) if bundle.manifest.task == "classify" else None
+
+    def add(self, sample: Sample, got: Floats, wanted: Floats) -> None:
+        self.drift.add(got[None], wanted[None])
+        self.worst.add(sample.path, got, wanted)
+        if self.changes:
+            self.changes.add(sample.path, sample.label, got, wanted)
+
+    def top1(self) -> tuple[float | None, float | None]:
+        return self.changes.top1() if self.changes else (None, None)
+
+
 def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     anchors, manifest = bundle.references()[1], bundle.manifest
-    drifts = [verification.new_drift(bundle, anchors) for _ in setup.stages]
-    worst = [Worst() for _ in drifts]
-    correct, reference_correct, labelled = [0] * len(drifts), 0, False
+    evidence = Evidence(manifest, has_int8=any(ran.precision == "int8" for ran in setup.stages))
+    tallies = {kind: [_Tally(bundle, anchors) for _ in setup.stages] for kind in ("new", "calibration")}
     for _, each in readable(results, _unless_unreadable):
-        labelled = each.sample.label is not None
-        reference_correct += int(each.wanted.argmax() == each.sample.label)
-        for place, output in enumerate(each.outputs):
-            drifts[place].add(output[None], each.wanted[None])
-            worst[place].add(each.sample.path, output, each.wanted)
-            correct[place] += int(output.argmax() == each.sample.label)
+        # A NaN is a failure wherever it is met.
+        kind = evidence.sort(each.sample.path, each.fingerprint) if np.isfinite(each.outputs).all() else "new"
+        for tally, output in zip(tallies.get(kind, ()), each.outputs, strict=False):
+            tally.add(each.sample, output, each.wanted)
+    has_new = bool(tallies["new"][0].drift.samples)
+    counted = tallies["new" if has_new else "calibration"]
+    evidence.note(has_new)
 
-    count, checks = drifts[0].samples, []
-    for place, (ran, drift, right) in enumerate(zip(setup.stages, drifts, correct, strict=True)):
-        top1 = right / count if labelled else None
-        if stored := setup.stored.get(place):
-            # Comparing it with itself could not fail.
-            basis = f"{stored.basis}; only its top-1 is from your pictures" if labelled else stored.basis
-            checks.append(stored.model_copy(update={"top1": top1, "basis": basis}))
-        else:
-            verdict = verification.judge(bundle, ran, drift)
-            checks.append(verification.to_check(ran, setup.reference, drift, verdict, top1))
-    reference_top1 = reference_correct / count if labelled else None
+    checks = [_check(bundle, setup, place, tally, has_new=has_new) for place, tally in enumerate(counted)]
+    reference_top1 = counted[0].top1()[1]
     if reference_top1 == 0 and not manifest.random_weights:
         warn("Not one picture gets its class. Are the data's classes in the order of the model's outputs?")
-    return Verdicts(count, setup.reference, checks, worst, reference_top1)
+    worst = [tally.worst for tally in counted]
+    count = counted[0].drift.samples
+    return Verdicts(count, setup.reference, checks, worst, setup.not_run, reference_top1, evidence.left_out)
+
+
+def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_new: bool) -> Check:
+    ran, top1 = setup.stages[place], tally.top1()[0]
+    if stored := setup.stored.get(place):
+        # Comparing it with itself could not fail.
+        basis = stored.basis if top1 is None else f"{stored.basis}; only its top-1 is from your pictures"
+        return stored.model_copy(update={"top1": top1, "basis": basis})
+    verdict = verification.judge(bundle, ran, tally.drift)
+    if ran.precision == "int8" and not has_new:
+        verdict = budgets.budget_of(bundle.manifest, "int8").as_calibrated_on(verdict)
+    check = verification.to_check(ran, setup.reference, tally.drift, verdict, top1).model_copy(
+        update={"caveat": budgets.caveat(bundle.manifest, ran.precision, budgets.lossy_file(ran))}
+    )
+    return tally.changes.added_to(check) if tally.changes else check
 
 
 def _unless_unreadable(result: Compared | InputError) -> Compared:

@@ -11,7 +11,8 @@ from vitexport.bundle.records import Check
 from vitexport.bundle.writing import Draft
 from vitexport.evaluate.gates import Budget
 from vitexport.media.calibration import CalibrationData
-from vitexport.pipeline import verification
+from vitexport.pipeline import budgets, verification
+from vitexport.pipeline.calibrating import require_variety
 from vitexport.runtime.choice import open_exact, open_runner
 from vitexport.runtime.runner import Runner
 
@@ -24,22 +25,28 @@ class Trial:
     """What the unmerged float model gives on them."""
     anchors: Floats | None
     """The stored outputs, unless those are the trial's own."""
+    views: int = 1
+    """How many of the inputs are cut from each image."""
+    has_own_images: bool = False
 
     @classmethod
     def prepare(cls, bundle: Bundle, data: CalibrationData | None, min_agreement: float) -> "Trial":
         """On the held-out pictures, or without any on the stored ones."""
-        budget, (stored, wanted) = verification.budget(bundle, min_agreement), bundle.references()
+        budget, (stored, wanted) = budgets.budget(bundle.manifest, min_agreement), bundle.references()
         if data is None:
             batches = list(verification.in_batches(stored, bundle.manifest.input.batches))
             return cls(budget, batches, wanted, None)
         with open_exact(bundle) as runner:
+            require_variety(bundle, runner, data)
             outputs = [runner.run(batch) for batch in progress.track(data.held_out, "Running fp32")]
-        return cls(budget, data.held_out, np.concatenate(outputs), wanted)
+        return cls(
+            budget, data.held_out, np.concatenate(outputs), wanted, data.held_out.views, not data.is_built_in
+        )
 
     def judge(self, bundle: Bundle, runner: Runner) -> Check:
-        drift = verification.new_drift(bundle, self.anchors)
+        drift = verification.new_drift(bundle, self.anchors, self.views)
         verification.measure(runner, self.inputs, self.outputs, drift)
-        reference = verification.STORED if self.anchors is None else bundle.manifest.exact_file
+        reference = budgets.STORED if self.anchors is None else bundle.manifest.exact_file
         return verification.to_check(runner, reference, drift, self.budget.judge_new(drift))
 
     def check_files(
@@ -51,11 +58,13 @@ class Trial:
             if for_cpu
             else verification.rounding_runner(draft, precision, streams=streams) as runner
         ):
-            check = self.judge(draft, runner)
-            if check.passed:
-                noise = verification.measure_on_references(draft, runner).noise
-                if not np.isfinite(noise):
-                    return check.model_copy(update={"passed": False, "basis": "NaN on the stored pictures"})
-                name = (cpu_name if for_cpu else onnx_name)(precision, checked_half(streams))
-                draft.annotate(name, check, reference_noise=noise)
+            if not (check := self.judge(draft, runner)).passed:
+                return check
+            drift = verification.measure_on_references(draft, runner)
+        stored = self.budget.judge_stored(drift, for_own_images=self.has_own_images)
+        if not stored.passed:
+            failed = verification.to_check(runner, budgets.STORED, drift, stored)
+            return failed.model_copy(update={"basis": f"on the built-in photos, {stored.basis}"})
+        name = (cpu_name if for_cpu else onnx_name)(precision, checked_half(streams))
+        draft.annotate(name, check, reference_noise=drift.noise)
         return check

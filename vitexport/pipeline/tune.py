@@ -14,9 +14,10 @@ from vitexport.engine.device import find_gpu
 from vitexport.errors import GateError, InputError, require, warn
 from vitexport.evaluate.frontier import WORTHWHILE, Point, frontier, ranked
 from vitexport.evaluate.gates import require_reachable
-from vitexport.media.calibration import CalibrationData, calibration_data
+from vitexport.media.calibration import CalibrationData
 from vitexport.media.datasets import list_pictures
 from vitexport.models.request import Source
+from vitexport.pipeline.calibrating import read_calibration
 from vitexport.pipeline.export import export
 from vitexport.runtime.choice import open_exact, require_threads
 from vitexport.runtime.openvino import has_openvino
@@ -80,11 +81,11 @@ def tune(
         from vitexport.pipeline.trial import Trial
         from vitexport.pipeline.tuner import Tuner
 
-        data = calibration_data(Path(calib), base.manifest.preprocessing, base.manifest.input.shape[0])
+        data = read_calibration(base, Path(calib))
         trial = Trial.prepare(base, data, min_agreement)
         with open_exact(base, threads) as baseline:
-            tuner = Tuner(base, trial, baseline, Path(scratch), threads)
-            tuner.search(data, backends, merge)
+            tuner = Tuner(base, data, trial, baseline, Path(scratch), threads)
+            tuner.search(backends, merge)
         points = list(tuner.mixes)
         for winner in ranked(points):
             tuning = Tuning(
@@ -93,9 +94,9 @@ def tune(
                 threads=threads,
                 speedup=round(winner.speedup, 3),
             )
-            if bundle := _write(folder, base, tuner.model, tuner.mixes[winner], tuning, trial, data):
+            if bundle := _write(folder, base, tuner.model, tuner.mixes[winner], tuning, trial, tuner.data):
                 break
-            points[points.index(winner)] = replace(winner, passed=False)
+            points[points.index(winner)] = replace(winner, passed=False, verdict="fail")
         else:
             raise GateError("Not even FP32 holds its gate in OpenVINO here.", "Use --backend cpu.")
 

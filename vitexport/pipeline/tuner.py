@@ -20,12 +20,12 @@ from vitexport.graph import files
 from vitexport.graph.editing import count, dims
 from vitexport.graph.merge_tokens import find_blocks
 from vitexport.media.calibration import CalibrationData
-from vitexport.pipeline.int8_stage import with_merging
+from vitexport.pipeline.int8_stage import calibrate, with_merging
 from vitexport.pipeline.merging_stage import merged, require_mergeable
 from vitexport.pipeline.trial import Trial
 from vitexport.pipeline.verification import check_on_references
 from vitexport.precision.cpu_form import cpu_form
-from vitexport.precision.int8 import Candidate, candidates
+from vitexport.precision.int8 import Candidate
 from vitexport.precision.integer_model import IntegerModel, make_integer_model
 from vitexport.precision.sites import find_sites
 from vitexport.runtime.choice import open_file
@@ -56,20 +56,27 @@ class Mix:
 
 class Tuner:
     def __init__(
-        self, bundle: Bundle, trial: Trial, baseline: Runner, scratch: Path, threads: int | None
+        self,
+        bundle: Bundle,
+        data: CalibrationData,
+        trial: Trial,
+        baseline: Runner,
+        scratch: Path,
+        threads: int | None,
     ) -> None:
         """`bundle` holds the unmerged FP32 model, and `baseline` runs it in ONNX Runtime."""
         self._bundle, self._trial, self._baseline = bundle, trial, baseline
         self._scratch, self._threads = scratch, threads
         self._sample = np.resize(bundle.references()[0], bundle.manifest.input.shape)
         self.model = files.load(bundle.file(bundle.manifest.exact_file))
+        self.data = data
         self.mixes: dict[Point, Mix] = {}
 
-    def search(self, data: CalibrationData, backends: Sequence[CpuBackend], merge: bool) -> None:
+    def search(self, backends: Sequence[CpuBackend], merge: bool) -> None:
         starts = self._merging_starts() if merge else {}
         fp32 = self._on_fastest_backend(Mix(None, None), None, backends)
         searched: Point | None = None
-        for point, integers in self._int8_points(data, backends):
+        for point, integers in self._int8_points(backends):
             if point.speedup < WORTHWHILE * fp32.speedup:
                 break  # Each further one has more layers in float.
             if point.passed and (searched is None or point.noise <= _LESS_NOISE * searched.noise):
@@ -80,14 +87,13 @@ class Tuner:
         if searched is None or searched.speedup < _FAST_INT8 * fp32.speedup:
             self._search_merging(fp32, None, starts)
 
-    def _int8_points(
-        self, data: CalibrationData, backends: Sequence[CpuBackend]
-    ) -> Iterator[tuple[Point, IntegerModel]]:
+    def _int8_points(self, backends: Sequence[CpuBackend]) -> Iterator[tuple[Point, IntegerModel]]:
         """With more and more layers in float. The back end is chosen on the first."""
         if not find_sites(self.model):
             warn("INT8 is left out: this model has no large linear layer or convolution.")
             return
-        for candidate in candidates(self.model, data.calibration.halves()):
+        self.data, candidates = calibrate(self._bundle, self.model, self.data)
+        for candidate in candidates:
             integers = make_integer_model(self.model, candidate.grids)
             point = self._on_fastest_backend(Mix(candidate, None), integers, backends)
             backends = [point.backend]
@@ -168,4 +174,5 @@ class Tuner:
             cosine=check.cosine,
             noise=check.noise,
             passed=check.passed,
+            verdict=check.verdict,
         )

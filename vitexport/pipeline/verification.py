@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from itertools import cycle
 
 from vitexport import progress
-from vitexport.bundle.names import Half, Precision, checked_half, cpu_name, onnx_name
+from vitexport.bundle.names import Half, Precision, onnx_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check
+from vitexport.bundle.records import Check, Manifest
 from vitexport.errors import GateError
 from vitexport.evaluate.drift import Drift
-from vitexport.evaluate.gates import FP16_NOISE, Budget, Verdict, judge_fp16, judge_fp32, judge_on_references
+from vitexport.evaluate.gates import FP16_NOISE, Verdict, judge_fp16, judge_fp32
 from vitexport.evaluate.worst import Worst
+from vitexport.pipeline.budgets import STORED, budget_of, caveat, is_for_own_images, lossy_file
 from vitexport.runtime.cpu import CpuRunner
 from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.runner import Ran, Runner
 
 PYTORCH = "PyTorch"
-STORED = "PyTorch's stored logits"
 
 _log = logging.getLogger(__name__)
 
@@ -37,8 +37,9 @@ def rounding_runner(
     return HalvesRunner(bundle.manifest, open_part) if streams else open_part(None)
 
 
-def new_drift(bundle: Bundle, anchors: Floats | None = None) -> Drift:
-    return Drift(anchors, embeddings=bundle.manifest.embedding_size is not None)
+def new_drift(bundle: Bundle, anchors: Floats | None = None, views: int = 1) -> Drift:
+    manifest = bundle.manifest
+    return Drift(anchors, manifest.task, probabilities=manifest.scores == "given", views=views)
 
 
 def measure(
@@ -74,34 +75,39 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
 
 
 def check_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = None) -> Check:
-    drift, manifest = measure_on_references(bundle, runner, worst), bundle.manifest
-    if runner.precision == "int8":
-        name = (onnx_name if runner.backend == "tensorrt" else cpu_name)("int8", checked_half(runner.streams))
-        verdict = judge_on_references(drift, manifest.files[name].reference_noise or 0.0)
-    elif runner.merging:
+    drift = measure_on_references(bundle, runner, worst)
+    if (name := lossy_file(runner)) is None:
+        return to_check(runner, STORED, drift, judge(bundle, runner, drift, stored=True))
+    return check_as_made(bundle.manifest, runner, drift, name)
+
+
+def check_as_made(manifest: Manifest, runner: Runner, drift: Drift, name: str) -> Check:
+    """The stored photos may be unlike the user's, so a lossy file is also held to what it gave on them."""
+    verdict = budget_of(manifest, runner.precision).judge_stored(
+        drift,
+        for_own_images=is_for_own_images(manifest, runner.precision),
+        made_with=manifest.files[name].reference_noise or 0.0,
         # Merging may do less harm than FP16 is allowed to.
-        floor = FP16_NOISE if runner.precision == "fp16" else 0.0
-        verdict = judge_on_references(drift, manifest.files[onnx_name("fp32")].reference_noise or 0.0, floor)
-    else:
-        verdict = judge(bundle, runner, drift)
-    return to_check(runner, STORED, drift, verdict)
+        least=FP16_NOISE if runner.precision == "fp16" else 0.0,
+    )
+    check = to_check(runner, STORED, drift, verdict)
+    return check.model_copy(
+        update={"caveat": caveat(manifest, runner.precision, name) if check.passed else None}
+    )
 
 
-def judge(bundle: Bundle, runner: Runner | Ran, drift: Drift) -> Verdict:
-    lossy = bundle.manifest.quantization if runner.precision == "int8" else runner.merging
-    if lossy:
-        return budget(bundle, lossy.min_agreement).judge(drift)
-    return judge_fp32(drift) if runner.precision == "fp32" else judge_fp16(drift)
-
-
-def budget(bundle: Bundle, min_agreement: float) -> Budget:
-    return Budget(min_agreement, bundle.manifest.random_weights or bool(bundle.manifest.untrained))
+def judge(bundle: Bundle, runner: Runner | Ran, drift: Drift, *, stored: bool = False) -> Verdict:
+    budget = budget_of(bundle.manifest, runner.precision)
+    if lossy_file(runner):
+        return budget.judge(drift)
+    verdict = judge_fp32(drift) if runner.precision == "fp32" else judge_fp16(drift)
+    return budget.judge_float(verdict, drift, stored=stored)
 
 
 def to_check(
     runner: Runner | Ran, reference: str, drift: Drift, verdict: Verdict, top1: float | None = None
 ) -> Check:
-    _log.info("%s %s: %s", runner.how, "passes" if verdict.passed else "fails", verdict.basis)
+    _log.info("%s: %s, by %s", runner.how, verdict.outcome, verdict.basis)
     return Check(
         precision=runner.precision,
         backend=runner.backend,
@@ -116,6 +122,9 @@ def to_check(
         basis=verdict.basis,
         top1=top1,
         streaming=runner.streams,
+        verdict=verdict.outcome,
+        agreement_interval=drift.agreement_interval,
+        more_images=verdict.more_images,
     )
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from vitexport import __version__
 from vitexport.errors import InputError, require
-from vitexport.evaluate.agreement import interval
+from vitexport.evaluate.intervals import interval
 from vitexport.report import charts
 
 MARK = b'<meta name="generator" content="vitexport'

@@ -1,20 +1,24 @@
 """Which back end and precision run a bundle. What was asked for is never swapped for something else."""
 
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import NamedTuple, TypeVar, get_args
 
 from vitexport.bundle.names import BackendOption, CpuBackend, Half, Precision, cpu_name
 from vitexport.bundle.reading import Bundle, require_known
 from vitexport.bundle.records import Manifest
 from vitexport.engine.device import find_gpu
 from vitexport.engine.manifest import build_command, built_engines, own_engines
-from vitexport.errors import InputError, MachineError, require
+from vitexport.errors import InputError, MachineError, VitexportError, require
 from vitexport.runtime.cpu import CpuRunner, create_session
 from vitexport.runtime.cuda import CudaRunner
 from vitexport.runtime.halves import HalvesRunner
 from vitexport.runtime.openvino import OpenVinoRunner, has_openvino
 from vitexport.runtime.runner import Backend, Runner
 from vitexport.runtime.tensorrt import TensorRtRunner
+
+T = TypeVar("T")
 
 ON_GPU = ("cuda", "tensorrt")
 
@@ -28,6 +32,35 @@ class Stage(NamedTuple):
     def is_widened(self) -> bool:
         """A CPU computes FP16 in FP32 again, so its time says nothing."""
         return self.precision == "fp16" and self.backend not in ON_GPU
+
+
+@dataclass(frozen=True)
+class NotRun:
+    """A stage that could not be loaded, and why."""
+
+    precision: Precision
+    backend: Backend
+    streaming: bool
+    error: str
+    fix: str
+    exit_code: int
+
+
+def open_each(
+    stages: Sequence[Stage], open_one: Callable[[Stage], T], not_run: list[NotRun]
+) -> Iterator[tuple[Stage, T]]:
+    """One that fails is added to `not_run`, and does not stop the others. If all fail, that is an error."""
+    errors = []
+    for stage in stages:
+        try:
+            opened = open_one(stage)
+        except VitexportError as error:
+            errors.append(error)
+            not_run.append(NotRun(*stage, error.cause, error.fix, error.exit_code))
+        else:
+            yield stage, opened
+    if len(errors) == len(stages):
+        raise errors[0]
 
 
 def choose(
