@@ -1,7 +1,9 @@
 import base64
 import hashlib
 import io
+import re
 from contextlib import contextmanager
+from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -50,6 +52,44 @@ def test_a_failed_download_leaves_nothing_and_can_be_tried_again(fault, mirror, 
     assert list((tmp_path / "cache").iterdir()) == []
     mirror.files[FILE], mirror.send_only = content, None
     assert download.fetch(tiny.T2T.weights).read_bytes() == content
+
+
+def test_a_release_is_held_to_the_hash_of_its_first_use(mirror, content):
+    mirror.files[FILE] = content
+    path, first = download.fetch(tiny.T2T.weights), hashlib.sha256(content).hexdigest()
+    torch.save(tiny.module(tiny.T2T, seed=1).state_dict(), path)
+    mirror.files[FILE] = path.read_bytes()
+    with pytest.raises(MachineError, match=f"at its first use it was {first}. Delete {re.escape(str(path))}"):
+        tiny.load(tiny.T2T)
+
+    path.unlink()
+    with pytest.raises(MachineError, match=f"{mirror.url}/{FILE} has the SHA-256") as refusal:
+        download.fetch(tiny.T2T.weights)
+    (record,) = path.parent.iterdir()
+    assert refusal.value.fix.endswith(f"delete {record}.")
+    record.unlink()
+    assert download.fetch(tiny.T2T.weights).read_bytes() == mirror.files[FILE]
+
+
+def test_a_file_without_its_published_hash_is_not_kept(mirror, content, tmp_path):
+    mirror.files[FILE] = content
+    with pytest.raises(MachineError, match=f"its publisher's is {'0' * 64}"):
+        download.fetch(replace(tiny.T2T.weights, sha256="0" * 64))
+    assert list((tmp_path / "cache").iterdir()) == []
+    assert download.fetch(replace(tiny.T2T.weights, sha256=hashlib.sha256(content).hexdigest())).is_file()
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, spec in MODELS.items() if isinstance(spec.weights, HubRepository)]
+)
+def test_other_weights_in_the_hubs_cache_are_refused(name, content, monkeypatch, tmp_path):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    repository = tmp_path / f"models--{MODELS[name].weights.name.replace('/', '--')}"
+    for file, data in (("refs/main", b"abc"), ("snapshots/abc/model.safetensors", content)):
+        (repository / file).parent.mkdir(parents=True)
+        (repository / file).write_bytes(data)
+    with pytest.raises(MachineError, match=r"its publisher's is [0-9a-f]{64}\. Delete .*model\.safetensors"):
+        tiny.load(MODELS[name], offline=True)
 
 
 def test_a_mirrors_password_is_sent_and_not_recorded(mirror, content, monkeypatch):

@@ -15,20 +15,11 @@ from torch import nn
 import vitexport
 from tests.support import tiny
 from tests.support.graphs import Function, assert_same, in_torch, normal
+from tests.support.loading import opened
 from tests.support.pictures import blobs, write_folder
 from vitexport import InputError, VitexportWarning
-from vitexport.models import loading
-from vitexport.models.request import Request, Source
 
 PICTURE = blobs(3, (343, 256))
-
-
-def opened(source, **options):
-    is_text = isinstance(source, str)
-    with loading.opened(
-        Request(Source.parse(source) if is_text else Source("module", "m"), **options), source
-    ) as model:
-        return model
 
 
 @pytest.fixture
@@ -96,11 +87,17 @@ def test_image_towers_at_another_size(name, output, tmp_path):
     )
 
 
-def test_of_a_whole_clip_the_image_tower_is_taken(tmp_path):
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_of_two_towers_the_image_tower_is_taken_with_a_note(family, tmp_path):
     small = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
-    config = transformers.CLIPConfig(text_config=small, vision_config=small, projection_dim=24)
-    transformers.CLIPModel(config).save_pretrained(tmp_path)
-    assert opened(f"hf:{tmp_path}").run(normal(1, 3, 224, 224)).shape == (1, 24)
+    config = getattr(transformers, f"{family}Config")(text_config=small, vision_config=small)
+    theirs, x = getattr(transformers, f"{family}Model")(config).eval(), normal(1, 3, 224, 224)
+    theirs.save_pretrained(tmp_path)
+    for source in (f"hf:{tmp_path}", theirs):
+        with pytest.warns(VitexportWarning, match="text tower, which is left out"):
+            model = opened(source)
+        assert model.embeds
+        assert_same(model.run(x), theirs.get_image_features(torch.from_numpy(x))[1].detach().numpy())
 
 
 def test_remote_code_never_runs_unasked(hf_folder, cli, tmp_path, monkeypatch):

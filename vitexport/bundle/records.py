@@ -225,6 +225,8 @@ class Manifest(Record):
     labels: tuple[str, ...] | None = None
     class_ids: tuple[str, ...] | None = None
     """WordNet ids, in the order of the labels."""
+    kept_output: str | None = None
+    """Which of the module's outputs `--keep-output` named."""
     rewrites: dict[str, int] = {}
     not_in_tensorrt: tuple[str, ...] = ()
     """Operators of the model that TensorRT lacks."""
@@ -240,8 +242,9 @@ class Manifest(Record):
 
     @model_validator(mode="after")
     def _parts_agree(self) -> "Manifest":
-        if any(names is not None and len(names) != self.classes for names in (self.labels, self.class_ids)):
-            raise ValueError(f"the labels do not number {self.classes}")
+        count = self.classes or self.value_count
+        if any(names is not None and len(names) != count for names in (self.labels, self.class_ids)):
+            raise ValueError(f"the labels do not number {count}")
         recipe = self.preprocessing
         if (self.input.shape[1:], self.input.dtype) != (recipe.sample_shape, recipe.dtype):
             raise ValueError("the input's shape is not the preprocessing's size")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from vitexport.bundle.names import InitMethod, Interpolation
+from vitexport.bundle.names import InitMethod, Interpolation, Task
 
 Model = Annotated[
     str,
@@ -27,6 +27,11 @@ Size = Annotated[str | None, Option(metavar="N|HxW", help="The picture size: 384
 Batch = Annotated[str, Option(metavar="N|MIN:MAX", help="The batch size, or a range such as 1:8.")]
 Labels = Annotated[Path | None, Option(metavar="FILE", help="Class names, as text, CSV or JSON.")]
 Features = Annotated[bool, Option("--features", help="Give embeddings: leave out the classifier.")]
+ModelTask = Annotated[Task | None, Option(help="What the output means. By default, read from the model.")]
+KeepOutput = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of a module's several outputs, export only this key or position."),
+]
 Uint8Input = Annotated[bool, Option("--uint8-input", help="Take NHWC bytes; normalise in the graph.")]
 Mean = Annotated[str | None, Option(metavar="R,G,B", help="Subtracted from pixels of 0 to 1.")]
 Std = Annotated[str | None, Option(metavar="R,G,B", help="What they are then divided by.")]

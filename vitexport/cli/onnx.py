@@ -41,6 +41,8 @@ def onnx(
     init: model_options.Init = None,
     labels: model_options.Labels = None,
     features: model_options.Features = False,
+    task: model_options.ModelTask = None,
+    keep_output: model_options.KeepOutput = None,
     uint8_input: model_options.Uint8Input = False,
     mean: model_options.Mean = None,
     std: model_options.Std = None,

@@ -120,7 +120,7 @@ def predict(
                     times = {name: round(fields[name], 6) for name in ("time", "end") if fields[name]}
                     show_json({**fields, **times, **caveats, "top": fields["top"] or None, "embedding": None})
                 elif not prediction.error:
-                    _show(prediction)
+                    _show(prediction, model.labels)
     if live and answers:
         note(f"{'Clips' if model.frames else 'Frames'} answered: {answers}. Dropped to keep up: {dropped}.")
     if rows:
@@ -157,14 +157,19 @@ def _unused_name() -> Path:
     return next(name for name in names if not name.exists())
 
 
-def _show(prediction: "Prediction") -> None:
+def _show(prediction: "Prediction", labels: tuple[str, ...]) -> None:
+    from vitexport.runtime.predictions import captions
+
+    line = " | ".join(captions(prediction, labels))
     end = "" if prediction.end is None else f" to {prediction.end:.3f}"
     if prediction.row is not None:
         time = "" if prediction.time is None else f"  {prediction.time:.3f}{end} s"
         show(f"{prediction.row}  {prediction.source}{time}")
+    elif prediction.time is None and prediction.values:
+        show(f"{prediction.source}  {line}")
     elif prediction.time is None:
         show(str(prediction.source))
         for score in prediction.top:
             show(f"  {score.score:6.1%}  {score.label}")
     else:
-        show(f"{prediction.source}  {prediction.time:8.3f}{end} s  {' | '.join(map(str, prediction.top))}")
+        show(f"{prediction.source}  {prediction.time:8.3f}{end} s  {line}")

@@ -36,6 +36,8 @@ def show_model(manifest: "Manifest") -> None:
     show(f"Input     {takes.dtype}, {' x '.join(map(str, takes.shape[1:]))}, batch {batch}")
     if manifest.embedding_size:
         show(f"Output    an embedding of {manifest.embedding_size} values")
+    elif count := manifest.value_count:
+        show(f"Output    {count} regression value{'s' * (count > 1)}{named if manifest.labels else ''}")
     else:
         show(f"Output    {manifest.classes} classes{named}")
     if manifest.merging:

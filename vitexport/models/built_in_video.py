@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from vitexport.bundle.names import Task
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, warn
 from vitexport.models import built_in, layouts, state
@@ -40,7 +41,7 @@ def load(request: Request) -> TorchModel:
             module = build(spec, video, spec.classes)
         _resize_tables(module, spec, video, video, size)
         model = TorchModel(spec.name, module, Weights(origin="random"), layouts.SCENIC.preprocessing(size))
-        return for_clips(model, video, request.features)
+        return for_clips(model, video, request.task or "classify")
     if request.checkpoint:
         return _from_checkpoint(request, spec)
     return built_in.with_published_weights(request, spec, _from_checkpoint)
@@ -73,10 +74,10 @@ def require_whole_tubelets(frames: int, tubelet: int) -> None:
         )
 
 
-def for_clips(model: TorchModel, video: Video, features: bool) -> TorchModel:
+def for_clips(model: TorchModel, video: Video, task: Task) -> TorchModel:
     """With what a ViViT adds to its bundle."""
     module, halves = model.module, None
-    if features:
+    if task == "embed":
         module.head = nn.Identity()
     # Frames that are sampled unevenly do not recur from one window to the next.
     if isinstance(module, FactorisedEncoder) and video.sampled in (None, video.frames):
@@ -88,7 +89,7 @@ def for_clips(model: TorchModel, video: Video, features: bool) -> TorchModel:
         )
     clip = {"frames": video.frames, "frame_stride": video.frame_stride}
     recipe = model.preprocessing.model_copy(update=clip)
-    return replace(model, preprocessing=recipe, embeds=features, sampled_frames=video.sampled, halves=halves)
+    return replace(model, preprocessing=recipe, task=task, sampled_frames=video.sampled, halves=halves)
 
 
 def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
@@ -121,7 +122,7 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     # Whatever the key names: transformers' ViViT is a port of scenic's.
     recipe = layouts.SCENIC.preprocessing(size)
     model = TorchModel(spec.name, module, weights, recipe, assumed="a ViViT checkpoint")
-    return for_clips(model, video, request.features)
+    return for_clips(model, video, request.task or "classify")
 
 
 def _skeleton(spec: ModelSpec, video: Video, tensors: Tensors, request: Request) -> ViViT:

@@ -17,13 +17,13 @@ from torch import nn
 
 from vitexport.errors import InputError, first_line, quiet
 from vitexport.models import flax
+from vitexport.models.wrappers import plain_keys
 
 Tensors = dict[str, torch.Tensor]
 
 # The averaged weights come first: they are the ones whose accuracy is published.
 _AVERAGED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema")
 _ENTRIES = (*_AVERAGED, "state_dict", "model_state_dict", "model", "net")
-_WRAPPER_PREFIX = re.compile(r"^((module|_orig_mod)\.)+")
 _COUNTERS = ("total_ops", "total_params", "n_averaged")
 """Left behind by profilers, and by PyTorch's weight averaging."""
 _FETCH_AGAIN = "Download it again."
@@ -82,11 +82,12 @@ def _tensors(content: object) -> Tensors:
         content = content.state_dict()
     if not isinstance(content, Mapping):
         return {}
-    return {
-        _WRAPPER_PREFIX.sub("", key): value.detach().float() if value.is_floating_point() else value
+    tensors = {
+        key: value.detach().float() if value.is_floating_point() else value
         for key, value in content.items()
         if isinstance(key, str) and isinstance(value, torch.Tensor) and not key.endswith(_COUNTERS)
     }
+    return {plain: tensors[key] for key, plain in plain_keys(tensors).items()}
 
 
 def _read(path: Path, name: str, trusted: bool) -> object:

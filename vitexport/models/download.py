@@ -6,6 +6,7 @@ import os
 import tempfile
 import urllib.parse
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -15,9 +16,11 @@ from huggingface_hub import errors
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from vitexport import progress
-from vitexport.errors import InputError, MachineError, first_line
+from vitexport.bundle.reading import sha256
+from vitexport.errors import InputError, MachineError, VitexportError, first_line
 from vitexport.models.checkpoint import read_checkpoint
 from vitexport.models.registry import HubRepository, Release
+from vitexport.models.request import Request
 
 _TIMEOUT_SECONDS = 30
 _NOT_FOR_US = (401, 403, 404)
@@ -42,12 +45,12 @@ def _cached(source: Release | HubRepository) -> Path | None:
 
 def fetch(source: Release | HubRepository, *, offline: bool = False) -> Path:
     if path := _cached(source):
-        return path
+        return _verified(source, path)
     if offline:
         raise InputError(f"{source.file} of {source.name} is not on this machine.", "Export it again.")
     with progress.task(f"Downloading {source.file}") as update:
         if isinstance(source, HubRepository):
-            return _fetch_from_hub(source, update)
+            return _verified(source, _fetch_from_hub(source, update))
         return _fetch_release(source, update)
 
 
@@ -71,10 +74,47 @@ def fetch_named(source: HubRepository, offline: bool) -> Path:
         raise
 
 
+def fetch_if_there(request: Request, name: str) -> Path | None:
+    """A file that an `hf:` folder or repository may lack."""
+    path = Path(request.source.name, name)
+    if path.is_absolute():
+        return path if path.is_file() else None
+    # A model that is in the cache needs no network to learn which settings it lacks.
+    with suppress(VitexportError if path.suffix == ".json" else InputError):
+        return fetch_named(HubRepository(request.source.name, name), request.offline)
+    return None
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("VITEXPORT_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vitexport"
+
+
+def _verified(source: Release | HubRepository, path: Path, is_kept: bool = True) -> Path:
+    """Against the published hash, or else its first use's. A repository that a user names may change."""
+    if isinstance(source, HubRepository) and not source.sha256:
+        return path
+    found, record = sha256(path), cache_folder() / f"{source.file}.sha256"
+    wanted = source.sha256 or (record.read_text("ascii", "replace").strip() if record.is_file() else None)
+    if not wanted:
+        with suppress(OSError):  # A cache may be shared, and read-only.
+            record.write_text(f"{found}\n")
+    elif found != wanted:
+        known = "its publisher's is" if source.sha256 else "at its first use it was"
+        # The Hub's cache holds a link to the file, and would only link it again.
+        again = f"Delete {path.resolve()} to download it again" if is_kept else "Try again"
+        accept = "pass it as --checkpoint FILE" if source.sha256 else f"delete {record}"
+        raise MachineError(
+            f"{path if is_kept else url_of(source)} has the SHA-256 {found}, and {known} {wanted}.",
+            f"{again}, and check any mirror in {_mirror_variable(source)}. "
+            f"If you trust the new file, {accept}.",
+        )
+    return path
+
+
+def _mirror_variable(source: Release | HubRepository) -> str:
+    return "HF_ENDPOINT" if isinstance(source, HubRepository) else "VITEXPORT_WEIGHTS_URL"
 
 
 def _release_url(source: Release) -> str:
@@ -90,7 +130,7 @@ def _fetch_release(source: Release, update: progress.Update) -> Path:
             _download(source, partial, update)
             # A proxy's login page also arrives as "200 OK", and must not be cached.
             read_checkpoint(partial, name="what it sent")
-            partial.replace(target)
+            _verified(source, partial, is_kept=False).replace(target)
     except InputError as error:
         raise _unavailable(source, error.cause.rstrip(".")) from error
     except (OSError, ValueError, http.client.HTTPException) as error:
@@ -133,9 +173,8 @@ def _fetch_from_hub(source: HubRepository, update: progress.Update) -> Path:
 
 
 def _unavailable(source: Release | HubRepository, reason: str) -> MachineError:
-    mirror = "HF_ENDPOINT" if isinstance(source, HubRepository) else "VITEXPORT_WEIGHTS_URL"
     return MachineError(
         f"Cannot download {url_of(source)} ({reason}).",
-        f"Fetch it on another machine and pass --checkpoint FILE, name a mirror in {mirror}, "
-        "or pass --random-weights to try the tools without it.",
+        f"Fetch it on another machine and pass --checkpoint FILE, name a mirror in "
+        f"{_mirror_variable(source)}, or pass --random-weights to try the tools without it.",
     )

@@ -16,6 +16,7 @@ from vitexport.models import from_module, state
 from vitexport.models.blame import users_line
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel, seeded
+from vitexport.models.wrappers import unwrapped
 
 _PACKAGE = "_vitexport_user"
 """The file's folder, as a package, so that `from .layers import` works too."""
@@ -23,7 +24,7 @@ _PACKAGE = "_vitexport_user"
 
 def load(request: Request) -> TorchModel:
     with seeded():
-        module = from_module.unwrapped(_make(Path(request.source.name), request.source.callable_name))
+        module = unwrapped(_make(Path(request.source.name), request.source.callable_name))
     if request.checkpoint:
         checkpoint, weights = state.open_checkpoint(request)
         state.load_strictly(module, checkpoint.tensors, request)

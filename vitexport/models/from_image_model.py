@@ -58,7 +58,7 @@ def start(vit: TorchModel, request: Request) -> TorchModel:
     started = Start(model=vit.name, method=method, untrained=_UNTRAINED[video.factorisation])
     weights = vit.weights.model_copy(update={"started_from": started})
     model = replace(vit, name=spec.name, module=module, weights=weights)
-    return built_in_video.for_clips(model, video, vit.embeds)
+    return built_in_video.for_clips(model, video, vit.task)
 
 
 def _layout_that_reproduces(vit: TorchModel, tensors: Tensors, spec: ModelSpec) -> layouts.Layout:

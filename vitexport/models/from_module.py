@@ -8,10 +8,11 @@ from torch import nn
 
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line
-from vitexport.models import layouts, timm_modules, transformers_modules
+from vitexport.models import layouts, peft_adapters, timm_modules, transformers_modules
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
+from vitexport.models.wrappers import outermost_removed, unwrapped
 
 _DEFAULT_SIZE = 224
 
@@ -21,7 +22,7 @@ def load(module: object, request: Request) -> TorchModel:
     if not isinstance(module, nn.Module):
         raise InputError(f"A {type(module).__name__} is not a model.", "Pass a model's name or an nn.Module.")
     try:
-        copied = copy.deepcopy(unwrapped(module))
+        copied = unwrapped(copy.deepcopy(outermost_removed(module)))
     except Exception as error:  # Copying runs the user's code.
         raise InputError(
             f"{request.source} cannot be copied: {first_line(error)}.", "Export it as file.py:callable."
@@ -29,17 +30,8 @@ def load(module: object, request: Request) -> TorchModel:
     return describe(copied, Weights(origin="module"), request)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    """Out of torch.compile and DataParallel, which cannot be traced."""
-    while hasattr(module, "_orig_mod") or isinstance(
-        module, nn.DataParallel | nn.parallel.DistributedDataParallel
-    ):
-        module = module.get_submodule("_orig_mod" if hasattr(module, "_orig_mod") else "module")
-    return module
-
-
 def describe(module: nn.Module, weights: Weights, request: Request) -> TorchModel:
-    name, module = str(request.source), module.cpu().float().eval()
+    name, module = str(request.source), peft_adapters.unwrapped(module).cpu().float().eval()
     libraries = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     if (
         "timm" in libraries

@@ -10,10 +10,10 @@ from torch import nn
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights, format_size
 from vitexport.errors import InputError, first_line, require, warn
-from vitexport.models import download, state
+from vitexport.models import download, saved_adapter, state
 from vitexport.models.checkpoint import Tensors
 from vitexport.models.registry import HubRepository
-from vitexport.models.request import Request
+from vitexport.models.request import ADAPTER_CONFIG, Request
 from vitexport.models.timm_modules import describe, own_size
 from vitexport.models.torch_model import TorchModel, seeded
 
@@ -42,6 +42,8 @@ def _resolve(name: str, request: Request) -> str:
         paths = [download.fetch_named(HubRepository(place or name, file), request.offline) for file in files]
         return f"local-dir:{paths[0].parent}"
     if scheme == "local-dir":
+        if Path(place, ADAPTER_CONFIG).exists():
+            raise InputError(f"{place} has a peft adapter, which timm would ignore.", saved_adapter.BUILD_IT)
         return name
     if not timm.is_model(name):
         nearest = difflib.get_close_matches(name.partition(".")[0], timm.list_models(), n=1)

@@ -11,9 +11,11 @@ from torch.nn import functional
 
 from vitexport.bundle.names import Interpolation
 from vitexport.bundle.records import Preprocessing, Size
+from vitexport.errors import warn
 from vitexport.media.recipes import HALF, IMAGENET_MEAN, IMAGENET_STD, Rgb, make_recipe
 from vitexport.models.checkpoint import Tensors
 from vitexport.models.registry import ModelSpec
+from vitexport.models.wrappers import with_keys, without_prefix
 
 Renames = Sequence[tuple[str, str]]
 
@@ -58,6 +60,11 @@ TORCHVISION = Layout(
     "torchvision", 1e-6, IMAGENET_MEAN, IMAGENET_STD, "bilinear", 0.875, align_positions=True
 )
 SCENIC = Layout("scenic", 1e-6, HALF, HALF, "bilinear", 0.875, gelu="tanh")
+
+UNUSED_POOLER = (
+    "The weights have a pooler, which transformers' classifier does not use. "
+    "If yours reads pooler_output, export it as file.py:callable."
+)
 
 _FROM_MMPRETRAIN = (
     (r"^backbone\.", ""),
@@ -161,22 +168,22 @@ def for_model(layout: Layout, spec: ModelSpec) -> Layout:
 def _unwrapped(tensors: Tensors) -> Tensors:
     """A training wrapper, such as a Lightning module, puts its own name before every key."""
     prefix = next((key[: found.start()] for key in tensors if (found := _LANDMARK.search(key))), "")
-    if not prefix.endswith("."):
-        return tensors
-    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    return without_prefix(tensors, prefix) if prefix.endswith(".") else tensors
 
 
 def _renamed(tensors: Tensors, renames: Renames) -> Tensors:
-    renamed = {}
-    for key, tensor in tensors.items():
+    def ours(key: str) -> str:
         for pattern, replacement in renames:
             key = re.sub(pattern, replacement, key)
-        renamed[key] = tensor
-    return renamed
+        return key
+
+    return with_keys(tensors, ours)
 
 
 def _from_transformers(tensors: Tensors) -> Tensors:
     renamed = _with_fused_qkv(_renamed(tensors, _FROM_TRANSFORMERS))
+    if "pooler.dense.weight" in renamed and "head.weight" in renamed:
+        warn(UNUSED_POOLER)
     # Classification uses neither.
     return {key: value for key, value in renamed.items() if not re.match("pooler|embeddings.mask_token", key)}
 

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import torch
 from vitexport import progress
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Manifest, Size, format_size
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError
 from vitexport.models import (
     built_in,
     built_in_video,
@@ -22,10 +21,11 @@ from vitexport.models import (
     from_module,
     from_timm,
     from_transformers,
+    heads,
+    peft_adapters,
     trust,
     untrained,
 )
-from vitexport.models.outputs import BareAdapter, drop_classifier
 from vitexport.models.registry import MODELS
 from vitexport.models.request import Request, Source
 from vitexport.models.torch_model import TorchModel
@@ -64,7 +64,9 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
             weights.entry if checkpoint else None,
             manifest.random_weights,
             recipe.size,
-            features=manifest.embedding_size is not None,
+            task=manifest.task,
+            keep_output=manifest.kept_output,
+            may_drop_outputs=True,
             offline=True,
             frames=recipe.frames,
             frame_stride=recipe.frame_stride if recipe.frames else None,
@@ -90,16 +92,8 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
         example = torch.rand(
             batch, *model.preprocessing.normalised_shape, generator=torch.Generator().manual_seed(0)
         )
-        if isinstance(model.module, BareAdapter):
-            model.module.choose(example, request.features)
-        if request.features and not model.embeds:
-            dropped = drop_classifier(model.module, example)
-            warn(
-                f"The embedding is the input of {' and '.join(dropped)}."
-                if dropped
-                else "The model ends in no classifier, so its own output is the embedding."
-            )
-            model = replace(model, embeds=True, labels=None)
+        peft_adapters.merge(model, example)
+        model = heads.settle(model, example, request)
     trust.remember(request)
     return model
 

@@ -1,6 +1,6 @@
 """Getting one vector for each picture out of a module, whatever it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,8 +12,10 @@ from vitexport.errors import warn
 WRAPPED = "wrapped"
 """An Adapter's name for its module, which is left out of layer names."""
 
-_VECTORS = ("logits", "image_embeds", "pooler_output")
-_PROJECTIONS = ("proj", "embed")
+Place = tuple[object, ...]
+"""The keys and positions that lead to one tensor in what a module returns."""
+
+_DEEPEST = 6
 
 
 class Adapter(nn.Module):
@@ -28,16 +30,21 @@ class Adapter(nn.Module):
 
 
 class BareAdapter(Adapter):
-    """For a module of which nothing is known. Until `choose` is called, its first vector is taken."""
+    """For a module that may return anything. Until a place is `chosen`, its first vector is taken."""
 
-    def __init__(self, wrapped: nn.Module) -> None:
-        super().__init__(wrapped, lambda module, images: module(images))
-        self._chosen: object = None
+    def __init__(
+        self, wrapped: nn.Module, call: Callable[[Any, Tensor], Any] = lambda module, images: module(images)
+    ) -> None:
+        super().__init__(wrapped, call)
+        self.chosen: Place = ()
+
+    def all_outputs(self, images: Tensor) -> Any:
+        return super().forward(images)
 
     def forward(self, images: Tensor) -> Any:
-        output = super().forward(images)
-        vectors = _vectors(output, images)
-        return vectors.get(self._chosen, next(iter(vectors.values()), output))
+        output = self.all_outputs(images)
+        vectors = vectors_among(tensors_in(output), images)
+        return vectors.get(self.chosen, next(iter(vectors.values()), output))
 
     def find_frame_axis(self, clips: Tensor) -> None:
         """A bundle's clips have frames before colours. Modules built on Conv3d often want them after."""
@@ -51,73 +58,40 @@ class BareAdapter(Adapter):
             return True
         return False
 
-    def choose(self, example: Tensor, features: bool) -> None:
-        """Logits are what a linear layer has just made, and features are what none has."""
-        output, calls = _watching_linear_layers(Adapter(self.get_submodule(WRAPPED), self._call), example)
-        vectors = _vectors(output, example)
-        if len(vectors) > 1:
-            fitting = (
-                key
-                for key, vector in vectors.items()
-                if any(_equal(vector, result) for _, result in calls) != features
-            )
-            named = (name for name in _VECTORS[features:] if name in vectors)
-            self._chosen = next(named, next(fitting, next(iter(vectors))))
-            warn(f"The model has {len(vectors)} outputs, and output[{self._chosen!r}] is taken.")
-        width = vectors.get(self._chosen, next(iter(vectors.values()))).shape[1]
-        if not features and not any(result.shape[-1] == width == result[0].numel() for _, result in calls):
-            warn(
-                "The model ends in no linear layer. If it gives embeddings and not classes, pass --features."
-            )
+
+def tensors_in(output: object, place: Place = ()) -> dict[Place, Tensor]:
+    """In tuples, lists, mappings and objects such as dataclasses, however they are nested."""
+    if isinstance(output, Tensor):
+        return {place: output}
+    parts = _parts(output) if len(place) < _DEEPEST else ()  # An object may refer to itself.
+    return {at: tensor for key, part in parts for at, tensor in tensors_in(part, (*place, key)).items()}
 
 
-def _vectors(output: Any, images: Tensor) -> dict[object, Tensor]:
-    """By key or place, the outputs that have one vector for each picture, however they were squeezed."""
-    parts = (
-        output
-        if isinstance(output, Mapping)
-        else dict(enumerate(output if isinstance(output, tuple | list) else [output]))
-    )
+def _parts(output: object) -> Iterable[tuple[object, object]]:
+    if isinstance(output, Mapping):
+        return output.items()
+    if isinstance(output, tuple | list):
+        return zip(getattr(output, "_fields", range(len(output))), output, strict=True)
+    names = () if callable(output) else (*getattr(output, "__dict__", ()), *getattr(output, "__slots__", ()))
+    return ((name, getattr(output, name, None)) for name in names if not name.startswith("_"))
+
+
+def vectors_among(tensors: Mapping[Place, Tensor], images: Tensor) -> dict[Place, Tensor]:
+    """Those that have one vector for each picture, however they were squeezed."""
     vectors = {}
-    for key, part in parts.items():
-        if not isinstance(part, Tensor):
-            continue
-        if part.ndim < 2:
-            if images.shape[0] == 1 or part.shape == images.shape[:1]:
-                vectors[key] = part.reshape(images.shape[0], -1)
-        elif all(side == 1 for side in part.shape[2:]):
-            vectors[key] = part.flatten(1)
+    for place, tensor in tensors.items():
+        if tensor.ndim < 2:
+            if images.shape[0] == 1 or tensor.shape == images.shape[:1]:
+                vectors[place] = tensor.reshape(images.shape[0], -1)
+        elif all(side == 1 for side in tensor.shape[2:]):
+            vectors[place] = tensor.flatten(1)
     return vectors
 
 
-def drop_classifier(module: nn.Module, example: Tensor) -> list[str]:
-    """Take out, and name, the linear layer whose output is the module's, or the two whose mean is."""
-    output, calls = _watching_linear_layers(module, example)
-    calls = [(name, result) for name, result in calls if result.shape == output.shape]
-    for last in filter(None, (calls[-1:], calls[-2:])):
-        names = [name.removeprefix(f"{WRAPPED}.") for name, _ in last]
-        is_projection = any(word in names[-1].rpartition(".")[2] for word in _PROJECTIONS)
-        if not is_projection and _equal(torch.stack([result for _, result in last]).mean(0), output):
-            for name, _ in last:
-                module.set_submodule(name, nn.Identity())
-            return names
-    return []
+def spelled(place: Place) -> str:
+    """As Python would index it."""
+    return "output" + "".join(f"[{key!r}]" for key in place)
 
 
-def _watching_linear_layers(module: nn.Module, example: Tensor) -> tuple[Any, list[tuple[str, Tensor]]]:
-    """The module's output, and each linear layer's name and output in the order in which they ran."""
-    calls: list[tuple[str, Tensor]] = []
-    hooks = [
-        layer.register_forward_hook(lambda _, __, result, name=name: calls.append((name, result)))
-        for name, layer in module.named_modules()
-        if isinstance(layer, nn.Linear)
-    ]
-    with torch.no_grad():
-        output = module(example)
-    for hook in hooks:
-        hook.remove()
-    return output, calls
-
-
-def _equal(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and torch.allclose(first.float(), second.float())
+def listed(tensors: Mapping[Place, Tensor]) -> str:
+    return ", ".join(f"{spelled(place)} of shape {tuple(tensor.shape)}" for place, tensor in tensors.items())

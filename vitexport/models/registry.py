@@ -19,12 +19,16 @@ class Release:
     file: str
     name: str = "yitu-opensource/T2T-ViT"
     folder: str = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
+    sha256: str | None = None
+    """As its publisher states it. Without one, the first download's is recorded."""
 
 
 @dataclass(frozen=True)
 class HubRepository:
     name: str
     file: str = "model.safetensors"
+    sha256: str | None = None
+    """Of a built-in model's file, as the Hub states it."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +103,7 @@ def _cifar(base: ModelSpec, dataset: Dataset, size: float, top1: float, file: st
 
 
 def _augreg(name: str, width: int, depth: int, size: float) -> ModelSpec:
-    weights = HubRepository(f"timm/{name}.augreg_in21k_ft_in1k")
+    weights = HubRepository(f"timm/{name}.augreg_in21k_ft_in1k", sha256=_AUGREG_SHA256[name])
     return ModelSpec(name, "patches", width, depth, width // 64, 4, size, weights)
 
 
@@ -116,7 +120,14 @@ _FACTORISATIONS: dict[str, Factorisation] = {"fe": "encoder", "fsa": "self-atten
 _SCENIC = "https://storage.googleapis.com/scenic-bucket/vivit"
 _T2T_14 = _t2t("t2t_vit_14", "performer", 384, 14, 3, 21.5, 81.5)
 _T2T_19 = _t2t("t2t_vit_19", "performer", 448, 19, 3, 39.2, 81.9)
-_GOOGLE_BASE = HubRepository("google/vit-base-patch16-224")
+_GOOGLE_BASE = HubRepository(
+    "google/vit-base-patch16-224", sha256="1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d"
+)
+_AUGREG_SHA256 = {
+    "vit_tiny_patch16_224": "fecf81b492bd13ee7a5297cb74d1d417aac8bf7e1b7d96aed89c4691984587ed",
+    "vit_small_patch16_224": "79c03c635cdfd798a364a9d8c4e5c0b7255b975ea2c9616046d4f77ab01435aa",
+    "vit_large_patch16_224": "109390825a5bada2864f1b74445a63d29c51ef079c349644bc98996c452f6cf1",
+}
 
 MODELS = {
     spec.name: spec

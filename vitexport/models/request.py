@@ -6,13 +6,14 @@ from numbers import Integral
 from pathlib import Path
 from typing import Literal, get_args
 
-from vitexport.bundle.names import InitMethod
+from vitexport.bundle.names import InitMethod, Task
 from vitexport.bundle.records import MAX_FRAMES, Size
 from vitexport.errors import InputError
 from vitexport.models.registry import MODELS, find_model, image_model_of
 
 Kind = Literal["built-in", "timm", "hf", "file", "module"]
 
+ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".bin", ".safetensors")
 _NAME_A_VIVIT = "Leave it out, or name a model such as vivit_b_16x2."
 
@@ -47,7 +48,9 @@ class Source:
                     f"{text} does not say what in the file makes the model.", f"Write {file}:CALLABLE."
                 )
             return cls("file", str(file.resolve()), found[2])
-        if Path(text).is_dir() and (Path(text) / "config.json").is_file():
+        if Path(text).is_dir() and any(
+            Path(text, name).is_file() for name in ("config.json", ADAPTER_CONFIG)
+        ):
             raise InputError(f"{text} is a transformers folder.", f"Write hf:{text}")
         if Path(text).suffix in _WEIGHTS_SUFFIXES:
             raise InputError(
@@ -88,8 +91,14 @@ class Request:
     init_from: Source | None = None
     """The image model to start a ViViT from. The checkpoint, if there is one, is then that model's."""
     init: InitMethod | None = None
+    task: Task | None = None
+    """None leaves it to the model. `features` is the same as "embed", and each sets the other."""
+    keep_output: str | None = None
+    may_drop_outputs: bool = False
+    """Where nothing is exported, one output of several may be taken unasked."""
 
     def __post_init__(self) -> None:
+        self._settle_task()
         self._require_fit_for_video()
         if self.checkpoint and self.random_weights:
             raise InputError("--checkpoint and --random-weights contradict each other.", "Pass one of them.")
@@ -98,6 +107,15 @@ class Request:
         if not self.checkpoint and (self.entry or self.trust_checkpoint):
             option = "--entry" if self.entry else "--trust-checkpoint"
             raise InputError(f"{option} applies to a checkpoint.", "Add --checkpoint FILE, or leave it out.")
+
+    def _settle_task(self) -> None:
+        if self.task not in (None, *get_args(Task)):
+            raise InputError(f"There is no task {self.task!r}.", f"Choose from {', '.join(get_args(Task))}.")
+        if self.features and self.task not in (None, "embed"):
+            raise InputError(f"--features and --task {self.task} contradict each other.", "Pass one of them.")
+        if self.features or self.task == "embed":
+            object.__setattr__(self, "features", True)
+            object.__setattr__(self, "task", "embed")
 
     def _require_fit_for_video(self) -> None:
         counts = {

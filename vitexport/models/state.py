@@ -1,7 +1,8 @@
 """Putting a checkpoint into a module. Strictly: a tensor left random would pass every later drift check."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +13,11 @@ from vitexport.bundle.records import Weights
 from vitexport.errors import InputError, warn
 from vitexport.models.checkpoint import Checkpoint, Tensors, read_checkpoint
 from vitexport.models.request import Request
+from vitexport.models.wrappers import plain_keys, without_prefix
 
 _MAX_NAMED = 3
 _LOSS = re.compile(r"\w*(criterion|loss)\w*\.")
+_OF_PEFT = re.compile(r"\b(lora_[AB]|base_layer|modules_to_save|base_model\.model)\.")
 
 
 def open_checkpoint(request: Request) -> tuple[Checkpoint, Weights]:
@@ -48,22 +51,45 @@ def faults(wanted: Mapping[str, Tensor], tensors: Tensors) -> list[str]:
     ]
 
 
+def first_few(names: Sequence[str], separator: str = ", ") -> str:
+    more = f", and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return separator.join(names[:_MAX_NAMED]) + more
+
+
 def misfit(what: object, model: object, found: Sequence[str], fix: str) -> InputError:
-    more = f", and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
-    return InputError(f"{what} does not fit {model}: {'; '.join(found[:_MAX_NAMED])}{more}.", fix)
+    if of_peft := [each for each in found if _OF_PEFT.search(each) and "no place" in each]:
+        found = list(dict.fromkeys((*of_peft, *found)))
+        fix = (
+            "Those are a peft adapter's. Export the folder that its save_pretrained() wrote as hf:FOLDER, "
+            "or name a file.py:callable that gives the PeftModel."
+        )
+    return InputError(f"{what} does not fit {model}: {first_few(found, '; ')}.", fix)
 
 
 def load_strictly(module: nn.Module, tensors: Tensors, request: Request) -> None:
-    wanted = module.state_dict()
+    own = module.state_dict()
+    names = plain_keys(own)
+    wanted = {names[key]: tensor for key, tensor in own.items()}
     tensors = without_losses(wanted, under_names(wanted, tensors))
     # BatchNorm's counter plays no part in inference, and a buffer that the module computes need not be saved.
     tensors = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")} | tensors
-    computed = {name for name, _ in module.named_buffers()} - set(wanted)
+    computed = {name: buffer for name, buffer in module.named_buffers() if name not in own}
+    if unlike := [key for key, buffer in computed.items() if _differs(tensors.get(key), buffer)]:
+        warn(
+            f"The model computes {first_few(unlike)} itself, and the checkpoint's other values are not used."
+        )
     tensors = {key: value for key, value in tensors.items() if key not in computed}
     if found := faults(wanted, tensors):
         fix = "Name the model that it was trained as, with the same classes and picture size."
         raise misfit(request.checkpoint, request.source, found, fix)
-    module.load_state_dict(tensors)
+    module.load_state_dict({key: tensors[plain] for key, plain in names.items()})
+
+
+def _differs(saved: Tensor | None, computed: Tensor) -> bool:
+    """By more than saving it in half precision would explain."""
+    if saved is None or saved.shape != computed.shape:
+        return False
+    return not torch.allclose(saved.float(), computed.float().cpu(), rtol=1e-2, atol=1e-4)
 
 
 def without_losses(wanted: Mapping[str, Tensor], tensors: Tensors) -> Tensors:
@@ -73,7 +99,11 @@ def without_losses(wanted: Mapping[str, Tensor], tensors: Tensors) -> Tensors:
 
 def under_names(wanted: Mapping[str, Tensor], tensors: Tensors) -> Tensors:
     """Without the prefix that a training wrapper, such as a Lightning module, puts before every key."""
-    first = next(iter(wanted), "")
-    prefixes = ["", *(key.removesuffix(first) for key in tensors if key.endswith(f".{first}"))]
-    prefix = max(prefixes, key=lambda prefix: sum(prefix + key in tensors for key in wanted))
-    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+    return without_prefix(tensors, prefix_before(wanted, tensors))
+
+
+def prefix_before(wanted: Collection[str], keys: Collection[str]) -> str:
+    """The one under which most of the wanted keys are found. Of equals, the shortest."""
+    starts = ((key, dot.end()) for key in keys for dot in re.finditer(r"^|\.", key))
+    counts = Counter(key[:start] for key, start in starts if key[start:] in wanted)
+    return max(counts, key=lambda prefix: (counts[prefix], -len(prefix)), default="")

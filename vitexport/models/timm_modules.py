@@ -1,29 +1,64 @@
 """What a timm module's settings say about its preprocessing, labels and output."""
 
+import re
 from dataclasses import replace
 from typing import Any, get_args
+
+from torch import nn
 
 from vitexport.bundle.names import Interpolation
 from vitexport.bundle.records import Preprocessing, Size, Weights
 from vitexport.errors import InputError, warn
 from vitexport.media.labels import Labels
 from vitexport.media.recipes import before_crop, make_recipe
+from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 
 
 def describe(name: str, module: Any, weights: Weights, request: Request) -> TorchModel:
-    embeds = module.num_classes == 0 or _is_image_tower(module)
-    if request.features and not embeds:
-        module.reset_classifier(0)
-    embeds = embeds or request.features
+    """`num_classes` is not believed: it stays as it was when a head is replaced by hand."""
+    classifier = _classifier(module)
+    head = classifier or [getattr(module, "head", module)]
+    is_stock = _is_timms(module)
+    is_headless = not any(weight.ndim > 1 for part in head for weight in part.parameters())
+    is_tower = request.task in (None, "embed") and _is_image_tower(module, head[0])
+    embeds = is_stock and (is_headless or is_tower)
     if request.size and hasattr(module, "set_input_size") and request.size != own_size(module):
         module.set_input_size(img_size=request.size)
     recipe = _preprocessing(module, request.size)
     is_published = weights.origin == "published"
     labels = None if embeds else _labels(module, is_published)
     assumed = None if is_published else f"timm's {module.pretrained_cfg.get('architecture', 'model')}"
-    return TorchModel(name, module.eval(), weights, recipe, labels, embeds, assumed)
+
+    def remove_head() -> None:
+        module.reset_classifier(0)
+        module.eval()
+
+    return TorchModel(
+        name,
+        BareAdapter(module),
+        weights,
+        recipe,
+        labels,
+        "embed" if embeds else "classify",
+        assumed,
+        may_embed=is_headless,
+        remove_head=remove_head if classifier and is_stock else None,
+    )
+
+
+def _is_timms(module: nn.Module) -> bool:
+    return str(getattr(module.forward, "__module__", "")).startswith("timm.")
+
+
+def _classifier(module: Any) -> list[nn.Module]:
+    """Empty if the part that held it, pooling and all, has been replaced."""
+    try:
+        found = module.get_classifier()
+    except (AttributeError, TypeError, IndexError):
+        return []
+    return list(found) if isinstance(found, tuple | list) else [found]
 
 
 def own_size(module: Any) -> Size:
@@ -58,14 +93,15 @@ def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
     )
 
 
-def _is_image_tower(module: Any) -> bool:
+def _is_image_tower(module: Any, head: nn.Module) -> bool:
     """timm keeps CLIP's projection where a classifier would be."""
     from timm.data import infer_imagenet_subset  # type: ignore[attr-defined]
 
     settings = module.pretrained_cfg
-    is_clip = "clip" in f"{settings.get('architecture')} {settings.get('tag')}"
-    unchanged = module.num_classes == settings.get("num_classes") and not settings.get("label_names")
-    return is_clip and unchanged and infer_imagenet_subset(module) is None
+    is_clip = re.search("clip|vit_pe_core", f"{settings.get('architecture')} {settings.get('tag')}")
+    width = getattr(head, "out_features", module.num_classes if _is_timms(head) else None)
+    unchanged = width == settings.get("num_classes") and not settings.get("label_names")
+    return bool(is_clip) and unchanged and infer_imagenet_subset(module) is None
 
 
 def _labels(module: Any, is_published: bool) -> Labels | None:

@@ -1,7 +1,7 @@
 """A PyTorch model, ready to trace, with all that its bundle has to say about it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
+from vitexport.bundle.names import Task
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Preprocessing, Weights
 from vitexport.errors import InputError, first_line
 from vitexport.media.labels import Labels
 from vitexport.models.blame import users_line
+from vitexport.models.outputs import listed, tensors_in
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,20 @@ class TorchModel:
     weights: Weights
     preprocessing: Preprocessing
     labels: Labels | None = None
-    embeds: bool = False
-    """Whether it gives embeddings in place of logits."""
+    task: Task = "classify"
     assumed: str | None = None
     """Why the preprocessing is only an assumption, if it is one."""
     multi_label: bool = False
     sampled_frames: int | None = None
     halves: Halves | None = None
+    may_embed: bool = False
+    """Whether it is taken to give embeddings, unless it is seen to end in a classifier."""
+    remove_head: Callable[[], object] | None = None
+    """Its library's own way to get embeddings."""
+
+    @property
+    def embeds(self) -> bool:
+        return self.task == "embed"
 
     def run(self, batch: Floats) -> Floats:
         try:
@@ -59,7 +68,9 @@ class TorchModel:
             ) from error
         if not isinstance(output, torch.Tensor) or output.shape[:-1] != (len(batch),):
             found = (
-                f"shape {tuple(output.shape)}" if isinstance(output, torch.Tensor) else type(output).__name__
+                f"shape {tuple(output.shape)}"
+                if isinstance(output, torch.Tensor)
+                else listed(tensors_in(output)) or type(output).__name__
             )
             raise InputError(
                 f"{self.name} does not return logits: for a batch of {len(batch)} it gives {found}.",

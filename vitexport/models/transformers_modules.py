@@ -18,20 +18,35 @@ from vitexport.media.labels import Labels
 from vitexport.media.match_transform import match_transform
 from vitexport.media.recipes import resized
 from vitexport.models import layouts, transformers_video
-from vitexport.models.outputs import Adapter
+from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
+from vitexport.models.transformers_weights import PRETRAINING
+
+_CLASSIFIES = re.compile("For(Image|Video)Classification")
+_OTHER_TASKS = re.compile(f"For(?!ImageClassification|VideoClassification|{PRETRAINING})[A-Z]")
+_OF_AN_ENCODER = {"last_hidden_state", "pooler_output", "image_embeds", "hidden_states", "attentions"}
 
 
 def describe(name: str, module: Any, weights: Weights, request: Request) -> TorchModel:
+    from transformers.utils.generic import ModelOutput
+
     vision = getattr(module.config, "vision_config", None) or module.config
     recipe, bgr, assumed = _preprocessing(module, vision, request)
     recipe = transformers_video.fit(name, module, recipe, request)
     native = _pair(getattr(vision, "image_size", None))
-    classifies = "Classification" in type(module).__name__
-    method = "get_image_features" if hasattr(module, "get_image_features") and not classifies else "forward"
-    takes = inspect.signature(getattr(module, method)).parameters
-    if "pixel_values" not in takes:
+    classifies = any(_CLASSIFIES.search(kind.__name__) for kind in type(module).__mro__)
+    is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
+    if is_stock:
+        module = _without_pretraining_head(module)
+        module.config.return_dict = vision.return_dict = True  # In a tuple the outputs have no names.
+    method, takes = "forward", inspect.signature(module.forward).parameters
+    if hasattr(module, "get_image_features") and not classifies and (is_stock or "input_ids" in takes):
+        warn(
+            f"{name} also has a text tower, which is left out: the bundle gives the image tower's embeddings."
+        )
+        method, takes = "get_image_features", inspect.signature(module.get_image_features).parameters
+    if "pixel_values" not in takes and (is_stock or "input_ids" in takes):
         raise InputError(
             f"{name} is a {type(module).__name__}, which takes no pictures.", "Name an image or video model."
         )
@@ -39,17 +54,44 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     can_stretch = (
         "interpolate_pos_encoding" in takes or "clip" in vision.model_type or "siglip" in vision.model_type
     )
-    stretch = {"interpolate_pos_encoding": True} if can_stretch and recipe.size != native else {}
+    options = {"interpolate_pos_encoding": True} if can_stretch and recipe.size != native else {}
+    embeds = method != "forward" or (is_stock and not classifies)
 
-    def call(wrapped: Any, images: Tensor) -> Tensor:
-        output = getattr(wrapped, method)(pixel_values=images.flip(-3) if bgr else images, **stretch)
-        return output[0] if classifies else _embedding(output)
+    def call(wrapped: Any, images: Tensor) -> Any:
+        pixels, function = images.flip(-3) if bgr else images, getattr(wrapped, method)
+        output = function(pixel_values=pixels, **options) if "pixel_values" in takes else function(pixels)
+        is_encoded = isinstance(output, ModelOutput) and set(output) <= _OF_AN_ENCODER
+        return _embedding(output) if embeds or is_encoded else output
 
-    labels = _labels(module.config) if classifies else None
-    multi_label = getattr(module.config, "problem_type", None) == "multi_label_classification"
+    problem = getattr(module.config, "problem_type", None)
     return TorchModel(
-        name, Adapter(module, call), weights, recipe, labels, not classifies, assumed, multi_label
+        name,
+        BareAdapter(module, call),
+        weights,
+        recipe,
+        _labels(module.config),
+        "embed" if embeds else "regress" if problem == "regression" else "classify",
+        assumed,
+        multi_label=problem == "multi_label_classification",
+        may_embed=not classifies,
     )
+
+
+def require_known_task(architecture: str) -> None:
+    if _OTHER_TASKS.search(architecture):
+        raise InputError(
+            f"{architecture} does not classify or embed pictures or clips.", "Name a model that does."
+        )
+
+
+def _without_pretraining_head(module: Any) -> Any:
+    """Of one of transformers' own classes. Any other head that gives no classes is refused."""
+    architecture = module.forward.__qualname__.partition(".")[0]
+    require_known_task(architecture)
+    if not re.search(f"For({PRETRAINING})", architecture):
+        return module
+    warn(f"The head of {architecture} served its pretraining, and is left out.")
+    return module.base_model
 
 
 def _embedding(output: Any) -> Tensor:

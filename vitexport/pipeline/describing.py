@@ -22,7 +22,12 @@ def preprocessing(model: TorchModel, overrides: Overrides, uint8_input: bool) ->
 
 
 def manifest(
-    model: TorchModel, recipe: Preprocessing, batches: range, width: int, given: GivenLabels
+    model: TorchModel,
+    recipe: Preprocessing,
+    batches: range,
+    width: int,
+    given: GivenLabels,
+    kept_output: str | None = None,
 ) -> Manifest:
     max_batch = batches[-1] if len(batches) > 1 else None
     if model.embeds and given is not None:
@@ -36,8 +41,10 @@ def manifest(
         weights=model.weights,
         input=Input(dtype=recipe.dtype, shape=(batches[0], *recipe.sample_shape), max_batch=max_batch),
         preprocessing=recipe,
-        classes=None if model.embeds else width,
+        classes=width if model.task == "classify" else None,
         embedding_size=width if model.embeds else None,
+        value_count=width if model.task == "regress" else None,
+        kept_output=kept_output,
         scores="sigmoid" if model.multi_label or width == 1 else "softmax",
         labels=labels.names if labels else None,
         class_ids=labels.ids if labels else None,
@@ -55,7 +62,7 @@ def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | Non
     if model.labels and len(model.labels.names) == classes:
         return model.labels
     is_kinetics = classes == class_names.KINETICS_CLASSES and model.preprocessing.frames
-    if classes != class_names.IMAGENET_CLASSES and not is_kinetics:
+    if model.task != "classify" or not (classes == class_names.IMAGENET_CLASSES or is_kinetics):
         return None
     if model.weights.origin in ("checkpoint", "module"):
         source = "Kinetics" if is_kinetics else "ImageNet"

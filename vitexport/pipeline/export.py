@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from vitexport.bundle.names import DEFAULT_MERGING_AGREEMENT, EXPORTS, InitMethod, Interpolation
+from vitexport.bundle.names import DEFAULT_MERGING_AGREEMENT, EXPORTS, InitMethod, Interpolation, Task
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath, warn_untrained
 from vitexport.bundle.records import Merging
 from vitexport.bundle.writing import creating, require_free
@@ -41,6 +41,8 @@ def export(
     batch: Numbers = 1,
     labels: StrPath | Sequence[str] | None = None,
     features: bool = False,
+    task: Task | None = None,
+    keep_output: str | int | None = None,
     uint8_input: bool = False,
     mean: Channels | None = None,
     std: Channels | None = None,
@@ -75,6 +77,8 @@ def export(
         random_weights=random_weights,
         size=None if size is None else parse_size(size),
         features=features,
+        task=task,
+        keep_output=None if keep_output is None else str(keep_output),
         trust_checkpoint=trust_checkpoint,
         trust_remote_code=trust_remote_code,
         frames=frames,
@@ -118,7 +122,9 @@ def export(
         torch_model = stack.enter_context(loading.opened(request, model, batches[0]))
         recipe = describing.preprocessing(torch_model, overrides, uint8_input)
         inputs, outputs = pytorch_outputs.run_references(torch_model, recipe, batches)
-        manifest = describing.manifest(torch_model, recipe, batches, outputs.shape[1], given_labels)
+        manifest = describing.manifest(
+            torch_model, recipe, batches, outputs.shape[1], given_labels, request.keep_output
+        )
         warn_untrained(manifest)
         if merging:
             merging_stage.require_mergeable(manifest)

@@ -28,7 +28,7 @@ from vitexport.pipeline import describing
 from vitexport.pipeline.merging_stage import merged
 from vitexport.pipeline.reference import torch_model_of
 from vitexport.precision.session import exposing, feed, open_session
-from vitexport.runtime.predictions import best_class
+from vitexport.runtime.predictions import in_words
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ def insides_of(subject: Bundle | Request, given: object, image: Image.Image, mer
     return Insides(
         name=name,
         random_weights=manifest.random_weights,
-        answer=best_class(seen.output, manifest),
+        answer=in_words(seen.output, manifest),
         layers=[features.judge_channels(layer, maps) for layer, maps in seen.maps.items()],
         picture=np.asarray(as_picture(sample, recipe)),
         maps=_three_depths(seen.maps),

@@ -59,6 +59,7 @@ def inspect(
             size=None if size is None else parse_size(size),
             trust_checkpoint=trust_checkpoint,
             trust_remote_code=trust_remote_code,
+            may_drop_outputs=True,
         )
         for each in models
     ]

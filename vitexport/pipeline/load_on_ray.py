@@ -33,6 +33,7 @@ class ClusterPredictor:
         how = cluster.call(partial(_how_it_runs, reload), self._needs)
         self.how = f"{how}, on up to {self._workers} Ray worker{'s' * (self._workers > 1)}"
         self.embedding_size, self.frames = manifest.embedding_size, manifest.preprocessing.frames
+        self.labels = manifest.class_names
         self.random_weights, self.untrained = manifest.random_weights, manifest.untrained
 
     def stream(

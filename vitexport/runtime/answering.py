@@ -13,7 +13,7 @@ from vitexport.media.ahead import working_ahead
 from vitexport.media.preprocess import as_sample
 from vitexport.runtime.halves import HalvesRunner, StepCache
 from vitexport.runtime.jobs import Job, Pending
-from vitexport.runtime.predictions import Prediction, with_top
+from vitexport.runtime.predictions import Prediction, captions, with_top
 from vitexport.runtime.runner import Runner
 
 
@@ -43,6 +43,9 @@ class Answering:
                     yield each.prediction if each.prediction.error else self._answer(each.prediction, views)
                     views = []
 
+    def captions(self, prediction: Prediction) -> list[str]:
+        return captions(prediction, self._labels)
+
     def _run(self, samples: list[Sequence[Pixels]]) -> Sequence[Floats] | Floats:
         if self._cache:
             return [self._cache.run(frames) for frames in samples]
@@ -57,4 +60,6 @@ class Answering:
             )
         if self._manifest.embedding_size:
             return replace(prediction, embedding=output)
+        if self._manifest.value_count:
+            return replace(prediction, values=output.tolist())
         return with_top(prediction, output, self._labels, self._manifest.scores, self._top)

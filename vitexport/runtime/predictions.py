@@ -1,6 +1,6 @@
 """What the predictor gives, and how a model's output becomes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from vitexport.bundle.reading import Floats, StrPath
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
 from vitexport.media.npy import writing_rows
+
+_VALUES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,16 @@ class Prediction:
     """The time of a clip's last frame."""
     dropped: int | None = None
     """From a live source: the frames, or clips, that were passed over since the last answer."""
+    values: list[float] | None = None
+    """From a regression model, in place of `top`: its outputs, untouched."""
+
+
+def captions(prediction: Prediction, labels: Sequence[str]) -> list[str]:
+    """A line for each of its classes or values."""
+    if prediction.values is None:
+        return list(map(str, prediction.top))
+    numbers = [f"{value:.7g}" for value in prediction.values]
+    return [" ".join(pair) for pair in zip(labels, numbers, strict=True)] if labels else numbers
 
 
 def with_top(
@@ -61,10 +73,19 @@ def best_class(output: Floats, manifest: Manifest) -> str | None:
     return str(best) if manifest.labels else f"class {best}"
 
 
+def in_words(output: Floats, manifest: Manifest) -> str | None:
+    """The best class, or the first values. None for an embedding."""
+    if manifest.task != "regress":
+        return best_class(output, manifest)
+    lines = captions(Prediction(None, [], values=output.tolist()), manifest.class_names)
+    return ", ".join(lines[:_VALUES_SHOWN] + ["..."] * (len(lines) > _VALUES_SHOWN))
+
+
 def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:
     if output is not None and embedding_size is None:
         raise InputError(
-            "This model gives classes, not embeddings.", "Export it with --features, or drop -o."
+            "-o is for embeddings, and this model gives none.",
+            "Export it with --features, or drop -o and save what --json prints.",
         )
 
 

@@ -29,7 +29,7 @@ def through_files(
     ):
         for prediction in predictions:
             if annotator and not prediction.error:
-                annotator.show(list(map(str, prediction.top)), prediction.time or 0.0, prediction.end)
+                annotator.show(answering.captions(prediction), prediction.time or 0.0, prediction.end)
             yield prediction
             if stop.is_set():
                 return
@@ -51,7 +51,7 @@ def from_camera(
                 pending = (cutter.prepare_window(camera.name, *taken) for taken in newest)
                 for prediction in answering.to_samples(pending):
                     if annotator:
-                        annotator.show(list(map(str, prediction.top)))
+                        annotator.show(answering.captions(prediction))
                     yield prediction
         except InputError as error:
             yield failed(camera.name, error).prediction

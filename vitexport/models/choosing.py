@@ -1,0 +1,134 @@
+"""Which of a module's outputs is exported. A bundle holds one, and no other result is dropped unasked."""
+
+import re
+import shlex
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from vitexport.errors import InputError, warn
+from vitexport.models.outputs import BareAdapter, Place, listed, spelled, tensors_in, vectors_among
+from vitexport.models.request import Request
+from vitexport.models.state import first_few
+from vitexport.models.watching import Pass, equal
+
+_LOGITS = ("logits",)
+_EMBEDDINGS = ("image_embeds", "pooler_output")
+_BY_PRODUCT = re.compile(
+    r"(\w+_)?(loss(es)?|hidden(_states?)?|feat(ure)?s?|attentions?|attn)(_weights)?"
+    r"|pooler_output|(cls|distillation)_logits"
+)
+
+
+def choose(adapter: BareAdapter, seen: Pass, example: Tensor, request: Request) -> Tensor:
+    """Sets the adapter to it, and returns its value for the example."""
+    outputs = seen.outputs
+    vectors = {
+        place: each for place, each in vectors_among(outputs, example).items() if each.is_floating_point()
+    }
+    if not vectors:
+        raise InputError(
+            f"{request.source} gives no vector of floats, only {listed(outputs)}.",
+            "It must return its logits or values, before any argmax or threshold.",
+        )
+    asked = request.keep_output
+    place = _likeliest(vectors, seen, request.features) if asked is None else _named(vectors, outputs, asked)
+    adapter.chosen, others = place, [each for each in outputs if each != place]
+    if asked is None and not request.may_drop_outputs:
+        _require_by_products(adapter, seen, example, vectors, request)
+    if others:
+        left = first_few(list(map(spelled, others)))
+        warn(f"The model has {len(outputs)} outputs, and {spelled(place)} is taken. Left out: {left}.")
+    return vectors[place]
+
+
+def _name(place: Place) -> str:
+    return ".".join(map(str, place))
+
+
+def _options(vectors: Mapping[Place, Tensor]) -> str:
+    return " or ".join(f"--keep-output {shlex.quote(_name(place))}" for place in vectors)
+
+
+def _named(vectors: Mapping[Place, Tensor], outputs: Mapping[Place, Tensor], name: str) -> Place:
+    for place in vectors:
+        if name in (_name(place), spelled(place)):
+            return place
+    raise InputError(
+        f"The model has no output {name} that is one vector for each image. It gives {listed(outputs)}.",
+        "Leave out --keep-output." if () in vectors else f"Pass {_options(vectors)}.",
+    )
+
+
+def _likeliest(vectors: Mapping[Place, Tensor], seen: Pass, features: bool) -> Place:
+    """Logits are what a linear layer has just made, and no layer reads. Features are the opposite."""
+
+    def rank(place: Place) -> tuple[bool, ...]:
+        is_named = bool(place) and place[-1] in (_EMBEDDINGS if features else _LOGITS)
+        is_result = not _has_by_product_name(place)
+        is_made, is_read = seen.made_by_linear(vectors[place]), place in seen.read
+        if features:
+            return is_named, is_read, vectors[place].shape[1] > 1, not is_made
+        return is_named, is_made, not is_read, is_result
+
+    return max(vectors, key=rank)
+
+
+def _require_by_products(
+    adapter: BareAdapter, seen: Pass, example: Tensor, vectors: Mapping[Place, Tensor], request: Request
+) -> None:
+    """The others may be what the chosen output is made from, or follows from it. A second result may not."""
+    chosen = adapter.chosen
+    # --features asks for the classifiers to be left out.
+    logits = [
+        each
+        for place, each in vectors.items()
+        if place == chosen or (request.features and seen.made_by_linear(each))
+    ]
+    results = {
+        place: tensor
+        for place, tensor in seen.outputs.items()
+        if not (
+            place == chosen
+            or place in seen.read
+            or _has_by_product_name(place)
+            or _is_attention(tensor)
+            or equal(tensor, example)
+            or any(_follows_from(each, tensor) for each in logits)
+        )
+    }
+    if scalars := [place for place, tensor in results.items() if tensor.ndim == 0]:
+        with torch.no_grad():
+            again = tensors_in(adapter.all_outputs(1 - 2 * example))
+        # Such as CLIP's temperature.
+        for place in (each for each in scalars if each in again and equal(again[each], results[each])):
+            del results[place]
+    if results:
+        named = {chosen: seen.outputs[chosen], **results}
+        options = _options({place: vectors[place] for place in named if place in vectors})
+        raise InputError(
+            f"{request.source} gives {listed(named)}, and a bundle holds only one output.",
+            f"To export one and leave out the rest, pass {options}.",
+        )
+
+
+def _has_by_product_name(place: Place) -> bool:
+    return any(isinstance(key, str) and _BY_PRODUCT.fullmatch(key) for key in place)
+
+
+def _is_attention(tensor: Tensor) -> bool:
+    """Square, and each row is a softmax."""
+    if tensor.ndim < 3 or not tensor.is_floating_point() or not tensor.shape[-1] == tensor.shape[-2] > 1:
+        return False
+    return bool(tensor.min() >= 0) and torch.allclose(tensor.sum(-1), tensor.new_ones(()), atol=1e-4)
+
+
+def _follows_from(logits: Tensor, tensor: Tensor) -> bool:
+    """The logits again, their scores, or the best class and its score."""
+    scores = logits.softmax(1)
+    forms = [logits, logits.sigmoid()]
+    if logits.shape[1] > 1:
+        forms += [scores, logits.log_softmax(1), scores.amax(1)]
+        forms += [logits.argmax(1)] * (not tensor.is_floating_point())
+    return any(equal(form.flatten(), tensor.flatten()) for form in forms)

@@ -1,0 +1,98 @@
+"""What a model's output means. Its source may say so, but the real output and the user have the last word."""
+
+import re
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from vitexport.errors import InputError, warn
+from vitexport.models.choosing import choose
+from vitexport.models.outputs import WRAPPED, BareAdapter
+from vitexport.models.request import Request
+from vitexport.models.state import first_few
+from vitexport.models.torch_model import TorchModel
+from vitexport.models.watching import Pass, equal, parallel, watch
+
+_PROJECTION = re.compile(r"(proj|embed)[^.]*$")
+
+
+def settle(model: TorchModel, example: Tensor, request: Request) -> TorchModel:
+    """The model with one output, and with the task that was asked for or else its own."""
+    if model.embeds and request.task not in (None, "embed"):
+        raise InputError(
+            f"{model.name} has no head, so it cannot {request.task}: it gives embeddings.",
+            "Leave out --task, or export the model together with its head.",
+        )
+    if not isinstance(model.module, BareAdapter):
+        if request.keep_output is not None:
+            raise InputError(f"{model.name} gives one output.", "Leave out --keep-output.")
+        return model
+    seen = watch(model.module, example)
+    output = choose(model.module, seen, example, request)
+    if request.features and not model.embeds:
+        if request.keep_output is None and model.module.chosen not in seen.read:
+            _remove_head(model, seen, output)
+        model = replace(model, task="embed")
+    elif request.task:
+        model = replace(model, task=request.task)
+    elif not model.embeds:
+        model = _as_its_output_suggests(model, seen, output)
+    if seen.idle:
+        warn(f"These layers take no part in the model's output, and are left out: {first_few(seen.idle)}.")
+    return replace(model, labels=None) if model.embeds else model
+
+
+def _as_its_output_suggests(model: TorchModel, seen: Pass, output: Tensor) -> TorchModel:
+    width = output.shape[1]
+    if model.task == "regress" and not _is_headless(seen, output):
+        return model
+    if reason := _why_an_embedding(model, seen, output):
+        warn(
+            f"{reason}, so its output is taken for an embedding. "
+            "To settle that, pass --features, or else --task classify or --task regress."
+        )
+        return replace(model, task="embed")
+    if width == 1 and not model.multi_label:
+        warn("The model's one output is taken for a class's. If it is a quantity, pass --task regress.")
+    elif model.remove_head is None and not any(result.shape[1] == width for _, result in seen.linear):
+        warn("The model ends in no linear layer. If it gives embeddings and not classes, pass --features.")
+    return model
+
+
+def _why_an_embedding(model: TorchModel, seen: Pass, output: Tensor) -> str | None:
+    if _is_headless(seen, output):
+        return "The model's head is empty"
+    lengths, is_one_hot = output.float().norm(dim=1), bool((output.amax(1) > 0.999).all())
+    if output.shape[1] > 1 and not is_one_hot and torch.allclose(lengths, torch.ones(())):
+        return "The model normalises to length 1"
+    last = [name for name, result in seen.linear if result.shape == output.shape][-1:]
+    if model.may_embed and all(_PROJECTION.search(name) or "pooler" in name for name in last):
+        return "The model ends in no classifier"
+    return None
+
+
+def _is_headless(seen: Pass, output: Tensor) -> bool:
+    """An Identity may also stand after the real head."""
+    return any(parallel(each, output) and not seen.made_by_linear(each) for each in seen.emptied_heads)
+
+
+def _remove_head(model: TorchModel, seen: Pass, output: Tensor) -> None:
+    """Its library's way, or else the linear layer whose result is the output, or the two whose mean is."""
+    is_embedding = _why_an_embedding(model, seen, output)
+    if model.remove_head and not is_embedding:
+        model.remove_head()
+        return
+    calls = [(name, result) for name, result in seen.linear if result.shape == output.shape]
+    # Of several heads, the chosen one need not run last.
+    alone = [call for call in calls if equal(call[1], output)][-1:]
+    for last in filter(None, () if is_embedding else (alone, calls[-2:])):
+        names = [name for name, _ in last]
+        if not _PROJECTION.search(names[-1]) and equal(
+            torch.stack([each for _, each in last]).mean(0), output
+        ):
+            for name in names:
+                model.module.set_submodule(f"{WRAPPED}.{name}", nn.Identity())
+            warn(f"The embedding is the input of {' and '.join(names)}.")
+            return
+    warn("The model ends in no classifier, so its own output is the embedding.")
