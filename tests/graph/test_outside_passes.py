@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
 from tests.support.graphs import Function, assert_same, in_torch, normal, operators, parse, run, traced
-from tests.support.passes import apply, integers
+from tests.support.passes import SIDE, apply, integers, pairs
 from vitexport.graph.drop_nan_guards import drop_nan_guards
 from vitexport.graph.fold_batch_norms import fold_batch_norms
 from vitexport.graph.fold_scales import fold_scales
@@ -17,12 +19,11 @@ from vitexport.graph.spell_out_heads import spell_out_heads
 from vitexport.graph.tensorrt_support import not_in_tensorrt
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_fold_becomes_conv_transpose(seed):
-    random = np.random.default_rng(seed)
-    kernel, stride, dilation = (random.integers(1, high, 2).tolist() for high in (4, 4, 3))
-    padding, size = random.integers(0, 3, 2).tolist(), random.integers(6, 11, 2).tolist()
-    columns = functional.unfold(torch.randn(2, 3, *size), kernel, dilation, padding, stride)
+@settings(max_examples=40)
+@given(pairs(1, 3), pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(5, 10), SIDE)
+def test_any_fold_becomes_conv_transpose(kernel, stride, dilation, padding, size, channels):
+    images = torch.from_numpy(normal(2, channels, *size))
+    columns = functional.unfold(images, kernel, dilation, padding, stride)
     settings = f"strides = {stride}, dilations = {dilation}, pads = {padding * 2}"
     model = parse(
         f"g (float{list(columns.shape)} input) => (logits) {{ logits = Col2Im<{settings}>(input, hw, k) }}",
@@ -36,20 +37,24 @@ def test_any_fold_becomes_conv_transpose(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_heads_are_found_however_the_projection_is_cut(seed):
+@settings(max_examples=40)
+@given(st.permutations(range(3)), st.booleans(), st.tuples(*[st.integers(2, 4)] * 4))
+def test_heads_are_found_however_the_projection_is_cut(inner, tokens_first, lengths):
     """The parts, heads and head size lie in any order in the layer's output, and tokens may come first."""
-    random = np.random.default_rng(seed)
-    inner, tokens_first = random.permutation(3).tolist(), bool(seed % 2)
-    sides = [(3, 2, 4)[axis] for axis in inner]
-    leading, batch, tokens = ([5, 2], 1, 0) if tokens_first else ([2, 5], 0, 1)
+    sides, leading = [(3, *lengths[:2])[axis] for axis in inner], lengths[2:]
+    width, (batch, tokens) = 3 * lengths[0] * lengths[1], (1, 0) if tokens_first else (0, 1)
     part, head, size = (2 + inner.index(axis) for axis in range(3))
     body = f"""m = MatMul(input, w) y = Add(m, b) r = Reshape(y, shape)
         t = Transpose<perm = {[part, batch, head, tokens, size]}>(r)
         q = Gather(t, zero) k = Gather(t, one) v = Gather(t, two) kt = Transpose<perm = [0, 1, 3, 2]>(k)
         s = MatMul(q, kt) p = Softmax(s) logits = MatMul(p, v)"""
     indices = {name: np.array(index) for index, name in enumerate(("zero", "one", "two"))}
-    constants = {"w": normal(6, 24) / 3, "b": normal(24), "shape": integers(*leading, *sides), **indices}
+    constants = {
+        "w": normal(6, width) / 3,
+        "b": normal(width),
+        "shape": integers(*leading, *sides),
+        **indices,
+    }
     left = apply(spell_out_heads, body, (*leading, 6), 1, **constants)
     assert (left["Gather"], left["MatMul"], left["Transpose"]) == (0, 5, 3 + tokens_first)
 

@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.support.graphs import assert_same, normal, parse, run
-from tests.support.passes import apply, integers
+from tests.support.passes import SIDE, apply, integers
 from vitexport.graph.add_norm_biases import add_norm_biases
 from vitexport.graph.drop_nan_guards import drop_nan_guards
 from vitexport.graph.drop_tiles import drop_tiles
@@ -14,17 +16,14 @@ from vitexport.graph.simplify import simplify
 from vitexport.graph.transpose_maps import transpose_maps
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_any_matrix_product_becomes_matmul(seed):
-    random = np.random.default_rng(seed)
+@settings(max_examples=50)
+@given(st.tuples(*(st.integers(least, 2) for least in (0, 0, 0, 1))), st.data())
+def test_any_matrix_product_becomes_matmul(counts, data):
     letters = iter("abcdefgh")
-    batch, rows, columns, summed = (
-        [next(letters) for _ in range(random.integers(low, 3))] for low in (0, 0, 0, 1)
-    )
-    batch = batch if rows or columns else [*batch, "z"]
-    sizes = {letter: int(random.integers(1, 5)) for letter in "abcdefghz"}
+    batch, rows, columns, summed = ([next(letters) for _ in range(count)] for count in counts)
+    sizes = {letter: data.draw(SIDE) for letter in batch + rows + columns + summed}
     left, right, result = (
-        "".join(random.permutation(term))
+        "".join(data.draw(st.permutations(term)))
         for term in (batch + rows + summed, batch + summed + columns, batch + rows + columns)
     )
     body = f'logits = Einsum <equation = "{left},{right}->{result}"> (input, w)'
@@ -125,15 +124,15 @@ def test_simplifying_keeps_a_tiny_epsilon():
     assert run(simplify(model), [0, 0]).tolist() == [np.float32(1e-8)] * 2
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_maps_are_transposed_whole_on_both_sides_of_a_convolution(seed):
-    batch, channels, height, width = np.random.default_rng(seed).integers(2, 6, 4).tolist()
+@settings(max_examples=15)
+@given(SIDE, SIDE, SIDE, SIDE)
+def test_maps_are_transposed_whole_on_both_sides_of_a_convolution(batch, channels, height, width):
     body = """t = Transpose<perm = [0, 2, 1]>(input) maps = Reshape(t, grid) c = Conv(maps, w)
               flat = Reshape(c, rows) logits = Transpose<perm = [0, 2, 1]>(flat)"""
     constants = {"grid": integers(batch, channels, height, width), "w": normal(7, channels, 1, 1)}
     shape = (batch, height * width, channels)
     apply(transpose_maps, body, shape, 2, rows=integers(batch, 7, -1), **constants)
-    apply(transpose_maps, body, shape, 1, rows=integers(batch, 7 * height, -1), **constants)
+    apply(transpose_maps, body, shape, 1 + (height == 1), rows=integers(batch, 7 * height, -1), **constants)
 
 
 def test_a_norm_without_a_bias_gets_one_of_its_scales_shape():

@@ -1,9 +1,11 @@
 import numpy as np
-import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from tests.support.graphs import Function, assert_same, in_torch, normal, operators, run, traced
+from tests.support.passes import SIDE, pairs
 from tests.support.tiny import jitter
 from vitexport.graph.editing import tidy
 from vitexport.graph.fuse_unfold_linear import fuse_unfold_linear
@@ -14,15 +16,17 @@ from vitexport.graph.unfold_to_conv import unfold_to_conv
 from vitexport.models.tracing import trace
 
 
-def random_unfold(seed):
-    """An Unfold whose two directions differ in everything, its input's shape, and a window's length."""
-    random = np.random.default_rng(seed)
-    kernel, stride, dilation, padding = (
-        tuple(random.integers(*ends, 2).tolist()) for ends in [(2, 5), (1, 4), (1, 3), (0, 3)]
+def unfold_case(kernel, stride, dilation, padding, batch, channels, size):
+    """An Unfold, its input's shape, and a window's length."""
+    return (
+        nn.Unfold(kernel, dilation, padding, stride),
+        (batch, channels, *size),
+        channels * kernel[0] * kernel[1],
     )
-    shape = (int(random.integers(1, 3)), int(random.integers(1, 5)), *random.integers(9, 14, 2).tolist())
-    torch.manual_seed(seed)
-    return nn.Unfold(kernel, dilation, padding, stride), shape, shape[1] * kernel[0] * kernel[1]
+
+
+UNFOLDS = st.builds(unfold_case, pairs(2, 4), pairs(1, 3), pairs(1, 2), pairs(0, 2), SIDE, SIDE, pairs(9, 13))
+LOPSIDED = unfold_case((4, 3), (2, 1), (1, 2), (0, 1), 2, 3, (9, 12))
 
 
 def token_layer(unfold, *layers):
@@ -54,27 +58,36 @@ def test_the_textbook_example():
     ]
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_any_unfold_is_a_convolution(seed):
-    unfold, shape, _ = random_unfold(seed)
+@settings(max_examples=4)
+@given(UNFOLDS)
+@example(LOPSIDED)
+def test_any_unfold_is_a_convolution(case):
+    unfold, shape, _ = case
     x = normal(*shape)
     assert np.array_equal(run(rewritten(unfold_to_conv, unfold, shape), x), in_torch(unfold, x))
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_unfold_and_linear_are_one_convolution(seed):
-    unfold, shape, width = random_unfold(seed)
-    module = token_layer(unfold, nn.Linear(width, 6, bias=seed != 1))
+@settings(max_examples=2)
+@given(UNFOLDS, st.booleans())
+@example(LOPSIDED, True)
+def test_unfold_and_linear_are_one_convolution(case, has_bias):
+    unfold, shape, width = case
+    torch.manual_seed(0)
+    module = token_layer(unfold, nn.Linear(width, 6, bias=has_bias))
     model = rewritten(fuse_unfold_linear, module, shape)
     assert operators(model)["MatMul"] == 0
     assert_same(run(model, normal(*shape)), in_torch(module, normal(*shape)))
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_the_norm_between_them_is_fused_too(seed):
-    unfold, shape, width = random_unfold(seed)
-    norm = nn.LayerNorm(width, eps=1e-2, elementwise_affine=seed != 2, bias=seed != 3)
-    module = token_layer(unfold, norm, nn.Linear(width, 6, bias=seed != 1))
+@settings(max_examples=2)
+@given(UNFOLDS, st.booleans(), st.booleans(), st.booleans())
+@example(LOPSIDED, True, True, True)
+@example(LOPSIDED, True, False, False)
+def test_the_norm_between_them_is_fused_too(case, is_affine, is_shifted, has_bias):
+    unfold, shape, width = case
+    torch.manual_seed(0)
+    norm = nn.LayerNorm(width, eps=1e-2, elementwise_affine=is_affine, bias=is_shifted)
+    module = token_layer(unfold, norm, nn.Linear(width, 6, bias=has_bias))
     model = rewritten(fuse_unfold_norm_linear, module, shape)
     assert not {"MatMul", "LayerNormalization"} & set(operators(model))
     assert_same(run(model, normal(*shape)), in_torch(module, normal(*shape)))
@@ -85,7 +98,8 @@ def test_an_output_that_is_cut_up_is_still_one_convolution():
         first, second = m.layer(x).split([2, 4], dim=-1)
         return first.sum(-1, keepdim=True) * second
 
-    unfold, shape, width = random_unfold(0)
+    unfold, shape, width = LOPSIDED
+    torch.manual_seed(0)
     module = Function(forward, layer=token_layer(unfold, nn.LayerNorm(width), nn.Linear(width, 6)))
     model = rewritten(fuse_unfold_norm_linear, module, shape)
     assert operators(model)["Conv"] == 2, "the other is the variance's"

@@ -1,29 +1,39 @@
-import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import activations
 
 from tests.support.graphs import Function, assert_same, in_torch, normal, operators, run, traced
-from tests.support.passes import apply
+from tests.support.passes import SIDE, apply, pairs
 from vitexport.graph.editing import tidy
 from vitexport.graph.fuse_tanh_gelus import fuse_tanh_gelus
 from vitexport.graph.tubelets_to_conv import tubelets_to_conv
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_any_tubelet_convolution_becomes_a_planar_one(seed):
-    random = np.random.default_rng(seed)
-    batch, colours, tubelet, steps, *patch = random.integers(1, 4, 6).tolist()
-    strides, dilations, before, after = random.integers(1, 3, (4, 2)).tolist()
+@settings(max_examples=30)
+@given(
+    st.tuples(SIDE, SIDE, SIDE, SIDE),
+    pairs(1, 3),
+    pairs(1, 2),
+    pairs(1, 2),
+    pairs(0, 2),
+    pairs(0, 2),
+    st.booleans(),
+)
+def test_any_tubelet_convolution_becomes_a_planar_one(
+    sides, patch, strides, dilations, before, after, has_bias
+):
+    batch, colours, tubelet, steps = sides
     settings = (
         f"strides = {[tubelet, *strides]}, dilations = {[1, *dilations]}, pads = {[0, *before, 0, *after]}"
     )
     apply(
         tubelets_to_conv,
-        f"logits = Conv<{settings}>(input, w{', b' * (seed % 2)})",
+        f"logits = Conv<{settings}>(input, w{', b' * has_bias})",
         (batch, colours, steps * tubelet, 7, 9),
         1,
-        w=normal(5, colours, tubelet, *patch, seed=seed),
+        w=normal(5, colours, tubelet, *patch),
         b=normal(5),
     )
 

@@ -1,9 +1,17 @@
 """Trying one pass on a small graph."""
 
 import numpy as np
+from hypothesis import strategies as st
 
 from tests.support.graphs import assert_same, normal, operators, parse, run
 from vitexport.graph.editing import tidy
+
+SIDE = st.integers(1, 4)
+
+
+def pairs(least, most):
+    """For the two directions of an image."""
+    return st.lists(st.integers(least, most), min_size=2, max_size=2)
 
 
 def apply(rewrite, body, shape, expected, /, **constants):

@@ -17,7 +17,9 @@ class _DropNanGuard(RewriteRuleClassBase):
     def check(self, context: Any, weights: ir.Value, zero: ir.Value) -> MatchResult:
         result = MatchResult()
         softmax = editing.producer(weights, "Softmax")
-        if softmax is None or not _is_finite(editing.operand(softmax)):
+        if softmax is None or not _is_finite(
+            editing.operand(softmax), softmax.attributes.get_int("axis", -1)
+        ):
             return result.fail("The scores may be masked, and a fully masked row is NaN.")
         filler = editing.constant(zero)
         if filler is None or filler.size != 1 or filler.ndim > len(editing.dims(weights)):
@@ -28,12 +30,14 @@ class _DropNanGuard(RewriteRuleClassBase):
         return op.Identity(weights)
 
 
-def _is_finite(scores: ir.Value) -> bool:
+def _is_finite(scores: ir.Value, axis: int) -> bool:
     """A product, perhaps with a bias that leaves every row something to attend to."""
     if add := editing.producer(scores, "Add"):
-        bias = editing.constant(editing.operand(add, 1))
-        has_open_rows = bias is not None and bool(np.isfinite(np.atleast_1d(bias).max(axis=-1)).all())
-        return has_open_rows and _is_finite(editing.operand(add))
+        bias, rank = editing.constant(editing.operand(add, 1)), len(editing.dims(scores))
+        if bias is None or (axis >= 0 and not rank):
+            return False
+        rows = np.array(bias, ndmin=max(rank, -axis))
+        return bool(np.isfinite(rows.max(axis)).all()) and _is_finite(editing.operand(add), axis)
     return editing.producer(scores, "MatMul") is not None
 
 

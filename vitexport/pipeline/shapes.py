@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+import numpy as np
+
 from vitexport.bundle.records import MAX_BATCH, Size
 from vitexport.errors import InputError
 
@@ -34,12 +36,20 @@ def parse_batch(batch: Numbers) -> range:
 
 def _pair(given: Numbers, separator: str, example: str) -> tuple[int, int]:
     try:
-        parts = re.split(separator, given.lower()) if isinstance(given, str) else given
-        numbers = [int(str(part)) for part in (parts if isinstance(parts, Sequence) else [parts])]
+        parts = (
+            re.split(separator, given.lower()) if isinstance(given, str) else np.array(given, object, ndmin=1)
+        )
+        numbers = [_whole_number(str(part)) for part in parts]
         first, second = numbers * 2 if len(numbers) == 1 else numbers
     except (TypeError, ValueError):
         raise InputError(f"{given!r} is not one whole number or two.", f"Write {example}") from None
     return first, second
+
+
+def _whole_number(text: str) -> int:
+    if "_" in text:  # int() would read a batch of 1_8 as 18.
+        raise ValueError(text)
+    return int(text)
 
 
 def parse_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
