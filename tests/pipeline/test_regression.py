@@ -9,6 +9,7 @@ import transformers
 
 import vitexport
 from tests.support import tiny
+from tests.support.graphs import Function
 from tests.support.loading import opened, opened_with_notes
 from tests.support.pictures import blobs, write_video
 from vitexport import InputError
@@ -101,6 +102,14 @@ def test_scores_are_the_pipelines(problem, names, tmp_path):
     top = with_top(Prediction(None, []), output, manifest.class_names, manifest.scores, 5).top
     assert {each.label: each.score for each in top} == pytest.approx(from_the_pipeline(tmp_path), abs=1e-5)
     assert ("--task regress" in notes) == (len(names) == 1)
+
+
+@pytest.mark.parametrize("problem", ["regression", "multi_label_classification"])
+def test_a_training_wrapper_does_not_hide_the_problem_type(problem):
+    inner = tiny.transformers_model("ViTForImageClassification", problem_type=problem)
+    model = opened(Function(lambda m, x: m.model(x).logits, model=inner), size=(64, 64))
+    assert (model.task == "regress", model.multi_label) == (problem == "regression", problem != "regression")
+    assert opened(inner, task="classify").task == "classify"
 
 
 def test_any_head_regresses_when_asked():

@@ -30,17 +30,32 @@ def settle(model: TorchModel, example: Tensor, request: Request) -> TorchModel:
         return model
     seen = watch(model.module, example)
     output = choose(model.module, seen, example, request)
-    if request.features and not model.embeds:
+    if model.embeds:
+        return replace(model, labels=None)
+    model = _as_its_maker_says(model, seen, output)
+    if request.features:
         if request.keep_output is None and model.module.chosen not in seen.read:
             _remove_head(model, seen, output)
         model = replace(model, task="embed")
     elif request.task:
         model = replace(model, task=request.task)
-    elif not model.embeds:
+    else:
         model = _as_its_output_suggests(model, seen, output)
     if seen.idle:
         warn(f"These layers take no part in the model's output, and are left out: {first_few(seen.idle)}.")
     return replace(model, labels=None) if model.embeds else model
+
+
+def _as_its_maker_says(model: TorchModel, seen: Pass, output: Tensor) -> TorchModel:
+    """A transformers config says what its head was trained for, also from inside a training wrapper."""
+    maker = next(
+        (f"{WRAPPED}.{name}." for name, result in seen.linear if equal(result, output)), f"{WRAPPED}."
+    )
+    owners = (each for name, each in model.module.named_modules() if maker.startswith(f"{name}."))
+    problems = {getattr(getattr(each, "config", None), "problem_type", None) for each in owners}
+    if "regression" in problems:
+        return replace(model, task="regress")
+    return replace(model, multi_label="multi_label_classification" in problems)
 
 
 def _as_its_output_suggests(model: TorchModel, seen: Pass, output: Tensor) -> TorchModel:

@@ -1,6 +1,7 @@
 """A peft adapter in an `hf:` folder or repository, with or without the model that it was trained on."""
 
 import json
+import textwrap
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from vitexport.models.request import ADAPTER_CONFIG, Request, Source
 from vitexport.models.wrappers import without_prefix
 
 BUILD_IT = "Name a file.py:callable that gives the PeftModel."
+_LONGEST_REASON = 300
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
@@ -56,8 +58,9 @@ class SavedAdapter:
         except MemoryError:
             raise
         except Exception as error:  # Its errors share no base class.
+            reason = textwrap.shorten(str(error), _LONGEST_REASON).rstrip(".")  # It may list every key.
             raise InputError(
-                f"The peft adapter {self.file} does not fit its model: {' '.join(str(error).split())[:300]}.",
+                f"The peft adapter {self.file} does not fit its model: {reason}.",
                 "Use the model, and the releases of transformers and peft, that it was trained with.",
             ) from error
 

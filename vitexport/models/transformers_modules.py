@@ -63,16 +63,14 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         is_encoded = isinstance(output, ModelOutput) and set(output) <= _OF_AN_ENCODER
         return _embedding(output) if embeds or is_encoded else output
 
-    problem = getattr(module.config, "problem_type", None)
     return TorchModel(
         name,
         BareAdapter(module, call),
         weights,
         recipe,
         _labels(module.config),
-        "embed" if embeds else "regress" if problem == "regression" else "classify",
+        "embed" if embeds else "classify",
         assumed,
-        multi_label=problem == "multi_label_classification",
         may_embed=not classifies,
     )
 
