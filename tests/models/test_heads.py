@@ -108,12 +108,13 @@ def test_a_subclass_of_transformers_keeps_its_own_head(tmp_path):
     assert "weights of score are left out" in notes
 
 
-def test_a_head_for_pretraining_goes_with_a_note(tmp_path):
-    theirs = tiny.transformers_model("ViTForMaskedImageModeling")
+@pytest.mark.parametrize("family", ["ViT", "Beit"])
+def test_a_head_for_pretraining_goes_with_a_note(family, tmp_path):
+    theirs = tiny.transformers_model(f"{family}ForMaskedImageModeling")
     theirs.save_pretrained(tmp_path)
     for source in (theirs, f"hf:{tmp_path}"):
         model, notes = opened_with_notes(source)
-        assert_same(model.run(X), theirs.vit(torch.from_numpy(X))[0][:, 0].detach().numpy())
+        assert_same(model.run(X), theirs.base_model(torch.from_numpy(X))[0][:, 0].detach().numpy())
         assert "left out" in notes
 
 

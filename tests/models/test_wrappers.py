@@ -3,6 +3,7 @@
 import pytest
 import timm
 import torch
+import transformers
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
@@ -47,6 +48,16 @@ def test_a_lightning_checkpoint_of_a_transformers_model(name, prefix, tmp_path):
     with_wrapped_blocks(theirs, theirs.base_model.layers)
     checkpoint = save(theirs.state_dict(prefix=prefix), tmp_path)
     assert_same(opened(f"hf:{tmp_path}", checkpoint=checkpoint).run(X), wanted)
+
+
+def test_levit_keeps_its_layers_called_module(tmp_path):
+    config = transformers.LevitConfig(
+        image_size=64, depths=[1, 1, 1], hidden_sizes=[32, 32, 32], initializer_range=0.2
+    )
+    theirs = transformers.LevitForImageClassification(config).eval()
+    config.save_pretrained(tmp_path)
+    model = opened(f"hf:{tmp_path}", checkpoint=save(theirs.state_dict(prefix="module."), tmp_path))
+    assert_same(model.run(X), theirs(torch.from_numpy(X)).logits.detach().numpy())
 
 
 def test_a_layer_that_is_really_called_module(tmp_path):

@@ -45,9 +45,7 @@ def load(request: Request) -> TorchModel:
             module, weights = _untrained(kind, config, request).float(), Weights(origin="random")
         elif request.checkpoint:
             checkpoint, weights = state.open_checkpoint(request)
-            with torch.device("meta"):
-                skeleton = _untrained(kind, config, request)
-            tensors = transformers_weights.unwrapped(checkpoint.tensors, skeleton, request)
+            tensors = _under_its_names(checkpoint.tensors, kind, config, request)
             module = _trained(_fitted_to(tensors, transformers, config, kind), config, request, tensors)
         else:
             # Our download shows a bar. Weights in shards or under another name are left to transformers.
@@ -80,7 +78,8 @@ def _with_adapter(request: Request, adapter: SavedAdapter) -> TorchModel:
         config = _config(transformers, described)
         kind = _model_class(transformers, adapter.architecture or (config.architectures or [""])[0])
         kind = _fitted_to(tensors, transformers, config, kind)
-        module = adapter.put_on(_trained(kind, config, base, own or None, supplied=tensors))
+        whole = _under_its_names(own, kind, config, base) if own else None
+        module = adapter.put_on(_trained(kind, config, base, whole, supplied=tensors))
     has_processor = download.fetch_if_there(request, "preprocessor_config.json")
     return describe(
         str(request.source),
@@ -101,6 +100,12 @@ def _config(transformers: Any, request: Request) -> Any:
 def _untrained(kind: Any, config: Any, request: Request) -> Any:
     is_auto = hasattr(kind, "from_config")
     return kind.from_config(config, trust_remote_code=request.trust_remote_code) if is_auto else kind(config)
+
+
+def _under_its_names(tensors: Tensors, kind: Any, config: Any, request: Request) -> Tensors:
+    with torch.device("meta"):
+        skeleton = _untrained(kind, config, request)
+    return transformers_weights.unwrapped(tensors, skeleton, request)
 
 
 def _trained(
