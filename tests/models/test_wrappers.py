@@ -50,11 +50,12 @@ def test_a_lightning_checkpoint_of_a_transformers_model(name, prefix, tmp_path):
     assert_same(opened(f"hf:{tmp_path}", checkpoint=checkpoint).run(X), wanted)
 
 
-def test_levit_keeps_its_layers_called_module(tmp_path):
+@pytest.mark.parametrize("head", ["", "WithTeacher"])
+def test_levit_keeps_its_layers_called_module(head, tmp_path):
     config = transformers.LevitConfig(
         image_size=64, depths=[1, 1, 1], hidden_sizes=[32, 32, 32], initializer_range=0.2
     )
-    theirs = transformers.LevitForImageClassification(config).eval()
+    theirs = getattr(transformers, f"LevitForImageClassification{head}")(config).eval()
     config.save_pretrained(tmp_path)
     model = opened(f"hf:{tmp_path}", checkpoint=save(theirs.state_dict(prefix="module."), tmp_path))
     assert_same(model.run(X), theirs(torch.from_numpy(X)).logits.detach().numpy())

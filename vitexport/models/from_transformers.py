@@ -160,10 +160,14 @@ def _fitted_to(tensors: Tensors, transformers: Any, config: Any, kind: Any) -> A
             config.problem_type = None  # transformers refuses a softmax of one output.
     if heads and "Classification" not in kind.__name__:
         for_video = transformers.MODEL_FOR_VIDEO_CLASSIFICATION_MAPPING
-        return (
+        found = (
             for_video.get(type(config), None)
             or transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING[type(config)]
         )
+        if not isinstance(found, tuple):
+            return found
+        is_distilled = any(re.search("distillation_classifier|classifier_distill", key) for key in tensors)
+        return next(each for each in found if ("WithTeacher" in each.__name__) == is_distilled)
     return transformers.MODEL_MAPPING[type(config)] if kind is transformers.AutoModel else kind
 
 
