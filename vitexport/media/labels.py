@@ -3,19 +3,16 @@
 import ast
 import json
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vitexport.errors import InputError
-from vitexport.media.text import SEPARATORS, cells_of, lines_of, read_text
+from vitexport.media.label_columns import NAME_COLUMNS, names_a_column, rows_of_table
+from vitexport.media.label_lines import KEY, Row, as_key, first_index, keyed_rows, require_indices, unquoted
+from vitexport.media.text import SEPARATORS, cells_of, column_name, lines_of, read_text
 
-Row = tuple[str | None, str]
-"""An index or id, if there is one, and a name."""
-
-_KEY = re.compile(r"\d{1,9}|n\d{8}", re.ASCII)
-_PAIR = re.compile(rf"({_KEY.pattern})(?:\s*[:=]\s*|[.)]?\s+)(.+)", re.ASCII)
 _CONTAINERS = (
     "id2label",
     "labels",
@@ -26,34 +23,10 @@ _CONTAINERS = (
     "label2id",
     "class_to_idx",
 )
-_NAME_COLUMNS = (
-    "display name",
-    "class name",
-    "label name",
-    "name",
-    "label",
-    "class",
-    "category",
-    "description",
+_TITLE = re.compile(
+    r"(\w+ )?(class|label|category) ?(names?|labels?|list)|(display|common|species) name"
+    r"|species|breeds?|diagnosis|klassen?|classe|clase|kategorie"
 )
-# The row numbers that pandas adds come last, since they need not be the class indices.
-_KEY_COLUMNS = (
-    "class id",
-    "label id",
-    "class index",
-    "class idx",
-    "label",
-    "class",
-    "target",
-    "id",
-    "idx",
-    "index",
-    "number",
-    "wnid",
-    "synset",
-    "",
-)
-_TITLES = frozenset({*_NAME_COLUMNS, *_CONTAINERS, "class names", "label names"})
 
 
 @dataclass(frozen=True)
@@ -65,20 +38,21 @@ class Labels:
 
 @dataclass(frozen=True)
 class LabelFile:
-    """Read early, and parsed once the class count is known, which tells a header from a class."""
+    """Read early, and parsed once the class count is known, which helps to tell a header from a class."""
 
     path: Path
     text: str
 
     @classmethod
     def read(cls, path: Path) -> "LabelFile":
-        return cls(path, read_text(path))
+        return cls(path, read_text(path).replace("\N{NO-BREAK SPACE}", " "))
 
     def parse(self, classes: int) -> Labels:
-        rows = _structured(self.text, self.path)
+        rows, header = _structured(self.text, self.path), None
         if rows is None:
-            rows = _tabular(lines_of(self.text), classes)
-        require_count(len(rows), classes, str(self.path))
+            header, rows = _tabular(lines_of(self.text), classes, self.path)
+        below = f", below its header {header[:60]!r}," if header else ""
+        require_count(len(rows), classes, f"{self.path}{below}")
         return _ordered(rows, self.path)
 
 
@@ -100,133 +74,149 @@ def _structured(text: str, path: Path) -> list[Row] | None:
                 content = parse(text)
             except (ValueError, SyntaxError, TypeError, RecursionError):
                 continue
-            if (rows := _rows_of(content)) is not None:
+            if (rows := _rows_of(content, path)) is not None:
                 return rows
         if is_json or text.startswith(("{", '["', "[\n", "[\r")):
             raise InputError(f"{path} is not a JSON list or map of labels.", 'Write it as ["cat", "dog"].')
     return None
 
 
-def _rows_of(content: object) -> list[Row] | None:
+def _rows_of(content: object, path: Path) -> list[Row] | None:
     if isinstance(content, Mapping):
-        if len(content) == 1 and isinstance(only := next(iter(content.values())), Mapping):
-            return _rows_of(only)  # As pandas writes one column.
-        for name in _CONTAINERS:
-            if isinstance(content.get(name), Mapping | list):
-                return _rows_of(content[name])
-        if all(isinstance(value, int) for value in content.values()):
-            return [(str(index), str(name)) for name, index in content.items()]
-        entries = [(str(key), _entry(value)) for key, value in content.items()]
-        # {"0": ["n01440764", "tench"]} has both an index and an id. The index decides the order.
-        if all(key.isdecimal() and entry and entry[0] for key, entry in entries):
-            rows = [entry for _, entry in sorted(entries, key=lambda pair: int(pair[0]))]
-        else:
-            rows = [entry and (key, entry[1]) for key, entry in entries]
-    elif isinstance(content, list | tuple):
-        rows = [_entry(value) for value in content]
-    else:
+        return _rows_of_map(content, path)
+    if not isinstance(content, list | tuple):
         return None
-    return None if None in rows else [row for row in rows if row]
-
-
-def _entry(value: object) -> Row | None:
-    match value:
-        case str() | int():
-            return None, str(value)
-        case (str() | int() as key, str(name)):
-            return str(key), name
-        case {**fields}:
-            columns = {plain_name(str(name)): str(field) for name, field in fields.items()}
-            names = [columns[column] for column in _NAME_COLUMNS if column in columns]
-            keys = [columns[column] for column in _KEY_COLUMNS if _KEY.fullmatch(columns.get(column, ""))]
-            return (keys[0] if keys else None, names[0]) if names else None
+    if content and all(isinstance(each, Mapping) for each in content):
+        titles = dict.fromkeys(title for each in content for title in each)
+        return rows_of_table({str(t): [str(each.get(t, "")) for each in content] for t in titles}, path)
+    if all(isinstance(each, str | int) for each in content):
+        return [(None, str(each)) for each in content]
+    if all(isinstance(each, list | tuple) and len(each) == 2 for each in content):
+        return _pairs(content, path)
     return None
 
 
-def _tabular(lines: list[str], classes: int) -> list[Row]:
-    if len(lines) > classes:
-        lines = [line for line in lines if not re.match(r"#(\s|$|TYPE )", line)]
-    if len(lines) == 1 and classes > 1:
-        return [(None, name) for name in max((cells_of(lines[0], each) for each in SEPARATORS), key=len)]
-    one_too_many = len(lines) == classes + 1
-    # "0" is what pandas calls a column that has no name.
-    titles = [
-        plain_name(_whole(line)).rstrip(":") in _TITLES | ({"0"} if one_too_many else set()) for line in lines
-    ]
-    if titles[:1] == [True] and (one_too_many or not any(titles[1:])):
-        lines = lines[1:]
-    elif one_too_many and (rows := _under_header(lines[0], lines[1:])):
+def _rows_of_map(content: Mapping[Any, Any], path: Path) -> list[Row] | None:
+    if len(content) == 1 and isinstance(only := next(iter(content.values())), Mapping):
+        return _rows_of(only, path)  # As pandas writes one column.
+    for name in _CONTAINERS:
+        if isinstance(inner := content.get(name), list):
+            beside = {
+                str(title): list(map(str, cells))
+                for title, cells in content.items()
+                if isinstance(cells, list) and len(cells) == len(inner) and all(type(c) is int for c in cells)
+            }
+            if beside and all(isinstance(each, str) for each in inner):
+                return rows_of_table({**beside, "name": inner}, path)
+        if isinstance(inner, Mapping | list):
+            return _rows_of(inner, path)
+    if not any(isinstance(value, Mapping | list | tuple) for value in content.values()):
+        return _pairs(list(content.items()), path)
+    # {"0": ["n01440764", "tench"]} has both an index and an id. The index decides the order.
+    keys = list(map(str, content))
+    rows = _rows_of(list(content.values()), path)
+    if rows is None or len(rows) != len(keys):
+        return None
+    if all(key.isdecimal() and KEY.fullmatch(key) for key in keys) and all(key for key, _ in rows):
+        return [row for _, row in sorted(zip(map(int, keys), rows, strict=True))]
+    if first_index([key for key, _ in rows]) is not None:
         return rows
+    return [(key, name) for key, (_, name) in zip(keys, rows, strict=True)]
+
+
+def _pairs(pairs: list[Any] | tuple[Any, ...], path: Path) -> list[Row] | None:
+    """The indices are on whichever side has them, as numbers or as text."""
+    if not all(isinstance(each, str | int | float) for pair in pairs for each in pair):
+        return None
+    left, right = ([str(pair[side]).strip() for pair in pairs] for side in (0, 1))
+    keys = list(map(as_key, right))
+    if first_index(left) is not None:
+        # {"1": 0, "2": 1} is `class_to_idx` for folders that are named by numbers.
+        is_reversed = first_index(keys) is not None and all(
+            isinstance(name, str) and isinstance(index, int) for name, index in pairs
+        )
+        is_reversed |= (first_index(left), first_index(keys)) == (1, 0)
+    else:
+        for side in () if first_index(keys) is not None else (left, right):
+            require_indices(side, str(path))
+        are_indices = first_index(keys) is not None or all(isinstance(pair[1], int) for pair in pairs)
+        is_reversed = are_indices or (all(map(KEY.fullmatch, keys)) and not all(map(KEY.fullmatch, left)))
+    return list(zip(*((keys, left) if is_reversed else (left, right)), strict=True))
+
+
+def _tabular(lines: list[str], classes: int, path: Path) -> tuple[str | None, list[Row]]:
+    """With the line that was taken for a header."""
+    comments = {line for line in lines if re.match(r"(#+|//)(\s|$)|#TYPE ", line)}
+    if len(lines) > classes or (len(comments) < len(lines) and lines[0] in comments):
+        lines = [line for line in lines if line not in comments]
+    if not lines:
+        return None, []
+    if len(lines) == 1 and classes > 1:
+        cells = max((cells_of(lines[0], each) for each in SEPARATORS), key=len)
+        return None, [(None, name) for name in cells]
+    if all(re.fullmatch(r"\|.*\|", line) for line in lines):  # A Markdown table.
+        lines = [line[1:-1].strip() for line in lines if line.strip("|-: ")] or lines
+
+    first, rest, one_too_many = lines[0], lines[1:], len(lines) == classes + 1
+    if _is_title(first) and (one_too_many or not any(map(_is_title, rest))):
+        return first, _rows_of_lines(rest, path)
+    # "0" is what pandas calls a column that has no name.
+    if unquoted(first) == "0" and (one_too_many or (rest and all(re.match(r"\D\D", line) for line in rest))):
+        return first, _rows_of_lines(rest, path)
+    if rest and not keyed_rows(lines) and (one_too_many or not first[0].isdigit()):
+        if rows := _under_header(first, rest, one_too_many, path):
+            return first, rows
+        is_numbered = len(rest) > 1 and KEY.match(rest[0])
+        is_header = one_too_many or is_numbered or any(map(names_a_column, first.split()))
+        if is_header and (rows := keyed_rows(rest)):
+            return first, rows
+    return None, _rows_of_lines(lines, path)
+
+
+def _is_title(line: str) -> bool:
+    name = column_name(unquoted(line))
+    is_known = name in (*NAME_COLUMNS, *map(column_name, _CONTAINERS)) or _TITLE.fullmatch(name)
+    return bool(is_known) and not re.search(f"[{SEPARATORS}]", unquoted(line))
+
+
+def _rows_of_lines(lines: list[str], path: Path) -> list[Row]:
     if all(re.match(r"[-*] \S", line) for line in lines):
         lines = [line[2:] for line in lines]
-    return _keyed(lines) or [(None, _whole(line)) for line in lines]
-
-
-def _under_header(header: str, lines: list[str]) -> list[Row] | None:
+    if rows := keyed_rows(lines):
+        return rows
     for separator in SEPARATORS:
-        columns = [plain_name(cell) for cell in cells_of(header, separator)]
-        table = [cells_of(line, separator) for line in lines]
-        if len(columns) < 2 or any(len(row) != len(columns) for row in table):
-            continue
-        keyed = {name for at, name in enumerate(columns) if all(_KEY.fullmatch(row[at]) for row in table)}
-        names = [columns.index(name) for name in _NAME_COLUMNS if name in columns and name not in keyed]
-        keys = [columns.index(name) for name in _KEY_COLUMNS if name in keyed]
-        if names and (keys or len(columns) > 2 or not keyed):
-            return [(row[keys[0]] if keys else None, row[names[0]]) for row in table]
-    return None if _keyed([header, *lines]) else _keyed(lines)
+        if all(len(cells_of(line, separator)) > 1 for line in lines):
+            for side in (0, -1):
+                require_indices([cells_of(line, separator)[side] for line in lines], str(path))
+    return [(None, unquoted(line)) for line in lines]
 
 
-def _keyed(lines: Sequence[str]) -> list[Row] | None:
-    """Rows of an index or id and a name, in either order. Commas after the first belong to the name."""
+def _under_header(header: str, lines: list[str], is_expected: bool, path: Path) -> list[Row] | None:
     for separator in SEPARATORS:
-        table = [cells_of(line, separator) for line in lines]
-        if not all(len(row) > 1 for row in table):
+        titles, table = cells_of(header, separator), [cells_of(line, separator) for line in lines]
+        if len(titles) < 2 or max(map(len, table)) not in range(2, len(titles) + 1):
             continue
-        joint = ", " if separator == "," else f"{separator} "
-        if all(_KEY.fullmatch(row[0]) for row in table):
-            start = 2 if all(len(row) > 2 and _KEY.fullmatch(row[1]) for row in table) else 1
-            return [(row[0], joint.join(row[start:])) for row in table]
-        if all(_KEY.fullmatch(row[-1]) for row in table):
-            return [(row[-1], joint.join(row[:-1])) for row in table]
-
-    pairs = [(found[1], _whole(found[2])) for line in lines if (found := _PAIR.fullmatch(line))]
-    if len(pairs) != len(lines):
-        pairs = [
-            (found[2], _whole(found[1]))
-            for line in lines
-            if (found := re.fullmatch(r"(.+?):?\s+(\d+)", line))
-        ]
-    # "1 euro" and "2 euro" are names, not numbered rows.
-    are_names = len({name for _, name in pairs}) * 2 <= len(pairs)
-    keys = [key for key, _ in pairs]
-    counts = "0" in keys or _first_index(keys) is not None or all(len(key) > 7 for key in keys)
-    return list(pairs) if len(pairs) == len(lines) and counts and not are_names else None
-
-
-def _whole(line: str) -> str:
-    """Without the quotes and empty cells that a spreadsheet adds."""
-    line = line.rstrip(f"{SEPARATORS} ")
-    quoted = re.fullmatch(r""""((?:[^"]|"")*)"|'([^']*)'""", line)
-    return (quoted[1] or quoted[2] or "").replace('""', '"') if quoted else line
-
-
-def _first_index(keys: Sequence[str | None]) -> int | None:
-    """0 or 1, if the keys count up from that in some order."""
-    numbers = sorted(int(key) for key in keys if key and key.isdecimal())
-    return next((first for first in (0, 1) if numbers == list(range(first, first + len(keys)))), None)
+        if is_expected or len(lines) > 1 or any(map(names_a_column, titles)):
+            columns = {t: [row[at] if row[at:] else "" for row in table] for at, t in enumerate(titles)}
+            if rows := rows_of_table(columns, path):
+                return rows
+    return None
 
 
 def _ordered(rows: list[Row], path: Path) -> Labels:
     keys = [key for key, _ in rows]
-    if _first_index(keys) is not None:
+    if not any(name for _, name in rows):
+        raise InputError(f"The names in {path} are all empty.", "Give each class a name.")
+    if first_index(keys) is not None:
         return Labels(tuple(name for _, name in sorted(rows, key=lambda row: int(row[0] or 0))))
     names, ids = tuple(name for _, name in rows), tuple(key for key in keys if key)
     if len(set(ids)) < len(ids):
         twice = next(key for index, key in enumerate(ids) if key in ids[:index])
         raise InputError(f"{path} gives {twice} to two classes.", "Give each class an index of its own.")
+    numbers = [int(key) for key in ids if key.isdecimal() and KEY.fullmatch(key)]
+    if len(numbers) == len(names) and numbers != sorted(numbers):
+        raise InputError(
+            f"The indices in {path} have gaps and are out of order, so they do not say which is which.",
+            f"Number the classes from 0 to {len(names) - 1}, as the model's outputs are.",
+        )
     return Labels(names, ids if len(ids) == len(names) else None)
-
-
-def plain_name(name: str) -> str:
-    """As names are compared: `Golden_Retriever` is `golden retriever`, however its accents are stored."""
-    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())

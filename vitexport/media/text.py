@@ -1,21 +1,23 @@
 """Text files, however they were saved."""
 
-import codecs
 import csv
 import re
+import unicodedata
 from pathlib import Path
+
+from charset_normalizer import CharsetMatch, from_bytes
 
 from vitexport.errors import InputError, first_line, warn
 
 MAX_BYTES = 256 << 20
 SEPARATORS = "\t;,|"
-# UTF-32's little-endian mark begins with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-    ((codecs.BOM_UTF8,), "utf-8-sig"),
+_ENCODINGS = (
+    *("utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "gb18030", "cp932", "cp949", "big5"),
+    *("cp1253", "cp1255", "cp1256", "euc_jp", "koi8_r", "utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"),
 )
-_LEGACY = ["cp1251", "gb18030", "cp932", "cp949", "big5", "cp1253", "cp1255", "cp1256", "euc_jp", "koi8_r"]
+"""The likeliest first. With ASCII among them, the library stops at the first that fits: "Möwe" is Chinese."""
+_MOST_CHAOS = 3.0
+"""The default is for prose, and would refuse names that are mostly symbols."""
 
 
 def read_text(path: Path) -> str:
@@ -25,13 +27,18 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"{path} cannot be read: {first_line(error)}.", "Check the path.") from error
-    try:
-        text = _decode(data, path)
-    except UnicodeDecodeError:
-        text = "\0"
-    if re.search(r"[\x00-\x08]", text):
+    matches = from_bytes(data, threshold=_MOST_CHAOS, cp_isolation=[*_ENCODINGS], preemptive_behaviour=False)
+    match = min(matches, key=_rank, default=None)
+    if match is None or re.search(r"[\x00-\x08]|^(ÿþ|þÿ)", str(match)):  # Those are broken UTF-16.
         raise InputError(f"{path} is not a text file.", "Save it as text or CSV, in UTF-8.")
-    return text
+    if not match.encoding.startswith("utf"):
+        warn(f"{path} is not UTF-8, and was read as {match.encoding}. If names look wrong, save it as UTF-8.")
+    return str(match)
+
+
+def _rank(match: CharsetMatch) -> tuple[bool, float, int]:
+    """A few names fit many encodings. `best()` then takes the most compact, and reads "10 €" as Japanese."""
+    return match.encoding != "utf_8", round(match.chaos, 1), _ENCODINGS.index(match.encoding)
 
 
 def lines_of(text: str) -> list[str]:
@@ -53,29 +60,11 @@ def cells_of(line: str, separator: str) -> list[str]:
     return cells
 
 
-def _decode(data: bytes, path: Path) -> str:
-    for marks, encoding in _MARKS:
-        if data.startswith(marks):
-            return data.decode(encoding)
-    if b"\0" in data:  # UTF-16 without its mark: the zeros are the high bytes of ASCII.
-        return data.decode("utf-16-le" if data[1::2].count(0) >= data[::2].count(0) else "utf-16-be")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        encoding = _guess(data)
-    warn(f"{path} is not UTF-8, and was read as {encoding}. If names look wrong, save it as UTF-8.")
-    return data.decode(encoding, errors="replace")
+def plain_name(name: str) -> str:
+    """As names are compared: `Golden_Retriever` is `golden retriever`, however its accents are stored."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("_", " ").casefold().split())
 
 
-def _guess(data: bytes) -> str:
-    """Western text has its accents one or two at a time, and is too little for statistics to go on."""
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", data)]
-    if sum(runs) < 1.5 * len(runs):
-        return "cp1252"
-    from charset_normalizer import from_bytes
-
-    for guess in from_bytes(data, cp_isolation=_LEGACY):
-        # Chinese also decodes as Korean, but then as a mix of Hangul and ideographs that nobody writes.
-        if guess.encoding != "cp949" or not re.search("[\u4e00-\u9fff]", str(guess)):
-            return guess.encoding
-    return "cp1252"
+def column_name(title: str) -> str:
+    """As titles are compared: `ClassId`, `class-id` and `#CLASS_ID:` are `class id`."""
+    return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", title))
