@@ -7,6 +7,7 @@ import pytest
 import vitexport
 from vitexport import InputError
 from vitexport.bundle.reading import newest_bundle, open_bundle
+from vitexport.engine.manifest import EngineManifest
 
 
 def edit_manifest(folder, change):
@@ -73,9 +74,26 @@ def test_a_manifest_with_any_value_spoiled_is_refused_or_works(seed, bundle, pho
         assert "damaged" in error.cause or "format version" in error.cause
 
 
-def test_fields_from_a_later_release_are_passed_over(bundle):
-    edit_manifest(bundle.path, lambda content: content.update(invented_later=1))
-    assert open_bundle(bundle).manifest == bundle.manifest
+def test_fields_from_a_later_release_survive_at_any_depth(bundle, photos):
+    def records(content):
+        fp32 = content["files"]["fp32.onnx"]
+        named = (content[name] for name in ("weights", "input", "preprocessing", "quantization"))
+        return [content, *named, fp32, fp32["check"]]
+
+    later = {"invented_later": {"deep": [1, None]}, "task": "named as a property is"}
+    edit_manifest(bundle.path, lambda content: [record.update(later) for record in records(content)])
+    assert vitexport.quantize(bundle.path, fp16=True).manifest.task == "classify"
+    for record in records(json.loads((bundle.path / "bundle.json").read_text())):
+        assert record.items() >= later.items()
+    assert vitexport.load(bundle.path).predict(photos / "000.png").top
+
+
+def test_an_engines_manifest_keeps_them_too():
+    gpu = {"name": "Orin", "compute_capability": "8.7", "memory_mb": 8000, "later": 1}
+    texts = dict.fromkeys(("library", "version", "source", "source_sha256", "sha256"), "")
+    content = {**texts, "precision": "fp16", "random_weights": False, "gpu": gpu, "settings": {"later": 2}}
+    again = EngineManifest.model_validate({**content, "later": 3}).model_dump()
+    assert (again["gpu"]["later"], again["settings"]["later"], again["later"]) == (1, 2, 3)
 
 
 def test_the_newest_bundle(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@ import pytest
 from PIL import Image, features
 
 from tests.support.pictures import blobs, difference
-from vitexport import InputError
+from vitexport import InputError, VitexportWarning
 from vitexport.bundle.records import Preprocessing
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.preprocess import preprocess
@@ -65,7 +65,29 @@ def test_exif_orientations_come_out_upright(orientation, stored, tmp_path):
 
 
 def test_colours_under_full_transparency_do_not_matter():
-    assert np.asarray(to_rgb(np.dstack([np.asarray(PICTURE), np.zeros((80, 96), np.uint8)]))).min() == 255
+    pixels = np.dstack([PICTURE, np.zeros((80, 96), np.uint8)])
+    with pytest.warns(VitexportWarning, match="wholly transparent"):
+        assert np.asarray(to_rgb(Image.fromarray(pixels))).min() == 255
+    pixels[:, :48, 3] = 255
+    for image in (pixels, Image.fromarray(pixels)):
+        shown = np.asarray(to_rgb(image))
+        assert shown[:, 48:].min() == 255 and np.array_equal(shown[:, :48], pixels[:, :48, :3])
+
+
+@pytest.mark.parametrize("bgr", [False, True])
+@pytest.mark.parametrize("padding", [0, 1, 128, 255, "random", "stale"])
+def test_a_cameras_fourth_byte_is_padding(padding, bgr):
+    random = np.random.default_rng(0).integers(0, 256, (80, 96))
+    fourth = {"random": random, "stale": random // 250}.get(padding, padding)
+    frame = np.empty((80, 96, 4), np.uint8)
+    frame[..., :3], frame[..., 3] = np.asarray(PICTURE)[..., :: -1 if bgr else 1], fourth
+    assert to_rgb(frame, bgr=bgr).tobytes() == PICTURE.tobytes()
+
+
+@pytest.mark.parametrize("padding", [0, 255])
+def test_padding_that_comes_first_is_refused(padding):
+    with pytest.raises(InputError, match="xRGB"):
+        to_rgb(np.dstack([np.full((80, 96), padding, np.uint8), PICTURE]))
 
 
 @pytest.mark.parametrize(
@@ -123,3 +145,8 @@ def test_a_long_strip_gives_its_centre():
 def test_an_opencv_array_declared_as_such_is_the_file(mode):
     pixels = np.asarray(PICTURE.convert(mode))[..., [2, 1, 0, 3][: len(mode)]]
     assert to_rgb(pixels, bgr=True).tobytes() == PICTURE.tobytes() != to_rgb(pixels).tobytes()
+
+
+def test_a_plain_grey_tiff_on_its_side(tmp_path):
+    GREY.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.tif", tiffinfo={0x0112: 6})
+    assert difference(read_image(tmp_path / "a.tif"), GREY.convert("RGB")).max() == 0

@@ -1,7 +1,11 @@
-import random
+import csv
+import io
 import unicodedata
+from contextlib import suppress
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from vitexport import InputError
 from vitexport.bundle.records import Input, Manifest, Weights
@@ -97,14 +101,38 @@ def test_without_labels_the_fix_is_to_give_some(folder):
         read_dataset(folder, MANIFEST.model_copy(update={"labels": None, "class_ids": None}))
 
 
-def test_any_text_gives_samples_or_an_error(folder):
-    draw, outcomes = random.Random(0), set()
-    pieces = [*"0 ,;\t\"'#~\\", "\n", "a.jpg", "a.jpg", "dog", "label", "x" * 300]
-    for _ in range(1000):
-        try:
-            samples = read(folder, "".join(draw.choices(pieces, k=draw.randrange(8))))
-            assert {sample.label for sample in samples} <= {None, 0, 2}
-            outcomes.add("read")
-        except InputError:
-            outcomes.add("refused")
-    assert len(outcomes) == 2
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("lists")).joinpath("a.jpg").touch()
+    return folder
+
+
+STEM = st.text("ab1é ,;.-'", max_size=6).map("x{}x".format)
+ROWS = st.lists(
+    st.tuples(STEM, st.sampled_from([".jpg", ".PNG", ".mxf"]), st.integers(0, 2)), min_size=1, max_size=4
+)
+
+
+@settings(max_examples=60)
+@given(ROWS, st.sampled_from(",;\t|"), st.permutations(["file", "label", "fold"]), st.booleans())
+def test_any_table_comes_back_as_it_was_written(scratch, rows, separator, columns, by_name):
+    writer = csv.DictWriter(text := io.StringIO(), columns, delimiter=separator)
+    writer.writeheader()
+    for stem, suffix, index in rows:
+        (scratch / f"{stem}{suffix}").touch()
+        writer.writerow(
+            {"file": stem + suffix, "label": MANIFEST.labels[index] if by_name else index, "fold": 1}
+        )
+    assert read(scratch, text.getvalue()) == [Sample(scratch / f"{s}{suffix}", i) for s, suffix, i in rows]
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(
+        st.sampled_from([*"0 ,;\t\"'#~\\", "\n", "a.jpg", "a.jpg", "dog", "label", "x" * 300]), max_size=8
+    )
+)
+def test_any_text_gives_samples_or_an_error(scratch, pieces):
+    with suppress(InputError):
+        samples = read(scratch, "".join(pieces))
+        assert samples and {sample.label for sample in samples} <= {None, 0, 2}

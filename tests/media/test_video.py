@@ -1,8 +1,11 @@
+from itertools import islice
+
 import av
 import numpy as np
 import pytest
+from PIL import ImageOps
 
-from tests.support.pictures import blobs, difference, write_video
+from tests.support.pictures import blobs, difference, write_clip, write_video
 from vitexport import InputError, VitexportWarning
 from vitexport.media.video import Index, read_frames
 
@@ -73,3 +76,71 @@ def test_a_clip_from_far_into_a_file_has_the_very_frames(name, tmp_path):
         assert [(each.time, each.image) for each in got] == [
             (pytest.approx(each.time), each.image) for each in wanted
         ]
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+@pytest.mark.parametrize("flip", ["none", "horizontal", "vertical"])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_all_eight_display_matrices(degrees, flip, name, tmp_path):
+    """PyAV documents its matrix as a turn anticlockwise, and then the flips."""
+    matrix = degrees, flip == "horizontal", flip == "vertical"
+    (frame,) = read_frames(write_clip(tmp_path / name, IMAGES[:1], "mpeg4", matrix=matrix))
+    turned = IMAGES[0].rotate(degrees, expand=True)
+    shown = {"none": turned, "horizontal": ImageOps.mirror(turned), "vertical": ImageOps.flip(turned)}[flip]
+    assert difference(frame.image, shown).mean() < 5
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "libx264"), ("a.avi", "mpeg4"), ("a.asf", "libx264")])
+def test_b_frames_in_a_container_that_stamps_them_as_stored(name, codec, tmp_path):
+    images = [blobs(0, (32, 32)).rotate(3 * index) for index in range(120)]
+    path = write_clip(tmp_path / name, images, codec, options={"bf": "3", "b_strategy": "0", "g": "24"})
+    frames = list(read_frames(path))
+    assert [frame.time for frame in frames] == pytest.approx(np.arange(120) / 25)
+    assert [each.image for each in Index(path).read(105, 8, 1)] == [each.image for each in frames[105:113]]
+
+
+def test_recordings_that_were_joined_have_rising_times(tmp_path):
+    path = write_clip(tmp_path / "a.ts", IMAGES * 4, "libx264")
+    path.write_bytes(path.read_bytes() * 2)
+    assert [frame.time for frame in read_frames(path, silent=True)] == pytest.approx(np.arange(32) / 25)
+
+
+def moving(path, codec):
+    images = [IMAGES[0].resize((48, 48)).rotate(index) for index in range(200)]
+    return write_clip(path, images, codec, options={"g": "20", "bf": "0", "preset": "ultrafast"})
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.mp4", "libx264"),
+        ("a.mkv", "libx264"),
+        ("a.flv", "libx264"),
+        ("a.avi", "mjpeg"),
+        ("a.mxf", "mpeg2video"),
+    ],
+)
+def test_one_damaged_packet_costs_one_frame(name, codec, tmp_path):
+    path = moving(tmp_path / name, codec)
+    whole = list(read_frames(path))
+    with av.open(str(path)) as container:
+        packet = next(islice(container.demux(), 23, None))
+    content, at = path.read_bytes(), path.read_bytes().index(bytes(packet), packet.pos)
+    path.write_bytes(content[:at] + b"\xff" * packet.size + content[at + packet.size :])
+    with pytest.warns(VitexportWarning, match="left out 1 frame that"):
+        frames = list(read_frames(path))
+    assert [frame.time for frame in frames] == [frame.time for frame in whole[:23] + whole[24:]]
+    assert frames[-1].image == whole[-1].image
+    with pytest.warns(VitexportWarning, match="left out 1 frame that"):
+        assert len(Index(path).read(20, 8, 1)) == 8
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.flv"])
+def test_a_stretch_of_zeros_costs_the_frames_that_are_counted(name, tmp_path):
+    content = bytearray((path := moving(tmp_path / name, "libx264")).read_bytes())
+    at = len(content) // 2
+    content[at : at + 1880] = bytes(1880)
+    path.write_bytes(content)
+    with pytest.warns(VitexportWarning) as notes:
+        count = len(list(read_frames(path)))
+    assert 170 < count < 200 and f"left out {200 - count} frame" in str(notes[0].message)

@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+import warnings
 from itertools import pairwise
 
 import numpy as np
@@ -128,6 +129,17 @@ def test_memory_does_not_grow_with_the_video(model, tmp_path):
             tracemalloc.stop()
 
     assert peak(600) < 1.5 * peak(60)
+
+
+def test_frames_passed_one_by_one_get_a_note_on_how_to_pass_a_clip(model, photos):
+    frames = [blobs(seed) for seed in range(model.frames)]
+    with pytest.warns(VitexportWarning, match=r"predict\(np\.stack\(frames\)\)"):
+        assert len(model.predict(frames)) == len(frames)
+    with pytest.warns(VitexportWarning, match="join them first"):
+        list(model.stream(photos / "000.png", photos / "001.png"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert model.predict([frames, frames]) == [model.predict(np.stack(frames))] * 2
 
 
 def test_annotating_keeps_every_frame_and_its_time(cli, encoder, tmp_path):

@@ -36,5 +36,27 @@ def write_video(path, images, milliseconds=None, codec="libx264", pixels="yuv420
     return path
 
 
+def write_clip(path, images, codec, pixels="yuv420p", container_format=None, options=None, matrix=None):
+    """At 25 frames a second, which every container and codec can state."""
+    quality = {
+        "qmin": "1",
+        "qmax": "10",
+        "crf": "10",
+        "x265-params": "log-level=none:pools=none:frame-threads=1",
+    }
+    with av.open(str(path), "w", format=container_format) as container:
+        stream = container.add_stream(codec, rate=25, options=quality | (options or {}))
+        stream.width, stream.height = images[0].size
+        stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else pixels
+        if matrix:
+            stream.set_display_rotation(*matrix)
+        for index, image in enumerate(images):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts = index
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
 def difference(first, second):
     return np.abs(np.asarray(first, float) - np.asarray(second, float))

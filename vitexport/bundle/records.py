@@ -42,7 +42,8 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    # Fields of a later release are carried along, so that rewriting a bundle does not erase them.
+    model_config = ConfigDict(frozen=True, extra="allow")
 
 
 class Start(Record):
@@ -98,6 +99,8 @@ class Preprocessing(Record):
     """For a video model, how many make a clip."""
     frame_stride: PositiveInt = 1
     """A clip takes one in so many of a video's frames."""
+    bit_depth: Annotated[int, Field(ge=8, le=32)] | None = None
+    """How many bits are in use in images that are stored in 16 or more, and do not say."""
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -124,7 +127,10 @@ class Preprocessing(Record):
         crop = f", centre crop to {format_size(self.size)}"
         squashed = not (self.short_side or self.cover) and box == self.size
         mean, std = (",".join(f"{value:.6g}" for value in values) for values in (self.mean, self.std))
-        return f"{self.interpolation} resize {resize}{'' if squashed else crop}, mean {mean}, std {std}"
+        depth = f"{self.bit_depth}-bit images, " if self.bit_depth else ""
+        return (
+            f"{depth}{self.interpolation} resize {resize}{'' if squashed else crop}, mean {mean}, std {std}"
+        )
 
 
 def format_size(size: tuple[int, int]) -> str:

@@ -34,6 +34,9 @@ Crop = Annotated[
     str | None, Option(metavar="SHARE|squash", help="How much of the short side is kept, such as 0.875.")
 ]
 Resampling = Annotated[Interpolation | None, Option(help="How pictures are resized.")]
+BitDepth = Annotated[
+    int | None, Option(metavar="N", help="The bits in use in 16-bit images that do not say, such as 12.")
+]
 TrustCheckpoint = Annotated[
     bool, Option("--trust-checkpoint", help="Unpickle any class in the checkpoint, which can run code.")
 ]

@@ -46,6 +46,7 @@ def onnx(
     std: model_options.Std = None,
     crop: model_options.Crop = None,
     interpolation: model_options.Resampling = None,
+    bit_depth: model_options.BitDepth = None,
     trust_checkpoint: model_options.TrustCheckpoint = False,
     trust_remote_code: model_options.TrustRemoteCode = False,
 ) -> None:

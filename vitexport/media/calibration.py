@@ -66,7 +66,7 @@ class Inputs:
         if is_video(path):
             frames = [_view(each, view) for each in read_clip(path, recipe, (view + 0.5) / self.views)]
         else:
-            picture = _view(read_image(path), view)
+            picture = _view(read_image(path, recipe.bit_depth), view)
             frames = panned(picture, recipe.frames) if recipe.frames else [picture]
         return as_sample(preprocess_clip(frames, recipe), recipe)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
-from vitexport.media.folders import ALL_SUFFIXES, find_files
-from vitexport.media.labels import plain_name
+from vitexport.media.folders import ALL_KINDS, find_files
 from vitexport.media.picture_lists import Listed, read_list
+from vitexport.media.text import plain_name
 from vitexport.media.video import is_video
 
 
@@ -21,7 +21,7 @@ def list_pictures(place: Path, for_clips: bool = False) -> list[Listed]:
     """Videos too. Of a folder that has both, a model gets the kind that it takes."""
     if place.is_file():
         return read_list(place)
-    paths = find_files(place, ALL_SUFFIXES)
+    paths = find_files(place, ALL_KINDS)
     fitting = [path for path in paths if is_video(path) == for_clips]
     return [
         Listed(path, path.relative_to(place).parts[0] if path.parent != place else None)

@@ -1,31 +1,32 @@
 """Finding pictures and videos in folders, and reading those that can be read."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from vitexport.errors import InputError, first_line, warn
-from vitexport.media import images, video
+from vitexport.media.kinds import Kind, kind_of
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-ALL_SUFFIXES = images.SUFFIXES | video.SUFFIXES
+ALL_KINDS: tuple[Kind, ...] = ("image", "video")
+"""Without playlists, whose segments lie in the same folder."""
 _MAX_NAMED = 5
 
 
-def find_files(folder: Path, suffixes: Collection[str] = images.SUFFIXES) -> list[Path]:
+def find_files(folder: Path, kinds: tuple[Kind, ...] = ("image",)) -> list[Path]:
     """Matching files at any depth, in order. Hidden files, such as macOS's `._x.jpg`, are passed over."""
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}.", "Name a folder of pictures.")
-    files = [path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes]
+    files = [path for path in _walk(folder, frozenset()) if kind_of(path) in kinds]
     if not files:
-        what, kinds = (
-            ("pictures or videos", ", PNG or MP4") if ".mp4" in suffixes else ("pictures", " or PNG")
+        what, formats = (
+            ("pictures or videos", ", PNG or MP4") if "video" in kinds else ("pictures", " or PNG")
         )
-        raise InputError(f"There are no {what} in {folder}.", f"Name a folder with JPEG{kinds} files.")
+        raise InputError(f"There are no {what} in {folder}.", f"Name a folder with JPEG{formats} files.")
     return files
 
 

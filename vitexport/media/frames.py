@@ -1,11 +1,17 @@
 """A frame of a file or a camera. It becomes a picture only when it is needed, since most are skipped."""
 
+import math
+import re
 from collections.abc import Callable
 from functools import partial
 from threading import Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from PIL import Image
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from vitexport.media.bit_depth import to_bytes, white_of
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -18,8 +24,8 @@ class Frame:
         self._render, self._lock = render, Lock()
 
     @classmethod
-    def decoded(cls, frame: "VideoFrame", time: float, pixel_shape: float) -> "Frame":
-        return cls(time, partial(_as_shown, frame, pixel_shape))
+    def decoded(cls, frame: "VideoFrame", time: float, pixel_shape: float, bit_depth: int | None) -> "Frame":
+        return cls(time, partial(_as_shown, frame, pixel_shape, bit_depth))
 
     @property
     def image(self) -> Image.Image:
@@ -34,6 +40,33 @@ def with_square_pixels(image: Image.Image, pixel_shape: float) -> Image.Image:
     )
 
 
-def _as_shown(frame: "VideoFrame", pixel_shape: float) -> Image.Image:
-    image = with_square_pixels(Image.fromarray(frame.to_ndarray(format="rgb24")), pixel_shape)
-    return image.rotate(frame.rotation, expand=True) if frame.rotation else image
+def deep_values(frame: "VideoFrame", *, with_alpha: bool = False) -> NDArray[Any] | None:
+    """The RGB of a 16-bit frame, in which a sensor may have left fewer bits. Other formats state theirs."""
+    if frame.format.components[0].bits != 16 or not re.match(
+        r"(gray|ya|gbra?p)16|(rgb|bgr)a?[46]", frame.format.name
+    ):
+        return None
+    return frame.to_ndarray(format="rgba64le" if with_alpha else "rgb48le")
+
+
+def _as_shown(frame: "VideoFrame", pixel_shape: float, bit_depth: int | None) -> Image.Image:
+    deep = deep_values(frame)
+    pixels = frame.to_ndarray(format="rgb24") if deep is None else to_bytes(deep, white_of(deep, bit_depth))
+    image = with_square_pixels(Image.fromarray(pixels), pixel_shape)
+    is_mirrored, degrees = _orientation(frame)
+    image = ImageOps.mirror(image) if is_mirrored else image
+    return image.rotate(degrees, expand=True) if degrees else image
+
+
+def _orientation(frame: "VideoFrame") -> tuple[bool, int]:
+    """Whether to mirror it, and how far to turn it then, anticlockwise. `rotation` knows of no mirror."""
+    try:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # Older PyAVs raise on any side data that is newer than they are.
+        return False, frame.rotation
+    if matrix is None:
+        return False, 0
+    # A pixel at (x, y) is shown at (ax + cy, bx + dy): libavutil/display.h.
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    sign = -1 if a * d < b * c else 1
+    return sign < 0, round(-math.degrees(math.atan2(sign * b, sign * a)))

@@ -25,9 +25,15 @@ class Feed(Generic[T]):
     """`group` turns one connection's frames into what the model takes, so no clip spans a break."""
 
     def __init__(
-        self, camera: Camera, group: Callable[[Iterator[Frame]], Iterator[T]], timeout: float, duration: float
+        self,
+        camera: Camera,
+        group: Callable[[Iterator[Frame]], Iterator[T]],
+        timeout: float,
+        duration: float,
+        bit_depth: int | None = None,
     ) -> None:
         self._camera, self._group, self._timeout, self._duration = camera, group, timeout, duration
+        self._bit_depth = bit_depth
         self._newest: Newest[T] = Newest()
         self._stopped = Event()
         self._first_frame: float | None = None
@@ -79,7 +85,7 @@ class Feed(Generic[T]):
                     "Check how it is written, and that the camera is on.",
                 ) from None
             if self._last_frame != before and not self._stopped.is_set():
-                warn(f"Lost {name}: {error}. Connecting again.")
+                warn(f"Lost {name} at {self._time:.1f} s: {error}. Connecting again.")
             return False
         if self._first_frame is None and not self._stopped.is_set():
             raise InputError(f"{name} ended without a frame.", "Check it with gst-launch-1.0.")
@@ -90,7 +96,7 @@ class Feed(Generic[T]):
         if isinstance(self._camera, GStreamerCamera):
             return read_pipeline(self._camera, patience)
         assert isinstance(self._camera, FFmpegCamera)
-        return read_stream(self._camera, patience)
+        return read_stream(self._camera, patience, self._bit_depth)
 
     def _on_one_clock(self, frames: Iterator[Frame]) -> Iterator[Frame]:
         """Each connection counts from zero, so the time that has passed before it is added."""

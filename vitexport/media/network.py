@@ -29,7 +29,9 @@ class _Clock:
         return self._time
 
 
-def read_stream(camera: FFmpegCamera, patience: float) -> Generator[Frame, None, None]:
+def read_stream(
+    camera: FFmpegCamera, patience: float, bit_depth: int | None = None
+) -> Generator[Frame, None, None]:
     """A camera has no end, so this always ends in a ConnectionError. `patience` is the longest silence."""
     import av
 
@@ -51,11 +53,13 @@ def read_stream(camera: FFmpegCamera, patience: float) -> Generator[Frame, None,
             for packet in container.demux(stream):
                 frames = []
                 # A stream is joined between key frames, and loses packets.
-                with suppress(av.InvalidDataError):
+                with suppress(av.FFmpegError):
                     frames = stream.decode(packet)
                 for frame in frames:
                     stamp = frame.time if frame.pts is not None else None
-                    yield Frame.decoded(frame, clock.read(stamp), float(stream.sample_aspect_ratio or 1))
+                    yield Frame.decoded(
+                        frame, clock.read(stamp), float(stream.sample_aspect_ratio or 1), bit_depth
+                    )
         reason = "it ended"
     except av.ExitError:
         reason = SILENT

@@ -6,15 +6,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vitexport.errors import InputError
-from vitexport.media.folders import ALL_SUFFIXES
-from vitexport.media.labels import plain_name
-from vitexport.media.text import SEPARATORS, cells_of, lines_of, read_text
+from vitexport.media.kinds import kind_by_name, kind_of
+from vitexport.media.text import SEPARATORS, cells_of, column_name, lines_of, read_text
 
-_PATH = rf".*\.(?:{'|'.join(suffix[1:] for suffix in sorted(ALL_SUFFIXES))})"
-_PATH_FIRST = re.compile(rf"""["']?(?P<path>{_PATH})["']?\s+["']?(?P<name>.+?)["']?""", re.IGNORECASE)
-_PATH_LAST = re.compile(rf"""(?P<name>\S+)\s+["']?(?P<path>{_PATH})["']?""", re.IGNORECASE)
-_CLASS_COLUMNS = ("label", "class", "class name", "category", "target", "class id", "wnid", "synset")
+_CLASS_COLUMNS = (
+    "label",
+    "class",
+    "class name",
+    "category",
+    "target",
+    "class id",
+    "label id",
+    "category id",
+    "wnid",
+    "synset",
+)
 _NOT_CLASSES = ("", "id", "index", "fold", "split", "set", "subset", "width", "height")
+_QUOTES = "^[\"']|[\"']$"
 _LONGEST_ROW = 4096
 
 
@@ -26,7 +34,7 @@ class Listed:
 
 def read_list(file: Path) -> list[Listed]:
     """Paths are relative to the list's folder, or else to the current one."""
-    if file.suffix.lower() in (*ALL_SUFFIXES, ".json"):
+    if file.suffix.lower() == ".json" or kind_of(file) in ("image", "video"):
         raise InputError(
             f"{file} is not a list of pictures.", "Name a folder, or a text or CSV file of paths."
         )
@@ -52,15 +60,14 @@ def _parse(line: str, header: str, file: Path) -> Listed | None:
     if len(line) > _LONGEST_ROW:
         return None
     whole = line.rstrip(f"{SEPARATORS} ").strip('"')
-    if _is_picture(whole) and os.path.exists(path := _locate(whole, file)):  # noqa: PTH110 (it never raises)
+    if _is_picture(whole, file) and os.path.exists(path := _locate(whole, file)):  # noqa: PTH110 (it never raises)
         return Listed(path, None)
     if line.startswith("#"):
         return None
 
     readings = [found for separator in SEPARATORS if (found := _by_cells(line, header, separator, file))]
-    spaced = (pattern.fullmatch(line) for pattern in (_PATH_FIRST, _PATH_LAST))
-    readings += [Listed(_locate(found["path"], file), found["name"]) for found in spaced if found]
-    if _is_picture(whole):
+    readings += _by_spaces(line, file)
+    if _is_picture(whole, file):
         readings.append(Listed(_locate(whole, file), None))
     # A name may hold spaces, commas and semicolons, so the reading whose file exists is the right one.
     existing = (reading for reading in readings if os.path.exists(reading.path))  # noqa: PTH110
@@ -69,11 +76,11 @@ def _parse(line: str, header: str, file: Path) -> Listed | None:
 
 def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | None:
     cells = cells_of(line, separator)
-    at = next((index for index, cell in enumerate(cells) if _is_picture(cell)), None)
+    at = next((index for index, cell in enumerate(cells) if _is_picture(cell, file)), None)
     if at is None or len(cells) == 1:
         return None
     has_header = header and not header.startswith("#")
-    columns = [plain_name(cell) for cell in cells_of(header, separator)] if has_header else []
+    columns = [column_name(cell) for cell in cells_of(header, separator)] if has_header else []
     named = [columns.index(name) for name in _CLASS_COLUMNS if name in columns]
     others = [name for index, name in enumerate(columns) if index != at and name not in _NOT_CLASSES]
     if columns[1:] and not named and not others:
@@ -87,8 +94,17 @@ def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | No
     return Listed(_locate(cells[at], file), cells[class_at] or None if class_at < len(cells) else None)
 
 
-def _is_picture(text: str) -> bool:
-    return text.lower().endswith(tuple(ALL_SUFFIXES))
+def _by_spaces(line: str, file: Path) -> list[Listed]:
+    """The path and then the class, parted at any space; or a class of one word and then the path."""
+    splits = [(line[: gap.start()], line[gap.end() :]) for gap in re.finditer(r"\s+", line)]
+    pairs = [*reversed(splits), *(split[::-1] for split in splits[:1])]
+    unquoted = ((re.sub(_QUOTES, "", path), re.sub(_QUOTES, "", name)) for path, name in pairs)
+    return [Listed(_locate(path, file), name) for path, name in unquoted if name and _is_picture(path, file)]
+
+
+def _is_picture(text: str, file: Path) -> bool:
+    """By its name, so that a missing file is reported, or else by what is in it."""
+    return bool(kind_by_name(text) or (text and kind_of(_locate(text, file))))
 
 
 def _locate(name: str, file: Path) -> Path:

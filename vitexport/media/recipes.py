@@ -59,6 +59,7 @@ class Overrides:
     std: Rgb | None = None
     crop: float | Literal["squash"] | None = None
     interpolation: Interpolation | None = None
+    bit_depth: int | None = None
 
     @classmethod
     def parse(
@@ -67,6 +68,7 @@ class Overrides:
         std: Channels | None,
         crop: Crop | None,
         interpolation: Interpolation | None,
+        bit_depth: int | None = None,
     ) -> "Overrides":
         if interpolation is not None and interpolation not in get_args(Interpolation):
             choices = ", ".join(get_args(Interpolation))
@@ -77,17 +79,28 @@ class Overrides:
             raise InputError(f"--mean {mean} is not between 0 and 1.", scale)
         if stds and not all(1e-4 <= value <= _LARGEST_STD for value in stds):
             raise InputError(f"--std {std} is not between 0.0001 and {_LARGEST_STD}.", scale)
-        return cls(means, stds, _crop(crop), interpolation)
+        if bit_depth is not None and bit_depth not in range(8, 33):
+            raise InputError(
+                f"--bit-depth {bit_depth} is not from 8 to 32.", "Pass 12 for values up to 4,095."
+            )
+        return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth))
 
     def apply(self, recipe: Preprocessing) -> Preprocessing:
         if self.crop is not None:
             recipe = _with_crop(recipe, None if self.crop == "squash" else self.crop)
-        given = {"mean": self.mean, "std": self.std, "interpolation": self.interpolation}
+        given = {
+            "mean": self.mean,
+            "std": self.std,
+            "interpolation": self.interpolation,
+            "bit_depth": self.bit_depth,
+        }
         return recipe.model_copy(update={name: value for name, value in given.items() if value})
 
     @property
     def left_open(self) -> list[str]:
-        return [f"--{name}" for name, value in vars(self).items() if value is None]
+        return [
+            f"--{name}" for name in ("mean", "std", "crop", "interpolation") if getattr(self, name) is None
+        ]
 
 
 def _rgb(option: str, given: Channels | None) -> Rgb | None:

@@ -1,6 +1,7 @@
 """The frames of one sample, from whatever holds them: a picture, a video file, or an array."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -30,8 +31,8 @@ def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5) -> list[Ima
     """A video's clip at that place, from 0 to 1. A picture is held for a whole clip."""
     length = recipe.frames or 1
     if not video.is_video(path):
-        return [read_image(path)] * length
-    return _clip_at(video.Index(path), length, recipe.frame_stride, place)
+        return [read_image(path, recipe.bit_depth)] * length
+    return _clip_at(video.Index(path, bit_depth=recipe.bit_depth), length, recipe.frame_stride, place)
 
 
 def clips_of(
@@ -39,8 +40,9 @@ def clips_of(
 ) -> Iterator[list[Image.Image]]:
     """Up to `count` clips, spread along it. Those that would be the same are given once."""
     length, stride = recipe.frames or 1, recipe.frame_stride * every
+    as_rgb = partial(to_rgb, bgr=bgr, bit_depth=recipe.bit_depth)
     if isinstance(footage, str | PathLike) and video.is_video(Path(footage)):
-        index = video.Index(Path(footage), silent=False)
+        index = video.Index(Path(footage), silent=False, bit_depth=recipe.bit_depth)
         note_if_short(footage, len(range(0, index.count, stride)), recipe)
         starts = {clips.first_frame(index.count, length, stride, at): at for at in clips.spread(count)}
         yield from (_clip_at(index, length, stride, place) for place in starts.values())
@@ -50,9 +52,16 @@ def clips_of(
         for start in dict.fromkeys(
             clips.first_frame(len(frames), length, stride, at) for at in clips.spread(count)
         ):
-            yield clips.padded([to_rgb(each, bgr=bgr) for each in frames[start::stride][:length]], length)
+            yield clips.padded(list(map(as_rgb, frames[start::stride][:length])), length)
     else:
-        yield [to_rgb(footage, bgr=bgr)] * length  # type: ignore[arg-type]
+        yield [as_rgb(footage)] * length  # type: ignore[arg-type]
+
+
+def has_frames(footage: Footage) -> bool:
+    """Whether it is a video, in a file or in memory."""
+    if isinstance(footage, str | PathLike):
+        return video.is_video(Path(footage))
+    return _frames_in(footage) is not None
 
 
 def note_if_short(name: object, frames: int, recipe: Preprocessing) -> None:

@@ -11,69 +11,66 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.errors import InputError, first_line, warn
+from vitexport.media.decoding import Decoder
 from vitexport.media.frames import Frame
+from vitexport.media.kinds import kind_of, open_stream
 
 if TYPE_CHECKING:
     from av.container import InputContainer
+    from av.video.stream import VideoStream
 
-SUFFIXES = frozenset(
-    ".mp4 .m4v .mov .mkv .webm .avi .mpg .mpeg .ts .mts .m2ts .wmv .flv .3gp .ogv .h264 .y4m".split()  # noqa: SIM905
-)
 _CUT_OFF_SECONDS = 1.0
-_COVER_ART = 0x400
-"""FFmpeg's mark on a stream that is only a sound file's picture."""
 _WORTH_SEEKING = 100
 """Frames. Fewer are simply decoded."""
 
 
 def is_video(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return kind_of(path) in ("video", "playlist")
 
 
-def read_frames(path: Path, *, silent: bool = False) -> Generator[Frame, None, None]:
-    """Every frame. A file that breaks off gives what it has, with a warning unless it is a second reading."""
-    import av  # It loads all of FFmpeg, which pictures do not need.
-
-    count, time, expected, fault = 0, 0.0, None, None
-    try:
-        with _opened(path) as container, progress.task(None if silent else f"Reading {path.name}") as update:
-            expected = _duration(container)
-            for frame in _decode(container):
+def read_frames(
+    path: Path, *, silent: bool = False, bit_depth: int | None = None
+) -> Generator[Frame, None, None]:
+    """Every frame that decodes. A warning counts the rest, unless it is a second reading."""
+    count, time = 0, 0.0
+    with (
+        _opened(path) as (container, stream),
+        progress.task(None if silent else f"Reading {path.name}") as update,
+    ):
+        expected, decoder = _duration(container, stream), Decoder(container, stream)
+        try:
+            for frame in _frames(decoder, stream, bit_depth):
                 count, time = count + 1, frame.time
                 update(round(time * 1000), round(expected * 1000) if expected else None)
                 yield frame
-    except (av.FFmpegError, OSError) as error:
-        fault = first_line(error)
+        finally:
+            if count and not silent:
+                _warn_if_damaged(path, decoder)
     if count == 0:
-        raise _unreadable(path, fault)
-    if not silent and (fault or _ends_early(count, time, expected)):
+        raise _unreadable(path, decoder.fault)
+    if not silent and (decoder.fault or _ends_early(count, time, expected)):
         _warn_cut_off(path, count, time)
 
 
 class Index:
     """A file's frames, counted from its packets: many files state no count, or a wrong one."""
 
-    def __init__(self, path: Path, *, silent: bool = True) -> None:
-        import av
-
-        self.path, self.count, fault, expected, tick = path, 0, None, None, 0.0
+    def __init__(self, path: Path, *, silent: bool = True, bit_depth: int | None = None) -> None:
+        self.path, self.count, self._bit_depth = path, 0, bit_depth
         stamps = array("q")
-        try:
-            with _opened(path) as container:
-                stream, expected = container.streams.video[0], _duration(container)
-                tick = float(stream.time_base or 0)
-                for packet in container.demux(stream):
-                    if packet.size and not packet.is_discard:
-                        self.count += 1
-                        stamps.extend(() if packet.pts is None else (packet.pts,))
-        except (av.FFmpegError, OSError) as error:
-            fault = first_line(error)
+        with _opened(path) as (container, stream):
+            expected, decoder = _duration(container, stream), Decoder(container, stream)
+            self._tick = float(stream.time_base or 0)
+            for packet in decoder.packets():
+                if not packet.is_discard:
+                    self.count += 1
+                    stamps.extend(() if packet.pts is None else (packet.pts,))
         if self.count == 0:
-            raise _unreadable(path, fault)
+            raise _unreadable(path, decoder.fault)
         ordered = np.unique(stamps)
         self._stamps = ordered if len(ordered) == self.count else None
-        time = float(ordered[-1] - ordered[0]) * tick if len(ordered) else 0.0
-        if not silent and (fault or (len(ordered) and _ends_early(self.count, time, expected))):
+        time = float(ordered[-1] - ordered[0]) * self._tick if len(ordered) else 0.0
+        if not silent and (decoder.fault or (len(ordered) and _ends_early(self.count, time, expected))):
             _warn_cut_off(path, self.count, time)
 
     def read(self, start: int, count: int, stride: int) -> list[Frame]:
@@ -81,44 +78,56 @@ class Index:
         if frames := self._seek(start, count, stride):
             return frames
         taken, last = [], None
-        with closing(read_frames(self.path, silent=True)) as decoded:
-            for number, last in enumerate(islice(decoded, start + (count - 1) * stride + 1)):
-                if number >= start and (number - start) % stride == 0:
-                    taken.append(last)
-        assert last is not None
+        with _opened(self.path) as (container, stream):
+            decoder = Decoder(container, stream)
+            with closing(_frames(decoder, stream, self._bit_depth)) as decoded:
+                for number, last in enumerate(islice(decoded, start + (count - 1) * stride + 1)):
+                    if number >= start and (number - start) % stride == 0:
+                        taken.append(last)
+        if last is None:
+            raise _unreadable(self.path, decoder.fault)
+        _warn_if_damaged(self.path, decoder)
         return taken or [last]  # Not every packet need give a frame.
 
     def _seek(self, start: int, count: int, stride: int) -> list[Frame]:
-        """Nothing, unless it lands on the very frame: some containers can only seek roughly."""
+        """Nothing, unless it lands on the very frames: some containers can only seek roughly."""
         import av
 
         if self._stamps is None or start < _WORTH_SEEKING:
             return []
-        first, target = int(self._stamps[0]), int(self._stamps[start])
-        with suppress(av.FFmpegError, OSError), _opened(self.path) as container:
-            stream = container.streams.video[0]
-            container.seek(target, stream=stream)
-            tick, shape = float(stream.time_base or 0), float(stream.sample_aspect_ratio or 1)
-            decoded = container.decode(stream)
-            key_frame = next(decoded, None)
-            if key_frame and key_frame.key_frame and key_frame.pts is not None and key_frame.pts <= target:
-                wanted = (each for each in chain([key_frame], decoded) if (each.pts or 0) >= target)
-                frames = islice(wanted, 0, (count - 1) * stride + 1, stride)
-                return [Frame.decoded(each, ((each.pts or 0) - first) * tick, shape) for each in frames]
+        first, stamps = int(self._stamps[0]), self._stamps[start::stride][:count].tolist()
+        with _opened(self.path) as (container, stream), suppress(av.FFmpegError, OSError):
+            container.seek(stamps[0], stream=stream)
+            decoder, shape = Decoder(container, stream), float(stream.sample_aspect_ratio or 1)
+            decoded = (frame for frame, _ in decoder.frames())
+            if (landed := next(decoded, None)) is None or not landed.key_frame:
+                return []
+            wanted = (each for each in chain([landed], decoded) if (each.pts or 0) >= stamps[0])
+            taken = list(islice(wanted, 0, (count - 1) * stride + 1, stride))
+            if [each.pts for each in taken] == stamps and not decoder.is_damaged:
+                times = ((stamp - first) * self._tick for stamp in stamps)
+                return [
+                    Frame.decoded(*each, shape, self._bit_depth) for each in zip(taken, times, strict=True)
+                ]
         return []
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator["InputContainer"]:
+def _opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av
 
-    # An absolute path cannot pass for a URL, and the list keeps a playlist from fetching one.
-    with av.open(
-        str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="replace"
-    ) as container:
-        if not container.streams.video or container.streams.video[0].disposition.value & _COVER_ART:
-            raise InputError(f"{path} has no video stream.", "Pass a picture or a video.")
-        yield container
+    try:
+        with open_stream(path) as opened:
+            yield opened
+    except (av.FFmpegError, OSError) as error:
+        raise _unreadable(path, first_line(error)) from error
+
+
+def _frames(decoder: Decoder, stream: "VideoStream", bit_depth: int | None) -> Generator[Frame, None, None]:
+    pixel_shape, start = float(stream.sample_aspect_ratio or 1), None
+    for frame, time in decoder.frames():
+        start = time if start is None else start
+        yield Frame.decoded(frame, time - start, pixel_shape, bit_depth)
 
 
 def _unreadable(path: Path, fault: str | None) -> InputError:
@@ -133,20 +142,16 @@ def _warn_cut_off(path: Path, count: int, time: float) -> None:
     warn(f"{path} breaks off after {count} frames, at {time:.2f} s.")
 
 
-def _duration(container: "InputContainer") -> float | None:
-    stream = container.streams.video[0]
+def _warn_if_damaged(path: Path, decoder: Decoder) -> None:
+    if lost := decoder.lost:
+        frames = f"{lost} frame{'s' * (lost > 1)}"
+        warn(f"{path} is damaged: left out {frames} that cannot be decoded. The next ones may be distorted.")
+    elif decoder.is_damaged:
+        warn(f"{path} is damaged, and some of its frames may be distorted.")
+
+
+def _duration(container: "InputContainer", stream: "VideoStream") -> float | None:
     if stream.duration and stream.time_base:
         return float(stream.duration * stream.time_base)
-    # With sound beside it, the container's length need not be the picture's.
+    # With sound beside it, the container's length need not be the video's.
     return container.duration / 1e6 if container.duration and len(container.streams) == 1 else None
-
-
-def _decode(container: "InputContainer") -> Iterator[Frame]:
-    stream = container.streams.video[0]
-    rate = float(stream.guessed_rate or 25)
-    pixel_shape = float(stream.sample_aspect_ratio or 1)
-    start = None
-    for index, frame in enumerate(container.decode(stream)):
-        time = index / rate if frame.pts is None else frame.time  # Raw streams have no clock.
-        start = time if start is None else start
-        yield Frame.decoded(frame, time - start, pixel_shape)

@@ -19,7 +19,7 @@ from vitexport.bundle.records import Manifest, Preprocessing
 from vitexport.engine.board import Conditions, find_jetson, read_conditions
 from vitexport.engine.device import find_gpu
 from vitexport.engine.manifest import build_command, built_engines
-from vitexport.errors import InputError, MachineError, warn
+from vitexport.errors import InputError, MachineError, quiet, warn
 from vitexport.evaluate.timing import Contest, contest, percentile, time_interleaved, warm_up
 from vitexport.media.calibration import built_in_photos
 from vitexport.media.datasets import list_pictures
@@ -214,5 +214,6 @@ def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path]) -> floa
     if runner.streams:
         return None
     start = time.perf_counter()
-    Predictor(manifest, runner).predict(list(files), views=1 if any(map(is_video, files)) else None)
+    with quiet():  # Still clips are as good as any for timing.
+        Predictor(manifest, runner).predict(list(files), views=1 if any(map(is_video, files)) else None)
     return len(files) / (time.perf_counter() - start)

@@ -46,6 +46,7 @@ def export(
     std: Channels | None = None,
     crop: Crop | None = None,
     interpolation: Interpolation | None = None,
+    bit_depth: int | None = None,
     entry: str | None = None,
     trust_checkpoint: bool = False,
     trust_remote_code: bool = False,
@@ -83,7 +84,7 @@ def export(
         init_from=start,
         init=init,
     )
-    batches, overrides = parse_batch(batch), Overrides.parse(mean, std, crop, interpolation)
+    batches, overrides = parse_batch(batch), Overrides.parse(mean, std, crop, interpolation, bit_depth)
     given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
     require_reachable(min_agreement)
     merging = _merging(merge_tokens, merge_from, min_agreement)

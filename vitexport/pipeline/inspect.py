@@ -63,14 +63,17 @@ def inspect(
         for each in models
     ]
     _require_use(subjects, checkpoint is not None, bool(random_weights or size or merge_tokens))
-    picture, folder = to_rgb(image), Path(output)
+    depths = [
+        each.manifest.preprocessing.bit_depth if isinstance(each, Bundle) else None for each in subjects
+    ]
+    pictures, folder = {depth: to_rgb(image, bit_depth=depth) for depth in set(depths)}, Path(output)
     inspection_files.require_free(folder)
     tooling.require_exporter()
     require("matplotlib", extra="export")
     from vitexport.pipeline.insides import insides_of
 
-    pairs = progress.track(list(zip(subjects, models, strict=True)), "Looking inside")
-    found = [insides_of(subject, given, picture, merge_tokens) for subject, given in pairs]
+    pairs = progress.track(list(zip(subjects, models, depths, strict=True)), "Looking inside")
+    found = [insides_of(subject, given, pictures[depth], merge_tokens) for subject, given, depth in pairs]
     source = Path(image).name if isinstance(image, str | PathLike) else "a picture"
     return Inspection(*inspection_files.write(folder, found, source), found)
 

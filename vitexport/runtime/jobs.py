@@ -15,10 +15,10 @@ from PIL import Image
 from vitexport import progress
 from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Preprocessing
-from vitexport.errors import InputError, without_url_passwords
+from vitexport.errors import InputError, warn, without_url_passwords
 from vitexport.media import clips, samples, video
 from vitexport.media.clips import Views
-from vitexport.media.folders import ALL_SUFFIXES, find_files
+from vitexport.media.folders import ALL_KINDS, find_files
 from vitexport.media.frames import Frame
 from vitexport.media.images import to_rgb
 from vitexport.media.preprocess import preprocess, preprocess_clip
@@ -86,11 +86,21 @@ class Cutter:
                 f"{fspath(footage)} is a video, and this model takes pictures.",
                 "stream() answers for each frame, and predict(views=8) once for all.",
             )
-        return [to_rgb(footage, bgr=self.bgr)]  # type: ignore[arg-type]
+        return [to_rgb(footage, bgr=self.bgr, bit_depth=self.recipe.bit_depth)]  # type: ignore[arg-type]
 
     def files(self, paths: Iterable[str]) -> Generator[Job, None, None]:
         """Whatever is in these files and folders. One that cannot be read becomes an answer with an error."""
-        for source, fault in progress.track(files_in(paths), "Predicting"):
+        found = files_in(paths)
+        if (
+            self.recipe.frames
+            and len(found) > 1
+            and not any(fault or samples.has_frames(name) for name, fault in found)
+        ):
+            warn(
+                "Each of these images gets a prediction of its own, as a still clip. If they are one clip's "
+                "frames, join them first: ffmpeg -i %04d.jpg clip.mp4"
+            )
+        for source, fault in progress.track(found, "Predicting"):
             if fault:
                 yield partial(failed, source, fault)
                 continue
@@ -114,7 +124,7 @@ class Cutter:
         return Pending(prediction, [frame.pixels() for frame in window])
 
     def _sliding(self, source: str) -> Iterator[Job]:
-        with closing(video.read_frames(Path(source))) as frames:
+        with closing(video.read_frames(Path(source), bit_depth=self.recipe.bit_depth)) as frames:
             for window in self.windows(takewhile(lambda frame: frame.time < self.duration, frames)):
                 yield partial(self.prepare_window, source, window)
 
@@ -127,7 +137,7 @@ def files_in(paths: Iterable[str]) -> list[tuple[str, InputError | None]]:
     found: list[tuple[str, InputError | None]] = []
     for path in paths:
         try:
-            files = map(str, find_files(Path(path), ALL_SUFFIXES)) if Path(path).is_dir() else [path]
+            files = map(str, find_files(Path(path), ALL_KINDS)) if Path(path).is_dir() else [path]
             found += [(file, None) for file in files]
         except InputError as error:
             found.append((path, error))

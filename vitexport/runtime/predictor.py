@@ -15,12 +15,12 @@ from numpy.typing import ArrayLike
 from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.bundle.reading import Floats, Pixels, StrPath
 from vitexport.bundle.records import Manifest
-from vitexport.errors import InputError
+from vitexport.errors import InputError, warn
 from vitexport.media.cameras import is_live, parse_camera
 from vitexport.media.clips import Views
 from vitexport.media.images import Picture
 from vitexport.media.preprocess import as_sample, preprocess_clip
-from vitexport.media.samples import Footage
+from vitexport.media.samples import Footage, has_frames
 from vitexport.runtime import sources
 from vitexport.runtime.answering import Answering
 from vitexport.runtime.halves import HalvesRunner
@@ -77,6 +77,11 @@ class Predictor:
         cutter = Cutter(self._manifest.preprocessing, _parse(views), bgr=bgr)
         if not isinstance(pictures, list | tuple):
             return next(answering.to_samples(job() for job in cutter.whole(pictures)))
+        if self.frames and len(pictures) > 1 and not any(map(has_frames, pictures)):
+            warn(
+                f"These {len(pictures)} images each get a prediction of their own, as a still clip. "
+                "To pass them as one clip, stack them: predict(np.stack(frames))."
+            )
         return list(answering.to_jobs(job for each in pictures for job in cutter.whole(each)))
 
     def stream(

@@ -22,18 +22,20 @@ def through_files(
     if annotate and not (len(paths) == 1 and is_video(Path(paths[0])) and not Path(paths[0]).is_dir()):
         raise InputError("--annotate draws on one video.", "Pass one video file or camera, or leave it out.")
     with (
-        annotating_file(Path(paths[0]), annotate, cutter.duration)
+        annotating_file(Path(paths[0]), annotate, cutter.duration, cutter.recipe.bit_depth)
         if annotate
         else nullcontext() as annotator,
         closing(answering.to_jobs(cutter.files(paths))) as predictions,
     ):
+        has_failed = False
         for prediction in predictions:
+            has_failed |= bool(prediction.error)
             if annotator and not prediction.error:
                 annotator.show(list(map(str, prediction.top)), prediction.time or 0.0, prediction.end)
             yield prediction
             if stop.is_set():
                 return
-        if annotator:
+        if annotator and not has_failed:
             annotator.finish()
 
 
@@ -47,11 +49,14 @@ def from_camera(
             return cutter.windows(annotator.watching(frames) if annotator else frames)
 
         try:
-            with closing(Feed(camera, windows, timeout, cutter.duration).follow(stop)) as newest:
+            feed = Feed(camera, windows, timeout, cutter.duration, cutter.recipe.bit_depth)
+            with closing(feed.follow(stop)) as newest:
                 pending = (cutter.prepare_window(camera.name, *taken) for taken in newest)
                 for prediction in answering.to_samples(pending):
                     if annotator:
                         annotator.show(list(map(str, prediction.top)))
                     yield prediction
+            if annotator and not stop.is_set():
+                annotator.finish()
         except InputError as error:
             yield failed(camera.name, error).prediction

@@ -1,0 +1,154 @@
+import struct
+import zlib
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+import vitexport
+from tests.support import tiny
+from tests.support.pictures import blobs, difference
+from vitexport import InputError, VitexportWarning
+from vitexport.media.calibration import Inputs
+from vitexport.media.images import read_image
+from vitexport.media.recipes import Overrides
+from vitexport.media.samples import read_sample
+
+COLOUR = np.asarray(blobs(0))
+GREY = np.asarray(blobs(0).convert("L"))
+pytestmark = pytest.mark.filterwarnings("error:An? .*image:vitexport.VitexportWarning")
+
+
+def deep(pixels, bits):
+    return np.rint(pixels / 255 * (2**bits - 1)).astype(np.uint16)
+
+
+def assert_shows(image, pixels):
+    assert difference(image, Image.fromarray(pixels).convert("RGB")).max() <= 1
+
+
+def write_png(path, values, significant=None):
+    """Pillow writes no 16-bit colour, and no sBIT."""
+    channels = values.shape[2] if values.ndim == 3 else 1
+    header = struct.pack(">IIBB3x", *values.shape[1::-1], 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    stated = [b"sBIT" + bytes([significant] * channels)] if significant else []
+    chunks = [b"IHDR" + header, *stated, b"IDAT" + zlib.compress(rows, 1), b"IEND"]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return path
+
+
+def write_tiff(path, values, bits=16, more=()):
+    """With that many bits to a sample, packed."""
+    if bits == 16:
+        data = values.astype("<u2").tobytes()
+    else:
+        data = np.packbits(values[..., None] >> np.arange(bits)[::-1] & 1).tobytes()
+    (height, width), channels = values.shape[:2], values[0, 0].size
+    tags = {256: width, 257: height, 258: bits, 259: 1, 262: 1 + (channels > 1), 273: 8, 277: channels}
+    tags |= {278: height, 279: len(data), **dict(more)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in sorted(tags.items()))
+    start = struct.pack("<2sHI", b"II", 42, 8 + len(data))
+    path.write_bytes(start + data + struct.pack("<H", len(tags)) + entries + bytes(4))
+    return path
+
+
+def write_pnm(path, values, white=65535):
+    header = f"P{values.ndim + 3}\n{values.shape[1]} {values.shape[0]} {white}\n"
+    path.write_bytes(header.encode() + values.astype(">u2").tobytes())
+    return path
+
+
+def write_ffv1(path, values):
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream("ffv1", rate=10, width=96, height=80, pix_fmt="gray16le")
+        container.mux(
+            [*stream.encode(av.VideoFrame.from_ndarray(values, format="gray16le")), *stream.encode()]
+        )
+    return path
+
+
+@pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_the_depth_that_a_file_states_is_used(bits, pixels, tmp_path):
+    values, white = deep(pixels, bits), 2**bits - 1
+    files = [
+        write_tiff(tmp_path / "maximum.tif", values, more={281: white}),
+        write_png(tmp_path / "shifted.png", values << 16 - bits, bits),
+        write_png(tmp_path / "unshifted.png", values, bits),
+        write_pnm(tmp_path / "a.pnm", values, white),
+    ]
+    packed = write_tiff(tmp_path / "packed.tif", values, bits)
+    if (bits, pixels.ndim) == (12, 2):
+        files.append(packed)
+    else:
+        with pytest.raises(InputError, match="that Pillow or FFmpeg can read"):
+            read_image(packed)
+    for path in files:
+        assert_shows(read_image(path), pixels)
+        assert_shows(read_image(path, bit_depth=16), pixels)
+
+
+@pytest.mark.parametrize("write", [write_png, write_tiff, write_pnm])
+@pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
+@pytest.mark.parametrize("bits", [10, 12, 14])
+def test_a_depth_that_is_not_stated_gets_a_note_and_an_option(bits, pixels, write, tmp_path):
+    path = write(tmp_path / "image", deep(pixels, bits))
+    with pytest.warns(VitexportWarning, match=f"--bit-depth {bits}"):
+        assert np.asarray(read_image(path)).max() <= 256 >> 16 - bits
+    assert_shows(read_image(path, bits), pixels)
+
+
+def test_a_full_range_is_not_clipped_to_the_bundles_depth(tmp_path):
+    path = write_png(tmp_path / "a.png", deep(COLOUR, 16))
+    assert_shows(read_image(path), COLOUR)
+    with pytest.warns(VitexportWarning, match="beyond the bundle's 12 bits"):
+        assert_shows(read_image(path, 12), COLOUR)
+
+
+@pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
+def test_deep_images_keep_their_orientation(pixels, tmp_path):
+    on_its_side = np.rot90(deep(pixels, 12))
+    assert_shows(read_image(write_tiff(tmp_path / "a.tif", on_its_side, more={274: 6}), 12), pixels)
+
+
+def test_deep_images_keep_their_transparency(tmp_path):
+    alpha = np.broadcast_to(np.arange(96) < 48, (80, 96))
+    for pixels in (COLOUR, GREY[..., None]):
+        path = write_png(tmp_path / "a.png", np.dstack([deep(pixels, 12), alpha * 65535]))
+        assert_shows(read_image(path, 12), np.where(alpha[..., None], pixels, 255).squeeze())
+
+
+def test_floats_that_count_to_4095_are_not_clipped(tmp_path):
+    Image.fromarray(deep(GREY, 12).astype(np.float32)).save(tmp_path / "a.tif")
+    assert_shows(read_image(tmp_path / "a.tif", 12), GREY)
+
+
+def test_the_bundles_depth_serves_calibration_checks_images_and_video(cli, tmp_path):
+    outcome = cli("onnx", tiny.VIT.name, "--random-weights", "--bit-depth", 12, "-o", "deep")
+    assert "12-bit images" in outcome.out
+    path, clip = write_png(tmp_path / "a.png", deep(GREY, 12)), write_ffv1(tmp_path / "a.mkv", deep(GREY, 12))
+    model, recipe = (
+        vitexport.load("deep"),
+        vitexport.bundle.reading.read_bundle("deep").manifest.preprocessing,
+    )
+    wanted = model.preprocess(GREY)
+    calibrated = next(iter(Inputs([path], recipe)))[0]
+    for sample in (model.preprocess(path), read_sample(path, recipe), read_sample(clip, recipe), calibrated):
+        assert np.array_equal(sample, wanted)
+    assert [each.top for each in model.stream(path, clip)] == [model.predict(GREY).top] * 2
+
+
+def test_a_folder_of_them_gets_one_note(cli, vit_bundle, tmp_path):
+    paths = [write_png(tmp_path / f"{number}.png", deep(GREY, 12)) for number in range(3)]
+    assert cli("predict", vit_bundle.path, *paths).err.count("--bit-depth 12") == 1
+
+
+@pytest.mark.parametrize("bits", [0, 7, 33, 11.5, "12"])
+def test_a_depth_out_of_range(bits):
+    with pytest.raises(InputError, match="not from 8 to 32"):
+        Overrides.parse(None, None, None, None, bits)

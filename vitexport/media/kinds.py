@@ -1,0 +1,128 @@
+"""Whether a file is an image, a video or neither. Pillow and FFmpeg are asked: there is no list of formats.
+
+A file that neither can open goes by its name, so that a broken one is reported and a README is not.
+"""
+
+import io
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from PIL import Image
+
+from vitexport.errors import InputError
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.video.stream import VideoStream
+
+Kind = Literal["image", "video", "playlist"]
+
+HEIF_SUFFIXES = (".heic", ".heif")
+_NOT_DECODED = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
+"""Pillow knows these by sight, but has no decoder for them, or would run another program."""
+_MOSTLY_SOUND = (".m4a", ".m4b", ".wma", ".ogg")
+_PLAYLISTS = ("hls", "dash", "concat", "imf")
+_TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")
+"""FFmpeg would play a text file as a scrolling terminal."""
+_COVER_ART = 0x400
+"""FFmpeg's mark on a stream that is only a sound file's image."""
+
+
+def kind_of(path: Path) -> Kind | None:
+    named = kind_by_name(path.name)
+    if named == "video":  # FFmpeg has its say when the file is read. Probing each of a data set takes long.
+        return named
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return named
+    if not stat.S_ISREG(status.st_mode):  # Probing would use up a pipe.
+        return named
+    return _by_content(path.absolute(), status.st_size, status.st_mtime_ns) or named
+
+
+def kind_by_name(name: str) -> Kind | None:
+    return _by_suffix(os.path.splitext(name)[1].lower())  # noqa: PTH122 (it may be any text)
+
+
+def pillow_formats() -> list[str]:
+    Image.init()
+    return [name for name in Image.ID if name not in _NOT_DECODED]
+
+
+def is_still(container: "InputContainer") -> bool:
+    """Whether FFmpeg has opened it as one whole image, such as DPX or OpenEXR."""
+    return container.format.name == "image2" or container.format.name.endswith("_pipe")
+
+
+@contextmanager
+def open_stream(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    import av  # It loads all of FFmpeg, which most images do not need.
+
+    # An absolute path cannot pass for a URL, and the list keeps a playlist from fetching one.
+    options = {"protocol_whitelist": "file", "pattern_type": "none"}
+    with av.open(str(path.absolute()), options=options, metadata_errors="replace") as container:
+        stream = next(
+            (each for each in container.streams.video if not each.disposition.value & _COVER_ART), None
+        )
+        if stream is None:
+            raise InputError(f"{path} has no video stream.", "Pass an image or a video.")
+        if stream.codec_context is None:
+            raise InputError(f"FFmpeg has no decoder for {path}.", "Convert it to H.264 or PNG.")
+        yield container, stream
+
+
+@lru_cache(maxsize=256)
+def _by_suffix(suffix: str) -> Kind | None:
+    if suffix in HEIF_SUFFIXES or Image.registered_extensions().get(suffix) in pillow_formats():
+        return "image"
+    if not (suffix.isascii() and suffix[1:].isalnum()) or suffix in _MOSTLY_SOUND:
+        return None
+    import av
+
+    # FFmpeg says what it would write under such a name. Nothing is written.
+    sink = io.BytesIO()
+    sink.name = f"any{suffix}"
+    with suppress(ValueError, av.FFmpegError), av.open(sink, "w") as container:
+        if container.format.name in ("image2", *_PLAYLISTS):
+            return "image" if container.format.name == "image2" else "playlist"
+        return None if container.default_video_codec in ("none", "png") else "video"  # PNG is for cover art.
+    return None
+
+
+@lru_cache(maxsize=1 << 16)
+def _by_content(path: Path, size: int, changed: int) -> Kind | None:
+    """The size and time are there to renew the cache."""
+    try:
+        with Image.open(path, formats=pillow_formats()) as image:
+            seen = image.format
+    except Image.DecompressionBombError:
+        return "image"
+    except Exception:  # Each of Pillow's plugins fails in its own way on what is not its format.
+        seen = None
+    # Motion JPEG begins as one JPEG does.
+    if seen and (seen != "JPEG" or kind_by_name(path.name)):
+        return "image"
+    import av
+
+    with suppress(av.FFmpegError, OSError, InputError), open_stream(path) as (container, stream):
+        name = container.format.name
+        if stream.codec_context.name in _TEXT_CODECS or not stream.width:
+            return None
+        if name in _PLAYLISTS:
+            return "playlist"
+        if "mif1" in container.metadata.get("compatible_brands", ""):  # HEIF, which is built as MP4 is.
+            return "image"
+        if name in ("mjpeg", "jpeg_pipe") and not seen:  # A PDF, or Thumbs.db, has JPEGs inside it.
+            return None
+        if seen or is_still(container):
+            packets = (packet for packet in container.demux(stream) if packet.size)
+            return "video" if len(list(islice(packets, 2))) > 1 else "image"
+        return "video"
+    return "image" if seen else None
