@@ -4,11 +4,12 @@ The names in `__all__` are the public API. The sub-packages are internal.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from vitexport.errors import GateError, InputError, MachineError, VitexportError, VitexportWarning
-
+TYPE_CHECKING = False  # Until this file has run, Ctrl-C gives a traceback, so it does not even import typing.
 if TYPE_CHECKING:
+    from typing import Any
+
+    from vitexport.errors import GateError, InputError, MachineError, VitexportError, VitexportWarning
     from vitexport.pipeline.bench import bench
     from vitexport.pipeline.build_engine import build_engine
     from vitexport.pipeline.check import check
@@ -44,10 +45,11 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     # Imported on first use, so that `vitexport --help` loads not even numpy.
     if name in __all__:
-        return getattr(import_module(f"vitexport.pipeline.{name}"), name)
+        module = "errors" if name[0].isupper() else f"pipeline.{name}"
+        return getattr(import_module(f"vitexport.{module}"), name)
     raise AttributeError(f"module 'vitexport' has no attribute {name!r}")
 
 

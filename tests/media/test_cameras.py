@@ -72,9 +72,30 @@ def test_any_password_is_hidden_and_still_sent(seed):
     assert not [text for text in shown if "Qz" in text or "Xw" in text]
 
 
-def test_secrets_in_a_query_are_hidden():
-    camera = parse_camera("http://camera.invalid/video.cgi?user=admin&pwd=hunter2&rate=5")
-    assert camera.name == "http://camera.invalid/video.cgi?user=admin&pwd=***&rate=5"
+@pytest.mark.parametrize("key", ["pwd", "loginpas", "PASSWORD", "api_key", "access_token", "p", "mima"])
+@pytest.mark.parametrize("secret", ["hunter2", "Qz@x/y%40:=Xw", "123456"])
+@pytest.mark.parametrize("login", ["", "admin:w0rd@"])
+def test_secrets_in_a_query_are_hidden(login, key, secret):
+    url = f"http://{login}camera.invalid:81/video.cgi?user=admin&{key}={{}}&rate=5&ch=2"
+    camera, shown = parse_camera(url.format(secret)), url.format("***").replace("w0rd", "***")
+    assert (camera.name, camera.address, camera.hiding(secret)) == (shown, url.format(secret), "***")
+    assert InputError(f"{camera.address} is not a bundle.", "").cause == f"{shown} is not a bundle."
+    assert secret not in repr(parse_camera(f"gst:souphttpsrc location='{camera.address}' ! decodebin"))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "rtsp://admin:hunter2@camera.invalid/main",
+        "http://camera.invalid/a.cgi?loginuse=admin&loginpas=hunter2",
+        "rtsp://camera.invalid/user=admin_password=hunter2_channel=1",
+        "gst:rtspsrc user-id=admin user-pw=hunter2 ! decodebin",
+    ],
+)
+def test_a_usage_error_shows_no_password(source, cli):
+    for arguments in ([source], ["check", "a", source], ["check", source], ["check", "--backend", source]):
+        outcome = cli(*arguments)
+        assert (outcome.code, "Error:" in outcome.err, "hunter2" in outcome.err) == (2, True, False)
 
 
 @pytest.mark.parametrize("text", ["http://host.invalid:80/a has no a@2x.png", "C:/photos: no a@2x.png"])

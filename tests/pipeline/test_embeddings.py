@@ -1,4 +1,5 @@
 import json
+import signal
 
 import numpy as np
 import pytest
@@ -47,6 +48,27 @@ def test_predict_writes_a_row_for_each_picture_and_frame(embedder, cli, tmp_path
     assert "Wrote embeddings-2.npy" in cli("predict", embedder.path, "in/000.png").err
     assert cli("predict", embedder.path, "in/001a.png", "-o", "embeddings.npy").code == 2
     assert np.array_equal(np.load("embeddings.npy"), rows)
+
+
+def test_a_run_that_starts_during_another_gets_a_file_of_its_own(
+    embedder, photos, cli, monkeypatch, tmp_path
+):
+    def start_another(text):
+        monkeypatch.setattr("vitexport.cli.predict.show", print)
+        assert cli("predict", embedder.path, photos / "001.png", photos / "002.png").code == 0
+
+    monkeypatch.setattr("vitexport.cli.predict.show", start_another)
+    assert cli("predict", embedder.path, photos / "000.png").code == 0
+    assert cli("predict", embedder.path, "absent.png").code == 2
+    assert {path.name: len(np.load(path)) for path in tmp_path.iterdir()} == {
+        "embeddings.npy": 1,
+        "embeddings-2.npy": 2,
+    }
+
+
+def test_sigterm_leaves_no_partial_file(embedder, photos, cli, monkeypatch, tmp_path):
+    monkeypatch.setattr("vitexport.cli.predict.show", lambda text: signal.raise_signal(signal.SIGTERM))
+    assert (cli("predict", embedder.path, photos).code, list(tmp_path.iterdir())) == (143, [])
 
 
 def test_a_stream_that_is_broken_off_leaves_the_earlier_file(embedder, photos, tmp_path):

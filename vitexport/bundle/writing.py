@@ -1,6 +1,5 @@
 """Changing a bundle: everything is staged and checked first, then committed as one step."""
 
-import errno
 import json
 import shutil
 from collections.abc import Iterator, Sequence
@@ -23,7 +22,7 @@ from vitexport.bundle.names import (
 )
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
 from vitexport.bundle.records import Check, File, Manifest
-from vitexport.errors import InputError, MachineError, first_line
+from vitexport.errors import DISK_FULL, InputError, MachineError, first_line
 
 
 class Draft(Bundle):
@@ -143,6 +142,6 @@ def _staging(folder: Path) -> Iterator[None]:
                 shutil.rmtree(staging, ignore_errors=True)
     except OSError as error:
         cause = f"Cannot write {folder}: {first_line(error)}."
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in DISK_FULL:
             raise MachineError(cause, "Free some disk space, there and in TMPDIR, and try again.") from error
         raise InputError(cause, "Use a folder that you can write to.") from error

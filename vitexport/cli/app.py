@@ -7,15 +7,17 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Annotated
 
 import typer
 
 from vitexport import __version__, progress
 from vitexport.cli import bench, check, doctor, inspect, models, onnx, pack, predict, quantize, trt, tune
-from vitexport.cli.terminal import Bars, complain, note, show
+from vitexport.cli.signals import interrupting
+from vitexport.cli.terminal import KILLED_BY_SIGPIPE, Bars, complain, flush, note, open_closed_streams, show
 from vitexport.cli.verbosity import Quiet, Verbose, logging_to_stderr, set_verbosity, with_verbosity
-from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line
+from vitexport.errors import DISK_FULL, InputError, MachineError, VitexportError, VitexportWarning, first_line
 
 _log = logging.getLogger(__name__)
 
@@ -57,11 +59,12 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with _reporting():
-            app(arguments, prog_name="vitexport")
+        with interrupting(), _reporting():
+            sys.exit(_run(arguments))
     except VitexportError as error:
         _fail(error)
     except MemoryError:
@@ -69,15 +72,35 @@ def main(arguments: list[str] | None = None) -> None:
             MachineError("This machine ran out of memory.", "Close other programs, or use a smaller model.")
         )
     except OSError as error:
-        _fail(
-            InputError(
-                f"Cannot use {error.filename or 'a file'}: {first_line(error)}.", "Check it and try again."
-            )
-        )
+        cause = f"Cannot use {error.filename or 'a file'}: {first_line(error)}."
+        if error.errno in DISK_FULL:
+            _fail(MachineError(cause, "Free some disk space."))
+        _fail(InputError(cause, "Check it and try again."))
     except Exception as error:
         if (package := _package_that_failed(error)) is None:
             raise
         _fail(MachineError(f"{package} cannot be imported ({first_line(error)}).", "Reinstall it with pip."))
+
+
+def _run(arguments: list[str] | None) -> int:
+    try:
+        return app(arguments, prog_name="vitexport", standalone_mode=False) or 0
+    except SystemExit as error:
+        if isinstance(error.__context__, BrokenPipeError):  # Typer would call it a failure.
+            return KILLED_BY_SIGPIPE
+        raise
+    except typer.Abort as error:  # What Typer makes of an EOFError.
+        raise InputError("A file ends too early.", "Copy it again.") from error
+    except Exception as error:
+        # A usage error, whose class is Click's or Typer's own by version. It may repeat a camera's address.
+        if not (hasattr(error, "format_message") and hasattr(error, "show")):
+            raise
+        error.show(text := io.StringIO())
+        for line in text.getvalue().splitlines():
+            complain(line)
+        return InputError.exit_code
+    finally:
+        flush()
 
 
 def _package_that_failed(error: Exception) -> str | None:
@@ -104,7 +127,8 @@ def _reporting() -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", VitexportWarning)
-        warnings.showwarning = lambda message, *_, **__: note(f"Note: {message}")
+        note_once = cache(note)  # Calibration reads each file many times.
+        warnings.showwarning = lambda message, *_, **__: note_once(f"Note: {message}")
         if sys.stderr.isatty() and Bars.can_be_drawn():
             bars = Bars()
             stack.callback(bars.stop)

@@ -1,10 +1,7 @@
 import shlex
-import signal
-import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import asdict
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,7 +10,7 @@ import typer
 import vitexport
 from vitexport import progress
 from vitexport.bundle.names import DEFAULT_TIMEOUT, Precision
-from vitexport.cli import options
+from vitexport.cli import options, signals
 from vitexport.cli.terminal import complain, note, show, show_json
 from vitexport.errors import InputError
 
@@ -86,6 +83,7 @@ def predict(
     streaming = streaming and views is None  # Views share no time steps.
     if ray is not None and (live or annotate):
         raise InputError("--ray spreads files: it takes no camera, and no --annotate.", "Leave out --ray.")
+    had_earlier = annotate is not None and annotate.exists()
     choice: dict[str, Any] = {
         "precision": precision,
         "backend": backend,
@@ -96,10 +94,10 @@ def predict(
         model = (
             vitexport.load(bundle, **choice) if ray is None else vitexport.load_on_ray(bundle, ray, **choice)
         )
-    with model, _stopped_by_signals() if live else nullcontext() as stop:
+    with model, signals.stopping() if live else nullcontext() as stop, ExitStack() as cleanup:
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
-            output = _unused_name()
+            output = cleanup.enter_context(_claimed(Path("embeddings.npy")))
         caveats = {"random_weights": model.random_weights or None, "untrained": model.untrained or None}
         local: dict[str, Any] = (
             {"annotate": annotate, "timeout": timeout, "stop": stop} if ray is None else {}
@@ -125,7 +123,8 @@ def predict(
         note(f"{'Clips' if model.frames else 'Frames'} answered: {answers}. Dropped to keep up: {dropped}.")
     if rows:
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
-    if annotate and answers:
+    # A run that was stopped leaves an earlier file, and a note has said where its own is.
+    if annotate and answers and not (had_earlier and (failed or (stop and stop.is_set()))):
         note(f"Wrote {annotate}.")
     if failed:
         raise typer.Exit(InputError.exit_code)
@@ -134,27 +133,16 @@ def predict(
 
 
 @contextmanager
-def _stopped_by_signals() -> Iterator[threading.Event]:
-    """Ctrl-C is how a camera's run ends, so it finishes its files and succeeds. A second one interrupts."""
-    stop = threading.Event()
+def _claimed(wanted: Path) -> Iterator[Path]:
+    """Taken now, or a run that starts before this one ends would choose the same name."""
+    from vitexport.media.free_names import claim
 
-    def handle(*_: object) -> None:
-        if stop.is_set():
-            raise KeyboardInterrupt
-        stop.set()
-
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    path = claim(wanted)
     try:
-        yield stop
+        yield path
     finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _unused_name() -> Path:
-    names = (Path("embeddings.npy" if number == 1 else f"embeddings-{number}.npy") for number in count(1))
-    return next(name for name in names if not name.exists())
+        if path.is_file() and not path.stat().st_size:
+            path.unlink()
 
 
 def _show(prediction: "Prediction") -> None:

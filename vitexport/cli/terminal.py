@@ -1,5 +1,6 @@
 """Results to stdout; notes, errors and bars to stderr. Nothing here reads text as markup."""
 
+import errno
 import json
 import logging
 import math
@@ -11,13 +12,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vitexport.errors import MachineError, first_line
+from vitexport.errors import MachineError, first_line, without_url_passwords
 from vitexport.progress import Update
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-_KILLED_BY_SIGPIPE = 141
+KILLED_BY_SIGPIPE = 141
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -26,18 +27,49 @@ def _plain(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+def open_closed_streams() -> None:
+    """Or the next file to be opened would get their descriptors, and whatever a library prints."""
+    # Writing to a descriptor that is for reading fails, so that lost results are an error.
+    for name, descriptor, mode in (("stdout", 1, os.O_RDONLY), ("stderr", 2, os.O_WRONLY)):
+        if getattr(sys, name) is None:
+            _discard(descriptor, mode)
+            setattr(sys, name, os.fdopen(descriptor, "w", errors="backslashreplace", closefd=False))
+
+
 def show(text: str = "") -> None:
+    _to_stdout(_plain(text) + "\n")
+
+
+def flush() -> None:
+    """What others have printed. If it failed only as Python exits, the exit code would be 120."""
+    _to_stderr("")
+    _to_stdout("")
+
+
+def _to_stdout(text: str) -> None:
     try:
-        sys.stdout.write(_plain(text) + "\n")
+        sys.stdout.write(text)
         sys.stdout.flush()
     except OSError as error:
-        # Or Python would try the same write again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        _discard(1)
         if isinstance(error, BrokenPipeError):
-            sys.exit(_KILLED_BY_SIGPIPE)
-        raise MachineError(
-            f"Cannot write the results: {first_line(error)}.", "Send them elsewhere."
-        ) from error
+            sys.exit(KILLED_BY_SIGPIPE)
+        reason = "stdout is closed" if error.errno == errno.EBADF else first_line(error)
+        raise MachineError(f"Cannot write the results: {reason}.", "Send them elsewhere.") from error
+
+
+def _to_stderr(text: str) -> None:
+    """A note that cannot be written stops no work, and changes no exit code."""
+    try:
+        sys.stderr.write(text)
+        sys.stderr.flush()
+    except OSError:
+        _discard(2)
+
+
+def _discard(descriptor: int, mode: int = os.O_WRONLY) -> None:
+    """Or Python would try a failed write again as it exits."""
+    os.dup2(os.open(os.devnull, mode), descriptor)
 
 
 def is_quiet() -> bool:
@@ -51,8 +83,7 @@ def note(text: str) -> None:
 
 def complain(text: str) -> None:
     """What -q does not hide."""
-    sys.stderr.write(_plain(text) + "\n")
-    sys.stderr.flush()
+    _to_stderr(_plain(without_url_passwords(text)) + "\n")
 
 
 def show_json(content: Any) -> None:

@@ -7,16 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote
 
-from vitexport.errors import InputError, without_url_passwords
+from vitexport.errors import IN_PASSWORD, InputError, split_secrets, without_url_passwords
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp", "tcp")
 SILENT = "it is silent"
 """The reason given for a connection that brings nothing."""
 _URL = re.compile(r"([a-z][a-z\d+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
-_CREDENTIALS = re.compile(r"(\w+://[^:/]*:)(.*)(@.*)", re.DOTALL)
-_NAMED_SECRET = re.compile(
-    r"""((?:pass\w*|pwd?|token|secret|key|sig\w*|auth)=)("[^"]*"|'[^']*'|[^&\s]+)""", re.I
-)
+_CREDENTIALS = re.compile(rf"(\w+://[^:/]*:)((?:{IN_PASSWORD}.)*)(@.*)", re.DOTALL)
 _SETTINGS = {"size": r"[1-9]\d{0,3}x[1-9]\d{0,3}", "fps": r"[1-9]\d{0,2}", "format": r"\w+", "flip": "[0-7]"}
 _EXAMPLES = "size=1280x720, fps=30, for USB format=mjpeg, and for CSI flip=2"
 
@@ -82,13 +79,15 @@ def parse_camera(text: str) -> Camera:
 
 def _without_secrets(url: str) -> tuple[str, tuple[str, ...], str]:
     """The name to show, what to hide, and the address with any / ? # or @ in its password escaped."""
-    name, address, secrets = url, url, [found[2] for found in _NAMED_SECRET.finditer(url)]
+    name, address, passwords = url, url, []
     if found := _CREDENTIALS.fullmatch(url):
         start, password, end = found.groups()
-        name, secrets = f"{start}***{end}", [password, unquote(password), quote(password, "%"), *secrets]
+        name, passwords = f"{start}***{end}", [password, quote(password, "%")]
         if not re.match(r"\d+/", password):  # That is a port, and the @ is in the path.
             address = f"{start}{quote(password, '%')}{end}"
-    return _NAMED_SECRET.sub(r"\1***", name), tuple(filter(None, secrets)), address
+    name, named = split_secrets(name)
+    secrets = (spelling for secret in passwords + named for spelling in (secret, unquote(secret)))
+    return name, tuple(filter(None, secrets)), address
 
 
 def _csi(text: str, rest: str) -> Camera:
@@ -107,7 +106,7 @@ def _csi(text: str, rest: str) -> Camera:
 
 
 def _pipeline(text: str) -> Camera:
-    name = _NAMED_SECRET.sub(r"\1***", without_url_passwords(text))
+    name = without_url_passwords(text)
     # One copied from OpenCV or from a shell ends in a sink of its own.
     description = re.sub(r"^gst:(//)?\s*(gst-launch-1\.0\s)?|!\s*\w*sink\b[^!]*$", "", text)
     try:
@@ -117,7 +116,7 @@ def _pipeline(text: str) -> Camera:
     if not words:
         raise InputError(f"{name} has no elements.", "Write it as 'gst:videotestsrc is-live=true'.")
     secrets = tuple(secret for word in words for secret in _without_secrets(word.partition("=")[2])[1])
-    named = tuple(found[2].strip("\"'") for found in _NAMED_SECRET.finditer(text))
+    named = tuple(secret for word in words for secret in split_secrets(word)[1])
     return GStreamerCamera(name, tuple(filter(None, secrets + named)), tuple(words))
 
 

@@ -1,9 +1,9 @@
 """A .npy file that is written a row at a time, so that memory does not grow with it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from uuid import uuid4
 
 from numpy.lib.format import write_array_header_1_0
 
@@ -16,7 +16,7 @@ def writing_rows(path: Path, width: int) -> Iterator[Callable[[Floats], int]]:
     """The function given appends a row, and returns its number. An earlier file stays until the end."""
     if path.suffix != ".npy" or path.is_dir():
         raise InputError(f"{path} is not the name of a .npy file.", "Pass -o NAME.npy")
-    partial, rows = path.with_name(f".{path.name}.{os.getpid()}.partial"), 0
+    partial, rows = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial"), 0
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = partial.open("wb")
