@@ -62,11 +62,11 @@ def test_a_signal_costs_neither_the_recording_nor_the_earlier_one(number, code, 
     assert code or ("out-2.mp4" in notes and "Wrote" not in notes)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit a running process")
 def test_a_full_disk_leaves_what_was_recorded(vit_bundle, tmp_path):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
-
-    with record_camera(vit_bundle, tmp_path / "out.mp4", preexec_fn=limit) as command:
+    with record_camera(vit_bundle, tmp_path / "out.mp4") as command:
+        command.stdout.readline()  # Any sooner, and the limit would also hit GStreamer's cache.
+        resource.prlimit(command.pid, resource.RLIMIT_FSIZE, (150_000, 150_000))
         _, notes = command.communicate(timeout=60)
     assert (command.returncode, "Free some disk space" in notes) == (3, True)
     assert list(snapshot(tmp_path)) == ["out.mp4"] and count(tmp_path / "out.mp4") > 1
