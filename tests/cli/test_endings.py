@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.folders import snapshot
-from vitexport.cli.signals import interrupting
+from vitexport.cli.signals import interrupting, stopping
 from vitexport.engine.builder import _interrupts
 
 INTERRUPTED_IMPORT = """
@@ -41,7 +41,7 @@ def test_any_signal_during_a_write_leaves_nothing_behind(name, heeded, bundle, c
 
     monkeypatch.setattr("vitexport.pipeline.fp16_stage.add_fp16", half_written)
     before = snapshot(bundle.path)
-    outcome = cli("quantize", bundle.path, "--fp16")
+    outcome = cli("quantize", bundle.path, "--fp16", "-q")
     assert (outcome.code, outcome.err) == (128 + signal.Signals[name], "")
     assert snapshot(bundle.path) == before
 
@@ -61,6 +61,13 @@ def test_nohup_is_honoured(heeded):
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     with interrupting():
         assert signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+
+
+def test_a_camera_run_in_the_background_can_be_stopped_with_sigint(heeded):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    with stopping() as stop:
+        signal.raise_signal(signal.SIGINT)
+    assert stop.is_set()
 
 
 def test_sigterm_waits_for_tensorrt_as_ctrl_c_does(heeded):

@@ -88,10 +88,7 @@ def test_each_built_in_photo_is_credited():
 
 
 def test_all_eight_orientations_are_upright_in_calibration(shared):
-    data = calibration_data(shared / "orientation", RECIPE)
-    first, *others = (
-        next(iter(Inputs([path], RECIPE))) for path in (*data.calibration.paths, *data.held_out.paths)
-    )
+    first, *others = Inputs(find_files(shared / "orientation"), RECIPE)
     assert len(others) == 7
     assert (
         max(np.abs(other - first).mean() for other in others) < 0.1 * np.abs(first[..., ::-1] - first).mean()

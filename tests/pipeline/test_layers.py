@@ -12,6 +12,7 @@ from torch import nn
 import vitexport
 from tests.support.graphs import Function
 from vitexport import InputError, VitexportWarning
+from vitexport.bundle.reading import read_bundle
 from vitexport.bundle.writing import editing
 from vitexport.graph import files
 from vitexport.graph.editing import Emitter, constant, layer_of
@@ -129,7 +130,6 @@ def test_layers_that_share_an_input_have_their_own_rows_and_are_kept_together(tm
 def test_the_hint_keeps_the_worst_layer_in_float(bundle, cli, photos):
     outcome = cli("check", bundle.path, "--layers", "--precision", "int8")
     command = shlex.split(outcome.err.partition("vitexport ")[2])
-    assert command[2:4] == ["--calib", str(photos)]
     assert outcome.out.split("runs in\n")[1].startswith(command[-1])
     assert cli(*command, "--keep-float", "blocks.0.mlp").code == 0
     (found,) = json.loads(cli("check", bundle.path, "--layers", "--precision", "int8", "--json").out)[
@@ -139,8 +139,7 @@ def test_the_hint_keeps_the_worst_layer_in_float(bundle, cli, photos):
     reasons = {each["name"]: each["why_float"] for each in found["layers"] if each["left_in_float"]}
     assert {name for name, why in reasons.items() if why == "named"} == kept and reasons["head"] == "rule"
     assert set(json.loads((bundle.path / "bundle.json").read_text())["quantization"]["float_layers"]) == kept
-    with pytest.raises(InputError, match=f"--calib {photos}"):
-        vitexport.build_engine(bundle, precision="int8", keep_float="blocks.1")
+    assert read_bundle(bundle).manifest.quantization.calibration == str(photos)
 
 
 def test_in_fp16_it_is_kept_in_fp32(bundle):

@@ -1,12 +1,18 @@
 import shutil
+from contextlib import nullcontext
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import vitexport
 from tests.support.folders import snapshot
+from tests.support.graphs import normal
 from tests.support.pictures import blobs, write_folder
+from vitexport.bundle.reading import Bundle
 from vitexport.pipeline import int8_stage
+from vitexport.pipeline.calibrating import read_calibration, require_variety
 from vitexport.precision.tensorrt_form import tensorrt_form
 
 
@@ -53,11 +59,48 @@ def test_the_same_pictures_give_the_same_files_and_a_black_one_does_no_harm(bund
         assert vitexport.quantize(bundle, calib=folder).manifest.files == bundle.manifest.files
 
 
-def test_a_narrow_calibration_comes_with_a_warning(bundle, tmp_path):
+def test_images_that_the_model_hardly_tells_apart_are_refused(bundle, cli, tmp_path):
     for seed in range(40):
         Image.blend(Image.new("RGB", (96, 80), "grey"), blobs(seed), 0.05).save(tmp_path / f"{seed}.bmp")
-    with pytest.warns(vitexport.VitexportWarning, match="only on pictures like the calibration's"):
-        vitexport.quantize(bundle, calib=tmp_path)
+    before = snapshot(bundle.path)
+    outcome = cli("quantize", bundle.path, "--calib", tmp_path)
+    assert (outcome.code, "hardly tells" in outcome.err, snapshot(bundle.path)) == (2, True, before)
+
+
+def test_a_narrow_domain_is_accepted_and_named_wherever_the_file_is_used(bundle, cli, tmp_path):
+    for seed in range(40):
+        blobs(seed).point(lambda level: 255 - level // 2).save(tmp_path / f"{seed}.bmp")
+    said = "holds only for images like yours"
+    outcomes = [
+        cli("quantize", bundle.path, "--calib", tmp_path),
+        cli("check", bundle.path, "--precision", "int8"),
+        cli("predict", bundle.path, tmp_path / "0.bmp", "--precision", "int8"),
+    ]
+    assert [(each.code, said in each.err) for each in outcomes] == [(0, True)] * 3
+    assert said in (bundle.path / "bundle.json").read_text()
+    assert said not in cli("predict", bundle.path, tmp_path / "0.bmp").err
+
+
+@pytest.mark.parametrize(("rare", "is_evidence"), [(0, False), (1, True)])
+def test_one_clear_image_of_a_second_class_is_variety(rare, is_evidence, vit_bundle, photos, monkeypatch):
+    monkeypatch.setattr(Bundle, "references", lambda _: (None, 100 * normal(12, 10)))
+    classes = iter([0] * 29 + [rare])
+    fake_model = SimpleNamespace(run=lambda batch: 3 * np.eye(1, 10, next(classes)))
+    with nullcontext() if is_evidence else pytest.raises(vitexport.InputError, match="hardly tells"):
+        require_variety(vit_bundle, fake_model, read_calibration(vit_bundle, photos))
+    assert next(classes, None) is None
+
+
+def test_the_recorded_images_and_budget_hold_until_others_are_asked_for(bundle, photos, tmp_path):
+    folder = shutil.copytree(photos, tmp_path / "own")
+    first = vitexport.quantize(bundle, calib=folder, min_agreement=0.9).manifest
+    assert vitexport.quantize(bundle).manifest == first
+    (folder / "000.png").unlink()
+    with pytest.raises(vitexport.InputError, match=f"have changed since.*--calib {folder}"):
+        vitexport.quantize(bundle)
+    shutil.rmtree(folder)
+    with pytest.raises(vitexport.InputError, match="is not here"):
+        vitexport.quantize(bundle)
 
 
 def test_one_picture_is_enough_to_run(bundle, tmp_path):

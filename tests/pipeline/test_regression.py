@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -9,10 +10,12 @@ import transformers
 
 import vitexport
 from tests.support import tiny
+from tests.support.damage import int8
 from tests.support.graphs import Function
 from tests.support.loading import opened, opened_with_notes
 from tests.support.pictures import blobs, write_video
 from vitexport import InputError
+from vitexport.bundle.writing import editing
 from vitexport.media import annotate
 from vitexport.media.preprocess import preprocess
 from vitexport.pipeline import describing
@@ -68,12 +71,23 @@ def test_values_are_the_pipelines(regressor, cli):
 
 def test_values_are_drawn_on_a_video(regressor, monkeypatch, tmp_path):
     drawn = []
-    monkeypatch.setattr(annotate, "_draw", lambda image, caption: drawn.append(caption))
+    monkeypatch.setattr(annotate, "_captioned", lambda image, caption: drawn.append(caption) or image)
     write_video(tmp_path / "in.mp4", [IMAGE, blobs(6, (64, 64))])
     frames = list(
         vitexport.load(regressor / "bundle").stream(tmp_path / "in.mp4", annotate=tmp_path / "out.mp4")
     )
     assert [caption[0] for caption in drawn] == [f"age {each.values[0]:.7g}" for each in frames]
+
+
+def test_its_lossy_files_are_judged_by_each_values_spread(regressor, photos, tmp_path):
+    bundle = vitexport.quantize(shutil.copytree(regressor / "bundle", tmp_path / "copy"), calib=photos)
+    (sound,) = vitexport.check(bundle, precision="int8").stages
+    assert (sound.verdict, "outputs' spread" in sound.basis) == ("inconclusive", True)
+    with editing(bundle) as draft:  # Beside an age of 36, the cosine hardly sees the height.
+        int8(("classifier/*", 2, lambda bias: np.add(bias, [0, 0.1]))).do(draft, "int8-cpu.onnx")
+        draft.commit()
+    (spoilt,) = vitexport.check(bundle, precision="int8").stages
+    assert (spoilt.verdict, spoilt.cosine > 0.9999) == ("fail", True)
 
 
 def test_servers_get_the_tensor_and_no_classes(regressor, tmp_path):

@@ -3,15 +3,18 @@
 import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import vitexport
+from tests.support.damage import int8
 from tests.support.optional import absent
 from tests.support.pictures import blobs, write_folder
 from vitexport import InputError
 from vitexport.bundle.reading import open_bundle
+from vitexport.bundle.writing import editing
 
 HOSTILE = '<script>alert(1)<script> "$x$" &amp;'
 _OFFLINE = ("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND")
@@ -55,13 +58,14 @@ def hostile(bundle):
 
 def test_the_check_page(visit, hostile, cli, tmp_path):
     for label in (0, 1):
-        for path in write_folder(tmp_path / "data" / str(label), 3, 50 * label).iterdir():
+        for path in write_folder(tmp_path / "data" / str(label), 3, 100 + 50 * label).iterdir():
             path.rename(path.with_name(f"{HOSTILE}{path.name}"))
     assert cli("check", hostile.path, "--data", "data", "--html", "new/report.html", "--threads", 1).code == 0
     text = visit(tmp_path / "new/report.html")
-    assert text.startswith(f"Passed: {HOSTILE} is within its gates")
+    assert text.startswith(f"Inconclusive: {HOSTILE} fails no gate") and "About 116 more images" in text
     order = [
         "Accuracy, size",
+        "What changed",
         "Drift by layer",
         "blocks.1.mlp.fc2",
         "65,504",
@@ -70,13 +74,25 @@ def test_the_check_page(visit, hostile, cli, tmp_path):
     ]
     assert sorted(order, key=text.index) == order
     for expected in (
-        f"1/{HOSTILE}050.png",
+        f"1/{HOSTILE}150.png",
         f"Reference: {HOSTILE}",
         f"INT8: {HOSTILE}",
-        "100.0% (61.0% to 100.0%)",
+        "100.0% (54.1% to 100.0%)",
     ):
         assert expected in text
     assert hostile.manifest.weights.sha256 in text and hostile.manifest.quantization.calibration in text
+
+
+def test_the_page_shows_the_flipped_images(visit, hostile, tmp_path, monkeypatch):
+    with editing(hostile) as draft:
+        int8(("head/*", 1, np.flip)).do(draft, "int8-cpu.onnx")
+        draft.commit()
+    monkeypatch.setattr("vitexport.pipeline.tooling.has_onnx_tooling", lambda: False)
+    data = write_folder(tmp_path / HOSTILE / "data", 40, 100)
+    (stage,) = vitexport.check(hostile, data=data, precision="int8", html=tmp_path / "r.html").stages
+    text = visit(tmp_path / "r.html")
+    assert len(stage.flipped) > 24 and all(each.source in text for each in stage.flipped)
+    assert f"INT8 changes {len(stage.flipped)} of 40" in text and "Each class" in text
 
 
 def test_a_failure_comes_first_and_needs_no_onnx_tooling(visit, bundle, cli, tmp_path, monkeypatch):

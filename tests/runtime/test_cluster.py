@@ -50,7 +50,7 @@ def address():
 @pytest.fixture
 def archive(tmp_path, videos):
     for label in (0, 1):
-        write_folder(tmp_path / "archive" / str(label), 10, 50 * label)
+        write_folder(tmp_path / "archive" / str(label), 10, 100 + 50 * label)
     (tmp_path / "archive/0/cut.jpg").touch()
     shutil.copy(videos / "0/0.mp4", tmp_path / "archive/1/0.mp4")
     return "archive"

@@ -44,12 +44,13 @@ def stopping() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         stop.set()
 
-    with _handling(ask):
+    # A shell starts a background job with SIGINT ignored, and a script may still stop it with kill -INT.
+    with _handling(ask, always=signal.SIGINT):
         yield stop
 
 
 @contextmanager
-def _handling(act: Callable[[int], None]) -> Iterator[None]:
+def _handling(act: Callable[[int], None], always: int | None = None) -> Iterator[None]:
     last = -_ECHO_SECONDS
 
     def handle(number: int, frame: object) -> None:
@@ -61,7 +62,9 @@ def _handling(act: Callable[[int], None]) -> Iterator[None]:
     names = _ENDING if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
     # One that is ignored stays so: that is what nohup asks for.
-    heeded = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    heeded = [
+        each for each in numbers if each == always or signal.getsignal(each) not in (signal.SIG_IGN, None)
+    ]
     previous = {number: signal.signal(number, handle) for number in heeded}
     try:
         yield

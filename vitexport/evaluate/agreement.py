@@ -31,12 +31,17 @@ class Tally:
 
     def including(self, got: Rows, wanted: Rows, lead: float, valid: ArrayLike) -> "Tally":
         """Each row scores the candidates for one sample."""
-        ranked = np.sort(wanted, axis=1)
-        with np.errstate(invalid="ignore"):
-            clear = ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])] >= lead
+        clear = is_clear(wanted, lead)
         agreed = (got.argmax(axis=1) == wanted.argmax(axis=1)) & np.asarray(valid, bool)
         counts = (int(each.sum()) for each in (agreed, clear, agreed & clear))
         return Tally(*map(sum, zip(counts, (self.agreed, self.clear, self.clear_agreed), strict=True)))
+
+
+def is_clear(scores: Rows, lead: float) -> NDArray[np.bool_]:
+    """For each row, whether its best is that far ahead of the next."""
+    ranked = np.sort(scores, axis=1)
+    with np.errstate(invalid="ignore"):
+        return ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])] >= lead
 
 
 def as_logits(outputs: Rows, probabilities: bool) -> Rows:

@@ -1,4 +1,4 @@
-"""How much drift each precision may have. docs/precision.md gives the reasons for the figures."""
+"""How much drift each precision may have. docs/gates.md gives the reasons for the figures."""
 
 import math
 from dataclasses import dataclass

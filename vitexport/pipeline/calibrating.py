@@ -9,13 +9,15 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.bundle.reading import Bundle, Floats
+from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError, warn
+from vitexport.evaluate.agreement import CLEAR_LEAD, as_logits, is_clear
 from vitexport.media.calibration import BETTER_CALIBRATION, BUILT_IN, CalibrationData, calibration_data
 from vitexport.runtime.runner import Runner
 
 LEAST_VARIETY = 0.2
-"""docs/precision.md has the sets on either side of it."""
-_IMAGES_FOR_VARIETY, _CLIPS_FOR_VARIETY, _FEWEST_FOR_VARIETY = 16, 6, 4
+"""docs/gates.md has the sets on either side of it."""
+_FEWEST_FOR_VARIETY, _FIRST_FOR_VARIETY, _MOST_FOR_VARIETY = 4, 12, 100
 
 
 def read_calibration(bundle: Bundle, folder: Path | None) -> CalibrationData:
@@ -54,21 +56,35 @@ def recorded_for_fp16(bundle: Bundle) -> CalibrationData | None:
 
 def require_variety(bundle: Bundle, exact: Runner, data: CalibrationData) -> None:
     """Where the model gives every image the same outputs, so does a broken one, and the gate sees nothing."""
-    manifest, paths = bundle.manifest, data.calibration.paths
+    manifest, images = bundle.manifest, replace(data.calibration, views=1)
     # A regression model's error is measured against its spread on these very images.
-    if data.is_built_in or manifest.task == "regress" or len(paths) < _FEWEST_FOR_VARIETY:
+    is_exempt = data.is_built_in or manifest.task == "regress" or manifest.random_weights
+    if is_exempt or len(images.paths) < _FEWEST_FOR_VARIETY:
         return
-    count = min(len(paths), _CLIPS_FOR_VARIETY if manifest.preprocessing.frames else _IMAGES_FOR_VARIETY)
-    batches = replace(data.calibration, paths=paths[:count], views=1)
-    outputs = np.concatenate([exact.run(each) for each in progress.track(batches, "Judging the calibration")])
-    own, stored = _spread(outputs), _spread(bundle.references()[1])
-    if own < LEAST_VARIETY * stored:
-        raise InputError(
-            f"The calibration images are no evidence: the model hardly tells those in {data.source} apart. "
-            f"Its outputs vary {own / stored:.0%} as much as on the built-in photos, "
-            f"and {LEAST_VARIETY:.0%} is needed.",
-            BETTER_CALIBRATION,
-        )
+    stored, outputs = _spread(bundle.references()[1]), np.empty((0, manifest.output_size), np.float32)
+    # Most sets show it at once. A rare class may take longer.
+    for batch in progress.track(
+        replace(images, paths=images.paths[:_MOST_FOR_VARIETY]), "Judging the images"
+    ):
+        outputs = np.concatenate([outputs, exact.run(batch)])
+        if len(outputs) >= min(_FIRST_FOR_VARIETY, len(images.paths)) and (
+            _spread(outputs) >= LEAST_VARIETY * stored or _has_two_clear_classes(manifest, outputs)
+        ):
+            return
+    raise InputError(
+        f"The calibration images are no evidence: the model hardly tells those in {data.source} apart. "
+        f"Its outputs vary {_spread(outputs) / stored:.0%} as much as on the built-in photos, "
+        f"and {LEAST_VARIETY:.0%} is needed.",
+        BETTER_CALIBRATION,
+    )
+
+
+def _has_two_clear_classes(manifest: Manifest, outputs: Floats) -> bool:
+    """A specialised model may give wild outputs on the built-in photos, which dwarf those on its own."""
+    if manifest.task != "classify":
+        return False
+    logits = as_logits(outputs.astype(np.float64), manifest.scores == "given")
+    return len(set(logits.argmax(axis=1)[is_clear(logits, CLEAR_LEAD)])) > 1
 
 
 def _spread(outputs: Floats) -> float:
