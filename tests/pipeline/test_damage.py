@@ -111,4 +111,4 @@ def test_a_narrow_domain_is_accepted_with_a_caveat(
         bundle.manifest.quantization,
     )
     record_property("figures", f"{agreement:.1%}, noise {stored.noise:.3f}, added {made.built_in_added}")
-    assert agreement >= MUST_FAIL_UNDER or not made.built_in_added
+    assert agreement >= MUST_FAIL_UNDER

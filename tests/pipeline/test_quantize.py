@@ -69,7 +69,7 @@ def test_images_that_the_model_hardly_tells_apart_are_refused(bundle, cli, tmp_p
 
 def test_a_narrow_domain_is_accepted_and_named_wherever_the_file_is_used(bundle, cli, tmp_path):
     for seed in range(40):
-        blobs(seed).point(lambda level: 255 - level // 2).save(tmp_path / f"{seed}.bmp")
+        blobs(seed).point(lambda level: level // 2).save(tmp_path / f"{seed}.bmp")
     said = "holds only for images like yours"
     outcomes = [
         cli("quantize", bundle.path, "--calib", tmp_path),

@@ -201,7 +201,7 @@ class Quantization(Record):
     scale_type: Literal["fp16", "fp32"] = "fp16"
     """Of the Q/DQ scales in TensorRT's file. Only bundles from before this field have FP16 ones."""
     built_in_added: int = 0
-    """How many built-in photos joined the user's images, which alone left the file near the floor."""
+    """How many built-in photos joined the user's images, which alone were too narrow."""
     fingerprints: tuple[Fingerprint, ...] = ()
     """Of the calibration and held-out images, so that a check knows them again."""
 

@@ -42,6 +42,7 @@ _EXTRAS = {
     ),
     "timm": ("timm",),
     "hf": ("transformers",),
+    "peft": ("peft",),
     "openvino": ("openvino",),
     "ray": ("ray",),
 }

@@ -12,7 +12,6 @@ from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.bundle.records import Check, Merging, Quantization
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, warn
-from vitexport.evaluate.gates import FLOOR_NOISE
 from vitexport.graph import files
 from vitexport.media.calibration import CalibrationData
 from vitexport.pipeline.budgets import record_caveats
@@ -32,8 +31,8 @@ from vitexport.precision.tensorrt_form import tensorrt_form
 from vitexport.runtime.choice import open_runner
 from vitexport.runtime.cpu import CpuRunner
 
-_NEAR_THE_FLOOR = 0.8 * FLOOR_NOISE
-"""This leaves room for an engine's own rounding."""
+_NARROW_NOISE, _NARROW_RATIO = 0.18, 2
+"""Noise on the stored photos over this, and so many times that on the user's, comes from narrow ranges."""
 
 _Parts = dict[Half | None, tuple[IntegerModel, list[Pixels]]]
 """The whole model or both its halves, each with inputs to measure its ranges on."""
@@ -54,7 +53,7 @@ def add_int8(
     layer_names.require_known(model, keep_float)
     trial = trial or Trial.prepare(draft, data, min_agreement)
     draft.keep_float("int8", keep_float)
-    data, found = calibrate(draft, model, data, keep_float)
+    data, found = calibrate(draft, model, data, trial, keep_float)
     for number, candidate in enumerate(found):
         if (check := try_int8(draft, trial, data, model, candidate)).passed:
             return
@@ -68,7 +67,7 @@ def add_int8(
 
 
 def calibrate(
-    bundle: Bundle, model: ir.Model, data: CalibrationData, keep_float: Sequence[str] = ()
+    bundle: Bundle, model: ir.Model, data: CalibrationData, trial: Trial, keep_float: Sequence[str] = ()
 ) -> tuple[CalibrationData, Iterator[Candidate]]:
     """The images that were used, and the candidates in the order in which to try them.
 
@@ -81,7 +80,8 @@ def calibrate(
     first = next(found)
     session = open_session(cpu_form(make_integer_model(model, first.grids)))
     with CpuRunner(bundle.manifest, "int8", session, "the first candidate") as runner:
-        if measure_on_references(bundle, runner).noise <= _NEAR_THE_FLOOR:
+        noise = measure_on_references(bundle, runner).noise
+        if not (noise > _NARROW_NOISE and noise > _NARROW_RATIO * trial.measure(bundle, runner).noise):
             return data, chain([first], found)
     data = data.widened()
     return data, candidates(model, data.calibration.halves(), keep_float)

@@ -9,6 +9,7 @@ from vitexport.bundle.names import Precision, checked_half, cpu_name, onnx_name
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.bundle.writing import Draft
+from vitexport.evaluate.drift import Drift
 from vitexport.evaluate.gates import Budget
 from vitexport.media.calibration import CalibrationData
 from vitexport.pipeline import budgets, verification
@@ -43,9 +44,12 @@ class Trial:
             budget, data.held_out, np.concatenate(outputs), wanted, data.held_out.views, not data.is_built_in
         )
 
-    def judge(self, bundle: Bundle, runner: Runner) -> Check:
+    def measure(self, bundle: Bundle, runner: Runner) -> Drift:
         drift = verification.new_drift(bundle, self.anchors, self.views)
-        verification.measure(runner, self.inputs, self.outputs, drift)
+        return verification.measure(runner, self.inputs, self.outputs, drift)
+
+    def judge(self, bundle: Bundle, runner: Runner) -> Check:
+        drift = self.measure(bundle, runner)
         reference = budgets.STORED if self.anchors is None else bundle.manifest.exact_file
         return verification.to_check(runner, reference, drift, self.budget.judge_new(drift))
 

@@ -92,7 +92,7 @@ class Tuner:
         if not find_sites(self.model):
             warn("INT8 is left out: this model has no large linear layer or convolution.")
             return
-        self.data, candidates = calibrate(self._bundle, self.model, self.data)
+        self.data, candidates = calibrate(self._bundle, self.model, self.data, self._trial)
         for candidate in candidates:
             integers = make_integer_model(self.model, candidate.grids)
             point = self._on_fastest_backend(Mix(candidate, None), integers, backends)
