@@ -119,6 +119,13 @@ def test_no_gate_passes_a_figure_under_the_budget(samples, rate, wanted, random_
     assert found.top1_agreement >= wanted or "pass" not in [each.outcome for each in verdicts]
 
 
+def test_many_near_copies_that_agree_do_not_outvote_the_images_that_differ():
+    found = with_flips(2000, 20, 0.01)
+    assert TRAINED.judge(found).outcome == "pass"
+    found.rest_on(400, 0.95)
+    assert TRAINED.judge(found).outcome == "inconclusive"
+
+
 def test_crops_of_one_image_count_once():
     found, reference = Drift(views=6), normal(180, 10)
     found.add(reference, reference)

@@ -1,4 +1,5 @@
 import io
+import re
 
 import numpy as np
 import pytest
@@ -24,23 +25,26 @@ def test_an_image_is_known_again_resized_and_recompressed_and_no_other_is(place,
     PHOTOS[place].resize((int(320 * scale), int(240 * scale))).save(
         saved := io.BytesIO(), "jpeg", quality=quality
     )
-    copy = fingerprint(Image.open(saved))
-    assert [each for each, photo in enumerate(PHOTOS) if copy in Seen([fingerprint(photo)])] == [place]
+    copy = fingerprint([Image.open(saved)])
+    assert [each for each, photo in enumerate(PHOTOS) if copy in Seen([fingerprint([photo])])] == [place]
 
 
 def test_a_small_thing_that_moves_before_a_fixed_camera_makes_another_image():
     seen = Seen()
     for left in range(0, 300, 30):
         ImageDraw.Draw(frame := blobs(0, (320, 240))).rectangle((left, 100, left + 20, 140), "white")
-        assert seen.add(fingerprint(frame))
+        assert seen.add(fingerprint([frame]))
 
 
 def test_fingerprints_are_those_that_bundles_hold():
     ramp = Image.fromarray(np.arange(768).reshape(16, 16, 3).astype(np.uint8))
-    assert "d5cc07c6134909d0e2cbdaca33cb3944565198cab448054f72cb66cfd2ce1244" in Seen([fingerprint(ramp)])
+    held = "f3a25aa93aa2fbbad5cc07c6134909d0e2cbdaca33cb3944565198cab448054f72cb66cfd2ce1244"
+    assert held[:16] == fingerprint([ramp])[:16] and held in Seen([fingerprint([ramp])])
 
 
-@pytest.mark.parametrize("name", [name for name, (_, words) in NO_EVIDENCE.items() if "nearly" in words])
+@pytest.mark.parametrize(
+    "name", [name for name, (_, words) in NO_EVIDENCE.items() if re.search("flat|copies", words)]
+)
 def test_flat_images_and_copies_are_refused(name, tmp_path):
     make, words = NO_EVIDENCE[name]
     with pytest.raises(InputError, match=f"no evidence.*{words}"):
@@ -52,3 +56,13 @@ def test_faint_images_with_content_are_kept(name, tmp_path):
     scenes = [PHOTOS[place] for place in (0, 2, 3, 5, 10, 11)]  # A texture this faint is flat.
     data = calibration_data(write_domain(tmp_path / "set", scenes, NARROW[name]), RECIPE)
     assert len(data.calibration.paths) == 6
+
+
+def test_clips_that_share_their_middle_frame_differ():
+    assert fingerprint(PHOTOS[:3]) not in Seen([fingerprint(PHOTOS[2::-1])])
+
+
+def test_a_fixed_cameras_frames_all_calibrate_but_are_one_piece_of_evidence(tmp_path):
+    folder = write_domain(tmp_path / "set", PHOTOS, NO_EVIDENCE["one photo with sensor noise"][0])
+    data = calibration_data(folder, RECIPE)
+    assert (len(data.fingerprints), data.are_nearly_the_same, data.different_held_out) == (12, True, 0)

@@ -118,16 +118,28 @@ def test_a_file_that_was_always_far_off_fails_by_the_floor(bundle, cli):
     assert (outcome.code, "the floor" in outcome.out, "too narrow" in outcome.err) == (1, True, True)
 
 
-def test_copies_count_once_and_calibration_images_not_at_all(vit_bundle, cli, tmp_path):
-    for copy in range(30):
-        blobs(100, (192, 160)).save(tmp_path / f"copy {copy:02}.jpg", quality=99 - copy // 2)
+def test_duplicates_count_once_and_calibration_images_not_at_all(vit_bundle, cli, tmp_path):
+    for name in ("a.png", "b.png", "c.bmp"):
+        blobs(100).save(tmp_path / name)
     blobs(101).save(tmp_path / "new.png")
-    blobs(7).resize((192, 160)).save(tmp_path / "resized.jpg", quality=95)
+    blobs(7).save(tmp_path / "renamed.bmp")
     outcome = cli("check", vit_bundle.path, "--data", tmp_path, "--precision", "int8", "--json")
     report = json.loads(outcome.out)
     assert (report["samples"], report["stages"][0]["samples"], report["verdict"]) == (2, 2, "inconclusive")
-    assert len(report["left_out"]["duplicates"]) == 29 and "resized.jpg" in outcome.err
-    assert report["left_out"]["calibration"] == [str(tmp_path / "resized.jpg")]
+    assert len(report["left_out"]["duplicates"]) == 2 and "renamed.bmp" in outcome.err
+    assert report["left_out"]["calibration"] == [str(tmp_path / "renamed.bmp")]
+
+
+@pytest.mark.parametrize(
+    ("seed", "lowest"), [(100, 0.025), (7, 0)], ids=["of a new image", "of a calibration image"]
+)
+def test_near_copies_are_all_measured_but_cannot_pass(seed, lowest, vit_bundle, tmp_path):
+    for place in range(130):
+        (image := blobs(seed)).putpixel(divmod(place, 20), (255, 0, 255))
+        image.save(tmp_path / f"{place}.bmp")
+    (stage,) = vitexport.check(vit_bundle, data=tmp_path, precision="int8").stages
+    assert (stage.samples, stage.top1_agreement, stage.verdict) == (130, 1, "inconclusive")
+    assert stage.agreement_interval == pytest.approx((lowest, 1), abs=1e-4)
 
 
 @pytest.mark.parametrize("is_recorded", [True, False], ids=["by fingerprint", "by folder"])

@@ -20,6 +20,13 @@ NO_EVIDENCE = {
         "nearly flat",
     ),
     "photos at 1% brightness": (lambda image, _, __: 0.01 * np.asarray(image), "nearly flat"),
+    "dark gradients": (
+        lambda image, _, random: (
+            np.linspace(*random.integers(0, 40, (2, 3)), image.width) + _grain(image, random, 1)
+        ),
+        "nearly flat",
+    ),
+    "copies of one photo": (lambda _, first, __: np.asarray(first), "copies of one another"),
     "one photo with sensor noise": (
         lambda _, first, random: first + _grain(first, random, 3),
         "nearly the same",

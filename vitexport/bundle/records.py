@@ -37,7 +37,7 @@ MAX_FRAMES = 256
 
 # No separators, so that a manifest cannot point outside its folder.
 FileName = Annotated[str, StringConstraints(pattern=r"^\w[\w.-]*$")]
-Fingerprint = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{64}$")]
+Fingerprint = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{80}$")]
 Size = tuple[PositiveInt, PositiveInt]
 """Height and width."""
 Share = Annotated[float, Field(gt=0, le=1)]

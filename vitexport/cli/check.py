@@ -83,7 +83,7 @@ def check(
     for stage in unsettled:
         complain(f"Error: {stage_name(stage)} is inconclusive, which --strict refuses. {stage.how_to_settle}")
     if not as_json and not report.not_run:
-        note(f"Next: {_next_command(report, bundle, has_data=data is not None)}")
+        note(f"Next: {_next_command(report, bundle, has_data=data is not None, asked_for_layers=layers)}")
     exit_if_not_run(report.not_run, GateError.exit_code if report.verdict == "fail" else None)
     if report.verdict == "fail" or unsettled:
         raise typer.Exit(GateError.exit_code)
@@ -144,12 +144,12 @@ def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
     return "Calibrate on pictures like these, or use more precision"
 
 
-def _next_command(report: "CheckReport", path: Path, *, has_data: bool) -> str:
+def _next_command(report: "CheckReport", path: Path, *, has_data: bool, asked_for_layers: bool) -> str:
     bundle = shlex.quote(str(path))
     failed = [stage.precision for stage in report.stages if not stage.passed and stage.precision != "fp32"]
     for found in reversed(report.layers or ()):
         worst = next((layer for layer in found.layers if not layer.left_in_float), None)
-        if worst and (found.precision in failed or not failed):
+        if worst and (found.precision in failed or (asked_for_layers and not failed)):
             how = " --fp16" * (found.precision == "fp16")
             names = shlex.quote(",".join((*found.keep_float, worst.name)))
             return f"for less drift, vitexport quantize {bundle}{how} --keep-float {names}"

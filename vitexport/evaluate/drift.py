@@ -31,6 +31,7 @@ class Drift:
         self._answers: Classes | Neighbours | Values = Classes(probabilities)
         if task != "classify":
             self._answers = Neighbours(anchors) if task == "embed" else Values(anchors)
+        self._independent: tuple[int, float] | None = None
         self.samples = 0
         self.max_abs_error = self.peak = 0.0
         self._pooled = 0
@@ -58,14 +59,25 @@ class Drift:
     def top1_agreement(self) -> float:
         return self._answers.tally().agreed / self.samples
 
+    def rest_on(self, images: int, agreement: float = 1.0) -> None:
+        """Only so many of the images are independent, and those agree so often."""
+        self._independent = images, agreement
+
     @property
     def images(self) -> int:
+        """Crops of one image count as one."""
         return self.samples // self._views
 
     @property
+    def evidence(self) -> tuple[float, int]:
+        """The agreement and the number of images that a pass can rest on."""
+        images, agreement = self._independent or (self.images, 1.0)
+        return min(agreement, self.top1_agreement), images
+
+    @property
     def agreement_interval(self) -> tuple[float, float]:
-        """Crops of one image are not independent, so they count as one."""
-        return interval(self.top1_agreement, self.images)
+        """Similar images can show that a file fails on them, but add nothing to the lower end."""
+        return interval(*self.evidence)[0], interval(self.top1_agreement, self.images)[1]
 
     @property
     def clear_samples(self) -> int:

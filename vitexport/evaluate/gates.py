@@ -161,7 +161,10 @@ class Budget:
             return Verdict("inconclusive", f"{basis}, though that counts near ties between neighbours")
         if high < self.min_agreement:
             return Verdict("fail", basis)
-        return Verdict("inconclusive", basis, images_to_settle(agreement, self.min_agreement, drift.images))
+        rate, images = drift.evidence if agreement > self.min_agreement else (agreement, drift.images)
+        if images < drift.images:
+            basis += f", where {images} of the {drift.images} images are not nearly the same as another"
+        return Verdict("inconclusive", basis, images_to_settle(rate, self.min_agreement, images))
 
     def as_calibrated_on(self, verdict: Verdict) -> Verdict:
         """The images that a file was fitted to can show that it fails, but not that it holds."""

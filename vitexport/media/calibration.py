@@ -19,7 +19,7 @@ from vitexport.media.fingerprints import Seen, fingerprint, is_flat
 from vitexport.media.folders import find_files, readable
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import as_sample, preprocess_clip
-from vitexport.media.samples import middle_frame, panned, read_clip
+from vitexport.media.samples import panned, read_clip
 from vitexport.media.video import is_video
 
 BUILT_IN = "built-in"
@@ -87,6 +87,10 @@ class CalibrationData:
     held_out: Inputs
     fingerprints: tuple[str, ...]
     """Of both."""
+    are_nearly_the_same: bool
+    """To the eye. Only the model can say whether what differs matters."""
+    different_held_out: int
+    """How many are not nearly the same as a calibration image or as one another."""
     built_in_added: int = 0
 
     @property
@@ -102,7 +106,7 @@ class CalibrationData:
 
 class _File(NamedTuple):
     sha256: str
-    """Of its pixels."""
+    """Of its pixels, or its middle frame's."""
     path: Path
     fingerprint: str
     is_flat: bool
@@ -127,18 +131,19 @@ def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: i
     paths = _listed(folder, preprocessing)
     noun = _noun(paths)
     read = _without_flat(_read(paths, preprocessing), folder, noun)
-    files = {each.sha256: each for each in read}
-    digest = hashlib.sha256("".join(files).encode()).hexdigest()
-    seen = Seen()
-    found = [each for each in files.values() if seen.add(each.fingerprint)]
+    digest = hashlib.sha256("".join(dict.fromkeys(each.sha256 for each in read)).encode()).hexdigest()
+    found = list({each.fingerprint: each for each in read}.values())
     _note_copies(len(read), len(found), folder, noun)
-    calibration = [each.path for each in found]
     if len(found) < _TOO_FEW_TO_SPLIT:
-        photos = _read(built_in_photos(), preprocessing)
-        held_out = [each.path for each in photos if each.fingerprint not in seen]
+        calibration, known = found, Seen(each.fingerprint for each in found)
+        held_out = [each for each in _read(built_in_photos(), preprocessing) if each.fingerprint not in known]
     else:
         count = min(len(found) // 4, _MAX_HELD_OUT)
-        held_out, calibration = calibration[:count], calibration[count:][: amounts.most_calibrating]
+        held_out, calibration = found[:count], found[count:][: amounts.most_calibrating]
+    seen = Seen()
+    different, different_held_out = (
+        sum(seen.add(each.fingerprint) for each in part) for part in (calibration, held_out)
+    )
 
     if folder and len(found) < _TOO_FEW_TO_SPLIT:
         warn(
@@ -152,7 +157,9 @@ def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: i
         sha256=digest,
         calibration=_padded(calibration, preprocessing, amounts.fewest_calibrating, batch),
         held_out=_padded(held_out, preprocessing, amounts.fewest_held_out, batch),
-        fingerprints=tuple(each.fingerprint for each in found[: len(held_out) + len(calibration)]),
+        fingerprints=tuple(each.fingerprint for each in (*calibration, *held_out)),
+        are_nearly_the_same=different < min(len(calibration) / 2, _TOO_FEW_TO_SPLIT),
+        different_held_out=different_held_out,
     )
 
 
@@ -176,12 +183,16 @@ def _noun(paths: list[Path]) -> str:
 
 def _read(paths: list[Path], preprocessing: Preprocessing) -> list[_File]:
     """The readable ones, in the order of their pixels' hashes: a shuffle that names cannot change."""
-    images = readable(
-        progress.track(paths, "Reading the calibration files"), lambda path: middle_frame(path, preprocessing)
-    )
+    one_frame = preprocessing.model_copy(update={"frames": None})
+
+    def describe(path: Path) -> _File:
+        clip = read_clip(path, preprocessing)
+        (middle,) = read_clip(path, one_frame) if len(clip) > 1 else clip
+        flat = all(map(is_flat, (middle, clip[0], clip[-1])))
+        return _File(hashlib.sha256(middle.tobytes()).hexdigest(), path, fingerprint(clip), flat)
+
     return sorted(
-        _File(hashlib.sha256(image.tobytes()).hexdigest(), path, fingerprint(image), is_flat(image))
-        for path, image in images
+        each for _, each in readable(progress.track(paths, "Reading the calibration files"), describe)
     )
 
 
@@ -202,16 +213,17 @@ def _without_flat(files: list[_File], folder: Path | None, noun: str) -> list[_F
 def _note_copies(files: int, different: int, folder: Path | None, noun: str) -> None:
     if different < min(files / 2, _TOO_FEW_TO_SPLIT):
         raise InputError(
-            f"The calibration {noun} are no evidence: the {files} in {folder} are nearly the same, "
+            f"The calibration {noun} are no evidence: the {files} in {folder} are copies of one another, "
             f"and count as {different}.",
             BETTER_CALIBRATION,
         )
     if different < files:
-        warn(f"Copies and near copies of other calibration {noun} left out: {files - different}.")
+        warn(f"Copies of other calibration {noun} left out: {files - different}.")
 
 
-def _padded(paths: list[Path], preprocessing: Preprocessing, wanted: int, batch: int) -> Inputs:
+def _padded(files: list[_File], preprocessing: Preprocessing, wanted: int, batch: int) -> Inputs:
     """Few pictures are stretched with crops and mirror images, and few videos also with more clips."""
+    paths = [each.path for each in files]
     views = math.ceil(wanted / len(paths))
     return Inputs(
         paths, preprocessing, views if any(map(is_video, paths)) else min(views, len(_VIEWS)), batch

@@ -35,11 +35,6 @@ def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5) -> list[Ima
     return _clip_at(video.Index(path, bit_depth=recipe.bit_depth), length, recipe.frame_stride, place)
 
 
-def middle_frame(path: Path, recipe: Preprocessing) -> Image.Image:
-    """What a file is known by: a video's middle frame, or the image itself."""
-    return read_clip(path, recipe.model_copy(update={"frames": None}))[0]
-
-
 def clips_of(
     footage: Footage, recipe: Preprocessing, count: int, *, every: int = 1, bgr: bool = False
 ) -> Iterator[list[Image.Image]]:

@@ -4,7 +4,7 @@ from vitexport.bundle.names import Precision, checked_half, cpu_name, onnx_name
 from vitexport.bundle.records import Manifest
 from vitexport.bundle.writing import Draft
 from vitexport.errors import warn
-from vitexport.evaluate.gates import Budget
+from vitexport.evaluate.gates import FLOOR_NOISE, Budget
 from vitexport.media.calibration import BUILT_IN
 from vitexport.runtime.runner import Ran, Runner
 
@@ -41,6 +41,12 @@ def caveat(manifest: Manifest, precision: Precision, name: str | None) -> str | 
     if name is None or not is_for_own_images(manifest, precision):
         return None
     noise, made = manifest.files[name].reference_noise or 0.0, manifest.quantization
+    if noise > FLOOR_NOISE and precision == "int8" and made and not made.fingerprints:
+        return (  # An earlier release did not judge the images.
+            f"INT8 is very far from PyTorch on the built-in photos (noise {noise:.2f}). "
+            "At best it holds only for images like those that it was calibrated on: "
+            "make it again, with vitexport quantize --calib DIR."
+        )
     if noise > budget_of(manifest, precision).far:
         reason = f"on the built-in photos it is far from PyTorch (noise {noise:.2f})"
     elif precision == "int8" and made and made.built_in_added:

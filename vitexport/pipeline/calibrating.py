@@ -58,8 +58,8 @@ def require_variety(bundle: Bundle, exact: Runner, data: CalibrationData) -> Non
     """Where the model gives every image the same outputs, so does a broken one, and the gate sees nothing."""
     manifest, images = bundle.manifest, replace(data.calibration, views=1)
     # A regression model's error is measured against its spread on these very images.
-    is_exempt = data.is_built_in or manifest.task == "regress" or manifest.random_weights
-    if is_exempt or len(images.paths) < _FEWEST_FOR_VARIETY:
+    is_exempt = (manifest.task == "regress" or manifest.random_weights) and not data.are_nearly_the_same
+    if data.is_built_in or is_exempt or len(images.paths) < _FEWEST_FOR_VARIETY:
         return
     stored, outputs = _spread(bundle.references()[1]), np.empty((0, manifest.output_size), np.float32)
     # Most sets show it at once. A rare class may take longer.
@@ -71,8 +71,10 @@ def require_variety(bundle: Bundle, exact: Runner, data: CalibrationData) -> Non
             _spread(outputs) >= LEAST_VARIETY * stored or _has_two_clear_classes(manifest, outputs)
         ):
             return
+    alike = "they are nearly the same, and " * data.are_nearly_the_same
     raise InputError(
-        f"The calibration images are no evidence: the model hardly tells those in {data.source} apart. "
+        f"The calibration images in {data.source} are no evidence: {alike}"
+        "the model hardly tells them apart. "
         f"Its outputs vary {_spread(outputs) / stored:.0%} as much as on the built-in photos, "
         f"and {LEAST_VARIETY:.0%} is needed.",
         BETTER_CALIBRATION,

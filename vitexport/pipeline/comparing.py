@@ -13,7 +13,7 @@ from vitexport.errors import InputError, warn
 from vitexport.media.datasets import Sample
 from vitexport.media.fingerprints import fingerprint
 from vitexport.media.preprocess import as_sample, preprocess_clip
-from vitexport.media.samples import middle_frame, read_clip
+from vitexport.media.samples import read_clip
 from vitexport.pipeline import tooling, verification
 from vitexport.pipeline.reference import open_reference
 from vitexport.runtime.choice import NotRun, Stage, open_each, open_runner
@@ -74,9 +74,7 @@ class Comparer:
         recipe = self._manifest.preprocessing
         try:
             clip = read_clip(sample.path, recipe)
-            # A clip's middle need not be the video's.
-            middle = middle_frame(sample.path, recipe) if recipe.frames else clip[0]
-            return sample, fingerprint(middle), as_sample(preprocess_clip(clip, recipe), recipe)
+            return sample, fingerprint(clip), as_sample(preprocess_clip(clip, recipe), recipe)
         except InputError as error:
             return error
 

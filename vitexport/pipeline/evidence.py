@@ -1,5 +1,6 @@
-"""Which of the images given to a check are evidence: not copies, and not those that INT8 was fitted to."""
+"""How much each of the images given to a check can show."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,12 @@ from typing import Literal
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError, warn
 from vitexport.media.calibration import BUILT_IN, fingerprints_in
+from vitexport.media.datasets import Sample
 from vitexport.media.fingerprints import Seen
+
+Kind = Literal["new", "similar", "calibration", "duplicate"]
+"""A similar image is measured, since a small defect may be all that matters in it. But it may also be a
+recompressed copy, so it brings a pass no nearer."""
 
 _MOST_NAMED = 3
 
@@ -23,24 +29,37 @@ class LeftOut:
 class Evidence:
     def __init__(self, manifest: Manifest, *, has_int8: bool) -> None:
         self.left_out = LeftOut()
-        self._seen = Seen()
-        self._calibration = Seen(_calibration_fingerprints(manifest) if has_int8 else ())
+        self._similar: list[str] = []
+        self._files = set[tuple[str, int | None]]()
+        self._by_label = defaultdict[int | None, Seen](Seen)
+        self._calibration = frozenset(_calibration_fingerprints(manifest) if has_int8 else ())
+        self._like_calibration = Seen(self._calibration)
 
-    def sort(self, path: Path, fingerprint: str) -> Literal["new", "duplicate", "calibration"]:
-        if not self._seen.add(fingerprint):
-            self.left_out.duplicates.append(str(path))
+    def sort(self, sample: Sample, fingerprint: str) -> Kind:
+        if (fingerprint, sample.label) in self._files:
+            self.left_out.duplicates.append(str(sample.path))
             return "duplicate"
+        self._files.add((fingerprint, sample.label))
         if fingerprint in self._calibration:
-            self.left_out.calibration.append(str(path))
+            self.left_out.calibration.append(str(sample.path))
             return "calibration"
+        if fingerprint in self._like_calibration or not self._by_label[sample.label].add(fingerprint):
+            self._similar.append(str(sample.path))
+            return "similar"
         return "new"
 
-    def note(self, has_new: bool) -> None:
+    def note(self, has_others: bool) -> None:
         if copies := self.left_out.duplicates:
-            warn(f"Copies and near copies count once, so {len(copies)} are left out: {_named(copies)}.")
+            warn(f"Duplicates count once. Left out: {_named(copies)}.")
         if known := self.left_out.calibration:
-            fate = "are left out" if has_new else "cannot show that it holds"
+            fate = "are left out" if has_others else "cannot show that it holds"
             warn(f"INT8 was calibrated on {len(known)} of these images, which {fate}: {_named(known)}.")
+        if similar := self._similar:
+            what = "another" + " or as a calibration image" * bool(self._calibration)
+            warn(
+                f"Images that are nearly the same as {what} "
+                f"are measured, but are no further evidence for a pass: {_named(similar)}."
+            )
 
 
 def _calibration_fingerprints(manifest: Manifest) -> Sequence[str]:
@@ -49,15 +68,13 @@ def _calibration_fingerprints(manifest: Manifest) -> Sequence[str]:
     if made.fingerprints:
         return made.fingerprints
     # Earlier releases recorded only the folder.
+    folder = None if made.calibration == BUILT_IN else Path(made.calibration)
     with suppress(InputError):
-        return fingerprints_in(
-            None if made.calibration == BUILT_IN else Path(made.calibration), manifest.preprocessing
-        )
+        return fingerprints_in(folder, manifest.preprocessing)
     warn(f"{made.calibration} is not here, so any of these images that INT8 was calibrated on go unnoticed.")
     return ()
 
 
 def _named(paths: list[str]) -> str:
-    return ", ".join(paths[:_MOST_NAMED]) + f" and {len(paths) - _MOST_NAMED} more" * (
-        len(paths) > _MOST_NAMED
-    )
+    more = len(paths) - _MOST_NAMED
+    return ", ".join(paths[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

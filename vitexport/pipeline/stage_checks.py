@@ -87,10 +87,13 @@ class _Tally:
 
     def __init__(self, bundle: Bundle, anchors: Floats) -> None:
         self.drift, self.worst = verification.new_drift(bundle, anchors), Worst()
+        self.independent = verification.new_drift(bundle, anchors)
         self.changes = Changes(bundle.manifest) if bundle.manifest.task == "classify" else None
 
-    def add(self, sample: Sample, got: Floats, wanted: Floats) -> None:
+    def add(self, sample: Sample, got: Floats, wanted: Floats, *, is_similar: bool) -> None:
         self.drift.add(got[None], wanted[None])
+        if not is_similar:
+            self.independent.add(got[None], wanted[None])
         self.worst.add(sample.path, got, wanted)
         if self.changes:
             self.changes.add(sample.path, sample.label, got, wanted)
@@ -102,17 +105,22 @@ class _Tally:
 def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     anchors, manifest = bundle.references()[1], bundle.manifest
     evidence = Evidence(manifest, has_int8=any(ran.precision == "int8" for ran in setup.stages))
-    tallies = {kind: [_Tally(bundle, anchors) for _ in setup.stages] for kind in ("new", "calibration")}
+    others, calibration = ([_Tally(bundle, anchors) for _ in setup.stages] for _ in range(2))
     for _, each in readable(results, _unless_unreadable):
         # A NaN is a failure wherever it is met.
-        kind = evidence.sort(each.sample.path, each.fingerprint) if np.isfinite(each.outputs).all() else "new"
-        for tally, output in zip(tallies.get(kind, ()), each.outputs, strict=False):
-            tally.add(each.sample, output, each.wanted)
-    has_new = bool(tallies["new"][0].drift.samples)
-    counted = tallies["new" if has_new else "calibration"]
-    evidence.note(has_new)
+        kind = evidence.sort(each.sample, each.fingerprint) if np.isfinite(each.outputs).all() else "new"
+        if kind != "duplicate":
+            for tally, output in zip(
+                calibration if kind == "calibration" else others, each.outputs, strict=True
+            ):
+                tally.add(each.sample, output, each.wanted, is_similar=kind == "similar")
+    has_others = bool(others[0].drift.samples)
+    counted = others if has_others else calibration
+    evidence.note(has_others)
 
-    checks = [_check(bundle, setup, place, tally, has_new=has_new) for place, tally in enumerate(counted)]
+    checks = [
+        _check(bundle, setup, place, tally, has_others=has_others) for place, tally in enumerate(counted)
+    ]
     reference_top1 = counted[0].top1()[1]
     if reference_top1 == 0 and not manifest.random_weights:
         warn("Not one picture gets its class. Are the data's classes in the order of the model's outputs?")
@@ -121,14 +129,16 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     return Verdicts(count, setup.reference, checks, worst, setup.not_run, reference_top1, evidence.left_out)
 
 
-def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_new: bool) -> Check:
+def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_others: bool) -> Check:
     ran, top1 = setup.stages[place], tally.top1()[0]
     if stored := setup.stored.get(place):
         # Comparing it with itself could not fail.
         basis = stored.basis if top1 is None else f"{stored.basis}; only its top-1 is from your pictures"
         return stored.model_copy(update={"top1": top1, "basis": basis})
+    new = tally.independent
+    tally.drift.rest_on(new.samples, new.top1_agreement if new.samples else 1.0)
     verdict = verification.judge(bundle, ran, tally.drift)
-    if ran.precision == "int8" and not has_new:
+    if ran.precision == "int8" and not has_others:
         verdict = budgets.budget_of(bundle.manifest, "int8").as_calibrated_on(verdict)
     check = verification.to_check(ran, setup.reference, tally.drift, verdict, top1).model_copy(
         update={"caveat": budgets.caveat(bundle.manifest, ran.precision, budgets.lossy_file(ran))}

@@ -26,9 +26,7 @@ class Trial:
     """What the unmerged float model gives on them."""
     anchors: Floats | None
     """The stored outputs, unless those are the trial's own."""
-    views: int = 1
-    """How many of the inputs are cut from each image."""
-    has_own_images: bool = False
+    data: CalibrationData | None = None
 
     @classmethod
     def prepare(cls, bundle: Bundle, data: CalibrationData | None, min_agreement: float) -> "Trial":
@@ -40,12 +38,12 @@ class Trial:
         with open_exact(bundle) as runner:
             require_variety(bundle, runner, data)
             outputs = [runner.run(batch) for batch in progress.track(data.held_out, "Running fp32")]
-        return cls(
-            budget, data.held_out, np.concatenate(outputs), wanted, data.held_out.views, not data.is_built_in
-        )
+        return cls(budget, data.held_out, np.concatenate(outputs), wanted, data)
 
     def measure(self, bundle: Bundle, runner: Runner) -> Drift:
-        drift = verification.new_drift(bundle, self.anchors, self.views)
+        drift = verification.new_drift(bundle, self.anchors, self.data.held_out.views if self.data else 1)
+        if self.data:
+            drift.rest_on(self.data.different_held_out)
         return verification.measure(runner, self.inputs, self.outputs, drift)
 
     def judge(self, bundle: Bundle, runner: Runner) -> Check:
@@ -65,7 +63,7 @@ class Trial:
             if not (check := self.judge(draft, runner)).passed:
                 return check
             drift = verification.measure_on_references(draft, runner)
-        stored = self.budget.judge_stored(drift, for_own_images=self.has_own_images)
+        stored = self.budget.judge_stored(drift, for_own_images=bool(self.data and not self.data.is_built_in))
         if not stored.passed:
             failed = verification.to_check(runner, budgets.STORED, drift, stored)
             return failed.model_copy(update={"basis": f"on the built-in photos, {stored.basis}"})
