@@ -1,3 +1,4 @@
+from fractions import Fraction
 from itertools import islice
 
 import av
@@ -144,3 +145,65 @@ def test_a_stretch_of_zeros_costs_the_frames_that_are_counted(name, tmp_path):
     with pytest.warns(VitexportWarning) as notes:
         count = len(list(read_frames(path)))
     assert 170 < count < 200 and f"left out {200 - count} frame" in str(notes[0].message)
+
+
+def with_a_pause(path, codec="libx264", **muxer_options):
+    """100 frames, and 10 s between their halves."""
+    small = IMAGES[0].resize((48, 48))
+    with av.open(str(path), "w", options=muxer_options) as container:
+        stream = container.add_stream(codec, rate=25, options={"g": "10", "bf": "0"}, width=48, height=48)
+        for index in range(100):
+            frame = av.VideoFrame.from_image(small.rotate(3 * index))
+            frame.pts, frame.time_base = index + 250 * (index >= 50), Fraction(1, 25)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def overwrite(path, at, content):
+    with path.open("r+b") as file:
+        file.seek(at)
+        file.write(content)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"),
+    [
+        ("a.ts", "libx264"),
+        ("a.m2ts", "libx264"),
+        ("a.flv", "libx264"),
+        ("a.vob", "mpeg2video"),
+        ("a.wmv", "wmv2"),
+    ],
+)
+def test_a_pause_is_not_damage(name, codec, tmp_path):
+    times = [frame.time for frame in read_frames(with_a_pause(tmp_path / name, codec))]
+    assert len(times) == 100 and times[-1] > 13
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx"), ("a.flv", "libx264"), ("a.ts", "libx264")]
+)
+def test_a_damaged_header_is_read_past_and_counted_without_the_pause(name, codec, tmp_path):
+    path = with_a_pause(tmp_path / name, codec, cluster_time_limit="350")
+    with av.open(str(path)) as container:
+        packet = next(islice(container.demux(), 19, None))
+    overwrite(path, packet.pos, b"\xcd" * 12)
+    with pytest.warns(VitexportWarning) as notes:
+        times = [frame.time for frame in read_frames(path)]
+    assert 90 <= len(times) < 100 and times[-1] == pytest.approx(349 / 25)
+    assert len(notes) == 1 and f"left out {100 - len(times)} frame" in str(notes[0].message)
+
+
+@pytest.mark.parametrize("into", [-4, 20], ids=["its header", "inside it"])
+def test_a_damaged_fragment_costs_only_its_own_frames(into, tmp_path):
+    path = with_a_pause(tmp_path / "a.mp4", movflags="frag_keyframe+empty_moov")
+    content = path.read_bytes()
+    overwrite(path, content.index(b"moof", content.index(b"moof") + 4) + into, bytes(40))
+    with pytest.warns(VitexportWarning, match="left out 10 frames"):
+        assert len(list(read_frames(path))) == 90
+
+    path.write_bytes(content[: content.rindex(b"moof") + 70])
+    with pytest.warns(VitexportWarning) as notes:
+        assert len(list(read_frames(path))) == 90
+    assert "breaks off after 90 frames" in str(notes[-1].message)

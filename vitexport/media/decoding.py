@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vitexport.errors import first_line
+from vitexport.media.demuxing import Demuxer
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame
@@ -15,55 +15,37 @@ if TYPE_CHECKING:
 
 _B_FRAME = 3
 _MOST_B_FRAMES = 16
-_MOST_FAULTS_IN_A_ROW = 100
-_MOST_BYTES_BETWEEN_BLOCKS = 128
+_MOST_DELAY = _MOST_B_FRAMES + 4
+"""The packets that may be read between a frame's own and its coming out."""
 _LEAST_STEP = 0.001
 _STEADY = 0.9
 """The fraction of frames that keep to one rate."""
-_RESYNCHRONISED = ("mpegts", "mpeg", "flv", "asf", "mxf")
-"""FFmpeg passes over damage in these without a word, which leaves a gap in time."""
 _STAMPED_BY_COUNTING = ("avi", "mxf")
-"""In these it may leave no gap, but they then end sooner than they state."""
+"""In these, damage may leave no gap in time, but they then end sooner than they state."""
 
 
 class Decoder:
     def __init__(self, container: "InputContainer", stream: "VideoStream") -> None:
-        self._container, self._stream = container, stream
+        self._demuxer, self._stream = Demuxer(container, stream), stream
         self._format, self._tick = container.format.name, float(stream.time_base or 0)
         self._stated_end = (stream.frames or stream.duration or 0) * self._tick
         self._packets = self._refused = 0
-        self._has_holes = self._has_clock = self._is_interlaced = self._is_done = False
+        self._has_bad_frames = self._has_clock = self._is_interlaced = self._is_done = False
         self._last_stamp = 0.0
         self._times = array("d")
-        self.is_damaged = False
-        self.fault: str | None = None
-        """Why the file could not be read to its end."""
+        self._packets_read = array("q")
+        """By the time that each frame came out."""
+
+    @property
+    def is_damaged(self) -> bool:
+        return self._has_bad_frames or self._demuxer.is_damaged
+
+    @property
+    def fault(self) -> str | None:
+        return self._demuxer.fault
 
     def packets(self) -> Iterator["Packet[Any]"]:
-        """Those with content. After a fault, FFmpeg looks for the next that is whole."""
-        import av
-
-        faults, end = 0, None
-        is_matroska = self._format.startswith("matroska")
-        while faults < _MOST_FAULTS_IN_A_ROW:
-            try:
-                for packet in self._container.demux():
-                    if not packet.size:
-                        continue
-                    # Matroska passes over damage without a word, but leaves a hole between two blocks.
-                    is_after_hole = (
-                        is_matroska and (packet.pos or 0) - (end or np.inf) > _MOST_BYTES_BETWEEN_BLOCKS
-                    )
-                    end = max(end or 0, (packet.pos or 0) + packet.size)
-                    self._has_holes |= bool(faults or is_after_hole)
-                    self.fault, faults = None, 0
-                    if packet.stream.index == self._stream.index:
-                        self._has_holes |= packet.is_corrupt
-                        self.is_damaged |= packet.is_corrupt
-                        yield packet
-                return
-            except (av.FFmpegError, OSError) as error:
-                self.fault, faults = first_line(error), faults + 1
+        return self._demuxer.packets()
 
     def frames(self) -> Iterator[tuple["VideoFrame", float]]:
         """Each with its time on the stream's own clock."""
@@ -79,6 +61,7 @@ class Decoder:
             elif last is not None and time <= last:
                 time = last + _LEAST_STEP
             self._times.append(time)
+            self._packets_read.append(self._demuxer.count)
             yield frame, time
         self._is_done = True
 
@@ -93,12 +76,20 @@ class Decoder:
         unanswered = self._packets - len(self._times) if self._is_done and not self._is_interlaced else 0
         # Neither sign is enough alone: frame rates vary, and a packet may be a field or a hidden frame.
         lost = unanswered if self.is_damaged or not self._has_clock else min(missing, unanswered)
-        is_steady = np.isclose(steps, step, rtol=0.1).mean() > _STEADY
-        if self._has_holes or (self._format in _RESYNCHRONISED and is_steady):
-            lost = max(lost, missing)
+        is_steady = bool(np.isclose(steps, step, rtol=0.1).mean() > _STEADY)
+        holes = (
+            int(gaps[at]) for at in np.flatnonzero(gaps) if self._is_hole(int(at), int(gaps[at]), is_steady)
+        )
+        lost = max(lost, sum(holes))
         if self._format in _STAMPED_BY_COUNTING and self._is_done and len(self._times) > 1:
             lost += max(round((self._stated_end - self._last_stamp) / step) - 1, 0)
         return max(lost, self._refused)
+
+    def _is_hole(self, after: int, frames: int, is_steady: bool) -> bool:
+        """A gap in time with no sign of damage near it is a pause."""
+        first, last = max(self._packets_read[after] - _MOST_DELAY, 0), self._packets_read[after + 1]
+        demuxer = self._demuxer
+        return demuxer.has_hole(first, last) or (is_steady and demuxer.has_hidden_hole(first, last, frames))
 
     def _restamped(self) -> Iterator["VideoFrame"]:
         """AVI stamps frames as they are stored, and B-frames are stored after the frame that follows them."""
@@ -127,9 +118,9 @@ class Decoder:
             if isinstance(error, MemoryError):
                 raise
             self._refused += packet is not None
-            self.is_damaged = True
+            self._has_bad_frames = True
             return []
-        self.is_damaged |= any(frame.is_corrupt for frame in frames)
+        self._has_bad_frames |= any(frame.is_corrupt for frame in frames)
         self._is_interlaced |= any(frame.interlaced_frame for frame in frames)
         return frames
 

@@ -7,7 +7,7 @@ import io
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from PIL import Image
 
 from vitexport.errors import InputError
+from vitexport.media.fragments import Mended, broken_stretches
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -67,7 +68,11 @@ def open_stream(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
 
     # An absolute path cannot pass for a URL, and the list keeps a playlist from fetching one.
     options = {"protocol_whitelist": "file", "pattern_type": "none"}
-    with av.open(str(path.absolute()), options=options, metadata_errors="replace") as container:
+    path, stretches = path.absolute(), broken_stretches(path)
+    with (
+        Mended(path, stretches) if stretches else nullcontext(str(path)) as source,
+        av.open(source, "r", options=options, metadata_errors="replace") as container,
+    ):
         stream = next(
             (each for each in container.streams.video if not each.disposition.value & _COVER_ART), None
         )
