@@ -1,20 +1,24 @@
 """However a run ends, what it recorded plays, and no earlier file gives way to a part."""
 
+import os
 import resource
 import signal
 import subprocess
 import sys
 from threading import Event
 
+import av
+import numpy as np
 import pytest
 
 import vitexport
 from tests.support.cameras import need_gstreamer
 from tests.support.folders import snapshot
 from tests.support.pictures import blobs, write_video
-from vitexport import VitexportWarning
+from vitexport import MachineError, VitexportWarning
 from vitexport.media.recording import recording
 from vitexport.media.video import read_frames
+from vitexport.runtime.predictions import Prediction, saving
 
 CAMERA = "gst:videotestsrc is-live=true pattern=snow ! video/x-raw,width=160,height=120,framerate=30/1"
 
@@ -96,3 +100,41 @@ def test_only_a_whole_video_replaces_an_earlier_one(ending, model, tmp_path):
 def test_a_run_that_records_nothing_leaves_nothing(model, tmp_path):
     (prediction,) = model.stream(tmp_path / "absent.mp4", annotate=tmp_path / "out.mp4")
     assert prediction.error and list(snapshot(tmp_path)) == []
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mov"])
+@pytest.mark.parametrize("into", [2, 6, 30, 70, 100, 200])
+def test_a_fragment_that_a_full_disk_cut_short_is_removed(into, suffix, tmp_path, monkeypatch):
+    target, wanted = tmp_path / f"out.{suffix}", []
+
+    def fill_the_disk(recording):
+        recording._container.close()
+        content = target.read_bytes()
+        wanted.append(content[: content.rindex(b"moof") - 4])
+        os.truncate(target, len(wanted[0]) + into)
+        raise av.FFmpegError(28, "No space left on device")
+
+    monkeypatch.setattr("vitexport.media.recording.Recording.close", fill_the_disk)
+    with pytest.raises(MachineError), recording(target) as written:
+        for index in range(8):
+            written.write(blobs(index), index / 10)
+    assert target.read_bytes() == wanted[0]
+    with av.open(str(target)) as container:
+        assert len(list(container.decode())) == 6
+
+
+@pytest.mark.parametrize("ending", ["stop", "lost camera", "bad file", "end"])
+@pytest.mark.parametrize("earlier", [b"earlier", b""])
+def test_only_a_whole_run_replaces_earlier_embeddings(earlier, ending, tmp_path, recwarn):
+    (target := tmp_path / "e.npy").write_bytes(earlier)
+    given = [Prediction("a", [], embedding=np.ones(4, np.float32))] * 3
+    given += [Prediction("a", [], error="gone")] * (ending in ("lost camera", "bad file"))
+    stop = Event()
+    for _ in saving(iter(given), target, 4, stop, is_live=ending != "bad file"):
+        if ending == "stop":
+            stop.set()
+    if earlier and ending in ("stop", "lost camera"):
+        assert (target.read_bytes(), np.load(tmp_path / "e-2.npy").shape) == (earlier, (3, 4))
+        assert "e-2.npy" in str(recwarn.pop(VitexportWarning).message)
+    else:
+        assert (list(snapshot(tmp_path)), np.load(target).shape) == (["e.npy"], (3, 4))

@@ -78,12 +78,14 @@ def predict(
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
     from vitexport.media.cameras import is_live
+    from vitexport.media.npy import has_content
 
     failed, answers, rows, dropped, live = False, 0, 0, 0, any(map(is_live, inputs))
     streaming = streaming and views is None  # Views share no time steps.
     if ray is not None and (live or annotate):
         raise InputError("--ray spreads files: it takes no camera, and no --annotate.", "Leave out --ray.")
     had_earlier = annotate is not None and annotate.exists()
+    had_rows = output is not None and has_content(output)
     choice: dict[str, Any] = {
         "precision": precision,
         "backend": backend,
@@ -121,10 +123,11 @@ def predict(
                     _show(prediction, model.labels)
     if live and answers:
         note(f"{'Clips' if model.frames else 'Frames'} answered: {answers}. Dropped to keep up: {dropped}.")
-    if rows:
-        note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
     # A run that was stopped leaves an earlier file, and a note has said where its own is.
-    if annotate and answers and not (had_earlier and (failed or (stop and stop.is_set()))):
+    was_stopped = bool(stop and stop.is_set())
+    if rows and not (had_rows and (was_stopped or (live and failed))):
+        note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
+    if annotate and answers and not (had_earlier and (failed or was_stopped)):
         note(f"Wrote {annotate}.")
     if failed:
         raise typer.Exit(InputError.exit_code)

@@ -8,12 +8,20 @@ from uuid import uuid4
 from numpy.lib.format import write_array_header_1_0
 
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, MachineError, first_line
+from vitexport.errors import InputError, MachineError, first_line, warn
+from vitexport.media.free_names import claim
+
+
+def has_content(path: Path) -> bool:
+    """An empty file only holds the name."""
+    return path.is_file() and path.stat().st_size > 0
 
 
 @contextmanager
-def writing_rows(path: Path, width: int) -> Iterator[Callable[[Floats], int]]:
-    """The function given appends a row, and returns its number. An earlier file stays until the end."""
+def writing_rows(
+    path: Path, width: int, was_stopped: Callable[[], bool]
+) -> Iterator[Callable[[Floats], int]]:
+    """The function given appends a row, and returns its number. Only a whole run replaces an earlier file."""
     if path.suffix != ".npy" or path.is_dir():
         raise InputError(f"{path} is not the name of a .npy file.", "Pass -o NAME.npy")
     partial, rows = path.with_name(f".{path.name}.{uuid4().hex[:8]}.partial"), 0
@@ -41,7 +49,10 @@ def writing_rows(path: Path, width: int) -> Iterator[Callable[[Floats], int]]:
             write_header()
             yield append
             write_header()
-        if rows:
+        if rows and was_stopped() and has_content(path):
+            partial.replace(own := claim(path))
+            warn(f"This run was stopped, so {path} is left as it was. Its {rows} embeddings are in {own}.")
+        elif rows:
             partial.replace(path)
     except OSError as error:
         raise MachineError(f"Cannot write {path}: {first_line(error)}.", "Free some disk space.") from error

@@ -1,5 +1,6 @@
 """A video file that plays up to wherever its writing stopped, be that by a kill or a full disk."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
@@ -9,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from vitexport.errors import InputError, MachineError, first_line, warn
+from vitexport.media.fragments import whole_length
 from vitexport.media.free_names import claim
 from vitexport.media.video import read_frames
 
@@ -80,7 +82,10 @@ def recording(target: Path) -> Iterator[Recording]:
     except av.FFmpegError as error:
         raise MachineError(f"Cannot write {path}: {first_line(error)}.", "Free some disk space.") from error
     finally:
-        if not _plays(path):
+        if whole := whole_length(path):
+            with suppress(OSError):  # A full disk may have cut a fragment short, which players refuse.
+                os.truncate(path, whole)
+        if not (whole or _plays(path)):
             path.unlink(missing_ok=True)
         elif is_whole:
             path.replace(target)

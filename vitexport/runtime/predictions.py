@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,14 +91,20 @@ def require_embeddings(output: StrPath | None, embedding_size: int | None) -> No
 
 
 def saving(
-    predictions: Iterator[Prediction], output: StrPath | None, width: int | None
+    predictions: Iterator[Prediction],
+    output: StrPath | None,
+    width: int | None,
+    stop: Event | None = None,
+    is_live: bool = False,
 ) -> Iterator[Prediction]:
     """With an `output`, embeddings are also written there, and each is given its row."""
     if output is None or width is None:
         yield from predictions
         return
-    with writing_rows(Path(output), width) as append:
+    is_lost = False
+    with writing_rows(Path(output), width, lambda: is_lost or bool(stop and stop.is_set())) as append:
         for each in predictions:
+            is_lost = is_live and each.error is not None  # A camera's error ends the run. A file's does not.
             yield each if each.embedding is None else replace(each, row=append(each.embedding))
 
 

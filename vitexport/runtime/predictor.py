@@ -99,8 +99,8 @@ class Predictor:
     ) -> Generator[Prediction, None, None]:
         """Each picture, and each frame or clip of each video, in files and folders; or a camera's newest.
 
-        A bad file does not stop it. Setting `stop` ends it as if its source had. `output` is a .npy file
-        for the embeddings, which appears at that end. The rest are the options of `vitexport predict`.
+        A bad file does not stop it. Setting `stop` ends it early. `output` is a .npy file for the
+        embeddings, which appears at the end. The rest are the options of `vitexport predict`.
         """
         answering = Answering(self._manifest, self._runner, self.labels, top)
         cutter = self._cutter(_parse(views), every, hop, duration)
@@ -108,14 +108,14 @@ class Predictor:
         if annotate is not None and self.embedding_size is not None:
             raise InputError("This model gives embeddings, and no labels to draw.", "Leave out --annotate.")
         names, target = [fspath(path) for path in paths], None if annotate is None else Path(annotate)
-        if any(map(is_live, names)):
+        if live := any(map(is_live, names)):
             _require_fit_for_live(names, cutter, timeout)
             camera = parse_camera(names[0])
             predictions = sources.from_camera(camera, cutter, answering, target, stop or Event(), timeout)
         else:
             predictions = sources.through_files(names, cutter, answering, target, stop or Event())
         with closing(predictions):
-            yield from saving(predictions, output, self.embedding_size)
+            yield from saving(predictions, output, self.embedding_size, stop, live)
 
     def close(self) -> None:
         self._runner.close()
