@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vitexport.errors import InputError, warn
+from vitexport.models.lineage import with_own_weights
 from vitexport.models.outputs import BareAdapter, Place, listed, spelled, tensors_in, vectors_among
 from vitexport.models.request import Request
 from vitexport.models.state import first_few
@@ -15,10 +16,12 @@ from vitexport.models.watching import Pass, equal
 
 _LOGITS = ("logits",)
 _EMBEDDINGS = ("image_embeds", "pooler_output")
-_BY_PRODUCT = re.compile(
-    r"(\w+_)?(loss(es)?|hidden(_states?)?|feat(ure)?s?|attentions?|attn)(_weights)?"
-    r"|pooler_output|(cls|distillation)_logits"
+_USUAL_BY_PRODUCT = re.compile(
+    r"(\w+_)?(hidden_states|last_hidden_state|attentions)|pooler_output|(cls|distillation)_logits"
 )
+"""As transformers names them."""
+_LOSS = re.compile(r"(\w+_)?loss(es)?")
+_ACTIVATION = re.compile(r"(\w+_)?(hidden(_state)?|feat(ure)?s?|attentions?|attn)(_weights)?")
 
 
 def choose(adapter: BareAdapter, seen: Pass, example: Tensor, request: Request) -> Tensor:
@@ -66,7 +69,7 @@ def _likeliest(vectors: Mapping[Place, Tensor], seen: Pass, features: bool) -> P
 
     def rank(place: Place) -> tuple[bool, ...]:
         is_named = bool(place) and place[-1] in (_EMBEDDINGS if features else _LOGITS)
-        is_result = not _has_by_product_name(place)
+        is_result = not _is_named(place, _USUAL_BY_PRODUCT, _LOSS, _ACTIVATION)
         is_made, is_read = seen.made_by_linear(vectors[place]), place in seen.read
         if features:
             return is_named, is_read, vectors[place].shape[1] > 1, not is_made
@@ -92,12 +95,21 @@ def _require_by_products(
         if not (
             place == chosen
             or place in seen.read
-            or _has_by_product_name(place)
+            or _is_named(place, _USUAL_BY_PRODUCT)
+            or (place[-1:] == ("loss",) and tensor.ndim == 0)
             or _is_attention(tensor)
             or equal(tensor, example)
             or any(_follows_from(each, tensor) for each in logits)
         )
     }
+    # These names prove nothing alone: a head may predict `hearing_loss`, or give `mask_features`.
+    if likely := [
+        place
+        for place, tensor in results.items()
+        if _is_named(place, _ACTIVATION) or (_is_named(place, _LOSS) and tensor.ndim == 0)
+    ]:
+        for place in set(likely) - with_own_weights(adapter, example):
+            del results[place]
     if scalars := [place for place, tensor in results.items() if tensor.ndim == 0]:
         with torch.no_grad():
             again = tensors_in(adapter.all_outputs(1 - 2 * example))
@@ -113,8 +125,8 @@ def _require_by_products(
         )
 
 
-def _has_by_product_name(place: Place) -> bool:
-    return any(isinstance(key, str) and _BY_PRODUCT.fullmatch(key) for key in place)
+def _is_named(place: Place, *names: re.Pattern[str]) -> bool:
+    return any(isinstance(key, str) and name.fullmatch(key) for key in place for name in names)
 
 
 def _is_attention(tensor: Tensor) -> bool:
