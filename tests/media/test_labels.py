@@ -200,6 +200,9 @@ def test_an_index_column_by_any_name_decides_the_order(title, tmp_path):
         "id name\n0 a\n1 b\n2 c",
         "name,colour\na,red\nb,red\nc,blue",
         "Our classes\n0: a\n1: b\n2: c",
+        "Our classes\n1: a\n2: b\n3: c",
+        "id name\n1 a\n2 b\n3 c",
+        "Animals\n0 a\n1 b\n2 c",
     ],
 )
 def test_a_header_is_never_class_0(text, tmp_path):
@@ -207,6 +210,20 @@ def test_a_header_is_never_class_0(text, tmp_path):
     with pytest.raises(InputError, match="has 3 labels, and the model has 4"):
         parsed(text, tmp_path)
     assert parsed(text, tmp_path, 3).names == ("aa", "bb", "cc")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("healthy", "1 mild", "2 moderate", "3 severe"),
+        ("no finding", "1 - mild", "2 - severe"),
+        ("no damage", "dent 1", "crack 2"),
+        ("#", "$", "%"),
+        ("//", "/", "-"),
+    ],
+)
+def test_class_0_is_not_taken_for_a_header(names, tmp_path):
+    assert parsed("\n".join(names), tmp_path, len(names)).names == names
 
 
 @pytest.mark.parametrize(

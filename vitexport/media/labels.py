@@ -147,7 +147,10 @@ def _pairs(pairs: list[Any] | tuple[Any, ...], path: Path) -> list[Row] | None:
 def _tabular(lines: list[str], classes: int, path: Path) -> tuple[str | None, list[Row]]:
     """With the line that was taken for a header."""
     comments = {line for line in lines if re.match(r"(#+|//)(\s|$)|#TYPE ", line)}
-    if len(lines) > classes or (len(comments) < len(lines) and lines[0] in comments):
+    # Where the count fits, a mark with no words after it is a class, as in a set of characters.
+    if len(lines) > classes or (
+        len(comments) < len(lines) and lines[0] in comments and re.search(r"\w", lines[0])
+    ):
         lines = [line for line in lines if line not in comments]
     if not lines:
         return None, []
@@ -166,11 +169,18 @@ def _tabular(lines: list[str], classes: int, path: Path) -> tuple[str | None, li
     if rest and not keyed_rows(lines) and (one_too_many or not first[0].isdigit()):
         if rows := _under_header(first, rest, one_too_many, path):
             return first, rows
-        is_numbered = len(rest) > 1 and KEY.match(rest[0])
-        is_header = one_too_many or is_numbered or any(map(names_a_column, first.split()))
-        if is_header and (rows := keyed_rows(rest)):
+        rows = keyed_rows(rest)
+        if rows and (one_too_many or _heads(first, rows)):
             return first, rows
     return None, _rows_of_lines(lines, path)
+
+
+def _heads(line: str, rows: list[Row]) -> bool:
+    """An unknown word, such as "healthy", is class 0 over "1 mild". Over "0 mild" it cannot be."""
+    words = line.split()
+    is_known = line.endswith(":") or any(map(_is_title, words))
+    is_known |= len(words) > 1 and all(map(names_a_column, words))
+    return is_known or (len(rows) > 1 and any(key == "0" for key, _ in rows))
 
 
 def _is_title(line: str) -> bool:
