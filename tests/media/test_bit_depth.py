@@ -152,3 +152,32 @@ def test_a_folder_of_them_gets_one_note(cli, vit_bundle, tmp_path):
 def test_a_depth_out_of_range(bits):
     with pytest.raises(InputError, match="not from 8 to 32"):
         Overrides.parse(None, None, None, None, bits)
+
+
+def test_a_hot_pixel_does_not_decide_the_range(tmp_path):
+    pixels, floats, counts = GREY.copy(), GREY / np.float32(255), deep(GREY, 12)
+    pixels[0, 0], counts[0, 0] = 255, 65535
+    for hot in (1.02, 1000):
+        floats[0, 0] = hot
+        Image.fromarray(floats).save(tmp_path / "a.tif")
+        assert_shows(read_image(tmp_path / "a.tif"), pixels)
+    assert_shows(read_image(write_png(tmp_path / "stated.png", counts, 12)), pixels)
+    assert_shows(read_image(path := write_png(tmp_path / "a.png", counts), 12), pixels)
+    with pytest.warns(VitexportWarning, match="--bit-depth 12"):
+        read_image(path)
+
+
+def test_a_few_stars_on_black_do_decide_it(tmp_path):
+    pixels = np.zeros_like(GREY)
+    pixels[0, :8] = np.arange(8) * 30
+    assert_shows(read_image(write_png(tmp_path / "a.png", deep(pixels, 16))), pixels)
+
+
+@pytest.mark.parametrize(
+    ("values", "note"),
+    [(GREY / 50, "nearly black"), (GREY / 9000, "nearly black"), (GREY / 127.5 - 1, "below 0")],
+)
+def test_floats_that_come_out_black_get_a_note(values, note, tmp_path):
+    Image.fromarray(values.astype(np.float32)).save(tmp_path / "a.tif")
+    with pytest.warns(VitexportWarning, match=note):
+        read_image(tmp_path / "a.tif")

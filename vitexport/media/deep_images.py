@@ -9,13 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from vitexport.errors import InputError
-from vitexport.media.bit_depth import to_bytes, white_of
+from vitexport.errors import InputError, warn
+from vitexport.media.bit_depth import highlight_of, note_if_nearly_black, to_bytes, white_of
 from vitexport.media.frames import deep_values
 from vitexport.media.kinds import open_stream
 
 _FULL = 65535
 _PNG_HEAD = 4096
+_UNDERSHOOT = 0.1
+_FEW = 0.01
 
 
 def in_bytes(image: Image.Image, bit_depth: int | None) -> Image.Image:
@@ -35,7 +37,13 @@ def in_bytes(image: Image.Image, bit_depth: int | None) -> Image.Image:
     else:
         return image
     colours = values[..., :3] if values.ndim == 3 else values
-    white = _stated_white(image, path, layout, colours) or white_of(colours, bit_depth)
+    highlight = highlight_of(colours)
+    if white := _stated_white(image, path, layout, colours, highlight):
+        note_if_nearly_black(highlight, white, bit_depth)
+    else:
+        white = white_of(colours, bit_depth)
+    if colours.dtype.kind != "u" and (colours < -highlight * _UNDERSHOOT).mean() > _FEW:
+        warn("An image has values below 0, which come out black. Save it with values from 0 up.")
     pixels = to_bytes(colours, white)
     if values.ndim == 3 and values.shape[2] == 4:
         alpha = values[..., 3]
@@ -57,10 +65,11 @@ def _deep_colours(image: Image.Image, path: Path) -> NDArray[Any] | None:
     return None
 
 
-def _stated_white(image: Image.Image, path: Path, layout: str, values: NDArray[Any]) -> int | None:
-    highest = values.max()
+def _stated_white(
+    image: Image.Image, path: Path, layout: str, values: NDArray[Any], highest: float
+) -> int | None:
     if image.mode == "F" and highest < 512:  # Resizing overshoots a little.
-        return 1 if highest <= 1 else 255
+        return 1 if highest < 2 else 255
     if image.format == "TIFF":
         tags = image.tag_v2  # type: ignore[attr-defined]
         stored = (1 << int(np.max(tags.get(ExifTags.Base.BitsPerSample, 16)))) - 1
