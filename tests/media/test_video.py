@@ -195,11 +195,11 @@ def test_a_damaged_header_is_read_past_and_counted_without_the_pause(name, codec
     assert len(notes) == 1 and f"left out {100 - len(times)} frame" in str(notes[0].message)
 
 
-@pytest.mark.parametrize("into", [-4, 20], ids=["its header", "inside it"])
+@pytest.mark.parametrize("into", [-4, 20, 110], ids=["its header", "inside it", "its frames' sizes"])
 def test_a_damaged_fragment_costs_only_its_own_frames(into, tmp_path):
     path = with_a_pause(tmp_path / "a.mp4", movflags="frag_keyframe+empty_moov")
     content = path.read_bytes()
-    overwrite(path, content.index(b"moof", content.index(b"moof") + 4) + into, bytes(40))
+    overwrite(path, content.index(b"moof", content.index(b"moof") + 4) + into, b"\xcd" * 16)
     with pytest.warns(VitexportWarning, match="left out 10 frames"):
         assert len(list(read_frames(path))) == 90
 

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 _HEADER = 8
+_LEADING_FIELDS, _SAMPLE_FIELDS, _HAS_DURATIONS, _HAS_SIZES = 0x005, 0xF00, 0x100, 0x200
 
 
 class Box(NamedTuple):
@@ -94,11 +97,31 @@ def _boxes(content: bytes | mmap.mmap, at: int, end: int) -> Iterator[Box]:
         at += size
 
 
-def _is_sound(content: bytes | mmap.mmap, box: Box) -> bool:
-    """Whether the boxes inside fill it exactly."""
+def _is_sound(content: bytes | mmap.mmap, fragment: Box) -> bool:
+    """Whether its index is whole, and lists no more bytes than its data has."""
+    parts = _parts(content, fragment)
+    tracks = [_parts(content, each) for each in parts if each.kind == b"traf"]
+    data = next(_boxes(content, fragment.end, len(content)), None)
+    if not (parts and all(tracks) and data):
+        return False
+    listed = sum(_listed_bytes(content, each) for track in tracks for each in track if each.kind == b"trun")
+    return data.kind != b"mdat" or listed <= data.end - data.start
+
+
+def _parts(content: bytes | mmap.mmap, box: Box) -> list[Box]:
+    """None unless they fill it exactly."""
     inner = list(_boxes(content, box.start + _HEADER, min(box.end, len(content))))
-    is_filled = bool(inner) and inner[-1].end == box.end <= len(content)
-    return is_filled and all(_is_sound(content, each) for each in inner if each.kind == b"traf")
+    return inner if inner and inner[-1].end == box.end <= len(content) else []
+
+
+def _listed_bytes(content: bytes | mmap.mmap, run: Box) -> int:
+    """A `trun` box's flags say which fields come before its samples, and which each of them has."""
+    words = np.frombuffer(content[run.start : run.end - (run.end - run.start) % 4], ">u4")
+    flags = int(words[2]) if len(words) > 2 else 0
+    if not flags & _HAS_SIZES:
+        return 0
+    first = 4 + (flags & _LEADING_FIELDS).bit_count() + bool(flags & _HAS_DURATIONS)
+    return int(words[first :: (flags & _SAMPLE_FIELDS).bit_count()].sum(dtype=np.int64))
 
 
 def _next_fragment(content: bytes | mmap.mmap, at: int) -> int:

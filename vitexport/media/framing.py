@@ -13,7 +13,9 @@ _TS_LAYOUTS = ((188, 0), (192, 0), (192, 4), (204, 0))
 """The length of a transport packet, and where its sync byte is."""
 _FLV_TAG = re.compile(rb"(?=[\x08\x09\x12].{7}\0\0\0)", re.DOTALL)
 _FLV_HEADER = 11
+_FLV_VIDEO = 9
 _CLUSTER = b"\x1f\x43\xb6\x75"
+_A_BLOCK = b"\xa0\xa3"
 _AFTER_A_BLOCK = b"\x9b\xfb\xfa\x75\xec\x1c"
 """How the elements begin that may follow a Matroska block's frame: its duration, references and so on."""
 
@@ -39,9 +41,11 @@ def is_broken_ts(content: bytes) -> bool:
 
 
 def is_broken_flv(content: bytes) -> bool:
-    """From one tag up to another: they do not follow each other."""
+    """From one tag up to another: they do not follow each other, or a frame is of no type."""
     at: int | None = 0
     while at is not None and at < len(content):
+        if content[at] == _FLV_VIDEO and content[at + _FLV_HEADER : at + _FLV_HEADER + 1] == b"\0":
+            return True
         at = _flv_tag_end(content, at)
     return at is None
 
@@ -61,7 +65,8 @@ def next_flv_tag(path: Path, start: int) -> int | None:
 def skips_blocks(between: bytes) -> bool:
     """For the bytes between two of Matroska's frames. After damage, FFmpeg goes on at the next cluster."""
     before, *clusters = between.split(_CLUSTER)
-    return len(clusters) > 1 or bool(clusters and before and before[0] not in _AFTER_A_BLOCK)
+    expected = _AFTER_A_BLOCK if clusters else _AFTER_A_BLOCK + _A_BLOCK
+    return len(clusters) > 1 or bool(before and before[0] not in expected)
 
 
 def _flv_tag_end(content: bytes | mmap.mmap, at: int) -> int | None:
