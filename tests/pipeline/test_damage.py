@@ -59,16 +59,20 @@ def copy(tiny, tmp_path):
     shutil.rmtree(tmp_path / "copy")
 
 
-def test_the_sound_files_fail_nowhere(tiny, shared, step, record_property):
+def test_the_sound_files_fail_nowhere(tiny, true_agreement):
     made = [file.check for file in tiny.manifest.files.values() if file.check]
-    data = shared / "images/eval"
-    on_photos = vitexport.check(tiny, data=data, precision=None if step == 1 else "int8", threads=1).stages
-    checks = [*made, *vitexport.check(tiny, threads=1).stages, *on_photos]
+    checks = [*made, *vitexport.check(tiny, threads=1).stages]
+    assert len(checks) == 7 and [each.how for each in checks if each.verdict == "fail" or each.caveat] == []
+    assert true_agreement(vitexport.load(tiny, precision="int8", threads=1)) >= 0.955
+
+
+@pytest.mark.full_size
+def test_nor_on_the_evaluation_photos(tiny, shared, record_property):
+    report = vitexport.check(tiny, data=shared / "images/eval", threads=1)
     record_property(
-        "figures", [(each.how, each.samples, each.top1_agreement, each.verdict) for each in checks]
+        "figures", [(each.precision, each.top1_agreement, each.verdict) for each in report.stages]
     )
-    assert [each.how for each in checks if each.verdict == "fail" or each.caveat] == []
-    assert on_photos[-1].samples == 375 and on_photos[-1].top1_agreement >= MUST_FAIL_UNDER
+    assert (report.samples, report.passed) == (375, True)
 
 
 @pytest.mark.parametrize("name", DAMAGES)

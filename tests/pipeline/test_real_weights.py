@@ -13,7 +13,6 @@ from tests.support.graphs import assert_same, optimized_operators
 from tests.support.plans import assert_sound_plans
 from tests.support.scores import evaluation_set, mean_cosine
 from vitexport.media.datasets import read_dataset
-from vitexport.media.folders import find_files
 from vitexport.pipeline.verification import rounding_runner
 
 pytestmark = pytest.mark.real_weights
@@ -22,13 +21,11 @@ REPOSITORY = "google/vit-base-patch16-224"
 
 @pytest.fixture(scope="module")
 def vit_b(shared, tmp_path_factory, request):
-    """Calibrated on every fourth calibration photo, and with --full-size on every one."""
-    folder, calib = tmp_path_factory.mktemp("vit_b"), tmp_path_factory.mktemp("calibration")
-    for photo in find_files(shared / "images/calibration")[
-        :: 1 if request.config.getoption("--full-size") else 4
-    ]:
-        shutil.copy(photo, calib)
-    yield vitexport.export("vit_base_patch16_224", output=folder, fp16=True, int8=True, calib=calib)
+    """Its FP16 and INT8 take minutes, so without --full-size ViT-Tiny's stand for them, in test_damage.py."""
+    folder, lossy = tmp_path_factory.mktemp("vit_b"), {}
+    if request.config.getoption("--full-size"):
+        lossy = {"fp16": True, "int8": True, "calib": shared / "images/calibration"}
+    yield vitexport.export("vit_base_patch16_224", output=folder, **lossy)
     shutil.rmtree(folder)
 
 
@@ -78,10 +75,12 @@ def test_fp32_gives_transformers_logits_with_its_own_processor(
     assert (logits.argmax(1) == labels).sum() == 343
 
 
+@pytest.mark.full_size
 def test_fp16(vit_b, scores, step):
     assert scores(rounding_runner(vit_b, "fp16"), step)[0] >= 0.994
 
 
+@pytest.mark.full_size
 def test_int8(vit_b, scores):
     agreement, loss = scores(vitexport.load(vit_b, precision="int8", backend="cpu"))
     assert agreement >= 0.975 and loss <= 1
@@ -121,6 +120,7 @@ def test_int8_through_transformers(scores, shared, tmp_path):
     assert agreement >= 0.975 and loss <= 1
 
 
+@pytest.mark.full_size
 def test_the_linear_layers_run_as_integer_kernels(vit_b, tmp_path):
     # q, k, v, the projection and the MLP's two, in the eleven blocks that see every token.
     assert vit_b.manifest.quantization.float_layers == ()
@@ -130,11 +130,12 @@ def test_the_linear_layers_run_as_integer_kernels(vit_b, tmp_path):
 def test_photos_and_video_are_classified(vit_b, shared, cli):
     coffee = Path(__file__).parents[2] / "calibration/coffee.jpg"
     sources = (coffee, shared / "images/eval/n01443537", shared / "video/walk.mkv")
-    outcome = cli("predict", vit_b.path, *sources, "--precision", "int8", "--json")
+    outcome = cli("predict", vit_b.path, *sources, "--precision", vit_b.manifest.precisions[-1], "--json")
     cup, fish, *frames = map(json.loads, outcome.out.splitlines())
     assert (cup["top"][0]["label"], fish["top"][0]["label"]) == ("espresso", "goldfish, Carassius auratus")
     assert (outcome.code, len(frames)) == (0, 89)
 
 
+@pytest.mark.full_size
 def test_engines_build(vit_b):
     assert_sound_plans("whole ViT-B", vit_b, least_bytes=80e6)
