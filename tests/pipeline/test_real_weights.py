@@ -12,7 +12,6 @@ import vitexport
 from tests.support.graphs import assert_same, optimized_operators
 from tests.support.plans import assert_sound_plans
 from tests.support.scores import evaluation_set, mean_cosine
-from vitexport.media.datasets import read_dataset
 from vitexport.pipeline.verification import rounding_runner
 
 pytestmark = pytest.mark.real_weights
@@ -51,9 +50,7 @@ def scores(evaluation, record_property):
     return measure
 
 
-def test_fp32_gives_transformers_logits_with_its_own_processor(
-    vit_b, evaluation, shared, step, record_property
-):
+def test_fp32_gives_transformers_logits_with_its_own_processor(vit_b, shared, step, record_property):
     from transformers import ViTForImageClassification, ViTImageProcessorPil
     from transformers.image_utils import load_image  # Like us, it turns one photo upright by its EXIF tag.
 
@@ -61,17 +58,20 @@ def test_fp32_gives_transformers_logits_with_its_own_processor(
         ViTForImageClassification.from_pretrained(REPOSITORY),
         ViTImageProcessorPil.from_pretrained(REPOSITORY),
     )
-    _, labels, logits = evaluation
+    samples, inputs = evaluation_set(vit_b, shared, step)
     errors = []
-    for sample, ours in zip(
-        read_dataset(shared / "images/eval", vit_b.manifest)[::step], logits[::step], strict=True
-    ):
+    for sample, ours in zip(samples, vitexport.load(vit_b).run(inputs), strict=True):
         with torch.no_grad():
             theirs = model(**processor(load_image(str(sample.path)), return_tensors="pt")).logits[0].numpy()
         assert ours.argmax() == theirs.argmax()
         errors.append(np.abs(ours - theirs).max())
     record_property("figures", f"largest error {max(errors):.1e}")
     assert max(errors) < 1e-3
+
+
+@pytest.mark.full_size
+def test_fp32_has_the_published_models_top1(evaluation):
+    _, labels, logits = evaluation
     assert (logits.argmax(1) == labels).sum() == 343
 
 
