@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from vitexport.bundle.names import Task
 from vitexport.bundle.reading import Floats
 from vitexport.evaluate.agreement import Classes, Neighbours, Values
-from vitexport.evaluate.intervals import interval
+from vitexport.evaluate.intervals import lower_end, upper_end
 
 _TINY = 1e-30
 _ONE_SIDED_95 = 1.645
@@ -77,7 +77,7 @@ class Drift:
     @property
     def agreement_interval(self) -> tuple[float, float]:
         """Similar images can show that a file fails on them, but add nothing to the lower end."""
-        return interval(*self.evidence)[0], interval(self.top1_agreement, self.images)[1]
+        return lower_end(*self.evidence), upper_end(self.top1_agreement, self.images)
 
     @property
     def clear_samples(self) -> int:

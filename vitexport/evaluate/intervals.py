@@ -16,9 +16,16 @@ _STEPS = 10**6
 
 
 def interval(fraction: float, images: int) -> tuple[float, float]:
-    """Where crops of an image make a fraction of a success, it is rounded outwards."""
-    successes = round(fraction * images, 6)
-    return _lower(math.floor(successes), images), round(1 - _lower(images - math.ceil(successes), images), 6)
+    return lower_end(fraction, images), upper_end(fraction, images)
+
+
+def lower_end(fraction: float, images: int) -> float:
+    """Where crops of an image make a fraction of a success, it is rounded outwards, at either end."""
+    return _lower(math.floor(round(fraction * images, 6)), images)
+
+
+def upper_end(fraction: float, images: int) -> float:
+    return round(1 - _lower(images - math.ceil(round(fraction * images, 6)), images), 6)
 
 
 def images_to_settle(fraction: float, budget: float, images: int = 0) -> int | None:

@@ -187,8 +187,13 @@ def _read(paths: list[Path], preprocessing: Preprocessing) -> list[_File]:
 
     def describe(path: Path) -> _File:
         clip = read_clip(path, preprocessing)
-        (middle,) = read_clip(path, one_frame) if len(clip) > 1 else clip
-        flat = all(map(is_flat, (middle, clip[0], clip[-1])))
+        # An image is held for a whole clip, and is its own middle.
+        middle, *ends = (
+            (read_clip(path, one_frame)[0], clip[0], clip[-1])
+            if len(clip) > 1 and is_video(path)
+            else clip[:1]
+        )
+        flat = all(map(is_flat, (middle, *ends)))
         return _File(hashlib.sha256(middle.tobytes()).hexdigest(), path, fingerprint(clip), flat)
 
     return sorted(
