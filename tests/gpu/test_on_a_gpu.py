@@ -15,9 +15,12 @@ import numpy as np
 import pytest
 
 import vitexport
+from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import call, find_gpu
+from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.bundle.reading import open_bundle
+from vitexport.bundle.variants import Variant
 from vitexport.data.calibration import built_in_photos
 from vitexport.extras import has_onnx_tooling
 from vitexport.targets import RTX
@@ -97,6 +100,17 @@ def test_every_batch_size_plain_and_replayed(bundle, record_property):
             for start in range(3):
                 assert_close(model.run(inputs[start : start + size]), wanted[start : start + size])
         assert "CUDA graph" in model.how or library_for_building().name == RTX
+
+
+def test_batches_that_overlap(bundle):
+    inputs, wanted = bundle.references()
+    engine(bundle, "fp32")
+    with open_runner(bundle, RunSpec(Variant("fp32"), "tensorrt")) as runner:
+        for size in {1, runner.input.batches[-1]}:
+            places = [np.arange(start, start + size) % len(inputs) for start in range(20)]
+            waits = [runner.start(inputs[each]) for each in places]
+            for each, wait in zip(places, waits, strict=True):
+                assert_close(wait(), wanted[each])
 
 
 def test_eight_threads_get_the_serial_results(bundle):

@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import cycle, islice
+from os import fspath
 from pathlib import Path
 from statistics import fmean, median
 
@@ -15,7 +16,7 @@ from vitexport.backends.choice import NotRun, choose, open_each
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.runner import Runner
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle.names import BackendOption, Precision
+from vitexport.bundle.names import BackendOption, Decode, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Manifest, Preprocessing
 from vitexport.data.calibration import built_in_photos
@@ -23,12 +24,18 @@ from vitexport.data.datasets import list_images
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, MachineError, warn
 from vitexport.extras import quiet
+from vitexport.media.fast import Fast
+from vitexport.media.live.cameras import is_live
 from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.samples import read_clip
 from vitexport.media.video.reading import is_video
+from vitexport.predict.batching import Batcher
+from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
+from vitexport.tasks import task_of
 from vitexport.verify.peak_memory import peak_megabytes
 from vitexport.verify.timing import Contest, contest, one_run, percentile, time_interleaved, warm_up
+from vitexport.verify.whole_path import WholePath, time_whole_path
 
 _SECONDS_FOR_CLOCKS_TO_RISE = 0.5
 
@@ -50,6 +57,8 @@ class Timing:
     peak_memory_mb: float | None
     streaming: bool = False
     """The times are then of one new window, whose other time steps are cached."""
+    whole_path: WholePath | None = None
+    """Of the video or camera that was given as `input`."""
 
 
 @dataclass(frozen=True)
@@ -81,15 +90,21 @@ def bench(
     runs: int = 30,
     batch: int | None = None,
     data: StrPath | None = None,
+    input: StrPath | None = None,
+    decode: Decode = "auto",
 ) -> BenchReport:
     """Time each precision in turn, from the host's input to the host's output, and then from files.
 
     `batch` is a size that the bundle takes; by default, its smallest. `data` is a folder or list of images
-    to decode; by default, the built-in photos.
+    to decode; by default, the built-in photos. `input` is a video or a camera to time from frame to result.
     """
+    source = None if input is None else fspath(input)
+    if source is not None and not (is_live(source) or (Path(source).is_file() and is_video(Path(source)))):
+        raise InputError(f"{source} is not a video or a camera.", "For images, use `data=DIR`.")
     if runs < 1:
         raise InputError(f"{runs} runs measure nothing.", "Ask for 1 or more.")
     opened = open_bundle(bundle)
+    fast = Fast.choose(decode, opened.manifest, has_hardware=bool(find_jetson()))
     specs = [each for each in choose(opened, precision, backend, threads) if precision or not each.is_widened]
     on_gpu = specs[0].on_gpu
     if specs[0].backend == "tensorrt" and precision is None:
@@ -103,7 +118,7 @@ def bench(
     recipe = opened.manifest.preprocessing
     listed = list_images(Path(data), bool(recipe.frames)) if data is not None else ()
     paths = [each.path for each in listed] or built_in_photos()
-    good, decode_ms, preprocess_ms = _time_reading(paths, runs, recipe)
+    good, decode_ms, preprocess_ms = _time_reading(paths, runs, recipe, fast)
 
     samples = np.resize(opened.references()[0], opened.manifest.input.batched(batch))
     files = list(islice(cycle(good), runs * batch))
@@ -115,8 +130,10 @@ def bench(
         times = time_interleaved(calls, runs)
         conditions = read_conditions() if on_gpu else None
         rates = [
-            _predict_rate(opened.manifest, each, files) for each in progress.track(runners, "Predicting")
+            _predict_rate(opened.manifest, each, files, decode)
+            for each in progress.track(runners, "Predicting")
         ]
+        whole = {each: _whole_path(opened.manifest, each, source, fast, runs) for each in runners if source}
     timings, engines = [], {}
     for runner, each, rate in zip(progress.track(runners, "Measuring memory"), times, rates, strict=True):
         spec, streaming = runner.spec, runner.spec.variant.streaming
@@ -133,6 +150,7 @@ def bench(
                 predict_images_per_second=rate,
                 peak_memory_mb=peak_megabytes(opened, spec, batch),
                 streaming=streaming,
+                whole_path=whole.get(runner),
             )
         )
         if spec.backend == "tensorrt" and not streaming:
@@ -169,12 +187,14 @@ def _gpu_name() -> str | None:
     return str(gpu) if gpu else None
 
 
-def _time_reading(paths: list[Path], most: int, recipe: Preprocessing) -> tuple[list[Path], float, float]:
+def _time_reading(
+    paths: list[Path], most: int, recipe: Preprocessing, fast: Fast
+) -> tuple[list[Path], float, float]:
     """The readable ones of an even spread, and the median milliseconds to decode and to preprocess one."""
 
     def timed(path: Path) -> tuple[float, float]:
         start = time.perf_counter()
-        clip = read_clip(path, recipe)
+        clip = read_clip(path, recipe, fast=fast)
         decoded = time.perf_counter()
         preprocess_clip(clip, recipe)
         return decoded - start, time.perf_counter() - decoded
@@ -184,10 +204,19 @@ def _time_reading(paths: list[Path], most: int, recipe: Preprocessing) -> tuple[
     return list(times), 1000 * median(decoding), 1000 * median(preprocessing)
 
 
-def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path]) -> float | None:
+def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path], decode: Decode) -> float | None:
     if runner.spec.variant.streaming:
         return None
     start = time.perf_counter()
     with quiet():  # Still clips are as good as any for timing.
-        Predictor(manifest, runner).predict(list(files), views=1 if any(map(is_video, files)) else None)
+        views = 1 if any(map(is_video, files)) else None
+        Predictor(manifest, runner).predict(list(files), views=views, decode=decode)
     return len(files) / (time.perf_counter() - start)
+
+
+def _whole_path(manifest: Manifest, runner: Runner, source: str, fast: Fast, runs: int) -> WholePath | None:
+    if manifest.streaming and not runner.spec.variant.streaming:
+        return None
+    batcher = Batcher(task_of(manifest), runner, top=1)
+    sampler = Sampler(manifest.preprocessing, hop=batcher.usual_hop, fast=fast)
+    return time_whole_path(source, sampler, batcher, runs * runner.input.batches[-1])

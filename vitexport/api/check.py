@@ -1,21 +1,24 @@
 """`vitexport.check`."""
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from vitexport import extras
-from vitexport.backends.choice import NotRun, choose
+from vitexport.backends.choice import NotRun, choose, open_runner
+from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle.names import BackendOption, Outcome, Precision
+from vitexport.bundle.names import BackendOption, Medium, Outcome, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Check
-from vitexport.data.datasets import read_dataset
-from vitexport.errors import InputError, warn
+from vitexport.data.calibration import stored_inputs
+from vitexport.data.datasets import Sample, read_dataset
+from vitexport.errors import InputError, require_choice, warn
 from vitexport.predict.cluster import Cluster, backend_for
 from vitexport.report import check_page, pages
 from vitexport.verify import verdicts
+from vitexport.verify.decoding import check_fast_decoding
 from vitexport.verify.evidence import LeftOut
 
 if TYPE_CHECKING:
@@ -36,12 +39,15 @@ class CheckReport:
     """With `data`: the files that were no evidence."""
     not_run: list[NotRun] = field(default_factory=list)
     verdict: Outcome = "inconclusive"
-    """The worst of the stages'."""
+    """The worst of the stages', and of fast decoding's."""
+    fast_decoding: dict[Medium, Check] | None = None
+    """Where it was asked for."""
 
     @property
     def passed(self) -> bool:
         """Whether every stage ran, and none failed. One that is inconclusive has not failed."""
-        return not self.not_run and all(stage.passed for stage in self.stages)
+        checks = (*self.stages, *(self.fast_decoding or {}).values())
+        return not self.not_run and all(each.passed for each in checks)
 
 
 def check(
@@ -54,12 +60,17 @@ def check(
     ray: str | None = None,
     layers: bool = False,
     html: StrPath | None = None,
+    decode: Literal["exact", "fast"] = "exact",
 ) -> CheckReport:
     """Measure each precision's drift from PyTorch, on the stored images or on a folder or list file.
 
     Images with classes also give top-1. A failed gate is reported, not raised. `ray` is the address of a
     cluster to distribute the images over. `layers` finds where the error arises; `html` names a page.
+    `decode="fast"` also compares fast decoding with exact.
     """
+    require_choice("decoding", decode, ("exact", "fast"))
+    if ray is not None and decode == "fast":
+        raise InputError("Fast decoding is checked on this machine only.", "Leave out `ray` or `decode`.")
     if ray is not None and data is None:
         raise InputError("`ray` distributes your images over a cluster.", "Name them with `data=DIR`.")
     opened = open_bundle(bundle)
@@ -87,6 +98,7 @@ def check(
         warn(narrow)
     failed = {(each.precision, each.streaming) for each in found.not_run}
     specs = [each for each in specs if (each.precision, each.variant.streaming) not in failed]
+    decoding = _check_decoding(opened, specs[0], samples) if decode == "fast" else None
     attributions = peaks = None
     if layers or (html is not None and extras.has_onnx_tooling()):
         from vitexport.verify.layers import by_layer, few_batches, peaks_by_module
@@ -111,8 +123,17 @@ def check(
         attributions,
         found.left_out,
         found.not_run,
-        found.outcome,
+        verdicts.worst_of([found.outcome, *(each.verdict for each in (decoding or {}).values())]),
+        decoding,
     )
+
+
+def _check_decoding(bundle: Bundle, spec: RunSpec, samples: list[Sample] | None) -> dict[Medium, Check]:
+    """Merging magnifies any difference, so it is left out where it can be."""
+    paths = [each.path for each in samples or ()] or stored_inputs(bundle.manifest.preprocessing).paths
+    exact = spec if spec.backend == "tensorrt" else replace(spec, variant=bundle.manifest.exact)
+    with open_runner(bundle, exact) as runner:
+        return check_fast_decoding(bundle, runner, paths)
 
 
 def _require_whole(bundle: Bundle, precision: Precision | None) -> None:

@@ -31,6 +31,7 @@ from vitexport.data.labels import LabelFile
 from vitexport.errors import InputError, warn
 from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
+from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.precision import Conversion, add_precision
 from vitexport.verify.gates import require_reachable
@@ -185,6 +186,7 @@ def export(options: ExportOptions) -> Bundle:
         draft = stack.enter_context(creating(folder, manifest))
         add_fp32(draft, model, inputs, outputs)
         del model, inputs
+        add_decoding_checks(draft, data)
         held_out = None
         if merging:
             held_out = HeldOut.prepare(draft, data, merging.min_agreement)

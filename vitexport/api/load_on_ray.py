@@ -10,7 +10,7 @@ from typing import Any
 from vitexport.api.load import reloader
 from vitexport.backends.choice import choose, choose_one
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import BackendOption, Precision
+from vitexport.bundle.names import BackendOption, Decode, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.errors import InputError
 from vitexport.media.live.cameras import is_live
@@ -40,6 +40,7 @@ class ClusterPredictor(Loaded):
         every: int = 1,
         hop: int | None = None,
         duration: float | None = None,
+        decode: Decode = "auto",
     ) -> Generator[Prediction, None, None]:
         """What a local predictor's `stream` gives for files and folders, in the same order."""
         require_embeddings(output, self.embedding_size)
@@ -49,7 +50,14 @@ class ClusterPredictor(Loaded):
         if not (files := [name for name, _ in files_in(names)]):
             return
         folder = None if all(Path(name).is_absolute() for name in names) else Path.cwd()
-        options = {"top": top, "views": views, "every": every, "hop": hop, "duration": duration}
+        options = {
+            "top": top,
+            "views": views,
+            "every": every,
+            "hop": hop,
+            "duration": duration,
+            "decode": decode,
+        }
         start = partial(_start, self._reload, folder, options)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:

@@ -4,6 +4,7 @@ Each name in `Backend` is a module of this package, whose `RUNNER` is its class.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import import_module
 from pathlib import Path
@@ -76,6 +77,8 @@ class Closable(ABC):
 
 class Runner(Closable):
     on_gpu = False
+    overlaps = False
+    """Whether `start` returns while its batch still runs."""
     where: str
     """The library and the device, in words."""
     fix_if_it_drifts: str | None = USE_THE_CPU
@@ -103,8 +106,23 @@ class Runner(Closable):
 
     def run(self, batch: ArrayLike) -> Floats:
         """Any number of samples, whatever batch size the model was exported with."""
-        samples = np.asarray(batch)
-        (smallest, *sample_shape), largest = self.input.shape, self.input.batches[-1]
+        samples, smallest, largest = self._accept(batch), self.input.shape[0], self.input.batches[-1]
+        outputs = np.empty(self.output.batched(len(samples)), np.float32)
+        for start in range(0, len(samples), largest):
+            part = np.ascontiguousarray(samples[start : start + largest], self.input.dtype)
+            outputs[start : start + largest] = self._infer(filled(part, smallest))[: len(part)]
+        return outputs
+
+    def start(self, batch: Pixels) -> Callable[[], Floats]:
+        """Up to the largest batch. What it returns waits for the outputs."""
+        outputs = self.run(batch)
+        return lambda: outputs
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _accept(self, batch: ArrayLike) -> Pixels:
+        samples, sample_shape = np.asarray(batch), list(self.input.shape[1:])
         takes_bytes = self.input.dtype == "uint8"
         if self._closed:
             raise InputError("This model has been closed.", "Load it again.")
@@ -116,14 +134,7 @@ class Runner(Closable):
                 f"not {samples.dtype} of shape {samples.shape}.",
                 "Stack the results of preprocess(), or pass images to predict().",
             )
-        outputs = np.empty(self.output.batched(len(samples)), np.float32)
-        for start in range(0, len(samples), largest):
-            part = np.ascontiguousarray(samples[start : start + largest], self.input.dtype)
-            outputs[start : start + largest] = self._infer(filled(part, smallest))[: len(part)]
-        return outputs
-
-    def close(self) -> None:
-        self._closed = True
+        return samples
 
     def _require_shapes(self, shapes: list[list[int | None]]) -> None:
         """Those of the file's input and output, with None for a side that is free."""

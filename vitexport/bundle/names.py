@@ -16,6 +16,9 @@ Outcome = Literal["pass", "fail", "inconclusive"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
 PackTarget = Literal["triton", "deepstream"]
 InitMethod = Literal["central", "inflate"]
+Decode = Literal["auto", "exact", "fast"]
+Medium = Literal["photos", "frames"]
+"""Fast decoding takes a different route for each: large JPEGs, and the frames of videos and cameras."""
 
 DEFAULT_MIN_AGREEMENT = 0.97
 DEFAULT_MERGING_AGREEMENT = 0.95

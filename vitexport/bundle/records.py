@@ -23,6 +23,7 @@ from vitexport.bundle.names import (
     CpuBackend,
     InitMethod,
     Interpolation,
+    Medium,
     Outcome,
     Precision,
     TaskName,
@@ -279,6 +280,8 @@ class Manifest(Record):
     sampled_frames: PositiveInt | None = None
     """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
     streaming: Streaming | None = None
+    fast_decoding: dict[Medium, Check] = {}
+    """How the model's outputs after fast decoding compared with those after exact decoding."""
     files: dict[FileName, File] = {}
 
     @model_validator(mode="after")

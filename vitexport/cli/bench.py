@@ -1,11 +1,14 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import vitexport
 from vitexport import progress
 from vitexport.cli import options, summary
 from vitexport.cli.options import option
 from vitexport.cli.terminal import note, show, show_json, show_table
+
+if TYPE_CHECKING:
+    from vitexport.api.bench import BenchReport
 
 
 def bench(
@@ -20,6 +23,10 @@ def bench(
         Path | None,
         option("DIR|FILE", "Images or videos to time decoding on. By default, the built-in photos."),
     ] = None,
+    input: Annotated[
+        str | None, option("FILE|CAMERA", "A video or camera to time from each frame to its result.")
+    ] = None,
+    decode: options.Decoding = "auto",
 ) -> None:
     """Time each precision, and the whole path from file to label.
 
@@ -27,7 +34,9 @@ def bench(
     """
     bundle = options.resolve(bundle)
     with progress.task("Benchmarking"):
-        report = vitexport.bench(bundle, runs=runs, batch=batch, data=data, **vars(running))
+        report = vitexport.bench(
+            bundle, runs=runs, batch=batch, data=data, input=input, decode=decode, **vars(running)
+        )
     if as_json:
         show_json(report)
         summary.exit_if_not_run(report.not_run)
@@ -54,6 +63,7 @@ def bench(
     )
     if any(stage.streaming for stage in report.stages):
         show("A streaming row is one new window of a video, whose other time steps are cached.")
+    _show_whole_paths(report)
     if report.conditions:
         show(f"{report.gpu or 'The GPU'}: {report.conditions}.")
     if race := report.int8_against_fp16:
@@ -67,3 +77,32 @@ def bench(
         running.backend != "auto"
     )
     note(f"Next: {summary.predict_command(bundle, report.frames)} {choice}")
+
+
+def _show_whole_paths(report: "BenchReport") -> None:
+    if not (
+        timed := {summary.stage_name(each): each.whole_path for each in report.stages if each.whole_path}
+    ):
+        return
+    first = next(iter(timed.values()))
+    rows = [
+        [
+            name,
+            *(f"{ms:.2f}" for ms in (*path.steps_ms.values(), path.latency_p50_ms, path.latency_p95_ms)),
+            f"{path.results_per_second:.1f}",
+            path.slowest,
+        ]
+        for name, path in timed.items()
+    ]
+    header = [
+        "stage",
+        *(f"{step} ms" for step in first.steps_ms),
+        "latency p50",
+        "p95",
+        "results/s",
+        "slowest step",
+    ]
+    show()
+    show(f"From a decoded frame of {first.source} to its result:")
+    show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    show()

@@ -1,6 +1,6 @@
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Exit
 
@@ -34,6 +34,9 @@ def check(
         Path | None, option("FILE", "Also write the report as a page that opens offline.")
     ] = None,
     strict: Annotated[bool, switch("--strict", "Also exit with 1 if a verdict is inconclusive.")] = False,
+    decode: Annotated[
+        Literal["exact", "fast"], option(None, "fast also compares fast decoding with exact.")
+    ] = "exact",
     as_json: options.Json = False,
     ray: options.Ray = None,
 ) -> None:
@@ -43,7 +46,9 @@ def check(
     """
     bundle = options.resolve(bundle)
     with progress.task("Checking the bundle"):
-        report = vitexport.check(bundle, data=data, ray=ray, layers=layers, html=html, **vars(running))
+        report = vitexport.check(
+            bundle, data=data, ray=ray, layers=layers, html=html, decode=decode, **vars(running)
+        )
     if as_json:
         show_json(report)
     else:
@@ -60,11 +65,13 @@ def check(
     if html:
         note(f"Wrote {html}")
     if report.verdict == "fail":
-        failed = ", ".join(stage_name(stage) for stage in report.stages if not stage.passed)
+        failed = ", ".join(name for name, stage in _named(report).items() if not stage.passed)
         complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=data is not None)}.")
-    unsettled = [stage for stage in report.stages if strict and stage.verdict == "inconclusive"]
-    for stage in unsettled:
-        complain(f"Error: {stage_name(stage)} is inconclusive, which --strict refuses. {stage.how_to_settle}")
+    unsettled = {
+        name: each for name, each in _named(report).items() if strict and each.verdict == "inconclusive"
+    }
+    for name, stage in unsettled.items():
+        complain(f"Error: {name} is inconclusive, which --strict refuses. {stage.how_to_settle}")
     if not as_json and not report.not_run:
         note(f"Next: {_next_command(report, bundle, has_data=data is not None, asked_for_layers=layers)}")
     summary.exit_if_not_run(report.not_run, GateError.exit_code if report.verdict == "fail" else None)
@@ -72,29 +79,34 @@ def check(
         raise Exit(GateError.exit_code)
 
 
+def _named(report: "CheckReport") -> dict[str, "Check"]:
+    decoding = {f"fast decoding of {medium}": each for medium, each in (report.fast_decoding or {}).items()}
+    return {stage_name(stage): stage for stage in report.stages} | decoding
+
+
 def _show_stages(report: "CheckReport") -> None:
-    summary.explain_checks({stage_name(stage): stage for stage in report.stages})
+    summary.explain_checks(_named(report))
     labelled = any(stage.top1 is not None for stage in report.stages)
     header = ["stage", *["top-1"] * labelled, "agreement", "95% interval", "relative error", "verdict", "ran"]
     rows = [
         [
-            stage_name(stage),
-            *([f"{stage.top1:.1%}"] if labelled else []),
+            name,
+            *["-" if stage.top1 is None else f"{stage.top1:.1%}"] * labelled,
             f"{stage.top1_agreement:.1%} of {stage.samples}",
             "{:.1%} to {:.1%}".format(*stage.agreement_interval) if stage.agreement_interval else "-",
             f"{stage.noise:.4f}",
             summary.VERDICTS[stage.verdict],
             stage.how,
         ]
-        for stage in report.stages
+        for name, stage in _named(report).items()
     ]
     rows += summary.not_run_rows(report.not_run, len(header))
     show_table(header, rows, "<" + ">" * (len(header) - 3) + "<<")
-    for stage in report.stages:
+    for name, stage in _named(report).items():
         if stage.verdict != "pass":
             show()
             why = stage.how_to_settle or f"The gate rests on {with_flags(stage.basis)}."
-            show(f"{stage_name(stage)} {'is inconclusive' if stage.passed else 'failed'}. {why}")
+            show(f"{name} {'is inconclusive' if stage.passed else 'failed'}. {why}")
 
 
 def _show_changes(stage: "Check") -> None:
@@ -139,6 +151,8 @@ def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
     from vitexport.bundle.reading import read_bundle
     from vitexport.verify.gates import FLOOR_ERROR
 
+    if all(stage.passed for stage in report.stages):
+        return "Predict with --decode exact"
     files = read_bundle(bundle).manifest.files
     was_far = any(
         (files[name].reference_noise or 0) > FLOOR_ERROR for name in files if name.startswith("int8")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import vitexport
-from vitexport.bundle.names import BackendOption, InitMethod, Interpolation, Precision, TaskName
+from vitexport.bundle.names import BackendOption, Decode, InitMethod, Interpolation, Precision, TaskName
 from vitexport.cli.terminal import note
 
 WEIGHTS, SHAPES, IMAGES, VIDEO = "Weights", "Input and output", "Preprocessing", "Video models"
@@ -67,6 +67,14 @@ KeepFloat = Annotated[
 Backend = Annotated[
     BackendOption,
     grouped(RUNNING, None, "auto takes an engine if a GPU can run it. cpu and cuda are ONNX Runtime."),
+]
+Decoding = Annotated[
+    Decode,
+    grouped(
+        RUNNING,
+        None,
+        "fast shrinks frames and large JPEGs while decoding. auto does if it passed its gate.",
+    ),
 ]
 Threads = Annotated[
     int | None, grouped(RUNNING, "N", "CPU threads. By default, one a core.", min=1, max=1024)

@@ -48,6 +48,7 @@ def predict(
     ] = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
+    decode: options.Decoding = "auto",
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> None:
@@ -86,7 +87,15 @@ def predict(
             {"annotate": annotate, "timeout": timeout, "stop": stop} if ray is None else {}
         )
         predictions = model.stream(
-            *inputs, top=top, output=output, views=views, every=every, hop=hop, duration=duration, **local
+            *inputs,
+            top=top,
+            output=output,
+            views=views,
+            every=every,
+            hop=hop,
+            duration=duration,
+            decode=decode,
+            **local,
         )
         with closing(predictions):
             for prediction in predictions:

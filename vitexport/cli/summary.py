@@ -64,6 +64,11 @@ def show_model(manifest: "Manifest") -> None:
     if recipe.frames:
         sampled = f", of which it embeds {manifest.sampled_frames}" if manifest.sampled_frames else ""
         show(f"Clips    {recipe.frames} frames at stride {recipe.frame_stride}{sampled}")
+    if decoding := manifest.fast_decoding:
+        ways = (f"{medium} {'fast' if check.passed else 'exact'}" for medium, check in decoding.items())
+        show(f"Decoding {', '.join(ways)}")
+        for medium, check in decoding.items():
+            explain(f"  Fast decoding of {medium} rests on {check.basis}.")
     show(f"Input    {takes.dtype}, {' x '.join(map(str, takes.shape[1:]))}, batch {batch}")
     show(f"Output   {task_of(manifest)}{named}")
     if manifest.merging:

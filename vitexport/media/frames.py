@@ -1,49 +1,60 @@
 """A frame of a file or a camera. It becomes an image only when it is needed, since most are skipped."""
 
 import math
-from collections.abc import Callable
-from functools import partial
 from threading import Lock
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from vitexport.bundle.records import Preprocessing, Size
 from vitexport.media.bit_depth import deep_values, to_bytes, white_of
+from vitexport.media.fast import is_worth_shrinking, shrink_frame
+from vitexport.media.preprocess import resized_size
 
 if TYPE_CHECKING:
     from av import VideoFrame
 
 
 class Frame:
-    def __init__(self, time: float, render: Callable[[], Image.Image]) -> None:
+    def __init__(
+        self, decoded: "VideoFrame", time: float = 0, pixel_shape: float = 1, bit_depth: int | None = None
+    ) -> None:
         self.time = time
         """Seconds since the first frame."""
-        self._render, self._lock = render, Lock()
+        self.arrival = perf_counter()
+        self.size: Size = decoded.height, max(1, round(decoded.width * pixel_shape))
+        """With square pixels, but not yet upright."""
+        self._decoded, self._bit_depth, self._lock = decoded, bit_depth, Lock()
 
-    @classmethod
-    def decoded(cls, frame: "VideoFrame", time: float, pixel_shape: float, bit_depth: int | None) -> "Frame":
-        return cls(time, partial(_as_shown, frame, pixel_shape, bit_depth))
+    @property
+    def is_ordinary(self) -> bool:
+        """Upright, progressive, and in 8-bit 4:2:0, as nearly all cameras' frames are."""
+        is_plain = _orientation(self._decoded) == (False, 0) and not self._decoded.interlaced_frame
+        return is_plain and self._decoded.format.name in ("yuv420p", "yuvj420p")
 
     @property
     def image(self) -> Image.Image:
         """Upright, with square pixels, and made anew each time."""
+        return self.shrunk_for(None)
+
+    def shrunk_for(self, recipe: Preprocessing | None) -> Image.Image:
+        """The same, but by fast decoding if it is much larger than the recipe needs."""
         with self._lock:  # PyAV's converter belongs to the frame.
-            return self._render()
+            is_mirrored, degrees = _orientation(self._decoded)
+            image = self._in_rgb(None if degrees % 90 else recipe, turned=degrees % 180 != 0)
+        image = ImageOps.mirror(image) if is_mirrored else image
+        return image.rotate(degrees, expand=True) if degrees else image
 
-
-def with_square_pixels(image: Image.Image, pixel_shape: float) -> Image.Image:
-    width = max(1, round(image.width * pixel_shape))
-    return image if pixel_shape == 1 else image.resize((width, image.height))
-
-
-def _as_shown(frame: "VideoFrame", pixel_shape: float, bit_depth: int | None) -> Image.Image:
-    deep = deep_values(frame)
-    pixels = frame.to_ndarray(format="rgb24") if deep is None else to_bytes(deep, white_of(deep, bit_depth))
-    image = with_square_pixels(Image.fromarray(pixels), pixel_shape)
-    is_mirrored, degrees = _orientation(frame)
-    image = ImageOps.mirror(image) if is_mirrored else image
-    return image.rotate(degrees, expand=True) if degrees else image
+    def _in_rgb(self, recipe: Preprocessing | None, *, turned: bool) -> Image.Image:
+        if (deep := deep_values(self._decoded)) is not None:
+            image = Image.fromarray(to_bytes(deep, white_of(deep, self._bit_depth)))
+        elif recipe and is_worth_shrinking(self.size, size := resized_size(self.size, recipe, turned=turned)):
+            return shrink_frame(self._decoded, size, recipe)
+        else:
+            image = Image.fromarray(self._decoded.to_ndarray(format="rgb24"))
+        return image if image.size == self.size[::-1] else image.resize(self.size[::-1])
 
 
 def _orientation(frame: "VideoFrame") -> tuple[bool, int]:

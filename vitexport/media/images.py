@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from vitexport.bundle.records import Preprocessing
 from vitexport.errors import InputError, first_line, warn
 from vitexport.media.bit_depth import in_bytes
+from vitexport.media.fast import Fast, draft_jpeg
 from vitexport.media.frames import Frame
 from vitexport.media.kinds import HEIF_SUFFIXES, is_still, kind_of, open_stream, pillow_formats
 
@@ -24,7 +26,7 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
     if isinstance(image, Image.Image):
         return _as_shown(image, bit_depth)
     if isinstance(image, np.ndarray):
-        return _as_shown(from_array(image, bgr), None)
+        return _without_alpha(from_array(image, bgr))
     if isinstance(image, str | PathLike):
         return read_image(Path(image), bit_depth)
     raise InputError(
@@ -32,8 +34,22 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
     )
 
 
-def read_image(path: Path, bit_depth: int | None = None) -> Image.Image:
-    """`bit_depth` is the preprocessing's."""
+def to_rgb_for(recipe: Preprocessing, fast: Fast, bgr: bool, image: ImageLike) -> Image.Image:
+    """As `to_rgb`, but what is decoded fast comes out already resized."""
+    if fast.photos and isinstance(image, str | PathLike):
+        return read_image(Path(image), recipe.bit_depth, shrink_for=recipe)
+    if fast.arrays and isinstance(image, np.ndarray) and _is_colour(image):
+        from av import VideoFrame
+
+        frame = VideoFrame.from_numpy_buffer(np.ascontiguousarray(image), "bgr24" if bgr else "rgb24")
+        return Frame(frame).shrunk_for(recipe)
+    return to_rgb(image, bgr=bgr, bit_depth=recipe.bit_depth)
+
+
+def read_image(
+    path: Path, bit_depth: int | None = None, shrink_for: Preprocessing | None = None
+) -> Image.Image:
+    """`bit_depth` is the preprocessing's. With `shrink_for`, a large JPEG is decoded fast."""
     try:
         # Given a name, Pillow maps a plain TIFF into memory, and scrambles it if it lies on its side.
         with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
@@ -41,7 +57,7 @@ def read_image(path: Path, bit_depth: int | None = None) -> Image.Image:
                 raise _too_large(path)
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a phone's JPEG.
                 warn(f"{path} has several frames or pages, and only the first is used.")
-            return _as_shown(image, bit_depth)
+            return _as_shown(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth)
     except Image.DecompressionBombError as error:
         raise _too_large(path) from error
     except FileNotFoundError as error:
@@ -73,13 +89,16 @@ def _by_ffmpeg(path: Path, bit_depth: int | None) -> Image.Image | None:
         with suppress(av.FFmpegError, InputError), open_stream(path) as (container, stream):
             if is_still(container) and stream.width * stream.height <= MAX_PIXELS:
                 for frame in container.decode(stream):
-                    return Frame.decoded(frame, 0, 1, bit_depth).image
+                    return Frame(frame, bit_depth=bit_depth).image
     return None
 
 
 def _as_shown(image: Image.Image, bit_depth: int | None) -> Image.Image:
     image = in_bytes(image, bit_depth)
-    image = ImageOps.exif_transpose(image) or image
+    return _without_alpha(ImageOps.exif_transpose(image) or image)
+
+
+def _without_alpha(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("RGBA")
         if not image.getchannel("A").getbbox():
@@ -101,9 +120,14 @@ def from_array(array: NDArray[Any], bgr: bool) -> Image.Image:
         )
     if array.ndim == 2 or array.shape[2] == 1:
         return Image.fromarray(array.reshape(array.shape[:2]))
-    order = [2, 1, 0, 3] if bgr else [0, 1, 2, 3]
-    channels = 4 if array.shape[2] == 4 and _has_alpha(array) else 3
-    return Image.fromarray(array[..., order[:channels]] if bgr else array[..., :channels])
+    fourth = "" if array.shape[2] == 3 else "A" if _has_alpha(array) else "X"
+    # Pillow swaps the channels as it copies them, which costs nothing more.
+    mode, layout = "RGBA" if fourth == "A" else "RGB", ("BGR" if bgr else "RGB") + fourth
+    return Image.frombytes(mode, array.shape[1::-1], np.ascontiguousarray(array).data, "raw", layout)
+
+
+def _is_colour(array: NDArray[Any]) -> bool:
+    return array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size > 0
 
 
 def _has_alpha(array: NDArray[np.uint8]) -> bool:

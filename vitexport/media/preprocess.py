@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.records import Preprocessing, Size
 
 _LONG_STRIP = 16
 
@@ -54,8 +54,8 @@ def as_image(sample: Pixels, recipe: Preprocessing) -> Image.Image:
 
 def _fit(image: Image.Image, recipe: Preprocessing, place: float) -> Image.Image:
     height, width = recipe.size
-    resample = Image.Resampling[recipe.interpolation.upper()]
-    full_height, full_width = _resized_size(image, recipe)
+    resample = filter_of(recipe)
+    full_height, full_width = resized_size((image.height, image.width), recipe)
     to_pixel = round if recipe.crop_rounding == "nearest" else math.floor
     spare_width, spare_height = full_width - width, full_height - height
     across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
@@ -69,12 +69,21 @@ def _fit(image: Image.Image, recipe: Preprocessing, place: float) -> Image.Image
     return image.resize((width, height), resample, kept)
 
 
-def _resized_size(image: Image.Image, recipe: Preprocessing) -> tuple[int, int]:
-    """The roundings are torchvision's and timm's, with which the weights were evaluated."""
+def filter_of(recipe: Preprocessing) -> Image.Resampling:
+    return Image.Resampling[recipe.interpolation.upper()]
+
+
+def resized_size(size: Size, recipe: Preprocessing, *, turned: bool = False) -> Size:
+    """Before the crop. For an image that is stored `turned` on its side, both sizes are as stored.
+
+    The roundings are torchvision's and timm's, with which the weights were evaluated.
+    """
+    height, width = size
+    if turned:
+        return resized_size((width, height), recipe)[::-1]
     if recipe.short_side:
-        width, height = (int(recipe.short_side * side / min(image.size)) for side in image.size)
-        return height, width
+        return int(recipe.short_side * height / min(size)), int(recipe.short_side * width / min(size))
     if recipe.cover:
-        shrink = min(image.height / recipe.cover[0], image.width / recipe.cover[1])
-        return round(image.height / shrink), round(image.width / shrink)
+        shrink = min(height / recipe.cover[0], width / recipe.cover[1])
+        return round(height / shrink), round(width / shrink)
     return recipe.squash or recipe.size

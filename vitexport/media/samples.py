@@ -14,7 +14,8 @@ from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Preprocessing
 from vitexport.errors import InputError, warn
 from vitexport.media import clips
-from vitexport.media.images import ImageLike, read_image, to_rgb
+from vitexport.media.fast import EXACT, Fast
+from vitexport.media.images import ImageLike, to_rgb_for
 from vitexport.media.preprocess import sample_of
 from vitexport.media.video import reading
 
@@ -28,25 +29,30 @@ def read_sample(path: Path, recipe: Preprocessing) -> Pixels:
     return sample_of(read_clip(path, recipe), recipe)
 
 
-def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5) -> list[Image.Image]:
+def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5, fast: Fast = EXACT) -> list[Image.Image]:
     """A video's clip at that place, from 0 to 1. An image is held for a whole clip."""
-    length = recipe.frames or 1
     if not reading.is_video(path):
-        return [read_image(path, recipe.bit_depth)] * length
-    return _clip_at(reading.Index(path, bit_depth=recipe.bit_depth), length, recipe.frame_stride, place)
+        return [to_rgb_for(recipe, fast, False, path)] * (recipe.frames or 1)
+    return _clip_at(reading.Index(path, bit_depth=recipe.bit_depth), recipe, fast, recipe.frame_stride, place)
 
 
 def clips_of(
-    footage: Footage, recipe: Preprocessing, count: int, *, every: int = 1, bgr: bool = False
+    footage: Footage,
+    recipe: Preprocessing,
+    count: int,
+    *,
+    every: int = 1,
+    bgr: bool = False,
+    fast: Fast = EXACT,
 ) -> Iterator[list[Image.Image]]:
     """Up to `count` clips, spread along it. Those that would be the same are given once."""
     length, stride = recipe.frames or 1, recipe.frame_stride * every
-    as_rgb = partial(to_rgb, bgr=bgr, bit_depth=recipe.bit_depth)
+    as_rgb = partial(to_rgb_for, recipe, fast, bgr)
     if isinstance(footage, str | PathLike) and reading.is_video(Path(footage)):
         index = reading.Index(Path(footage), silent=False, bit_depth=recipe.bit_depth)
         note_if_short(footage, len(range(0, index.count, stride)), recipe)
         starts = {clips.first_frame(index.count, length, stride, at): at for at in clips.spread(count)}
-        yield from (_clip_at(index, length, stride, place) for place in starts.values())
+        yield from (_clip_at(index, recipe, fast, stride, place) for place in starts.values())
     elif (frames := _frames_in(footage)) is not None:
         stride = 1 if len(frames) == length else stride  # That many are a clip already.
         note_if_short("The video", len(frames[::stride]), recipe)
@@ -79,9 +85,12 @@ def panned(image: Image.Image, length: int) -> list[Image.Image]:
     return [image.crop((left, top, left + width, top + height)) for left, top in corners]
 
 
-def _clip_at(index: reading.Index, length: int, stride: int, place: float) -> list[Image.Image]:
+def _clip_at(
+    index: reading.Index, recipe: Preprocessing, fast: Fast, stride: int, place: float
+) -> list[Image.Image]:
+    length = recipe.frames or 1
     frames = index.read(clips.first_frame(index.count, length, stride, place), length, stride)
-    return clips.padded([frame.image for frame in frames], length)
+    return clips.padded([frame.shrunk_for(recipe if fast.frames else None) for frame in frames], length)
 
 
 def _frames_in(footage: Footage) -> Sequence[ImageLike] | NDArray[Any] | None:

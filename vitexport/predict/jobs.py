@@ -9,6 +9,7 @@ from itertools import islice, takewhile
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Lock
+from typing import TypeVar
 
 from PIL import Image
 
@@ -17,15 +18,20 @@ from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Preprocessing
 from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.errors import InputError, warn
-from vitexport.media import clips, samples
+from vitexport.media import clips, jetson, samples
 from vitexport.media.clips import Views
+from vitexport.media.fast import EXACT, Fast
 from vitexport.media.frames import Frame
-from vitexport.media.images import to_rgb
+from vitexport.media.images import to_rgb_for
+from vitexport.media.live.cameras import Camera
+from vitexport.media.live.feed import Feed
 from vitexport.media.preprocess import preprocess, preprocess_clip
 from vitexport.media.samples import Footage
 from vitexport.media.video import reading
 from vitexport.redaction import without_url_passwords
 from vitexport.tasks.prediction import Prediction
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,14 +50,15 @@ Job = Callable[[], Pending]
 class SharedFrame:
     """A frame that is preprocessed once, by the first of its clips to need it."""
 
-    def __init__(self, frame: Frame, recipe: Preprocessing) -> None:
-        self.time, self._recipe, self._lock = frame.time, recipe, Lock()
+    def __init__(self, frame: Frame, recipe: Preprocessing, fast: Fast) -> None:
+        self.time, self.arrival = frame.time, frame.arrival
+        self._recipe, self._shrink_for, self._lock = recipe, recipe if fast.frames else None, Lock()
         self._content: Frame | Pixels = frame
 
     def pixels(self) -> Pixels:
         with self._lock:
             if isinstance(self._content, Frame):
-                self._content = preprocess(self._content.image, self._recipe)
+                self._content = preprocess(self._content.shrunk_for(self._shrink_for), self._recipe)
             return self._content
 
 
@@ -63,13 +70,14 @@ class Sampler:
     hop: int = 1
     duration: float = math.inf
     bgr: bool = False
+    fast: Fast = EXACT
 
     def whole(self, footage: Footage) -> Iterator[Job]:
         """One prediction for it: from its middle clip, or from all its views."""
         prediction = Prediction(fspath(footage) if isinstance(footage, str | PathLike) else None, [])
         if self.views:
             for clip in samples.clips_of(
-                footage, self.recipe, self.views.clips, every=self.every, bgr=self.bgr
+                footage, self.recipe, self.views.clips, every=self.every, bgr=self.bgr, fast=self.fast
             ):
                 for place in clips.spread(self.views.crops):
                     yield partial(self._prepare, prediction, clip, place)
@@ -82,13 +90,13 @@ class Sampler:
 
     def middle(self, footage: Footage) -> list[Image.Image]:
         if self.recipe.frames:
-            return next(samples.clips_of(footage, self.recipe, 1, bgr=self.bgr))
+            return next(samples.clips_of(footage, self.recipe, 1, bgr=self.bgr, fast=self.fast))
         if isinstance(footage, str | PathLike) and reading.is_video(Path(footage)):
             raise InputError(
                 f"{fspath(footage)} is a video, and this model takes images.",
                 "stream() predicts for each frame, and predict(views=8) once for all.",
             )
-        return [to_rgb(footage, bgr=self.bgr, bit_depth=self.recipe.bit_depth)]  # type: ignore[arg-type]
+        return [to_rgb_for(self.recipe, self.fast, self.bgr, footage)]  # type: ignore[arg-type]
 
     def files(self, paths: Iterable[str]) -> Generator[Job, None, None]:
         """Whatever is in these files and folders. An unreadable one gives a prediction with an error."""
@@ -116,7 +124,7 @@ class Sampler:
     def windows(self, frames: Iterator[Frame]) -> Iterator[list[SharedFrame]]:
         taken = islice(frames, 0, None, self.every * self.recipe.frame_stride)
         return clips.sliding(
-            (SharedFrame(each, self.recipe) for each in taken), self.recipe.frames or 1, self.hop
+            (SharedFrame(each, self.recipe, self.fast) for each in taken), self.recipe.frames or 1, self.hop
         )
 
     def prepare_window(self, source: str, window: list[SharedFrame], dropped: int | None = None) -> Pending:
@@ -125,8 +133,22 @@ class Sampler:
         prediction = Prediction(source, [], window[0].time, end=end, dropped=dropped)
         return Pending(prediction, [frame.pixels() for frame in window])
 
+    def prepare_newest(self, camera: str, windows: list[list[SharedFrame]], dropped: int) -> list[Pending]:
+        return [self.prepare_window(camera, each, 0 if at else dropped) for at, each in enumerate(windows)]
+
+    def feed(
+        self, camera: Camera, group: Callable[[Iterator[Frame]], Iterator[T]], timeout: float, batch: int
+    ) -> Feed[T]:
+        hardware = self.fast.in_hardware
+        return Feed(camera, group, timeout, self.duration, self.recipe, batch=batch, in_hardware=hardware)
+
+    def frames_of(self, video: Path) -> Generator[Frame, None, None]:
+        if self.fast.in_hardware:
+            return jetson.read_file(video, self.recipe)
+        return reading.read_frames(video, bit_depth=self.recipe.bit_depth)
+
     def _sliding(self, source: str) -> Iterator[Job]:
-        with closing(reading.read_frames(Path(source), bit_depth=self.recipe.bit_depth)) as frames:
+        with closing(self.frames_of(Path(source))) as frames:
             for window in self.windows(takewhile(lambda frame: frame.time < self.duration, frames)):
                 yield partial(self.prepare_window, source, window)
 

@@ -11,13 +11,14 @@ from typing import overload
 
 from numpy.typing import ArrayLike
 
+from vitexport.backends.board import find_jetson
 from vitexport.backends.runner import Closable, Runner, RunSpec
-from vitexport.backends.streaming import StreamingRunner
-from vitexport.bundle.names import DEFAULT_TIMEOUT
+from vitexport.bundle.names import DEFAULT_TIMEOUT, Decode
 from vitexport.bundle.reading import Floats, Pixels, StrPath
 from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError, warn
 from vitexport.media.clips import Views
+from vitexport.media.fast import Fast
 from vitexport.media.images import ImageLike
 from vitexport.media.live.cameras import is_live, parse_camera
 from vitexport.media.preprocess import sample_of
@@ -55,10 +56,12 @@ class Predictor(Loaded):
         super().__init__(manifest, runner.spec, runner.how)
         self._manifest, self._runner, self._reload = manifest, runner, reload
 
-    def preprocess(self, picture: Footage, *, bgr: bool = False) -> Pixels:
+    def preprocess(self, picture: Footage, *, bgr: bool = False, decode: Decode = "exact") -> Pixels:
         """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
         recipe = self._manifest.preprocessing
-        return sample_of(Sampler(recipe, bgr=bgr).middle(picture), recipe)
+        return sample_of(
+            Sampler(recipe, bgr=bgr, fast=Fast.choose(decode, self._manifest)).middle(picture), recipe
+        )
 
     def run(self, batch: ArrayLike) -> Floats:
         """The logits, or the embeddings, for a batch of preprocessed samples."""
@@ -66,11 +69,23 @@ class Predictor(Loaded):
 
     @overload
     def predict(
-        self, pictures: ImageLike, *, top: int = 5, bgr: bool = False, views: GivenViews = None
+        self,
+        pictures: ImageLike,
+        *,
+        top: int = 5,
+        bgr: bool = False,
+        views: GivenViews = None,
+        decode: Decode = "auto",
     ) -> Prediction: ...
     @overload
     def predict(
-        self, pictures: list[ImageLike], *, top: int = 5, bgr: bool = False, views: GivenViews = None
+        self,
+        pictures: list[ImageLike],
+        *,
+        top: int = 5,
+        bgr: bool = False,
+        views: GivenViews = None,
+        decode: Decode = "auto",
     ) -> list[Prediction]: ...
     def predict(
         self,
@@ -79,16 +94,20 @@ class Predictor(Loaded):
         top: int = 5,
         bgr: bool = False,
         views: GivenViews = None,
+        decode: Decode = "auto",
     ) -> Prediction | list[Prediction]:
         """The likeliest classes for a path, a Pillow image or an RGB array, or for each of a list.
 
         A video model takes a video's middle clip. With `views` such as "4x3", any model gives one
-        prediction for all of it.
+        prediction for all of it. `decode="auto"` shrinks large JPEGs and videos as they are decoded, if
+        that passed the bundle's gate; "fast" always does, and shrinks arrays in the same way.
         """
         batcher = Batcher(self._task, self._runner, top)
-        sampler = Sampler(self._manifest.preprocessing, _parse(views), bgr=bgr)
+        sampler = Sampler(
+            self._manifest.preprocessing, _parse(views), bgr=bgr, fast=Fast.choose(decode, self._manifest)
+        )
         if not isinstance(pictures, list | tuple):
-            return next(batcher.run_samples(job() for job in sampler.whole(pictures)))
+            return next(batcher.run_batches([job()] for job in sampler.whole(pictures)))
         if self.frames and len(pictures) > 1 and not any(map(has_frames, pictures)):
             warn(
                 f"These {len(pictures)} images each get a prediction of their own, as a still clip. "
@@ -108,6 +127,7 @@ class Predictor(Loaded):
         duration: float | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         stop: Event | None = None,
+        decode: Decode = "auto",
     ) -> Generator[Prediction, None, None]:
         """Each image, and each frame or clip of each video, in files and folders; or a camera's newest.
 
@@ -115,7 +135,11 @@ class Predictor(Loaded):
         embeddings, which appears at the end. The rest are the predict command's options.
         """
         batcher = Batcher(self._task, self._runner, top)
-        sampler = self._sampler(_parse(views), every, hop, duration)
+        self._require_fit(views, every, hop, duration)
+        # An annotated copy needs the frames at their full size.
+        fast = Fast.choose(decode, self._manifest, has_hardware=annotate is None and bool(find_jetson()))
+        recipe, hop = self._manifest.preprocessing, hop or batcher.usual_hop
+        sampler = Sampler(recipe, _parse(views), every, hop, duration or math.inf, fast=fast)
         require_embeddings(output, self.embedding_size)
         if annotate is not None and not self._task.has_labels:
             raise InputError(
@@ -140,7 +164,7 @@ class Predictor(Loaded):
             raise TypeError("Only a predictor from vitexport.load can be pickled.")
         return self._reload, ()
 
-    def _sampler(self, views: Views | None, every: int, hop: int | None, duration: float | None) -> Sampler:
+    def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
         for option, count in (("every", every), ("hop", 1 if hop is None else hop)):
             if not (isinstance(count, Integral) and 1 <= count <= _MOST_FRAMES_APART):
                 raise InputError(
@@ -150,15 +174,10 @@ class Predictor(Loaded):
             raise InputError(f"`duration={duration}` leaves nothing.", "Pass the seconds to read, above 0.")
         if hop and not self.frames:
             raise InputError("`hop` is between clips, and this model takes images.", "Use `every=N`.")
-        if views and (hop or duration):
+        if views is not None and (hop or duration):
             raise InputError(
                 "`views` spreads its clips over the whole video.", "Leave out `hop` and `duration`."
             )
-        # Where time steps are cached, the smallest hop costs hardly more than any other.
-        usual = (
-            self._runner.step_frames if isinstance(self._runner, StreamingRunner) else (self.frames or 1) // 2
-        )
-        return Sampler(self._manifest.preprocessing, views, every, hop or usual or 1, duration or math.inf)
 
 
 def _parse(views: GivenViews) -> Views | None:

@@ -8,7 +8,6 @@ from threading import Event
 from vitexport.errors import InputError
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import Camera
-from vitexport.media.live.feed import Feed
 from vitexport.media.video.annotate import annotating_file, annotating_live
 from vitexport.media.video.reading import is_video
 from vitexport.predict.batching import Batcher
@@ -42,17 +41,20 @@ def through_files(
 def from_camera(
     camera: Camera, sampler: Sampler, batcher: Batcher, annotate: Path | None, stop: Event, timeout: float
 ) -> Generator[Prediction, None, None]:
-    """Nothing is read ahead or batched, since either would predict on an older frame than the newest."""
+    """Nothing is read ahead, which would predict on an older frame than the newest.
+
+    Nor does a batch wait to fill: it is the frames that came while the last one ran.
+    """
     with annotating_live(annotate) if annotate else nullcontext() as annotator:
 
         def windows(frames: Iterator[Frame]) -> Iterator[list[SharedFrame]]:
             return sampler.windows(annotator.watching(frames) if annotator else frames)
 
         try:
-            feed = Feed(camera, windows, timeout, sampler.duration, sampler.recipe.bit_depth)
+            feed = sampler.feed(camera, windows, timeout, batcher.live_batch)
             with closing(feed.follow(stop)) as newest:
-                pending = (sampler.prepare_window(camera.name, *taken) for taken in newest)
-                for prediction in batcher.run_samples(pending):
+                batches = (sampler.prepare_newest(camera.name, *taken) for taken in newest)
+                for prediction in batcher.run_batches(batches):
                     if annotator:
                         annotator.show(batcher.task.captions(prediction))
                     yield prediction

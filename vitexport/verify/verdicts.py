@@ -42,10 +42,13 @@ class Verdicts:
     @property
     def outcome(self) -> Outcome:
         """The worst of the stages'. One that could not run is inconclusive."""
-        found = {check.verdict for check in self.checks}
-        if "fail" in found:
-            return "fail"
-        return "inconclusive" if self.not_run or "inconclusive" in found else "pass"
+        return worst_of(
+            [*(check.verdict for check in self.checks), "inconclusive" if self.not_run else "pass"]
+        )
+
+
+def worst_of(outcomes: list[Outcome | None]) -> Outcome:
+    return "fail" if "fail" in outcomes else "inconclusive" if "inconclusive" in outcomes else "pass"
 
 
 def on_stored_images(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:

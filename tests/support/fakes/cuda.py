@@ -220,7 +220,9 @@ def cuda_module(gpu):
         cudaStreamNonBlocking=1,
         cudaStreamCaptureMode=SimpleNamespace(cudaStreamCaptureModeThreadLocal=1),
         cudaMemcpyKind=SimpleNamespace(
-            cudaMemcpyHostToDevice=("host", "device"), cudaMemcpyDeviceToHost=("device", "host")
+            cudaMemcpyHostToDevice=("host", "device"),
+            cudaMemcpyDeviceToHost=("device", "host"),
+            cudaMemcpyDeviceToDevice=("device", "device"),
         ),
         cudaGetDeviceCount=lambda: (gpu.status, None if gpu.status else 1),
         cudaGetLastError=lambda: (Status.cudaSuccess,),

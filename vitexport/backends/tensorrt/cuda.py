@@ -38,6 +38,11 @@ class Buffer:
         size, direction = self.host[:rows].nbytes, self._directions.cudaMemcpyHostToDevice
         call("cudaMemcpyAsync", self.address, self._host_address, size, direction, stream.handle)
 
+    def copy_to(self, other: "Buffer", rows: int, stream: Stream) -> None:
+        """Within the GPU."""
+        size, direction = self.host[:rows].nbytes, self._directions.cudaMemcpyDeviceToDevice
+        call("cudaMemcpyAsync", other.address, self.address, size, direction, stream.handle)
+
     def download(self, rows: int, stream: Stream) -> None:
         size, direction = self.host[:rows].nbytes, self._directions.cudaMemcpyDeviceToHost
         call("cudaMemcpyAsync", self._host_address, self.address, size, direction, stream.handle)

@@ -2,12 +2,12 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from vitexport.backends.gpu import find_gpu
-from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec
+from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec, filled
 from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
 from vitexport.backends.tensorrt.session import EngineSession
 from vitexport.bundle.reading import Bundle, Floats, Pixels
@@ -15,7 +15,7 @@ from vitexport.errors import InputError, MachineError
 
 
 class TensorRtRunner(Runner):
-    on_gpu = True
+    on_gpu = overlaps = True
 
     def __init__(self, bundle: Bundle, spec: RunSpec) -> None:
         gpu = find_gpu()
@@ -47,6 +47,16 @@ class TensorRtRunner(Runner):
         """The JSON of TensorRT's inspector."""
         with self._alone() as session:
             return session.information()
+
+    def start(self, batch: Pixels) -> Callable[[], Floats]:
+        with self._alone() as session:
+            flight = session.start(filled(self._accept(batch), self.input.shape[0]))
+
+        def wait() -> Floats:
+            with self._alone() as session:
+                return session.wait(flight)[: len(batch)]
+
+        return wait
 
     def close(self) -> None:
         super().close()

@@ -1,7 +1,8 @@
 """All that one loaded engine holds on the GPU. It is for one thread at a time."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,13 @@ from vitexport.errors import MachineError, warn
 
 _REPLAY_TOLERANCE = 1e-2
 """Of the largest output. Kernels that add atomically differ a little from run to run."""
+
+
+@dataclass
+class Flight:
+    """A batch that has been started."""
+
+    outputs: Floats | None = None
 
 
 class EngineSession:
@@ -33,11 +41,14 @@ class EngineSession:
         self._context: Any = None
         self._graph: CudaGraph | None = None
         self._rows = 0
+        self._flying: Flight | None = None
+        self._spares: list[Buffer] = []
         # TensorRT-RTX captures graphs itself, since it compiles kernels as it goes.
         self._may_capture = not hasattr(library.api, "CudaGraphStrategy")
         library.take_errors()
         with ExitStack() as cleanup:
-            self._stream = Stream(cleanup)
+            self._stream, self._uploads = Stream(cleanup), Stream(cleanup)
+            self._spares_cleanup = cleanup.enter_context(ExitStack())
             self._input, self._output = (
                 Buffer(each.batched(each.batches[-1]), each.dtype, cleanup) for each in (takes, gives)
             )
@@ -53,15 +64,47 @@ class EngineSession:
         return self._graph is not None
 
     def run(self, batch: Pixels) -> Floats:
+        self._land()
         rows, is_new_size = len(batch), len(batch) != self._rows
         if is_new_size:
             self._resize(rows)
         self._input.host[:rows] = batch
-        outputs = self._finish(self._graph.launch if self._graph else self._enqueue)
+        with self._drained_on_error():
+            self._input.upload(rows, self._stream)
+            self._launch()
+        outputs = self._outputs()
         # Only a size that repeats is captured: a context holds one graph, and each new size discards it.
         if self._may_capture and not (self._graph or is_new_size):
             self._capture(outputs)
         return outputs
+
+    def start(self, batch: Pixels) -> Flight:
+        """It is uploaded while the last batch still runs, and then queued behind that."""
+        rows = len(batch)
+        if rows != self._rows or (self._may_capture and not self._graph):
+            return Flight(self.run(batch))
+        # The engine's own input is in use, and the last batch may not yet have left its spare.
+        shape = self._takes.batched(self._takes.batches[-1])
+        while len(self._spares) < 2:
+            self._spares.append(Buffer(shape, self._takes.dtype, self._spares_cleanup))
+        spare = self._spares[0]
+        spare.host[:rows] = batch
+        with self._drained_on_error():
+            spare.upload(rows, self._uploads)
+            self._uploads.synchronize()
+            self._land()
+            spare.copy_to(self._input, rows, self._stream)
+            self._launch()
+        self._spares.reverse()
+        self._flying = Flight()
+        return self._flying
+
+    def wait(self, flight: Flight) -> Floats:
+        if flight is self._flying:
+            self._land()
+        self._expect(flight.outputs is not None, "finish a batch")
+        assert flight.outputs is not None
+        return flight.outputs
 
     def close(self) -> None:
         self._cleanup.close()
@@ -127,17 +170,28 @@ class EngineSession:
             self._expect(switched, f"switch to the kernels for a batch of {rows}")
             self._bind()
 
+    def _launch(self) -> None:
+        (self._graph.launch if self._graph else self._enqueue)()
+
     def _enqueue(self) -> None:
-        self._input.upload(self._rows, self._stream)
         self._expect(self._context.execute_async_v3(int(self._stream.handle)), "run the engine")
         self._output.download(self._rows, self._stream)
 
-    def _finish(self, enqueue: Callable[[], None]) -> Floats:
+    def _land(self) -> None:
+        """Whoever needs the engine next collects the outputs, so a caller that is away blocks nobody."""
+        flight, self._flying = self._flying, None
+        if flight:
+            flight.outputs = self._outputs()
+
+    @contextmanager
+    def _drained_on_error(self) -> Iterator[None]:
         try:
-            enqueue()
+            yield
         except BaseException:
             call_in_cleanup("cudaStreamSynchronize", self._stream.handle)  # A copy may be under way.
             raise
+
+    def _outputs(self) -> Floats:
         self._stream.synchronize()
         return self._output.host[: self._rows].copy()
 
@@ -148,7 +202,10 @@ class EngineSession:
         try:
             self._graph = CudaGraph(self._stream, self._enqueue)
             self._output.spoil(self._stream)
-            error = np.abs(self._finish(self._graph.launch) - wanted).max()
+            with self._drained_on_error():
+                self._input.upload(self._rows, self._stream)
+                self._launch()
+            error = np.abs(self._outputs() - wanted).max()
             if error <= _REPLAY_TOLERANCE * np.abs(wanted).max():
                 return
             reason = "Its replay gave other numbers."

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote
 
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError
 from vitexport.redaction import IN_PASSWORD, split_secrets, without_url_passwords
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp", "tcp")
 SILENT = "it is silent"
 """The reason given for a connection that brings nothing."""
+RGBA = "video/x-raw,format=RGBA"
 _URL = re.compile(r"([a-z][a-z\d+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _CREDENTIALS = re.compile(rf"(\w+://[^:/]*:)((?:{IN_PASSWORD}.)*)(@.*)", re.DOTALL)
 _SETTINGS = {"size": r"[1-9]\d{0,3}x[1-9]\d{0,3}", "fps": r"[1-9]\d{0,2}", "format": r"\w+", "flip": "[0-7]"}
@@ -43,6 +45,12 @@ class FFmpegCamera(Camera):
 class GStreamerCamera(Camera):
     pipeline: tuple[str, ...] = field(default=(), repr=False)
     """gst-launch's arguments, up to raw video in ordinary memory."""
+
+
+@dataclass(frozen=True)
+class CsiCamera(GStreamerCamera):
+    size: Size = (0, 0)
+    """Of its frames, once they are flipped."""
 
 
 def is_live(text: str) -> bool:
@@ -96,14 +104,14 @@ def _csi(text: str, rest: str) -> Camera:
     if not re.fullmatch("[0-9]{1,2}", sensor):
         raise InputError(f"{text} names no sensor.", "Write csi://0")
     width, height = settings.get("size", "1280x720").split("x")
+    flip, size = int(settings.get("flip", 0)), (int(height), int(width))
     pipeline = (
         f"nvarguscamerasrc sensor-id={sensor} ! "
         f"video/x-raw(memory:NVMM),format=NV12,width={width},height={height},"
         f"framerate={settings.get('fps', 30)}/1 ! "
-        f"nvvidconv flip-method={settings.get('flip', 0)} ! video/x-raw,format=RGBA ! "
-        "queue leaky=downstream max-size-buffers=1"
+        f"nvvidconv flip-method={flip} ! {RGBA} ! queue leaky=downstream max-size-buffers=1"
     )
-    return GStreamerCamera(text, (), tuple(pipeline.split()))
+    return CsiCamera(text, (), tuple(pipeline.split()), size[::-1] if flip % 2 else size)
 
 
 def _pipeline(text: str) -> Camera:

@@ -1,14 +1,18 @@
 """A live source, read without pause on a thread of its own, and connected again when it breaks."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from functools import partial
 from threading import Condition, Event, Thread
 from typing import Generic, TypeVar
 
+from vitexport.bundle.records import Preprocessing
 from vitexport.errors import InputError, warn
+from vitexport.media import jetson
 from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import SILENT, Camera, FFmpegCamera, GStreamerCamera
+from vitexport.media.live.cameras import SILENT, Camera, CsiCamera, FFmpegCamera, GStreamerCamera
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
 
@@ -21,18 +25,18 @@ _SECONDS_TO_FINISH = 3
 
 
 class LatestQueue(Generic[T]):
-    """A queue of one between two threads. A new item replaces the last, so a slow reader never lags."""
+    """A short queue between two threads. A new item replaces the oldest, so a slow reader never lags."""
 
-    def __init__(self) -> None:
+    def __init__(self, length: int = 1) -> None:
         self._changed = Condition()
-        self._item: T | None = None
+        self._items: deque[T] = deque(maxlen=length)
         self._dropped = 0
         self._closed = False
 
     def put(self, item: T) -> None:
         with self._changed:
-            self._dropped += self._item is not None
-            self._item = item
+            self._dropped += len(self._items) == self._items.maxlen
+            self._items.append(item)
             self._changed.notify()
 
     def close(self) -> None:
@@ -43,14 +47,15 @@ class LatestQueue(Generic[T]):
     @property
     def exhausted(self) -> bool:
         with self._changed:
-            return self._closed and self._item is None
+            return self._closed and not self._items
 
-    def take(self, timeout: float | None = None) -> tuple[T, int] | None:
-        """The item, and how many it replaced. None if there is none in time, or will be no more."""
+    def take(self, timeout: float | None = None) -> tuple[list[T], int] | None:
+        """All items, and how many they replaced. None if there is none in time, or will be no more."""
         with self._changed:
-            self._changed.wait_for(lambda: self._item is not None or self._closed, timeout)
-            item, dropped, self._item, self._dropped = self._item, self._dropped, None, 0
-        return None if item is None else (item, dropped)
+            self._changed.wait_for(lambda: self._items or self._closed, timeout)
+            items, dropped, self._dropped = list(self._items), self._dropped, 0
+            self._items.clear()
+        return (items, dropped) if items else None
 
 
 class Feed(Generic[T]):
@@ -62,11 +67,14 @@ class Feed(Generic[T]):
         group: Callable[[Iterator[Frame]], Iterator[T]],
         timeout: float,
         duration: float,
-        bit_depth: int | None = None,
+        recipe: Preprocessing,
+        *,
+        batch: int = 1,
+        in_hardware: bool = False,
     ) -> None:
         self._camera, self._group, self._timeout, self._duration = camera, group, timeout, duration
-        self._bit_depth = bit_depth
-        self._latest: LatestQueue[T] = LatestQueue()
+        self._connect = self._reader(recipe, in_hardware)
+        self._latest: LatestQueue[T] = LatestQueue(batch)
         self._stopped = Event()
         self._first_frame: float | None = None
         self._last_frame = time.monotonic()
@@ -74,8 +82,8 @@ class Feed(Generic[T]):
         self._fault = SILENT
         self._error: BaseException | None = None
 
-    def follow(self, stop: Event) -> Generator[tuple[T, int], None, None]:
-        """The newest item whenever one is asked for, with the number that were dropped before it."""
+    def follow(self, stop: Event) -> Generator[tuple[list[T], int], None, None]:
+        """The newest items, up to a batch, whenever they are asked for, and how many were dropped before."""
         thread = Thread(target=self._read, daemon=True)
         thread.start()
         try:
@@ -106,7 +114,7 @@ class Feed(Generic[T]):
         """Whether it ended, as a pipeline may, or only broke."""
         before, name = self._last_frame, self._camera.name
         try:
-            with closing(self._connect()) as frames:
+            with closing(self._connect(min(self._timeout / 2, _LONGEST_SILENCE))) as frames:
                 for item in self._group(self._on_one_clock(frames)):
                     self._latest.put(item)
         except ConnectionError as error:
@@ -123,18 +131,28 @@ class Feed(Generic[T]):
             raise InputError(f"{name} ended without a frame.", "Check it with gst-launch-1.0.")
         return True
 
-    def _connect(self) -> Generator[Frame, None, None]:
-        patience = min(self._timeout / 2, _LONGEST_SILENCE)
-        if isinstance(self._camera, GStreamerCamera):
-            return read_pipeline(self._camera, patience)
-        assert isinstance(self._camera, FFmpegCamera)
-        return read_stream(self._camera, patience, self._bit_depth)
+    def _reader(
+        self, recipe: Preprocessing, in_hardware: bool
+    ) -> Callable[[float], Generator[Frame, None, None]]:
+        """It makes one connection, given the longest silence to bear."""
+        camera = self._camera
+        if isinstance(camera, CsiCamera) and in_hardware:
+            camera = jetson.scaled(camera, recipe)
+        if isinstance(camera, GStreamerCamera):
+            return partial(read_pipeline, camera)
+        assert isinstance(camera, FFmpegCamera)
+        if in_hardware and camera.address.startswith("rtsp"):
+            return jetson.RtspReader(camera, recipe, self._heard_from).connect
+        return partial(read_stream, camera, bit_depth=recipe.bit_depth)
+
+    def _heard_from(self) -> None:
+        self._last_frame, self._fault = time.monotonic(), SILENT
 
     def _on_one_clock(self, frames: Iterator[Frame]) -> Iterator[Frame]:
         """Each connection counts from zero, so the time that has passed before it is added."""
         offset = None
         for frame in frames:
-            self._last_frame, self._fault = time.monotonic(), SILENT
+            self._heard_from()
             self._first_frame = self._first_frame or self._last_frame
             if offset is None:
                 offset = max(self._last_frame - self._first_frame, self._time)

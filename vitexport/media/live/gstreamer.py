@@ -12,25 +12,31 @@ import subprocess
 import time
 from collections.abc import Generator
 from fractions import Fraction
-from functools import partial
 from io import FileIO
+from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import IO
 
-from PIL import Image
+import numpy as np
 
 from vitexport.errors import MachineError
-from vitexport.media.frames import Frame, with_square_pixels
+from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import SILENT, GStreamerCamera
 
 _LAUNCHER = "gst-launch-1.0"
-_SINK = "vitexport_sink"
+_SINK, _CLOCK = "vitexport_sink", "vitexport_clock"
 _SECONDS_TO_EXIT = 2
 _ERROR = re.compile(r"(?:ERROR: (?:from element \S+ )?|WARNING: erroneous pipeline: )(.+)")
+_STAMP = re.compile(rf"{_CLOCK}: last-message = chain .*? pts: (\d+):(\d+):([\d.]+)")
 
 
-def read_pipeline(camera: GStreamerCamera, patience: float) -> Generator[Frame, None, None]:
-    """Until the pipeline ends. A failure, or a silence longer than `patience`, is a ConnectionError."""
+def read_pipeline(
+    camera: GStreamerCamera, patience: float, *, live: bool = True
+) -> Generator[Frame, None, None]:
+    """Until the pipeline ends. A failure, or a silence longer than `patience`, is a ConnectionError.
+
+    Live frames are timed as they arrive. Others come as fast as they are read, with their own times.
+    """
     if shutil.which(_LAUNCHER) is None:
         raise MachineError(
             f"{camera.name} needs {_LAUNCHER}, which is not on the PATH.",
@@ -38,7 +44,8 @@ def read_pipeline(camera: GStreamerCamera, patience: float) -> Generator[Frame, 
         )
     reading, writing = os.pipe()
     # Four bytes a pixel leave no padding in a row. Frames get their own descriptor: Argus prints to stdout.
-    tail = f"! videoconvert ! video/x-raw,format=RGBA ! fdsink name={_SINK} fd={writing} sync=true"
+    clock = "" if live else f"! identity name={_CLOCK} silent=false"
+    tail = f"! videoconvert ! video/x-raw,format=RGBA {clock} ! fdsink name={_SINK} fd={writing} sync={live}"
     with FileIO(reading) as pipe:
         with FileIO(writing, "w"):
             child = subprocess.Popen(
@@ -53,7 +60,7 @@ def read_pipeline(camera: GStreamerCamera, patience: float) -> Generator[Frame, 
         assert child.stdout is not None
         log = _Log(child.stdout)
         try:
-            yield from _frames(pipe, log, patience)
+            yield from _frames(pipe, log, patience, live)
             if _stop(child, ending=True):
                 raise _failure(camera, log.finish() or f"{_LAUNCHER} exited with {child.returncode}")
         finally:
@@ -62,14 +69,21 @@ def read_pipeline(camera: GStreamerCamera, patience: float) -> Generator[Frame, 
 
 
 class _Log:
-    """What gst-launch prints: the frames' shape, once the elements have agreed on it, and the first error."""
+    """What gst-launch prints: the frames' shape once the elements agree on it, their times, and any error."""
 
     def __init__(self, output: IO[bytes]) -> None:
         self.shape: tuple[int, int, float] | None = None
         self.settled = Event()
+        self._stamps: SimpleQueue[float] = SimpleQueue()
         self._error: str | None = None
         self._thread = Thread(target=self._read, args=(output,), daemon=True)
         self._thread.start()
+
+    def next_stamp(self, patience: float) -> float:
+        try:
+            return self._stamps.get(timeout=patience)
+        except Empty:
+            raise ConnectionError("its frames have no times") from None
 
     def finish(self) -> str | None:
         self._thread.join(_SECONDS_TO_EXIT)
@@ -83,21 +97,26 @@ class _Log:
                     pixel = Fraction(caps.get("pixel-aspect-ratio", "1")) or 1
                     self.shape = int(caps["width"]), int(caps["height"]), float(pixel)
                     self.settled.set()
+                elif found := _STAMP.search(line):
+                    self._stamps.put(3600 * int(found[1]) + 60 * int(found[2]) + float(found[3]))
                 elif found := _ERROR.match(line):
                     self._error = self._error or found[1].rstrip(".")
         self.settled.set()
 
 
-def _frames(pipe: FileIO, log: _Log, patience: float) -> Generator[Frame, None, None]:
+def _frames(pipe: FileIO, log: _Log, patience: float, live: bool) -> Generator[Frame, None, None]:
+    from av import VideoFrame
+
     if not log.settled.wait(2 * patience):
         raise ConnectionError(SILENT)
     shape, start = log.shape, None
     while shape and (data := _read_exactly(pipe, 4 * shape[0] * shape[1], patience)):
         if log.shape != shape:
             raise ConnectionError("its frames changed in size")
-        now = time.monotonic()
+        now = time.monotonic() if live else log.next_stamp(patience)
         start = now if start is None else start
-        yield Frame(now - start, partial(_image, data, *shape))
+        pixels = np.frombuffer(data, np.uint8).reshape(shape[1], shape[0], 4)
+        yield Frame(VideoFrame.from_numpy_buffer(pixels, "rgba"), now - start, shape[2])
 
 
 def _read_exactly(pipe: FileIO, size: int, patience: float) -> bytearray | None:
@@ -109,10 +128,6 @@ def _read_exactly(pipe: FileIO, size: int, patience: float) -> bytearray | None:
             return None
         filled += count
     return data
-
-
-def _image(data: bytearray, width: int, height: int, pixel_shape: float) -> Image.Image:
-    return with_square_pixels(Image.frombytes("RGB", (width, height), data, "raw", "RGBX"), pixel_shape)
 
 
 def _stop(child: "subprocess.Popen[bytes]", *, ending: bool) -> int:

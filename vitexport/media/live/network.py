@@ -58,7 +58,7 @@ def read_stream(
                 for frame in frames:
                     stamp = frame.time if frame.pts is not None else None
                     pixel_shape = float(stream.sample_aspect_ratio or 1)
-                    yield Frame.decoded(frame, clock.read(stamp), pixel_shape, bit_depth)
+                    yield Frame(frame, clock.read(stamp), pixel_shape, bit_depth)
         reason = "it ended"
     except av.ExitError:
         reason = SILENT

@@ -81,7 +81,8 @@ class LiveAnnotator:
     def _encode(self) -> None:
         try:
             while taken := self._latest.take():
-                self._writer.write(_captioned(taken[0].image, self._caption), taken[0].time)
+                (frame,), _ = taken
+                self._writer.write(_captioned(frame.image, self._caption), frame.time)
         except BaseException as error:
             self._error = error
 

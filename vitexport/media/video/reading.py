@@ -96,7 +96,7 @@ class Index:
             taken = list(islice(wanted, 0, (count - 1) * stride + 1, stride))
             if [each.pts for each in taken] == stamps and not decoder.is_damaged:
                 timed = zip(taken, ((stamp - first) * self._tick for stamp in stamps), strict=True)
-                return [Frame.decoded(*each, decoder.pixel_shape, self._bit_depth) for each in timed]
+                return [Frame(*each, decoder.pixel_shape, self._bit_depth) for each in timed]
         return []
 
 
@@ -115,7 +115,7 @@ def _frames(decoder: Decoder, bit_depth: int | None) -> Generator[Frame, None, N
     start = None
     for frame, time in decoder.frames():
         start = time if start is None else start
-        yield Frame.decoded(frame, time - start, decoder.pixel_shape, bit_depth)
+        yield Frame(frame, time - start, decoder.pixel_shape, bit_depth)
 
 
 def _unreadable(path: Path, fault: str | None) -> InputError:

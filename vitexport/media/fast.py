@@ -1,0 +1,77 @@
+"""Fast decoding: an image is shrunk as it is decoded, so that it never exists in RGB at its full size.
+
+It comes out at the size that the preprocessing resizes to, which then only crops and normalises it.
+"""
+
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, get_args
+
+from PIL import ExifTags, Image
+
+from vitexport.bundle.names import Decode, Medium
+from vitexport.bundle.records import Manifest, Preprocessing, Size
+from vitexport.errors import require_choice, warn
+from vitexport.media.preprocess import filter_of, resized_size
+
+if TYPE_CHECKING:
+    from av import VideoFrame
+
+HEADROOM = 2
+"""A cruder filter stops at so many times the size that is needed, and the recipe's own does the rest."""
+_WORTH_SHRINKING = 1.4
+_TURNED = (5, 6, 7, 8)
+_own = threading.local()
+
+
+@dataclass(frozen=True)
+class Fast:
+    """Which inputs are decoded fast."""
+
+    photos: bool = False
+    frames: bool = False
+    arrays: bool = False
+    in_hardware: bool = False
+    """Whether the frames of files, RTSP and CSI cameras go through a Jetson's decoder and scaler."""
+
+    @classmethod
+    def choose(cls, decode: Decode, manifest: Manifest, *, has_hardware: bool = False) -> "Fast":
+        require_choice("decoding", decode, get_args(Decode))
+        checks, is_forced = manifest.fast_decoding, decode == "fast"
+        for medium, check in checks.items():
+            if is_forced and not check.passed:
+                warn(f"Fast decoding of {medium} missed its gate for this model: {check.basis}.")
+        held = {medium for medium, check in checks.items() if check.passed and decode == "auto"}
+        photos, frames = (is_forced or medium in held for medium in get_args(Medium))
+        return cls(photos, frames, arrays=is_forced, in_hardware=frames and has_hardware)
+
+
+EXACT = Fast()
+
+
+def draft_jpeg(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+    """A large JPEG is decoded at a half, a quarter or an eighth. Any other image is returned as it is."""
+    if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+        return image
+    stored, turned = image.size, image.getexif().get(ExifTags.Base.Orientation) in _TURNED
+    height, width = resized_size(stored[::-1], recipe, turned=turned)
+    drafted = image.draft(None, (HEADROOM * width, HEADROOM * height))
+    if drafted is None or image.size == stored:
+        return image
+    return image.resize((width, height), filter_of(recipe), box=drafted[1])
+
+
+def is_worth_shrinking(size: Size, wanted: Size) -> bool:
+    return all(side >= _WORTH_SHRINKING * less for side, less in zip(size, wanted, strict=True))
+
+
+def shrink_frame(frame: "VideoFrame", size: Size, recipe: Preprocessing) -> Image.Image:
+    """Scaled and converted to RGB in one step."""
+    from av.video.reformatter import VideoReformatter
+
+    if not hasattr(_own, "scaler"):  # It keeps its filters from frame to frame, and serves one thread.
+        _own.scaler = VideoReformatter()
+    kind = "POINT" if recipe.interpolation == "nearest" else recipe.interpolation.upper()
+    # To packed RGB, swscale would halve the colours' resolution and come out a grey level darker.
+    planar = _own.scaler.reformat(frame, size[1], size[0], "gbrp", interpolation=kind)
+    return Image.fromarray(planar.to_ndarray())

@@ -1,0 +1,132 @@
+"""Decoding and scaling in a Jetson's hardware, through GStreamer. Where that fails, FFmpeg takes over."""
+
+import os
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import quote
+
+import numpy as np
+
+from vitexport import progress
+from vitexport.bundle.records import Preprocessing, Size
+from vitexport.errors import MachineError, warn
+from vitexport.media.fast import HEADROOM
+from vitexport.media.frames import Frame
+from vitexport.media.live.cameras import RGBA, CsiCamera, FFmpegCamera, GStreamerCamera
+from vitexport.media.live.gstreamer import read_pipeline
+from vitexport.media.live.network import read_stream
+from vitexport.media.preprocess import resized_size
+from vitexport.media.video.reading import Index, read_frames
+
+DECODER, SCALER = "nvv4l2decoder", "nvvidconv"
+BEST_FILTER = "interpolation-method=5"
+"""Its default is the nearest pixel."""
+
+_PATIENCE = 10.0
+_MOST_DIFFERENCE = 3.0
+"""Mean grey levels. Two sound filters differ by about one, and a wrong colour range by ten."""
+_HALF_A_MILLISECOND = 0.0005
+
+
+def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]:
+    """The hardware is trusted only if its first frame is like FFmpeg's. FFmpeg gives any that it misses."""
+    index, count, time = Index(path), 0, -1.0
+    (first,) = index.read(0, 1, 1)
+    try:
+        # By its descriptor, since gst-launch would read a name as its own syntax.
+        with path.open("rb") as file, progress.task(f"Reading {path.name}") as update:
+            source = f"filesrc location=/proc/{os.getpid()}/fd/{file.fileno()}"
+            pipeline = GStreamerCamera(path.name, (), _decoding(source, first, recipe))
+            with closing(read_pipeline(pipeline, _PATIENCE, live=False)) as frames:
+                for frame in frames:
+                    if not count:
+                        _require_alike(frame, first, recipe)
+                    update(count := count + 1, index.count)
+                    time = frame.time
+                    yield frame
+        if count >= index.count:
+            return
+        reason = f"it gave {count} of {index.count} frames"
+    except (ConnectionError, MachineError) as error:
+        reason = _reason(error)
+    _note_fallback(str(path), reason)
+    with closing(read_frames(path, bit_depth=recipe.bit_depth)) as frames:
+        yield from (frame for frame in frames if frame.time > time + _HALF_A_MILLISECOND)
+
+
+class RtspReader:
+    """It keeps to the hardware if that has once given a frame, and otherwise to FFmpeg."""
+
+    def __init__(self, camera: FFmpegCamera, recipe: Preprocessing, is_alive: Callable[[], None]) -> None:
+        """`is_alive` is called when the camera has answered, since the pipeline must then connect anew."""
+        self._camera, self._recipe, self._is_alive = camera, recipe, is_alive
+        self._works: bool | None = None
+
+    def connect(self, patience: float) -> Generator[Frame, None, None]:
+        camera, depth = self._camera, self._recipe.bit_depth
+        if self._works is not False:
+            with closing(read_stream(camera, patience, depth)) as frames:
+                first = next(frames)
+            self._is_alive()
+            location = quote(camera.address, safe=":/?&=@%+,;[]")
+            source = f'rtspsrc location="{location}" protocols=tcp latency=0 ! application/x-rtp,media=video'
+            try:
+                words = (
+                    *_decoding(source, first, self._recipe),
+                    "!",
+                    "queue",
+                    "leaky=downstream",
+                    "max-size-buffers=1",
+                )
+                pipeline = GStreamerCamera(camera.name, camera.secrets, words)
+                with closing(read_pipeline(pipeline, patience if self._works else patience / 2)) as frames:
+                    for frame in frames:
+                        self._works = True
+                        yield frame
+                raise ConnectionError("it ended")
+            except (ConnectionError, MachineError) as error:
+                if self._works:
+                    raise
+                self._works = False
+                _note_fallback(camera.name, _reason(error))
+                self._is_alive()
+        yield from read_stream(camera, patience, depth)
+
+
+def scaled(camera: CsiCamera, recipe: Preprocessing) -> CsiCamera:
+    """Its frames are shrunk before they leave the GPU's memory."""
+    changes = {SCALER: (SCALER, BEST_FILTER), RGBA: (_caps(camera.size, recipe),)}
+    return replace(
+        camera, pipeline=tuple(new for word in camera.pipeline for new in changes.get(word, (word,)))
+    )
+
+
+def _decoding(source: str, first: Frame, recipe: Preprocessing) -> tuple[str, ...]:
+    if not first.is_ordinary:
+        raise ConnectionError("its frames are rotated, interlaced, or not in 8-bit 4:2:0")
+    return tuple(
+        f"{source} ! parsebin ! {DECODER} ! {SCALER} {BEST_FILTER} ! {_caps(first.size, recipe)}".split()
+    )
+
+
+def _caps(size: Size, recipe: Preprocessing) -> str:
+    height, width = (HEADROOM * side for side in resized_size(size, recipe))
+    height, width = (height, width) if height <= size[0] and width <= size[1] else size
+    return f"{RGBA},width={width},height={height},pixel-aspect-ratio=1/1"
+
+
+def _require_alike(frame: Frame, wanted: Frame, recipe: Preprocessing) -> None:
+    size = resized_size(wanted.size, recipe)[::-1]
+    ours, theirs = (np.asarray(each.shrunk_for(recipe).resize(size), float) for each in (frame, wanted))
+    if (difference := np.abs(ours - theirs).mean()) > _MOST_DIFFERENCE:
+        raise ConnectionError(f"its first frame is {difference:.1f} grey levels from FFmpeg's")
+
+
+def _reason(error: ConnectionError | MachineError) -> str:
+    return error.cause.rstrip(".") if isinstance(error, MachineError) else str(error)
+
+
+def _note_fallback(name: str, reason: str) -> None:
+    warn(f"FFmpeg decodes {name} on the CPU, in place of the Jetson's hardware: {reason}.")

@@ -1,0 +1,72 @@
+"""The gate on fast decoding: the same large input is decoded both ways, and the model's outputs compared."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vitexport import progress
+from vitexport.backends.runner import Runner
+from vitexport.bundle.names import Medium
+from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Check, Preprocessing
+from vitexport.data.folders import readable
+from vitexport.media.fast import HEADROOM
+from vitexport.media.frames import Frame
+from vitexport.media.images import read_image
+from vitexport.media.preprocess import resized_size, sample_of
+from vitexport.media.samples import read_clip
+from vitexport.verify import checks
+from vitexport.verify.budgets import budget
+
+MIN_AGREEMENT = 0.98
+"""It is tighter than a precision's budget, since it adds to that precision's error."""
+_ENLARGED = 2 * HEADROOM + 0.05
+"""Times what the model needs. This is the worst case: a JPEG is only just large enough to be halved."""
+_GRAIN = 6
+"""Grey levels. An enlarged image lacks the fine detail on which two ways to shrink it would differ."""
+
+
+def check_fast_decoding(bundle: Bundle, runner: Runner, paths: Sequence[Path]) -> dict[Medium, Check]:
+    """Each image, or each video's middle frame, is made into a large JPEG and into a video frame."""
+    recipe = bundle.manifest.preprocessing
+    one_frame = recipe.model_copy(update={"frames": None})
+    media: tuple[Medium, ...] = ("frames",) if recipe.frames else ("photos", "frames")
+    drifts = {medium: checks.new_drift(bundle) for medium in media}
+    tracked = progress.track(paths, "Checking fast decoding")
+    for _, image in readable(tracked, lambda path: _large(read_clip(path, one_frame)[0], recipe)):
+        for medium, drift in drifts.items():
+            decoded = (_as_photo if medium == "photos" else _as_frame)(image, recipe)
+            exact, fast = runner.run([sample_of([each] * (recipe.frames or 1), recipe) for each in decoded])
+            drift.add(fast[None], exact[None])
+    judge = budget(bundle.manifest, MIN_AGREEMENT).judge_new
+    return {
+        medium: checks.to_check(runner, f"exact decoding of {medium}", drift, judge(drift))
+        for medium, drift in drifts.items()
+    }
+
+
+def _large(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+    height, width = resized_size((image.height, image.width), recipe)
+    size = math.ceil(_ENLARGED * height / 2) * 2, math.ceil(_ENLARGED * width / 2) * 2
+    if image.height >= size[0] and image.width >= size[1]:
+        return image
+    grain = _GRAIN * np.random.default_rng(0).standard_normal((*size, 1), np.float32)
+    pixels = np.asarray(image.resize(size[::-1], Image.Resampling.BICUBIC)) + grain
+    return Image.fromarray(np.rint(pixels).clip(0, 255).astype(np.uint8))
+
+
+def _as_photo(image: Image.Image, recipe: Preprocessing) -> Iterator[Image.Image]:
+    with tempfile.TemporaryDirectory(prefix="vitexport-") as folder:
+        image.save(path := Path(folder, "photo.jpg"), quality=90)
+        yield from (read_image(path, shrink_for=each) for each in (None, recipe))
+
+
+def _as_frame(image: Image.Image, recipe: Preprocessing) -> Iterator[Image.Image]:
+    from av import VideoFrame
+
+    yuv = VideoFrame.from_ndarray(np.asarray(image), format="rgb24").reformat(format="yuv420p")
+    return map(Frame(yuv).shrunk_for, (None, recipe))
