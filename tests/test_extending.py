@@ -56,7 +56,7 @@ def count_nodes(model):
     return len(model.graph)
 """
 ADDITIONS = {
-    "stages/precisions/copy.py": (PRECISION, "bundle/names.py", '"fp16", "int8"', ', "copy"'),
+    "stages/precisions/copy.py": (PRECISION, "bundle/names.py", '"int8", "fp8"', ', "copy"'),
     "backends/reference.py": (BACKEND, "bundle/names.py", '"tensorrt", "openvino"', ', "reference"'),
     "tasks/total.py": (TASK, "bundle/names.py", '"embed", "regress"', ', "total"'),
     "graph/passes/count_nodes.py": (PASS, "graph/optimize.py", '"add_norm_biases",', ' "count_nodes",'),

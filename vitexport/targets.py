@@ -6,6 +6,9 @@ STANDARD, RTX = "tensorrt", "tensorrt_rtx"
 """The two libraries, by their import names."""
 TURING = "7.5"
 """TensorRT-RTX builds for all of its later generations at once, and for this one only if asked."""
+BLACKWELL = "12.0"
+"""What TensorRT-RTX builds FP8 for where there is no GPU."""
+_FIRST_WITH_FP8 = (8, 9)
 
 # From the operator table of NVIDIA's ONNX parser 10.1. The release notes of 10.2 and 10.3 add none.
 _MISSING_IN_10_3 = frozenset(
@@ -40,6 +43,11 @@ class Target:
     def missing_precisions(self) -> tuple[str, ...]:
         """Those in which it has no matrix product."""
         return ("fp32", "int8") if self.is_rtx_on_turing else ()
+
+    @property
+    def lacks_fp8(self) -> bool:
+        generation = self.compute_capability
+        return generation is not None and tuple(map(int, generation.split("."))) < _FIRST_WITH_FP8
 
     @property
     def miscompiles_transformers(self) -> bool:

@@ -15,7 +15,7 @@ from tests.support.graphs import Function, assert_same
 from vitexport import InputError
 from vitexport.models.inspection import grid_of
 from vitexport.report import figures, inspection_files
-from vitexport.report.features import final_tokens, judge_channels
+from vitexport.report.features import judge_channels
 
 
 @pytest.fixture
@@ -103,9 +103,9 @@ def test_merged_patches_are_those_that_look_alike(look, merging_bundle):
     assert len(np.unique(groups)) == 8 and not set(groups[:2].ravel()) & set(groups[2:].ravel())
 
 
-def test_tokens_are_followed_through_the_steps():
-    steps = [([2], [1], [0, 1, 3, 4]), ([2], [3], [0, 1, 3])]
-    assert final_tokens(5, [map(np.array, each) for each in steps]).tolist() == [0, 1, 1, 2, 2]
+def test_a_schedules_tokens_are_followed_through_its_steps(scheduled_bundle, tmp_path):
+    (model,) = vitexport.inspect(scheduled_bundle, output=tmp_path).models
+    assert np.unique(model.merged).tolist() == list(range(1, 8))
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -1,6 +1,7 @@
 """The search, on a fake clock: real timings would make its choices differ from run to run."""
 
 import json
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -9,9 +10,15 @@ import pytest
 import vitexport
 from vitexport import InputError, VitexportWarning
 from vitexport.api import tune as tune_module
+from vitexport.backends.tensorrt.library import load_library
+from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle.reading import open_bundle
-from vitexport.stages import tuner
+from vitexport.bundle.writing import editing
+from vitexport.stages import race, tuner
+from vitexport.stages.engine import EngineJob
 from vitexport.stages.precisions import int8
+from vitexport.stages.schedules import work
+from vitexport.targets import RTX
 
 
 @pytest.fixture
@@ -21,8 +28,8 @@ def clock(monkeypatch, vit_bundle):
 
     def fake(calls, rounds):
         runners = [call.func.__self__ for call in calls]
-        mergings = [each._merging for each in runners]
-        merged = [each.tokens * (2 - each.first_block) if each else 0 for each in mergings]
+        mergings = [each.merging for each in runners]
+        merged = [(1 - work(each.schedule, 2, 17)) * 17 if each else 0 for each in mergings]
         return [
             [costs[each.spec.precision] * costs[each.spec.backend] * (1 - costs["token"] * tokens)]
             for each, tokens in zip(runners, merged, strict=True)
@@ -41,21 +48,113 @@ def clock(monkeypatch, vit_bundle):
 @pytest.fixture
 def tune(photos, tmp_path):
     return lambda **options: vitexport.tune(
-        "tiny_vit", **{"calib": photos, "output": tmp_path / "b", "backend": "cpu"} | options
+        "tiny_vit",
+        **{"calib": photos, "output": tmp_path / "b", "backend": "cpu", "candidates": False} | options,
     )
 
 
 def test_the_fastest_within_the_budget_is_written_and_runs_by_default(clock, tune):
-    with pytest.warns(VitexportWarning, match="20 held-out samples cannot show 99.0% agreement"):
-        report = tune(min_agreement=0.99)
+    with pytest.warns(VitexportWarning, match="20 held-out samples cannot show 98.0% agreement"):
+        report = tune(min_agreement=0.98)
     winner, manifest = report.winner, open_bundle(report.bundle).manifest
     assert (winner.precision, winner.passed, winner.merge_tokens > 0) == ("int8", True, True)
     assert winner.speedup == max(point.speedup for point in report.tried if point.passed)
     assert any(point.speedup > winner.speedup for point in report.frontier), "the budget is what stopped it"
-    assert (manifest.merging.tokens, manifest.merging.first_block) == (winner.merge_tokens, winner.merge_from)
+    assert (manifest.merging.as_option, min(manifest.merging.schedule)) == (
+        winner.merge_schedule,
+        winner.merge_from,
+    )
     assert manifest.files["int8-cpu.onnx"].check.noise == pytest.approx(winner.noise)
-    assert manifest.quantization.min_agreement == 0.99
+    assert manifest.quantization.min_agreement == 0.98
     assert (vitexport.load(report.bundle).precision, vitexport.check(report.bundle).passed) == ("int8", True)
+
+
+@pytest.fixture
+def for_the_board(clock, tune, made_once, tmp_path):
+    tuned = made_once("tuned", lambda folder: tune(output=folder, candidates=True, min_agreement=0.95))
+    return open_bundle(shutil.copytree(tuned, tmp_path / "board"))
+
+
+@pytest.fixture
+def board_clock(monkeypatch):
+    costs = {
+        "fp16": 9.0,
+        "fp16-unmerged": 8.0,
+        "int8": 6.0,
+        "int8-unmerged": 4.0,
+        "int8-attention": 5.0,
+        "fp32": 12.0,
+    }
+    monkeypatch.setattr(
+        race,
+        "time_interleaved",
+        lambda calls, _: [[costs[each.func.__self__.spec.variant.name]] for each in calls],
+    )
+    monkeypatch.setattr(race, "warm_up", lambda *_: None)
+    return costs
+
+
+def test_candidates_for_tensorrt_are_stored_each_with_its_check(for_the_board):
+    manifest = for_the_board.manifest
+    assert [each.name for each in manifest.candidates] == ["fp16-unmerged", "int8-unmerged", "int8-attention"]
+    plain, attention = (manifest.files[each.onnx].check for each in manifest.candidates[1:])
+    assert plain.passed and attention.passed and plain.noise < attention.noise and "merging" not in plain.how
+    assert (
+        manifest.precisions == ["fp32", "fp16", "int8"] and vitexport.load(for_the_board).precision == "int8"
+    )
+
+
+def test_tensorrt_fuses_the_attention_in_int8(for_the_board):
+    pytest.importorskip("tensorrt_rtx")
+    with editing(for_the_board) as draft:
+        (built,) = (
+            EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings()).values()
+        )
+    assert (built.layers.quantized_attention, built.layers.unscaled_sums) == (2, 0)
+
+
+def test_on_the_board_the_fastest_engine_becomes_the_default(
+    for_the_board, board_clock, fake_gpu, cli, photos
+):
+    outcome = cli("tune", for_the_board.path, "--backend", "tensorrt")
+    assert outcome.code == 0 and "int8-unmerged in tensorrt now runs by default" in outcome.out
+    assert [each.file for each in fake_gpu.builds] == [
+        f"{name}.onnx" for name in ("fp16", "int8", "fp16-unmerged", "int8-unmerged", "int8-attention")
+    ]
+    with vitexport.load(for_the_board) as model, pickle.loads(pickle.dumps(model)) as again:
+        assert (
+            model.how == again.how
+            and model.how.startswith("engines/int8-unmerged.engine")
+            and "merging" not in model.how
+        )
+    assert vitexport.load(for_the_board, precision="fp16").how.startswith("engines/fp16.engine")
+    assert vitexport.pack(for_the_board, "triton").source == "engines/int8-unmerged.engine"
+    outcome = cli("check", for_the_board.path, "--data", photos, "--html", "page.html")
+    assert outcome.code == 0 and "int8-attention " in outcome.out
+
+    board_clock["fp16"] = 1
+    assert vitexport.tune(for_the_board).winner.precision == "fp16" == vitexport.load(for_the_board).precision
+    assert len(fake_gpu.builds) == 5, "none is built again"
+    vitexport.quantize(for_the_board, calib=photos)
+    assert not for_the_board.locate("engines/fastest.json").exists()
+
+
+def test_an_engine_that_is_wrong_or_does_not_fuse_cannot_win(for_the_board, board_clock, fake_gpu):
+    fake_gpu.spoil = lambda logits: -logits if fake_gpu.builds[-1].file == "int8-unmerged.onnx" else logits
+    fake_gpu.inspect = lambda layers: [each for each in layers if "mha" not in each["Name"]]
+    with pytest.warns(VitexportWarning) as notes:
+        report = vitexport.tune(for_the_board, backend="tensorrt")
+    assert (report.winner.precision, report.winner.form, len(report.tried)) == ("int8", None, 3)
+    left_out = [str(each.message) for each in notes if "is left out" in str(each.message)]
+    assert "drifts" in left_out[0] and "did not fuse the attention" in left_out[1]
+
+
+def test_a_bundle_is_tuned_for_another_cpu_too(bundle, board_clock, cli):
+    assert (
+        vitexport.tune(bundle, backend="cpu").winner.precision == "int8" == vitexport.load(bundle).precision
+    )
+    assert "needs an NVIDIA GPU" in cli("tune", bundle.path, "--backend", "tensorrt").err
+    assert "takes no --size" in cli("tune", bundle.path, "--size", 32).err
 
 
 def test_a_tight_budget_keeps_layers_in_float(clock, tune):

@@ -62,6 +62,48 @@ def test_merging_past_the_budget_writes_nothing(copy, cli):
     assert snapshot(copy) == before
 
 
+def test_a_schedule_is_judged_by_the_smoothed_disagreement_on_more_views(
+    scheduled_bundle, merging_bundle, photos
+):
+    manifest = scheduled_bundle.manifest
+    assert (manifest.merging.schedule, manifest.format_version) == ({0: 13, 1: 8}, 2)
+    for name in ("fp32.onnx", "int8.onnx", "int8-cpu.onnx", "fp8.onnx"):
+        check = manifest.files[name].check
+        assert (check.samples, check.basis.startswith("smoothed disagreement")) == (60, True)
+        assert "merging tokens by the schedule 0:13,1:8" in check.how
+    report = vitexport.check(scheduled_bundle, data=photos, layers=True)
+    assert report.passed and all("smoothed disagreement" in each.basis for each in report.stages)
+    assert [each.precision for each in report.layers] == ["fp16", "int8", "fp8"]
+    older = merging_bundle.manifest
+    assert (older.format_version, older.files["fp32.onnx"].check.basis.startswith("relative error")) == (
+        1,
+        True,
+    )
+
+
+def test_the_blocks_after_a_schedules_step_are_fp16(scheduled_bundle):
+    model = ir.load(scheduled_bundle.file("fp16.onnx"))
+    products = [node for node in model.graph if node.op_type == "MatMul" and ".merge" not in node.name]
+    assert {node.outputs[0].dtype for node in products} == {ir.DataType.FLOAT16}
+
+
+def test_a_schedule_past_the_budget_writes_nothing(cli, photos, tmp_path):
+    arguments = ("onnx", tiny.VIT.name, "-o", "b", "--random-weights", "--merge-schedule", "0:2")
+    outcome = cli(*arguments, "--calib", photos, "--min-agreement", 0.99)
+    assert (outcome.code, "smoothed disagreement" in outcome.err, (tmp_path / "b").exists()) == (
+        1,
+        True,
+        False,
+    )
+    assert "two ways to merge" in cli(*arguments, "--merge-tokens", 2).err
+
+
+def test_tensorrt_fuses_attention_round_a_schedules_steps(scheduled_bundle, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    layers = vitexport.build_engine(shutil.copytree(scheduled_bundle, tmp_path / "b"), retry=False).layers
+    assert layers.fused_attention >= 2
+
+
 def test_a_later_quantize_keeps_the_merging_and_its_budget(copy):
     manifest = vitexport.quantize(copy).manifest
     assert (manifest.merging.tokens, manifest.quantization.min_agreement) == (3, 0.95)
@@ -91,6 +133,7 @@ def test_a_wrong_engine_is_still_refused(copy, precision, fake_gpu):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "openvino"])
-def test_both_back_ends_run_it(merging_bundle, backend):
-    report = vitexport.check(merging_bundle, backend=backend)
-    assert [(stage.backend, stage.passed) for stage in report.stages] == [(backend, True)] * 3
+@pytest.mark.parametrize("fixture", ["merging_bundle", "scheduled_bundle"])
+def test_both_back_ends_run_it(fixture, backend, request):
+    report = vitexport.check(request.getfixturevalue(fixture), backend=backend)
+    assert report.passed and [stage.backend for stage in report.stages[:3]] == [backend] * 3

@@ -3,7 +3,8 @@
 import pytest
 
 import vitexport
-from vitexport.bundle.names import PRECISIONS
+
+PRECISIONS = ("fp32", "fp16", "int8")
 
 PLANS = {
     "t2t_vit_14": (60, 53, 64, 1),

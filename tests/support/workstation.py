@@ -140,6 +140,12 @@ def merging_bundle(exported_once, photos):
     return exported_once("merging", tiny.VIT, random_weights=True, calib=photos, batch="1:3", merge_tokens=3)
 
 
+@pytest.fixture(scope="session")
+def scheduled_bundle(exported_once, photos):
+    options = {"batch": "1:3", "merge_schedule": "0:13,1:8", "min_agreement": 0.8, "fp8": True}
+    return exported_once("scheduled", tiny.VIT, random_weights=True, calib=photos, **options)
+
+
 @pytest.fixture
 def bundle(vit_bundle, tmp_path):
     """A copy of `vit_bundle` that a test may change."""

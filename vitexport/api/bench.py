@@ -19,6 +19,7 @@ from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle.names import BackendOption, Decode, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Manifest, Preprocessing
+from vitexport.bundle.variants import Form
 from vitexport.data.calibration import built_in_photos
 from vitexport.data.datasets import list_images
 from vitexport.data.folders import readable
@@ -57,6 +58,7 @@ class Timing:
     peak_memory_mb: float | None
     streaming: bool = False
     """The times are then of one new window, whose other time steps are cached."""
+    form: Form | None = None
     whole_path: WholePath | None = None
     """Of the video or camera that was given as `input`."""
 
@@ -150,11 +152,12 @@ def bench(
                 predict_images_per_second=rate,
                 peak_memory_mb=peak_megabytes(opened, spec, batch),
                 streaming=streaming,
+                form=spec.variant.form,
                 whole_path=whole.get(runner),
             )
         )
         if spec.backend == "tensorrt" and not streaming:
-            engines[spec.precision] = each
+            engines[spec.variant.name] = each
     return BenchReport(
         batch,
         runs,
@@ -175,7 +178,7 @@ def bench(
 
 def _note_missing_engines(bundle: Bundle) -> None:
     for precision in bundle.manifest.precisions[1:]:
-        if not built_engines(bundle, precision):
+        if precision != "fp8" and not built_engines(bundle, precision):
             warn(f"To time {precision} too, build its engine: {bundle.call_to_build(precision)}")
 
 

@@ -59,12 +59,15 @@ def build_engine(
     asked = Settings.parse(weak_typing, workspace, optimization_level)
     if calib is not None and precision == "fp32":
         raise InputError("FP32 needs no calibration images.", "Build FP16 or INT8, or leave out `calib`.")
+    if weak_typing and precision == "fp8":
+        raise InputError("FP8 is built only with the file's own types.", "Leave out `weak_typing`.")
     if (kept := parse_names(keep_float)) and asked.source(Variant(precision)) == FP32:
         raise InputError(
             "This engine is built from fp32.onnx, which is all float.", "Leave out `keep_float`."
         )
     with editing(bundle) as draft:
         library, gpu = library_for_building(), find_gpu()
+        library.require_precision(precision, gpu)
         settings = asked.fitted(library, gpu)
         if lacking := draft.manifest.not_in_tensorrt:
             warn(f"TensorRT 10.3 lacks {'; '.join(lacking)}, so this build will probably fail.")

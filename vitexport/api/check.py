@@ -84,7 +84,7 @@ def check(
         settled = backend_for(cluster, opened, precision, backend) if cluster else backend
         specs = choose(opened, precision, settled, threads)
         _require_whole(opened, precision)
-        unchecked = built_engines(opened, precision)
+        unchecked = [each.name for each in built_engines(opened, precision)]
         if backend == "auto" and unchecked and specs[0].backend != "tensorrt":
             warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
         if samples is None:
@@ -96,8 +96,8 @@ def check(
 
     for narrow in dict.fromkeys(each.caveat for each in found.checks if each.caveat):
         warn(narrow)
-    failed = {(each.precision, each.streaming) for each in found.not_run}
-    specs = [each for each in specs if (each.precision, each.variant.streaming) not in failed]
+    ran = {each.variant for each in found.checks}
+    specs = [each for each in specs if each.variant in ran]
     decoding = _check_decoding(opened, specs[0], samples) if decode == "fast" else None
     attributions = peaks = None
     if layers or (html is not None and extras.has_onnx_tooling()):
@@ -107,7 +107,7 @@ def check(
         attributions = by_layer(opened, specs, batches)
         peaks = None if html is None else peaks_by_module(opened, batches)
         if layers and not attributions:
-            warn("Only FP16 and INT8 have drift by layer, and neither was checked.")
+            warn("Only FP16, INT8 and FP8 have drift by layer, and none of them was checked.")
     if html is not None:
         # The stages ran on the cluster, and this machine may not be able to run them.
         times = {} if cluster else check_page.latencies(opened, specs)

@@ -1,6 +1,6 @@
 """`vitexport.export`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import wraps
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 from vitexport import extras
-from vitexport.api.options import Numbers, parse_batch, parse_names, parse_size
+from vitexport.api.options import Numbers, parse_batch, parse_names, parse_schedule, parse_size
 from vitexport.bundle.names import (
     DEFAULT_MERGING_AGREEMENT,
     EXPORTS,
@@ -78,6 +78,8 @@ class ExportOptions:
     init_from: StrPath | None = None
     init: InitMethod | None = None
     keep_float: str | Sequence[str] | None = None
+    fp8: bool = False
+    merge_schedule: str | Mapping[int, int] | None = None
 
     def request(self) -> Request:
         """Which model to load."""
@@ -112,17 +114,24 @@ class ExportOptions:
                 "`merge_from` says where merging starts.", "Add `merge_tokens=R`, or leave it out."
             )
         budget = self.min_agreement or DEFAULT_MERGING_AGREEMENT
-        return Merging(tokens=tokens, first_block=first_block, min_agreement=budget) if tokens else None
+        if self.merge_schedule is None:
+            return Merging(tokens=tokens, first_block=first_block, min_agreement=budget) if tokens else None
+        if tokens:
+            raise InputError(
+                "`merge_tokens` and `merge_schedule` are two ways to merge.", "Pass one of them."
+            )
+        return Merging(schedule=parse_schedule(self.merge_schedule), min_agreement=budget)
 
     def require_each_used(self) -> None:
         """An option that would do nothing is a mistake."""
         precisions, fix = self.precisions(), "Add `int8=True` or `fp16=True`, or leave out"
-        has_budget = self.merge_tokens or any(Variant(each).is_quantized for each in precisions)
+        has_budget = self.merging() or any(Variant(each).is_quantized for each in precisions)
         if self.min_agreement is not None and not has_budget:
             raise InputError(
-                "Only INT8 and token merging have a budget.", "Add `int8=True`, or leave out `min_agreement`."
+                "Only INT8, FP8 and token merging have a budget.",
+                "Add `int8=True`, or leave out `min_agreement`.",
             )
-        if self.calib is not None and not (precisions or self.merge_tokens):
+        if self.calib is not None and not (precisions or self.merging()):
             raise InputError("FP32 needs no calibration images.", f"{fix} `calib`.")
         if parse_names(self.keep_float) and not precisions:
             raise InputError("In FP32 every layer is float.", f"{fix} `keep_float`.")
@@ -182,7 +191,7 @@ def export(options: ExportOptions) -> Bundle:
         warn_untrained(manifest)
         if merging:
             require_mergeable(manifest)
-        data = calibration_data(images, recipe, batches[0]) if images or options.int8 else None
+        data = calibration_data(images, recipe, batches[0]) if images or options.int8 or options.fp8 else None
         draft = stack.enter_context(creating(folder, manifest))
         add_fp32(draft, model, inputs, outputs)
         del model, inputs

@@ -9,7 +9,7 @@ from vitexport.backends.choice import choose, choose_one, open_runner
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.names import Backend, BackendOption, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
-from vitexport.bundle.variants import Variant
+from vitexport.bundle.variants import Form, Variant
 from vitexport.errors import warn
 from vitexport.predict.predictor import Predictor
 from vitexport.verify.budgets import caveat, lossy_file
@@ -35,7 +35,7 @@ def load(
 
 def reloader(bundle: Bundle, spec: RunSpec) -> Callable[[], Predictor]:
     """Loads the very same predictor again, in any process that sees the bundle."""
-    what = spec.precision, spec.backend, spec.variant.streaming, spec.threads
+    what = spec.precision, spec.backend, spec.variant.streaming, spec.threads, spec.variant.form
     return partial(reload, str(bundle.path.absolute()), bundle.fingerprint(spec.precision), *what)
 
 
@@ -46,16 +46,17 @@ def reload(
     backend: Backend,
     streaming: bool,
     threads: int | None,
+    form: Form | None = None,
 ) -> Predictor:
-    """Pickled predictors call this by name, so it must not move or change its arguments."""
-    spec = RunSpec(Variant(precision, "streaming" if streaming else "whole"), backend, threads)
+    """Pickled predictors call this by name, so it must not move, and may only gain arguments."""
+    spec = RunSpec(Variant(precision, "streaming" if streaming else "whole", form), backend, threads)
     return _open(reopen_bundle(Path(path), fingerprint, precision), spec)
 
 
 def _open(bundle: Bundle, spec: RunSpec) -> Predictor:
     with ExitStack() as cleanup:
         runner = cleanup.enter_context(open_runner(bundle, spec))
-        if narrow := caveat(bundle.manifest, spec.precision, lossy_file(bundle.manifest, spec)):
+        if narrow := caveat(bundle.manifest, spec.variant, lossy_file(bundle.manifest, spec)):
             warn(narrow)
         if runner.fix_if_it_drifts:
             enforce(check_on_references(bundle, runner), runner.fix_if_it_drifts)

@@ -1,7 +1,8 @@
 """Options that may be given as text, or as numbers or lists."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -32,6 +33,26 @@ def parse_batch(batch: Numbers) -> range:
             f"It is from 1 to {MAX_BATCH}, with the smaller end first.",
         )
     return range(smallest, largest + 1)
+
+
+def parse_schedule(schedule: str | Mapping[int, int]) -> dict[int, int]:
+    """In the order of the blocks."""
+    try:
+        given = (
+            [each.split(":") for each in schedule.replace(",", " ").split()]
+            if isinstance(schedule, str)
+            else schedule.items()
+        )
+        steps = sorted((_whole_number(str(block)), _whole_number(str(kept))) for block, kept in given)
+    except (AttributeError, ValueError):
+        steps = []
+    falls = all(earlier[0] < later[0] and earlier[1] > later[1] for earlier, later in pairwise(steps))
+    if not (steps and falls and steps[0][0] >= 0 and steps[-1][1] > 0):
+        raise InputError(
+            f"{schedule!r} is not a list of blocks, each with fewer tokens than the last.",
+            "Write `merge_schedule='3:128,5:80,7:48'` to keep 128 tokens from block 3 on, and so on.",
+        )
+    return dict(steps)
 
 
 def _pair(given: Numbers, separator: str, example: str) -> tuple[int, int]:

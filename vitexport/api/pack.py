@@ -7,7 +7,13 @@ from pathlib import Path
 from typing import get_args
 
 from vitexport.backends.choice import choose
-from vitexport.backends.tensorrt.manifest import built_engines, read_engine, require_whole, unusable
+from vitexport.backends.tensorrt.manifest import (
+    built_engines,
+    fastest_engine,
+    read_engine,
+    require_whole,
+    unusable,
+)
 from vitexport.bundle.names import PRECISIONS, BackendOption, PackTarget, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.variants import Variant, weights_name
@@ -44,7 +50,7 @@ def pack(
     """Write the folder `output/name` for Triton or DeepStream: by default `target/` and the bundle's name.
 
     It holds a verified engine if the bundle has one, and otherwise the ONNX file. Without `precision`, Triton
-    gets the most exact, and DeepStream the first of FP16, INT8 and FP32 that there is.
+    gets the most exact, and DeepStream the first of FP16, INT8 and FP32, unless `tune` has chosen an engine.
     """
     require_choice("target", target, get_args(PackTarget))
     if backend not in _BACKENDS[target]:
@@ -63,6 +69,10 @@ def pack(
         )
 
     model = _engine(opened, target, precision, backend) or _onnx_file(opened, target, precision, backend)
+    if model.precision == "fp8" and not model.engine:
+        raise InputError(
+            "FP8 is packed only as a verified engine.", f"Run {opened.call_to_build('fp8')} first."
+        )
     on_cpu = target == "triton" and model.precision == "int8" and not model.engine
     if model.precision == "int8" and not on_cpu and opened.manifest.has_fp16_scales:
         raise InputError(
@@ -92,11 +102,14 @@ def _engine(
     """The one that the server prefers, among those that it can load."""
     if backend not in ("auto", "tensorrt"):
         return None
-    for each in sorted(built_engines(bundle, precision), key=_PREFERRED[target].index):
-        path, manifest = read_engine(bundle, Variant(each))
+    fastest, rank = fastest_engine(bundle), _PREFERRED[target].index
+    for each in sorted(
+        built_engines(bundle, precision), key=lambda one: (one != fastest, rank(one.precision))
+    ):
+        path, manifest = read_engine(bundle, each)
         if manifest.library == STANDARD and manifest.verified:
-            require_whole(path, manifest, partial(unusable, bundle, Variant(each)))
-            return Model(bundle.manifest, each, [path], manifest)
+            require_whole(path, manifest, partial(unusable, bundle, each))
+            return Model(bundle.manifest, each.precision, [path], manifest)
         warn(f"{path} is passed over: only an engine of TensorRT itself, verified on a GPU, is packed.")
     if backend == "tensorrt":
         raise InputError(

@@ -19,18 +19,23 @@ def quantize(
     min_agreement: float | None = None,
     fp16: bool = False,
     keep_float: str | Sequence[str] | None = None,
+    fp8: bool = False,
 ) -> Bundle:
     """Add INT8 to a bundle, calibrated on a folder of images.
 
     The images and the budget are by default the bundle's own, or else the built-in photos and 0.97.
-    With `fp16`, that is added in place of INT8. `keep_float` names layers to leave out of either.
+    With `fp16` or `fp8`, that is added in place of INT8. `keep_float` names layers to leave out.
     """
     require_reachable(min_agreement)
+    if fp16 and fp8:
+        raise InputError("One precision is added at a time.", "Leave out `fp16` or `fp8`.")
     if fp16 and min_agreement is not None:
         raise InputError("FP16 has a fixed gate, and no budget.", "Leave out `min_agreement`, or `fp16`.")
     with editing(bundle) as draft:
         data = None if calib is None else read_calibration(draft, Path(calib))
         add_precision(
-            draft, "fp16" if fp16 else "int8", Conversion(data, min_agreement, parse_names(keep_float))
+            draft,
+            "fp16" if fp16 else "fp8" if fp8 else "int8",
+            Conversion(data, min_agreement, parse_names(keep_float)),
         )
         return draft.commit()

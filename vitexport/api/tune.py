@@ -1,29 +1,34 @@
 """`vitexport.tune`."""
 
+import os
 import shutil
 import tempfile
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from vitexport.api.export import ExportOptions, export
 from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
 from vitexport.backends.runner import USE_THE_CPU, RunSpec, require_threads
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, CpuBackend
-from vitexport.bundle.reading import Bundle, StrPath
+from vitexport.backends.tensorrt.manifest import Fastest
+from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, FASTEST, MANIFEST, CpuBackend
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle, read_bundle
 from vitexport.bundle.records import Tuning
-from vitexport.bundle.variants import FP32
-from vitexport.bundle.writing import creating, require_free
+from vitexport.bundle.variants import FP32, Variant
+from vitexport.bundle.writing import Draft, creating, editing, require_free
 from vitexport.data.calibration import CalibrationData
 from vitexport.data.datasets import list_images
-from vitexport.errors import GateError, InputError, warn
+from vitexport.errors import GateError, InputError, MachineError, warn
 from vitexport.extras import require
 from vitexport.stages.calibration import read_calibration
+from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.precision import Conversion, add_precision
+from vitexport.stages.race import build_engines, race
 from vitexport.verify.gates import require_reachable
 
 if TYPE_CHECKING:
@@ -31,7 +36,7 @@ if TYPE_CHECKING:
 
     from vitexport.stages.tuner import Configuration
 
-_CHOSEN_BY_THE_SEARCH = ("fp16", "int8", "merge_tokens", "merge_from")
+_CHOSEN_BY_THE_SEARCH = ("fp16", "int8", "merge_tokens", "merge_from", "merge_schedule")
 
 
 @dataclass(frozen=True)
@@ -42,44 +47,70 @@ class TuneReport:
     """Slowest first, with those that miss the budget."""
     tried: list[Point]
     samples: int
-    """How many held-out images, or crops of them, each was judged on."""
+    """How many held-out images, or crops of them, each was judged on. For a bundle, its stored photos."""
     int8_speedup: float | None
     """With no layer in float and no merging, over FP32. Each is on its faster back end."""
 
 
 def tune(
-    model: "str | nn.Module",
+    model: "StrPath | nn.Module",
     *,
-    calib: StrPath,
+    calib: StrPath | None = None,
     min_agreement: float = DEFAULT_MIN_AGREEMENT,
     output: StrPath | None = None,
-    backend: Literal["auto"] | CpuBackend = "auto",
+    backend: Literal["auto", "tensorrt"] | CpuBackend = "auto",
     threads: int | None = None,
     merge: bool = True,
+    candidates: bool = True,
+    fp8: bool = False,
     **options: Any,
 ) -> TuneReport:
     """Write the bundle that is fastest on this CPU while it holds the budget on held-out images.
 
     The search is over precision, float layers, token merging and back end. `options` are those of `export`
-    that describe the model, such as `checkpoint` and `size`.
+    that describe the model, such as `checkpoint` and `size`. With `candidates`, the bundle also gets files
+    for TensorRT that hold the budget.
+
+    Given a bundle, it times what that holds, and makes the fastest the default. With a GPU it builds the
+    engines first. This needs no PyTorch and no images.
     """
+    require_threads(threads)
+    if isinstance(model, PathLike) or (isinstance(model, str) and _is_bundle(model, calib)):
+        given = {"calib": calib, "output": output, "fp8": fp8, **options}
+        changed = [
+            name for name, value in given.items() if str(value) != str(getattr(ExportOptions, name, None))
+        ]
+        changed += ["min_agreement"] * (min_agreement != DEFAULT_MIN_AGREEMENT) + ["merge"] * (not merge)
+        if changed:
+            raise InputError(
+                f"A bundle is timed as it is, so it takes no `{changed[0]}`.",
+                "Leave that out, or name the model.",
+            )
+        return _tune_bundle(open_bundle(model), backend, threads)
+    if backend == "tensorrt":
+        raise InputError(
+            f"{model} is not a bundle, and `backend='tensorrt'` times a bundle's engines.",
+            "Make one with `tune(MODEL, calib=DIR)`, and copy it to the board.",
+        )
     if fixed := [name for name in _CHOSEN_BY_THE_SEARCH if name in options]:
         raise InputError(f"tune chooses {fixed[0]} itself.", "Leave it out, or use export.")
     if calib is None or min_agreement is None:
-        raise InputError("tune needs images and a budget.", "Pass calib, and a number as min_agreement.")
+        raise InputError(
+            "tune needs images and a budget.", "Pass `calib=DIR`, and a number as `min_agreement`."
+        )
     require_reachable(min_agreement)
-    require_threads(threads)
     backends = _backends(backend)
     list_images(Path(calib))
     folder = ExportOptions(model, output=output).folder()
     require_free(folder)
     if find_gpu():
-        warn("tune times the CPU. What is fastest in TensorRT may differ: build the engines, and run bench.")
+        warn(f"This times the CPU. For the GPU, then run `tune({str(folder)!r}, backend='tensorrt')`")
 
     with tempfile.TemporaryDirectory(prefix="vitexport-", ignore_cleanup_errors=True) as scratch:
         base = export(model, output=Path(scratch, "base"), **options)
         with creating(folder, base.manifest):
             pass  # A folder that cannot be written is refused now, and not after the search.
+        from vitexport.stages.candidates import add_candidates
         from vitexport.stages.tuner import Tuner
 
         data = read_calibration(base, Path(calib))
@@ -87,16 +118,20 @@ def tune(
         with open_runner(base, RunSpec(FP32, "cpu", threads)) as baseline:
             tuner = Tuner(base, data, held_out, baseline, Path(scratch), threads)
             tuner.search(backends, merge)
+            for_board = Conversion(
+                tuner.data, held_out=held_out, candidate=tuner.unmerged_int8() if candidates else None
+            )
         points = list(tuner.configurations)
         for winner in ranked(points):
-            tuning = Tuning(
-                precision=winner.precision,
-                backend=winner.backend,
-                threads=threads,
-                speedup=round(winner.speedup, 3),
-            )
-            if bundle := _write(folder, base, tuner.configurations[winner], tuning, held_out, tuner.data):
-                break
+            with creating(folder, base.manifest) as draft:
+                if _add_winner(draft, base, tuner.configurations[winner], held_out, tuner.data):
+                    if candidates:
+                        add_candidates(draft, for_board)
+                    if fp8:
+                        _add_fp8(draft, for_board)
+                    draft.update(tuning=_tuning(winner, threads))
+                    bundle = draft.commit()
+                    break
             points[points.index(winner)] = replace(winner, passed=False, verdict="fail")
         else:
             raise GateError("Not even FP32 holds its gate in OpenVINO here.", USE_THE_CPU)
@@ -116,34 +151,89 @@ def _backends(backend: str) -> list[CpuBackend]:
         case "openvino":
             require("openvino", extra="openvino")
             return ["openvino"]
-    raise InputError(f"tune cannot time the back end {backend!r}.", "Choose from auto, cpu, openvino.")
+    raise InputError(
+        f"tune cannot time the back end {backend!r}.", "Choose from auto, cpu, openvino, tensorrt."
+    )
 
 
-def _write(
-    folder: Path,
-    base: Bundle,
-    configuration: "Configuration",
-    tuning: Tuning,
-    held_out: HeldOut,
-    data: CalibrationData,
-) -> Bundle | None:
-    """None if one of its files misses the budget: the search ran only the one that the CPU does."""
+def _is_bundle(name: str, calib: StrPath | None) -> bool:
+    """With images, a built-in model's name is that model, even beside a bundle that is called the same."""
+    return os.path.isfile(Path(name, MANIFEST)) and (calib is None or Path(name).name != name)  # noqa: PTH113
+
+
+def _tune_bundle(bundle: Bundle, backend: str, threads: int | None) -> TuneReport:
+    gpu = find_gpu() if backend in ("auto", "tensorrt") else None
+    if backend == "tensorrt" and gpu is None:
+        raise MachineError(
+            "Timing engines needs an NVIDIA GPU, and there is none here.", "Run this on the board."
+        )
+    if gpu:
+        models = [RunSpec(each, "tensorrt") for each in build_engines(bundle, gpu)]
+    else:
+        own = map(Variant, bundle.manifest.precisions)
+        models = [
+            spec
+            for each in own
+            for on in _backends(backend)
+            if not (spec := RunSpec(each, on, threads)).is_widened
+        ]
+    bundle = read_bundle(bundle)
+    # Where there is a streaming form, that is what runs.
+    specs = [
+        replace(each, variant=bundle.manifest.variants(each.precision, each.variant.form)[-1])
+        for each in models
+    ]
+    if not (order := ranked(points := race(bundle, specs))):
+        raise GateError("Nothing in this bundle holds its gate here.", "See why with `check(BUNDLE)`.")
+    winner = order[0]
+    with editing(bundle) as draft:
+        if gpu:
+            times = {Variant(each.precision, form=each.form).name: round(each.p50_ms, 3) for each in points}
+            draft.write_json(
+                FASTEST, Fastest(precision=winner.precision, form=winner.form, gpu=gpu, milliseconds=times)
+            )
+        else:
+            draft.update(tuning=_tuning(winner, threads))
+        bundle = draft.commit()
+    by_speed = sorted(points, key=lambda point: point.speedup)
+    return TuneReport(bundle, winner, by_speed, points, len(bundle.references()[1]), None)
+
+
+def _tuning(winner: Point, threads: int | None) -> Tuning:
+    backend = cast(CpuBackend, winner.backend)
+    return Tuning(
+        precision=winner.precision, backend=backend, threads=threads, speedup=round(winner.speedup, 3)
+    )
+
+
+def _add_winner(
+    draft: Draft, base: Bundle, configuration: "Configuration", held_out: HeldOut, data: CalibrationData
+) -> bool:
+    """False if one of its files misses the budget: the search ran only the one that the CPU does."""
     from vitexport.stages.merging import add_merging
 
-    with creating(folder, base.manifest) as draft:
-        for name in base.manifest.files:
-            shutil.copyfile(base.file(name), draft.stage(name))
-        try:
-            if configuration.merging:
-                add_merging(draft, held_out, configuration.merging)
-            if configuration.int8:
-                add_precision(
-                    draft, "int8", Conversion(data, held_out=held_out, candidate=configuration.int8)
-                )
-        except GateError:
-            return None
-        draft.update(tuning=tuning)
-        return draft.commit()
+    for name in base.manifest.files:
+        shutil.copyfile(base.file(name), draft.stage(name))
+    add_decoding_checks(draft, data)
+    try:
+        if configuration.merging:
+            add_merging(draft, held_out, configuration.merging)
+        if configuration.int8:
+            add_precision(draft, "int8", Conversion(data, held_out=held_out, candidate=configuration.int8))
+    except GateError:
+        return False
+    return True
+
+
+def _add_fp8(draft: Draft, conversion: Conversion) -> None:
+    """A refusal must not cost the whole search."""
+    try:
+        with draft.attempt():
+            add_precision(draft, "fp8", conversion)
+        if not draft.manifest.fp8:
+            warn("FP8 is left out, since it misses the budget.")
+    except InputError as error:
+        warn(error.cause)
 
 
 def _note_caveats(winner: Point, int8_speedup: float | None, held_out: HeldOut) -> None:
@@ -155,7 +245,7 @@ def _note_caveats(winner: Point, int8_speedup: float | None, held_out: HeldOut) 
     if not (winner.is_exact or budget.random_weights or budget.can_count_on(samples)):
         warn(
             f"{samples} held-out samples cannot show {budget.min_agreement:.1%} agreement, so the budget "
-            f"rests on the relative error. The winner agrees on {winner.top1_agreement:.1%}. "
+            f"rests on an estimate. The winner agrees on {winner.top1_agreement:.1%}. "
             "Confirm it with `check(BUNDLE, data=DIR)`."
         )
 

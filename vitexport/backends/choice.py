@@ -7,12 +7,12 @@ from typing import get_args
 
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
-from vitexport.backends.runner import Runner, RunSpec
+from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec
 from vitexport.backends.streaming import StreamingRunner
-from vitexport.backends.tensorrt.manifest import built_engines, own_engines
+from vitexport.backends.tensorrt.manifest import built_engines, fastest_engine, own_engines
 from vitexport.bundle.names import PRECISIONS, Backend, BackendOption, CpuBackend, Precision
 from vitexport.bundle.reading import Bundle
-from vitexport.bundle.variants import Variant
+from vitexport.bundle.variants import Form, Variant
 from vitexport.errors import InputError, MachineError, VitexportError, require_choice
 from vitexport.extras import require
 
@@ -29,6 +29,7 @@ class NotRun:
     error: str
     fix: str
     exit_code: int
+    form: Form | None = None
 
 
 def open_runner(bundle: Bundle, spec: RunSpec, open_part: Opener | None = None) -> Runner:
@@ -48,7 +49,7 @@ def open_each(
         except VitexportError as error:
             errors.append(error)
             what = spec.precision, spec.backend, spec.variant.streaming
-            not_run.append(NotRun(*what, error.cause, error.fix, error.exit_code))
+            not_run.append(NotRun(*what, error.cause, error.fix, error.exit_code, spec.variant.form))
         else:
             yield runner
     if len(errors) == len(specs):
@@ -59,22 +60,24 @@ def choose(
     bundle: Bundle, precision: Precision | None, backend: BackendOption, threads: int | None = None
 ) -> list[RunSpec]:
     """Every variant that fits the options, the most exact first. `auto` takes engines where they can run."""
-    precisions, settled = _settle(bundle, precision, backend)
-    variants = (variant for each in precisions for variant in bundle.manifest.variants(each))
+    models, settled = _settle(bundle, precision, backend)
+    variants = (variant for each in models for variant in bundle.manifest.variants(each.precision, each.form))
     return [RunSpec(variant, settled, threads) for variant in variants]
 
 
 def choose_one(bundle: Bundle, specs: Sequence[RunSpec], streaming: bool) -> RunSpec:
-    """The most exact, or on the CPU the precision that the bundle was tuned to."""
+    """What `tune` found fastest on this kind of back end, or else the most exact."""
     tuning, streams = bundle.manifest.tuning, bool(streaming and bundle.manifest.streaming)
     fitting = [each for each in specs if each.variant.streaming == streams]
-    tuned = (each for each in fitting if tuning and each.precision == tuning.precision and not each.on_gpu)
+    best = Variant(tuning.precision) if tuning and not fitting[0].on_gpu else None
+    best = fastest_engine(bundle) if fitting[0].backend == "tensorrt" else best
+    tuned = (each for each in fitting if best and each.variant.name == best.name)
     return next(tuned, fitting[0])
 
 
 def _settle(
     bundle: Bundle, precision: Precision | None, backend: BackendOption
-) -> tuple[list[Precision], Backend]:
+) -> tuple[list[Variant], Backend]:
     require_choice("back end", backend, get_args(BackendOption))
     if precision is not None:
         require_choice("precision", precision, PRECISIONS)
@@ -83,21 +86,23 @@ def _settle(
     if gpu and precision is None:
         engines = own_engines(bundle, gpu)
     if gpu or backend == "tensorrt":
-        return engines or [precision or "fp16"], "tensorrt"
+        return engines or [Variant(precision or "fp16")], "tensorrt"
     if precision is not None:
         bundle.require(precision)
-    present = [each for each in bundle.manifest.precisions if precision in (None, each)]
+    present = [Variant(each) for each in bundle.manifest.precisions if precision in (None, each)]
     if backend == "cuda":
         if precision and Variant(precision).is_quantized:
             raise InputError(
                 f"ONNX Runtime's CUDA provider would compute {precision}.onnx in float.",
                 f"Use TensorRT for {precision.upper()} on a GPU: {bundle.call_to_build(precision)}",
             )
-        return [each for each in present if not Variant(each).is_quantized], backend
+        return [each for each in present if not each.is_quantized], backend
     chosen = cpu_backend(bundle) if backend == "auto" else backend
     if (backend, chosen) == ("auto", "cpu"):
         _require_something_to_run(bundle, precision)
-    return present, chosen
+    if chosen == "openvino" and precision == "fp8":
+        raise InputError("FP8 is for TensorRT, and only ONNX Runtime emulates it.", USE_THE_CPU)
+    return [each for each in present if (chosen, each.precision) != ("openvino", "fp8")], chosen
 
 
 def cpu_backend(bundle: Bundle) -> CpuBackend:

@@ -37,7 +37,8 @@ class CpuRunner(Runner):
     def __init__(self, manifest: Manifest, spec: RunSpec, path: Path, session: Any = None) -> None:
         """`session` is one that is open already, on that file or on a form of it."""
         super().__init__(manifest, spec, path)
-        self._session = session or create_session(path, spec.threads)
+        # Its optimizer would take FP8's Q/DQ pairs for INT8's.
+        self._session = session or create_session(path, spec.threads, optimize=spec.precision != "fp8")
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._require_shapes(
             [[side if isinstance(side, int) else None for side in end.shape] for end in ends]

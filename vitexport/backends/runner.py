@@ -52,8 +52,8 @@ class RunSpec:
 
     @property
     def is_widened(self) -> bool:
-        """A CPU computes FP16 in FP32 again, so its time says nothing."""
-        return self.precision == "fp16" and not self.on_gpu
+        """A CPU computes FP16 and FP8 in FP32 again, so their times say nothing."""
+        return self.precision in ("fp16", "fp8") and not self.on_gpu
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Runner(Closable):
         """`path` is the file to run. A subclass loads it."""
         self.spec, self.what = spec, path.name + " (widened to FP32)" * spec.is_widened
         self.input, self.output = manifest.tensors(spec.variant)
-        self._merging = None if spec.variant.unmerged else manifest.merging
+        self.merging = manifest.merging_of(spec.variant)
         self._closed = False
 
     @classmethod
@@ -98,7 +98,7 @@ class Runner(Closable):
     @property
     def how(self) -> str:
         """What really runs, in words."""
-        return f"{self.what}, in {self.where}" + (f", merging {self._merging}" if self._merging else "")
+        return f"{self.what}, in {self.where}" + (f", merging {self.merging}" if self.merging else "")
 
     @property
     def parts(self) -> list["Runner"]:

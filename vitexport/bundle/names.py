@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 # A name in one of these three registers the module of that name, in the package beside it.
 TaskName = Literal["classify", "embed", "regress"]  # tasks
-Precision = Literal["fp32", "fp16", "int8"]  # stages.precisions, the most exact first
+Precision = Literal["fp32", "fp16", "int8", "fp8"]  # stages.precisions, the most exact first
 Backend = Literal["cpu", "cuda", "tensorrt", "openvino"]  # backends
 
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
@@ -33,3 +33,4 @@ EXPORTS = Path("exports")
 MANIFEST = "bundle.json"
 REFERENCE = "reference.npz"
 TIMING_CACHE = "engines/timing.cache"
+FASTEST = "engines/fastest.json"

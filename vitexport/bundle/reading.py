@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from vitexport.bundle import journal
 from vitexport.bundle.names import EXPORTS, INPUT, MANIFEST, OUTPUT, PRECISIONS, REFERENCE, Precision
 from vitexport.bundle.records import FORMAT_VERSION, Manifest
-from vitexport.bundle.variants import weights_name
+from vitexport.bundle.variants import Form, weights_name
 from vitexport.errors import InputError, first_line, require_choice, warn
 
 StrPath = str | PathLike[str]
@@ -98,11 +98,12 @@ class Bundle:
 
     def call_to_add(self, precision: Precision) -> str:
         """For a message, as is `call_to_build`."""
-        return (
-            f"`quantize({str(self.path)!r}, {'calib=DIR' if precision == 'int8' else f'{precision}=True'})`"
-        )
+        options = {"int8": "calib=DIR", "fp8": "fp8=True, calib=DIR"}.get(precision, f"{precision}=True")
+        return f"`quantize({str(self.path)!r}, {options})`"
 
-    def call_to_build(self, precision: Precision) -> str:
+    def call_to_build(self, precision: Precision, form: Form | None = None) -> str:
+        if form:
+            return f"`tune({str(self.path)!r}, backend='tensorrt')`"
         return f"`build_engine({str(self.path)!r}, precision={precision!r})`"
 
 

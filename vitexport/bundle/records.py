@@ -28,10 +28,11 @@ from vitexport.bundle.names import (
     Precision,
     TaskName,
 )
-from vitexport.bundle.variants import ENCODERS, FP32, UNMERGED, Encoder, Variant
+from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Encoder, Form, Variant
 from vitexport.phrases import counted
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A bundle is written in the oldest that can describe it."""
 MAX_BATCH = 256
 MAX_FRAMES = 256
 
@@ -172,6 +173,11 @@ class Check(Record):
     """About how many would settle an inconclusive verdict."""
     caveat: str | None = None
     """For a file that holds only for images like those that it was made with."""
+    form: Form | None = None
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.precision, "streaming" if self.streaming else "whole", self.form)
 
     @property
     def how_to_settle(self) -> str | None:
@@ -214,13 +220,31 @@ class Quantization(Record):
         return self.int8_layers_by_half.get(variant.encoder, ()) if variant.encoder else self.int8_layers
 
 
+class Fp8(Record):
+    calibration: str
+    """The folder, or `built-in`."""
+    min_agreement: Fraction
+    layers: tuple[str, ...]
+    float_layers: tuple[str, ...]
+    attention: bool
+    """Whether attention's two products are FP8 too."""
+
+
 class Merging(Record):
-    tokens: PositiveInt
-    """How many each block merges away."""
+    tokens: NonNegativeInt = 0
+    """How many each block merges away, by ToMe."""
     first_block: NonNegativeInt = 0
+    schedule: dict[NonNegativeInt, PositiveInt] = {}
+    """In place of those two: the blocks that merge, and how many tokens each keeps."""
     min_agreement: Fraction
 
+    @property
+    def as_option(self) -> str:
+        return ",".join(f"{block}:{kept}" for block, kept in self.schedule.items())
+
     def __str__(self) -> str:
+        if self.schedule:
+            return f"tokens by the schedule {self.as_option}"
         start = f" from block {self.first_block}" * bool(self.first_block)
         return f"{counted(self.tokens, 'token')} a block{start}"
 
@@ -251,7 +275,7 @@ def size_key(task: TaskName) -> str:
 
 
 class Manifest(Record):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     vitexport_version: str
     model: str
     weights: Weights
@@ -273,10 +297,15 @@ class Manifest(Record):
     not_in_tensorrt: tuple[str, ...] = ()
     """Operators of the model that TensorRT lacks."""
     quantization: Quantization | None = None
+    fp8: Fp8 | None = None
     keep_float: dict[Precision, tuple[str, ...]] = {}
     """The names that `keep_float` gave, for each precision that had any."""
     merging: Merging | None = None
     tuning: Tuning | None = None
+    candidate_agreement: Fraction | None = None
+    """The budget that the candidates for TensorRT were held to."""
+    candidate_fingerprints: tuple[Fingerprint, ...] = ()
+    """Of their images, where `quantization` is not there to hold them."""
     sampled_frames: PositiveInt | None = None
     """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
     streaming: Streaming | None = None
@@ -323,10 +352,27 @@ class Manifest(Record):
                 takes = TensorSpec(shape=(1, frames // step, self.streaming.width))
         return takes, TensorSpec(name=OUTPUT, shape=(takes.shape[0], width), max_batch=takes.max_batch)
 
-    def variants(self, precision: Precision) -> list[Variant]:
+    def variants(self, precision: Precision, form: Form | None = None) -> list[Variant]:
         """The whole model, and then its streaming form if it has one."""
-        whole = Variant(precision)
+        whole = Variant(precision, form=form)
         return [whole, Variant(precision, "streaming")] if self.streaming else [whole]
+
+    def merging_of(self, variant: Variant) -> Merging | None:
+        return None if variant.form else self.merging
+
+    def calibration_of(self, variant: Variant) -> Quantization | Fp8 | None:
+        made: dict[str, Quantization | Fp8 | None] = {"int8": self.quantization, "fp8": self.fp8}
+        return made.get(variant.name)
+
+    @property
+    def candidates(self) -> list[Variant]:
+        return [each for each in CANDIDATES if each.onnx in self.files]
+
+    @property
+    def oldest_format(self) -> int:
+        """Releases that read only format 1 would misread these, and must be told to upgrade."""
+        has_schedule = self.merging and self.merging.schedule
+        return 2 if has_schedule or self.fp8 or self.candidates or "fp8" in self.keep_float else 1
 
     def parts(self, precision: Precision) -> list[Variant]:
         return [part for variant in self.variants(precision) for part in variant.parts]
@@ -347,8 +393,8 @@ class Manifest(Record):
 
     @property
     def default_agreement(self) -> float:
-        """The budget for INT8 where none is given: the last that was asked for."""
-        lossy = self.quantization or self.merging
+        """The budget for INT8 or FP8 where none is given: the one that was asked for before."""
+        lossy = self.quantization or self.fp8 or self.merging
         return lossy.min_agreement if lossy else DEFAULT_MIN_AGREEMENT
 
     @property

@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
-from vitexport.bundle.names import MANIFEST, PRECISIONS, REFERENCE, TIMING_CACHE, Precision
+from vitexport.bundle.names import FASTEST, MANIFEST, PRECISIONS, REFERENCE, TIMING_CACHE, Precision
 
 Encoder = Literal["spatial", "temporal"]
 """Of ViViT's factorised encoder: from a time step's frames to its vector, and from the vectors to logits."""
 ENCODERS: tuple[Encoder, ...] = get_args(Encoder)
+Form = Literal["unmerged", "attention"]
+"""Neither merges tokens, though the bundle's other files may. The second also has its attention in INT8."""
 
 
 @dataclass(frozen=True)
@@ -15,8 +17,11 @@ class Variant:
     precision: Precision
     part: Literal["whole", "streaming", Encoder] = "whole"
     """`streaming` is both encoders, run apart. Its files are the first one's, which keeps their check."""
-    unmerged: bool = False
-    """The exact FP32 model of a bundle whose other files merge tokens."""
+    form: Form | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.precision}-{self.form}" if self.form else self.precision
 
     @property
     def streaming(self) -> bool:
@@ -37,24 +42,24 @@ class Variant:
 
     @property
     def onnx(self) -> str:
-        return f"{self._stem('unmerged' if self.unmerged else self.precision)}.onnx"
+        return f"{self._stem('unmerged' if self == UNMERGED else self.name)}.onnx"
 
     @property
     def cpu_onnx(self) -> str:
         """CPU kernels need INT8 in another form than TensorRT does."""
-        return f"{self._stem('int8-cpu')}.onnx" if self.precision == "int8" else self.onnx
+        return f"{self._stem('int8-cpu')}.onnx" if self.name == "int8" else self.onnx
 
     @property
     def engine(self) -> str:
-        return f"engines/{self._stem(self.precision)}.engine"
+        return f"engines/{self._stem(self.name)}.engine"
 
     @property
     def engine_manifest(self) -> str:
-        return f"engines/{self._stem(self.precision)}.json"
+        return f"engines/{self._stem(self.name)}.json"
 
     def engine_log(self, *, failed: bool = False) -> str:
         """One log covers all of a precision's engines."""
-        return f"engines/{self.precision}{'.failed' * failed}.log"
+        return f"engines/{self.name}{'.failed' * failed}.log"
 
     def onnx_for(self, backend: str) -> str:
         return self.onnx if backend == "tensorrt" else self.cpu_onnx
@@ -68,11 +73,24 @@ def weights_name(onnx_file: str) -> str:
     return f"{onnx_file}.data"
 
 
-FP32, UNMERGED = Variant("fp32"), Variant("fp32", unmerged=True)
-ALL_PARTS = [part for each in PRECISIONS for part in (Variant(each), *Variant(each, "streaming").parts)]
+FP32, UNMERGED = Variant("fp32"), Variant("fp32", form="unmerged")
+CANDIDATES = (
+    Variant("fp16", form="unmerged"),
+    Variant("int8", form="unmerged"),
+    Variant("int8", form="attention"),
+)
+"""What `tune` may store for TensorRT alone, since only the board can tell whether they are faster."""
+WHOLE_MODELS = [
+    each
+    for precision in PRECISIONS
+    for each in (Variant(precision), *CANDIDATES)
+    if each.precision == precision
+]
+"""All that an engine can be built of, the most exact precision first."""
+ALL_PARTS = [*WHOLE_MODELS, *(part for each in PRECISIONS for part in Variant(each, "streaming").parts)]
 _MODELS = {name for each in (UNMERGED, *ALL_PARTS) for name in (each.onnx, each.cpu_onnx)}
 OWN_FILES = frozenset(
-    {MANIFEST, REFERENCE, TIMING_CACHE, *_MODELS, *map(weights_name, _MODELS)}
+    {MANIFEST, REFERENCE, FASTEST, TIMING_CACHE, *_MODELS, *map(weights_name, _MODELS)}
     | {name for each in ALL_PARTS for name in (each.engine, each.engine_manifest)}
     | {each.engine_log(failed=failed) for each in ALL_PARTS for failed in (False, True)}
 )

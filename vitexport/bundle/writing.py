@@ -1,6 +1,7 @@
 """Changing a bundle: everything is staged and checked first, then committed as one step."""
 
 import json
+import logging
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.bundle import journal
-from vitexport.bundle.names import MANIFEST, Precision
+from vitexport.bundle.names import FASTEST, MANIFEST, Precision
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
 from vitexport.bundle.records import Check, File, Manifest, Record
 from vitexport.bundle.variants import ALL_PARTS, FP32, OWN_FILES, weights_name
-from vitexport.errors import DISK_FULL, InputError, MachineError, first_line
+from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -62,13 +65,28 @@ class Draft(Bundle):
         started, self._last_done = self._last_done, time.monotonic()
         self.seconds[name] = self.seconds.get(name, 0) + self._last_done - started
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """For new files that the bundle can do without: if a gate fails, the draft goes on as it was."""
+        before = self.manifest
+        try:
+            yield
+        except GateError as error:
+            _log.info("Left out. %s", error.cause)
+            for name in self.manifest.files.keys() - before.files.keys():
+                self.stage(name).unlink()
+            self.manifest = before
+
     def commit(self) -> Bundle:
         stale = {name for name in OWN_FILES if ".onnx" in name and name not in self.manifest.files}
         for part in ALL_PARTS:
             if part.onnx in stale or self.is_staged(part.onnx):
                 stale |= {part.engine, part.engine_manifest}
+                if (self.path / part.engine).exists():  # The race that it ran in no longer holds.
+                    stale.add(FASTEST)
                 if not part.encoder:
                     stale.add(part.engine_log())
+        self.update(format_version=max(self.manifest.format_version, self.manifest.oldest_format))
         self.write_json(MANIFEST, self.manifest)
         journal.commit(self.path, sorted(stale))
         return Bundle(self.path, self.manifest, seconds=self.seconds)

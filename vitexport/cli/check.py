@@ -162,7 +162,7 @@ def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
     if report.stages[0].backend == "tensorrt" and not has_data:
         return "Rebuild the engine on this machine, with vitexport trt"
     if report.merges_tokens:
-        return "Export with fewer --merge-tokens"
+        return "Export again, and merge fewer tokens"
     return "Calibrate on images like these, or use more precision"
 
 

@@ -13,13 +13,18 @@ def onnx(
     output: options.Output = None,
     fp16: Annotated[bool, switch("--fp16", "Also write FP16.")] = False,
     int8: Annotated[bool, switch("--int8", "Also write INT8.")] = False,
+    fp8: options.Fp8 = False,
     calib: options.Calib = None,
     min_agreement: options.MinAgreement = None,
     keep_float: options.KeepFloat = None,
+    merge_schedule: Annotated[
+        str | None,
+        option("BLOCK:TOKENS,...", "Merge down to so many tokens in these blocks: faster, less exact."),
+    ] = None,
     merge_tokens: Annotated[
-        int, option("R", "Merge R tokens a block (ToMe): faster, less exact.", min=0, show_default=False)
+        int, option("R", "Or merge R tokens in every block (ToMe).", min=0, show_default=False)
     ] = 0,
-    merge_from: Annotated[int, option("BLOCK", "The first block that merges, from 0.", min=0)] = 0,
+    merge_from: Annotated[int, option("BLOCK", "The first block that merges R, from 0.", min=0)] = 0,
     as_json: options.Json = False,
 ) -> None:
     """Export a model to a bundle of checked ONNX files.
@@ -32,9 +37,11 @@ def onnx(
             output=output,
             fp16=fp16,
             int8=int8,
+            fp8=fp8,
             calib=calib,
             min_agreement=min_agreement,
             keep_float=keep_float,
+            merge_schedule=merge_schedule,
             merge_tokens=merge_tokens,
             merge_from=merge_from,
             **vars(exporting),

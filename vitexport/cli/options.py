@@ -60,6 +60,7 @@ MIN_AGREEMENT = "The fraction of images on which the prediction must match the f
 MinAgreement = Annotated[
     float | None, option("FRACTION", f"{MIN_AGREEMENT} By default as before, or 0.97; 0.95 with merging.")
 ]
+Fp8 = Annotated[bool, switch("--fp8", "Also write FP8, for Thor, and for Ada or later desktops.")]
 KeepFloat = Annotated[
     list[str] | None, option("NAME", "Keep this layer in float (FP32 in FP16). Repeatable.")
 ]

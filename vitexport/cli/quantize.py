@@ -12,6 +12,7 @@ def quantize(
     calib: options.Calib = None,
     min_agreement: options.MinAgreement = None,
     fp16: Annotated[bool, switch("--fp16", "Add FP16 in place of INT8.")] = False,
+    fp8: Annotated[bool, switch("--fp8", "Add FP8 in place of INT8.")] = False,
     keep_float: options.KeepFloat = None,
     as_json: options.Json = False,
 ) -> None:
@@ -25,12 +26,14 @@ def quantize(
             calib=calib,
             min_agreement=min_agreement,
             fp16=fp16,
+            fp8=fp8,
             keep_float=keep_float,
         )
     if as_json:
         show_json({**summary.bundle_json(result), "manifest": result.manifest})
         return
-    precision, path = "fp16" if fp16 else "int8", summary.quoted(result.path)
+    precision, path = "fp16" if fp16 else "fp8" if fp8 else "int8", summary.quoted(result.path)
     files = summary.onnx_files(result, precision)
     summary.show_files(result, files, f"Added {precision.upper()} to {result.path}")
-    note(f"Next: vitexport bench {path}, or vitexport trt {path} --{precision}")
+    timing = f"vitexport bench {path}, or " * (precision != "fp8")  # A CPU only emulates it.
+    note(f"Next: {timing}vitexport trt {path} --{precision}")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import typer
 
-from vitexport.bundle.variants import weights_name
+from vitexport.bundle.variants import Variant, weights_name
 from vitexport.cli.flags import with_flags
 from vitexport.cli.terminal import complain, explain, note, show, show_table
 
@@ -38,7 +38,7 @@ def predict_command(bundle: Path, frames: int | None) -> str:
 
 
 def stage_name(stage: "Check | Timing | NotRun") -> str:
-    return f"{stage.precision} streaming" if stage.streaming else stage.precision
+    return Variant(stage.precision, form=stage.form).name + " streaming" * stage.streaming
 
 
 def bundle_json(bundle: "Bundle") -> dict[str, Any]:
@@ -94,6 +94,11 @@ def show_files(bundle: "Bundle", files: Sequence[Made], outcome: str) -> None:
     explain_checks(checks)
     if any(file.name.startswith("int8") for file in files):
         _explain_int8(bundle.manifest)
+    if any(file.name.startswith("fp8") for file in files) and (fp8 := bundle.manifest.fp8):
+        total = len(fp8.layers) + len(fp8.float_layers)
+        explain(
+            f"{len(fp8.layers)} of {total} eligible layers are FP8{', and so is attention' * fp8.attention}."
+        )
     rows = [
         [
             name,

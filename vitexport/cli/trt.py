@@ -3,7 +3,7 @@ from typing import Annotated
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import PRECISIONS
+from vitexport.bundle.names import FASTEST, PRECISIONS
 from vitexport.cli import options, summary
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import Made, quoted
@@ -16,6 +16,7 @@ def trt(
     fp32: Annotated[bool, switch("--fp32", "Build the FP32 engine.")] = False,
     fp16: Annotated[bool, switch("--fp16", "Build the FP16 engine. This is the default.")] = False,
     int8: Annotated[bool, switch("--int8", "Build the INT8 engine.")] = False,
+    fp8: Annotated[bool, switch("--fp8", "Build the FP8 engine, which an Orin cannot run.")] = False,
     calib: options.Calib = None,
     keep_float: options.KeepFloat = None,
     weak_typing: Annotated[bool, switch("--weak-typing", "Let TensorRT 10 choose the types.")] = False,
@@ -32,9 +33,9 @@ def trt(
 
     Example: vitexport trt --int8 --calib photos
     """
-    chosen = [precision for precision, flag in zip(PRECISIONS, (fp32, fp16, int8), strict=True) if flag]
+    chosen = [precision for precision, flag in zip(PRECISIONS, (fp32, fp16, int8, fp8), strict=True) if flag]
     if len(chosen) > 1:
-        raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16 and --int8.")
+        raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16, --int8 and --fp8.")
     precision = chosen[0] if chosen else "fp16"
     started = time.monotonic()
     with progress.task("Making the engine"):
@@ -65,7 +66,7 @@ def trt(
     if not engine.verified:
         note(f"Next, on an RTX GPU: vitexport check {quoted(made.path)}. A Jetson builds its own engine.")
         return
-    if precision == "fp32":
+    if precision == "fp32" and not made.locate(FASTEST).exists():
         note("Note: without --precision, predict and pack now take this engine, as the most exact.")
     predict = summary.predict_command(made.path, made.manifest.preprocessing.frames)
     note(f"Next: {predict} --precision {precision}")

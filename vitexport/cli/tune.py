@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import vitexport
 from vitexport import progress
 from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT
+from vitexport.bundle.variants import Variant
 from vitexport.cli import options, summary
 from vitexport.cli.options import option
 from vitexport.cli.terminal import explain, note, show, show_json, show_table
@@ -16,18 +17,25 @@ if TYPE_CHECKING:
 def tune(
     model: options.Model,
     exporting: options.Exporting,
-    calib: Annotated[Path, option("DIR", options.CALIB)],
+    calib: Annotated[Path | None, option("DIR", f"{options.CALIB} A model needs it.")] = None,
     output: options.Output = None,
     min_agreement: Annotated[float, option("FRACTION", options.MIN_AGREEMENT)] = DEFAULT_MIN_AGREEMENT,
     merge: Annotated[bool, option(None, "Whether to try token merging.")] = True,
+    candidates: Annotated[
+        bool, option(None, "Whether to store files for the board's TensorRT to try.")
+    ] = True,
+    fp8: options.Fp8 = False,
     backend: Annotated[
-        Literal["auto", "cpu", "openvino"],
-        options.grouped(options.RUNNING, None, "auto tries OpenVINO too, if it is installed."),
+        Literal["auto", "cpu", "openvino", "tensorrt"],
+        options.grouped(options.RUNNING, None, "auto tries OpenVINO too, and for a bundle takes the GPU."),
     ] = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Export the fastest configuration that is accurate enough. It is timed on this CPU.
+
+    MODEL may also be a bundle. On a board, its engines are then built, checked and timed, and the fastest
+    becomes the default.
 
     Example: vitexport tune vit_base_patch16_224 --calib photos --min-agreement 0.97
     """
@@ -38,6 +46,8 @@ def tune(
             output=output,
             min_agreement=min_agreement,
             merge=merge,
+            candidates=candidates,
+            fp8=fp8,
             backend=backend,
             threads=threads,
             **vars(exporting),
@@ -46,19 +56,35 @@ def tune(
     if as_json:
         show_json({**vars(report), **summary.bundle_json(bundle)})
         return
+    if calib is None:
+        show(f"Each was checked on the {report.samples} stored samples, and timed in turn with the others:")
+        _show_points(report)
+        show(f"{_name(report.winner)} in {report.winner.backend} now runs by default.")
+        note(f"Next: {summary.predict_command(bundle.path, bundle.manifest.preprocessing.frames)}")
+        return
     summary.show_model(bundle.manifest)
-    _show_frontier(report)
+    show(f"The best of {len(report.tried)} candidates, judged on {report.samples} held-out samples:")
+    explain("Speed-ups are over unmerged FP32 in ONNX Runtime, which was timed in turn with each candidate.")
+    explain("So compare the speed-ups, and not the milliseconds.")
+    _show_points(report)
     summary.show_files(bundle, summary.onnx_files(bundle), f"Wrote {bundle.path}")
+    if candidates:
+        note(f"On the board, run: vitexport tune {summary.quoted(bundle.path)} --backend tensorrt")
     note(f"Next: vitexport check {summary.quoted(bundle.path)} --data DIR, on images that were not tuned on")
 
 
-def _show_frontier(report: "TuneReport") -> None:
+def _name(point: "Point") -> str:
+    return Variant(point.precision, form=point.form).name
+
+
+def _show_points(report: "TuneReport") -> None:
     def row(point: "Point") -> list[str]:
+        each_block = f"{point.merge_tokens} from block {point.merge_from}" if point.merge_tokens else "none"
         return [
-            point.precision,
+            _name(point),
             point.backend,
-            str(point.float_layers) if point.precision == "int8" else "all",
-            f"{point.merge_tokens} from block {point.merge_from}" if point.merge_tokens else "none",
+            str(point.float_layers) if Variant(point.precision).is_quantized else "all",
+            point.merge_schedule or each_block,
             f"{point.p50_ms:.2f}",
             f"{point.speedup:.2f}x",
             f"{point.top1_agreement:.1%}",
@@ -66,9 +92,6 @@ def _show_frontier(report: "TuneReport") -> None:
             summary.VERDICTS[point.verdict] + "  WINNER" * (point == report.winner),
         ]
 
-    show(f"The best of {len(report.tried)} candidates, judged on {report.samples} held-out samples:")
-    explain("Speed-ups are over unmerged FP32 in ONNX Runtime, which was timed in turn with each candidate.")
-    explain("So compare the speed-ups, and not the milliseconds.")
     header = ["precision", "back end", "float layers", "merging", "ms", "speed-up"]
     header += ["agreement", "relative error", "verdict"]
     show_table(header, list(map(row, report.frontier)), "<<><>>>><")

@@ -40,10 +40,11 @@ class _Amounts:
     fewest_calibrating: int
     """With fewer files than this or `fewest_held_out`, each file gives several samples."""
     fewest_held_out: int
+    with_more_views: int
 
 
-_IMAGES = _Amounts(2000, 2000, 48, 18)
-_CLIPS = _Amounts(400, 48, 16, 12)
+_IMAGES = _Amounts(2000, 2000, 48, 18, 400)
+_CLIPS = _Amounts(400, 48, 16, 12, 48)
 """A clip has the tokens of many images, and takes as long."""
 
 
@@ -73,6 +74,10 @@ class Inputs:
             image = _view(read_image(path, recipe.bit_depth), view)
             frames = panned(image, recipe.frames) if recipe.frames else [image]
         return sample_of(frames, recipe)
+
+    def with_more_views(self) -> "Inputs":
+        wanted = (_CLIPS if self.preprocessing.frames else _IMAGES).with_more_views
+        return replace(self, views=max(self.views, min(wanted // len(self.paths), len(_VIEWS))))
 
     def split(self) -> tuple["Inputs", "Inputs"]:
         """In two, with no image in both, unless there is only one."""

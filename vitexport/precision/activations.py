@@ -128,8 +128,10 @@ def _output(product: ir.Node) -> ir.Value:
 
 
 def _precision(product: ir.Node) -> Precision:
-    if product.op_type in _INTEGER_PRODUCTS or editing.producer(operand(product, 1), "DequantizeLinear"):
+    if product.op_type in _INTEGER_PRODUCTS:
         return "int8"
+    if stored := editing.producer(operand(product, 1), "DequantizeLinear"):
+        return "fp8" if operand(stored).dtype == ir.DataType.FLOAT8E4M3FN else "int8"
     return "fp16" if product.outputs[0].dtype == FP16 else "fp32"
 
 

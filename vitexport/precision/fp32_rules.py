@@ -54,7 +54,9 @@ def _unbounded_regions(model: ir.Model) -> Iterator[ir.Node]:
         if divides_back or is_square:
             yield from _convolution_behind(operand(node))
         if not (divides_back or node.op_type in _BOUNDING or _scales_back(node)):
-            unbounded.update(node.outputs)
+            unbounded.update(
+                value for value in node.outputs if value.dtype is None or value.dtype.is_floating_point()
+            )
 
 
 def _convolution_behind(tokens: ir.Value) -> list[ir.Node]:

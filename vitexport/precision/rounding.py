@@ -49,12 +49,13 @@ def fold_weight_quantizers(model: ir.Model) -> None:
     """Do once what would otherwise be done to every weight on every run."""
     for dequantize in editing.nodes(model, "DequantizeLinear"):
         quantize = editing.producer(editing.operand(dequantize), "QuantizeLinear")
-        if quantize is None or (weight := constant(quantize.inputs[0])) is None:
+        if (weight := constant((quantize or dequantize).inputs[0])) is None:
             continue
-        shape = [-1 if axis == quantize.attributes.get_int("axis", 1) else 1 for axis in range(weight.ndim)]
-        into, back = (
-            np.asarray(constant(node.inputs[1]), np.float32).reshape(shape) for node in (quantize, dequantize)
-        )
-        folded = np.rint(weight / into).clip(-128, 127) * back
-        editing.replace(dequantize.outputs[0], Emitter(dequantize).constant(folded, "folded", weight.dtype))
+        shape = [-1 if axis == dequantize.attributes.get_int("axis", 1) else 1 for axis in range(weight.ndim)]
+        levels, back = weight.astype(np.float32), np.asarray(constant(dequantize.inputs[1]))
+        if quantize:  # As earlier releases stored INT8's weights.
+            into = np.asarray(constant(quantize.inputs[1]), np.float32)
+            levels = np.rint(levels / into.reshape(shape)).clip(-128, 127)
+        folded = levels * back.astype(np.float32).reshape(shape)
+        editing.replace(dequantize.outputs[0], Emitter(dequantize).constant(folded, "folded", back.dtype))
     editing.tidy(model)

@@ -12,7 +12,7 @@ from vitexport.backends.choice import open_runner
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.records import Check
-from vitexport.bundle.variants import Variant, weights_name
+from vitexport.bundle.variants import weights_name
 from vitexport.data.calibration import stored_inputs
 from vitexport.media.preprocess import as_image
 from vitexport.media.samples import read_sample
@@ -55,7 +55,7 @@ def write(
     lossy = [
         (check, worst)
         for check, worst in zip(verdicts.checks, verdicts.worst, strict=True)
-        if not check.streaming and (check.precision != "fp32" or bundle.manifest.merging)
+        if not (check.streaming or check.form) and (check.precision != "fp32" or bundle.manifest.merging)
     ]
     changed = [
         check
@@ -87,7 +87,7 @@ def write(
 
 
 def _size(bundle: Bundle, check: Check) -> int:
-    parts = Variant(check.precision, "streaming" if check.streaming else "whole").parts
+    parts = check.variant.parts
     names = [part.engine if check.backend == "tensorrt" else part.cpu_onnx for part in parts]
     paths = (bundle.locate(each) for name in names for each in (name, weights_name(name)))
     return sum(path.stat().st_size for path in paths if path.exists())

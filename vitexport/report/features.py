@@ -1,6 +1,5 @@
 """What is measured in an inspection: dead and extreme channels, similar positions, and merged patches."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -68,14 +67,3 @@ def position_similarity(table: Floats) -> Floats:
     """`table` is rows by columns by width."""
     unit = table / np.linalg.norm(table, axis=-1, keepdims=True).clip(min=1e-30)
     return np.tensordot(unit, unit, (-1, -1)).astype(np.float32)
-
-
-def final_tokens(tokens: int, steps: Iterable[tuple[Integers, Integers, Integers]]) -> Integers:
-    """Where each token ends up. A step is its sources, their targets, and the positions that it keeps."""
-    places = np.arange(tokens)
-    for sources, targets, kept in steps:
-        moves = np.empty(len(sources) + len(kept), np.int64)
-        moves[kept] = np.arange(len(kept))
-        moves[sources] = moves[targets]
-        places = moves[places]
-    return places

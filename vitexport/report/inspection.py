@@ -12,7 +12,6 @@ from vitexport.bundle.records import Manifest, Merging, Size
 from vitexport.errors import InputError, VitexportError, warn
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
-from vitexport.graph.token_merging.merge_step import positions_in
 from vitexport.media.preprocess import as_image, normalise, preprocess
 from vitexport.media.recipes import Overrides
 from vitexport.models import loading
@@ -20,9 +19,9 @@ from vitexport.models.inspection import capture_activations, grid_of, position_t
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
-from vitexport.precision.session import exposing, feed, open_session
 from vitexport.report import features
 from vitexport.report.features import InspectedModel, Integers
+from vitexport.report.merged_patches import final_tokens
 from vitexport.stages import describing
 from vitexport.stages.merging import merged
 from vitexport.tasks import task_of
@@ -101,10 +100,6 @@ def _merging_graph(
 
 
 def _merged_patches(graph: ir.Model, sample: Pixels, size: Size) -> Integers | None:
-    names = [name for step in positions_in(graph) for name in (step.sources, step.targets, step.kept)]
-    found = open_session(exposing(graph, names)).run(names, feed(graph, sample[None]))
-    picks = [each[0].ravel() for each in found]
-    tokens = len(picks[0]) + len(picks[2])
-    places = features.final_tokens(tokens, zip(picks[::3], picks[1::3], picks[2::3], strict=True))
-    grid = grid_of(tokens, size)
+    places = final_tokens(graph, sample)
+    grid = grid_of(len(places), size)
     return None if grid is None else places[-grid[0] * grid[1] :].reshape(grid)

@@ -14,7 +14,7 @@ CONFIG_BEFORE_9 = "config_infer_before_9.txt"
 PREFERRED: tuple[Precision, ...] = ("fp16", "int8", "fp32")
 """Live video needs the speed, and on a board the FP32 engine is often there only for `check`."""
 _BUILT_ENGINES = "*.onnx_b*_gpu*_*.engine"
-_NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2}
+_NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2, "fp8": 2}
 _GPU_FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
 _CLASSIFIER, _OTHER = 1, 100
 

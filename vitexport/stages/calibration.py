@@ -25,6 +25,10 @@ def read_calibration(bundle: Bundle, folder: Path | None) -> CalibrationData:
 def recorded_calibration(bundle: Bundle) -> CalibrationData:
     """What the bundle's INT8 was calibrated on, so that the user's images are never replaced unasked."""
     made = bundle.manifest.quantization
+    if made is None and (fp8 := bundle.manifest.fp8) and fp8.calibration != BUILT_IN:
+        raise InputError(
+            f"FP8 was made with {fp8.calibration}.", "Name those images, or others, with `calib=DIR`."
+        )
     if made is None or made.calibration == BUILT_IN:
         return read_calibration(bundle, None)
     folder = Path(made.calibration)

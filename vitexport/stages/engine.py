@@ -18,7 +18,7 @@ from vitexport.backends.tensorrt.run import TensorRtRunner
 from vitexport.backends.tensorrt.settings import Settings, what_to_try
 from vitexport.bundle.names import TIMING_CACHE, Precision
 from vitexport.bundle.reading import sha256
-from vitexport.bundle.variants import Variant
+from vitexport.bundle.variants import Form, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, warn
 from vitexport.verify.checks import check_on_references, describe_failure
@@ -31,12 +31,17 @@ class EngineJob:
     gpu: Gpu | None
     precision: Precision
     retry: bool
+    form: Form | None = None
+
+    @property
+    def _whole(self) -> Variant:
+        return Variant(self.precision, form=self.form)
 
     def add(self, settings: Settings) -> dict[str, EngineManifest]:
         """By file name: the whole model's engine, and then its two encoders' if it streams."""
         built: dict[str, EngineManifest] = {}
         with self._logged() as log:
-            for variant in self.draft.manifest.variants(self.precision):
+            for variant in self.draft.manifest.variants(self.precision, self.form):
                 manifests = self._first_that_works(variant, settings, log)
                 built |= dict(zip((part.engine for part in variant.parts), manifests, strict=True))
                 settings = manifests[0].settings
@@ -45,20 +50,21 @@ class EngineJob:
     @contextmanager
     def _logged(self) -> Iterator[Listener]:
         """The log has the name of a failure until all has passed, so an earlier engine keeps its own."""
-        path = self.draft.path / Variant(self.precision).engine_log(failed=True)
+        path = self.draft.path / self._whole.engine_log(failed=True)
         try:
             with build_log(self.library, path) as log:
                 log(logging.INFO, f"vitexport {__version__}, {self.library}, on {self.gpu or 'no GPU'}")
                 yield log
         except GateError as error:
             raise GateError(error.cause, f"TensorRT's log is {path}. {error.fix}") from error
-        path.replace(self.draft.stage(Variant(self.precision).engine_log()))
+        path.replace(self.draft.stage(self._whole.engine_log()))
 
     def _first_that_works(self, variant: Variant, first: Settings, log: Listener) -> list[EngineManifest]:
         # Weakly typed FP16 is built from fp32.onnx, which knows nothing of `keep_float`.
-        may_weaken = self.library.has_weak_typing and not (
+        is_typed = self.precision == "fp8" or (
             self.precision == "fp16" and self.draft.manifest.keep_float.get("fp16")
         )
+        may_weaken = self.library.has_weak_typing and not is_typed
         untried, failed = first.fallbacks(may_weaken), list[FailedAttempt]()
         settings = first
         while True:
@@ -143,6 +149,8 @@ class EngineJob:
                 f"{self.library} stores the unscaled sums of {unscaled} INT8 products in FP16, "
                 "where they can overflow."
             )
+        if self.form == "attention" and layers[0].kernels and not layers[0].quantized_attention:
+            raise BuildError(f"{self.library} did not fuse the attention in INT8. {layers[0]}")
         # FP32 is left to its gate, which nothing narrower passes. A temporal encoder may have no INT8.
         if self.precision != "fp32" and layers[0].lacks(self.precision):
             raise BuildError(f"{self.library} built no layer in {self.precision.upper()}. {layers[0]}")

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from vitexport.bundle.names import CpuBackend, Outcome, Precision
+from vitexport.bundle.names import Backend, Outcome, Precision
+from vitexport.bundle.variants import Form
 
 WORTHWHILE = 1.05
 """A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
@@ -13,13 +14,14 @@ _A_TIE = 1.02
 @dataclass(frozen=True)
 class Point:
     precision: Precision
-    backend: CpuBackend
+    backend: Backend
     float_layers: int
     """How many INT8 keeps in float."""
     merge_tokens: int
+    """A block, from block `merge_from` on. For a schedule, that is the mean."""
     merge_from: int
     speedup: float
-    """Over the unmerged FP32 model in ONNX Runtime, timed in turns with it."""
+    """Over the unmerged FP32 model in ONNX Runtime, or over a bundle's first variant, timed in turns."""
     p50_ms: float
     top1_agreement: float
     cosine: float
@@ -28,10 +30,12 @@ class Point:
     passed: bool
     """Whether it holds the budget, as far as the held-out images show."""
     verdict: Outcome | None = None
+    merge_schedule: str | None = None
+    form: Form | None = None
 
     @property
     def is_exact(self) -> bool:
-        return self.precision == "fp32" and not self.merge_tokens
+        return self.precision == "fp32" and not (self.merge_tokens or self.merge_schedule)
 
 
 def frontier(points: Sequence[Point]) -> list[Point]:

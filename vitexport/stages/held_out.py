@@ -1,6 +1,6 @@
 """Judging a lossy model by the accuracy budget, on images that it was not fitted to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from vitexport import progress
 from vitexport.backends.choice import open_runner
 from vitexport.backends.runner import Runner, RunSpec
 from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check
+from vitexport.bundle.records import Check, Merging
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
@@ -27,6 +27,7 @@ class HeldOut:
     anchors: Floats | None
     """The stored outputs, unless those are `outputs` themselves."""
     data: CalibrationData | None = None
+    _smoothed: list["HeldOut"] = field(default_factory=list, repr=False, compare=False)
 
     @classmethod
     def prepare(cls, bundle: Bundle, data: CalibrationData | None, min_agreement: float) -> "HeldOut":
@@ -37,8 +38,20 @@ class HeldOut:
             return cls(budget, batches, wanted, None)
         with open_runner(bundle, RunSpec(bundle.manifest.exact)) as runner:
             require_variety(bundle, runner, data)
-            outputs = [runner.run(batch) for batch in progress.track(data.held_out, "Running fp32")]
-        return cls(budget, data.held_out, np.concatenate(outputs), wanted, data)
+            return cls(budget, data.held_out, _run(runner, data.held_out), wanted, data)
+
+    def fitting(self, bundle: Bundle, merging: Merging | None) -> "HeldOut":
+        """For a model that merges so. The smoothed disagreement is taken over more views of each image."""
+        budget = budgets.budget(bundle.manifest, self.budget.min_agreement, merging)
+        if budget == self.budget or self.data is None:
+            return replace(self, budget=budget)
+        if not self._smoothed:
+            data = replace(self.data, held_out=self.data.held_out.with_more_views())
+            with open_runner(bundle, RunSpec(bundle.manifest.exact)) as runner:
+                self._smoothed.append(
+                    HeldOut(budget, data.held_out, _run(runner, data.held_out), self.anchors, data)
+                )
+        return self._smoothed[0]
 
     @property
     def has_own_images(self) -> bool:
@@ -51,9 +64,10 @@ class HeldOut:
         return checks.measure(runner, self.inputs, self.outputs, drift)
 
     def judge(self, bundle: Bundle, runner: Runner) -> Check:
-        drift = self.measure(bundle, runner)
+        fitting = self.fitting(bundle, runner.merging)
+        drift = fitting.measure(bundle, runner)
         reference = budgets.STORED if self.anchors is None else bundle.manifest.exact.onnx
-        return checks.to_check(runner, reference, drift, self.budget.judge_new(drift))
+        return checks.to_check(runner, reference, drift, fitting.budget.judge_new(drift))
 
     def check_files(self, draft: Draft, variant: Variant, *, for_cpu: bool) -> Check:
         """It is the very files that would be kept that run. A pass is recorded with them."""
@@ -61,10 +75,15 @@ class HeldOut:
             if not (check := self.judge(draft, runner)).passed:
                 return check
             drift = checks.measure_on_references(draft, runner)
-        stored = self.budget.judge_stored(drift, for_own_images=self.has_own_images)
+        budget = self.fitting(draft, runner.merging).budget
+        stored = budget.judge_stored(drift, for_own_images=self.has_own_images)
         if not stored.passed:
             failed = checks.to_check(runner, budgets.STORED, drift, stored)
             return failed.model_copy(update={"basis": f"on the built-in photos, {stored.basis}"})
         name = variant.cpu_onnx if for_cpu else variant.onnx
         draft.annotate(name, check, reference_noise=drift.relative_error)
         return check
+
+
+def _run(exact: Runner, inputs: progress.Counted[Pixels]) -> Floats:
+    return np.concatenate([exact.run(batch) for batch in progress.track(inputs, "Running fp32")])

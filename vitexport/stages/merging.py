@@ -1,12 +1,15 @@
-"""Token merging (ToMe). The exact graph stays in the bundle, since all drift is measured from it."""
+"""Token merging. The exact graph stays in the bundle, since all drift is measured from it."""
 
 import onnx_ir as ir
 
+from vitexport.backends.choice import open_runner
+from vitexport.backends.runner import RunSpec
 from vitexport.bundle.records import Manifest, Merging
 from vitexport.bundle.variants import FP32, UNMERGED
 from vitexport.bundle.writing import Draft
-from vitexport.errors import InputError
+from vitexport.errors import GateError, InputError
 from vitexport.graph.files import load_fp32
+from vitexport.graph.token_merging.schedule import merge_by_schedule
 from vitexport.graph.token_merging.tome import merge_tokens
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.staging import OUR_FAULT, check_file, write_model
@@ -19,7 +22,10 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
     if merging is None:
         return model
     copy = model.clone()
-    merge_tokens(copy, merging.tokens, merging.first_block)
+    if merging.schedule:
+        merge_by_schedule(copy, merging.schedule)
+    else:
+        merge_tokens(copy, merging.tokens, merging.first_block)
     return copy
 
 
@@ -42,6 +48,19 @@ def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
         advice = "`tune()` finds the most that fits."
     enforce(
         held_out.check_files(draft, FP32, for_cpu=True),
-        f"Merge fewer tokens, start later with `merge_from`, or lower `min_agreement`. {advice}",
+        f"Merge fewer tokens, start in a later block, or lower `min_agreement`. {advice}",
     )
     record_caveats(draft, "fp32")
+
+
+def require_room(draft: Draft, held_out: HeldOut) -> None:
+    """Otherwise every layer would fall back to float in turn before the budget failed."""
+    if not draft.manifest.merging:
+        return
+    with open_runner(draft, RunSpec(FP32)) as runner:
+        check = held_out.judge(draft, runner)
+    if not check.passed:
+        raise GateError(
+            f"Token merging alone misses the budget: {check.basis}. Nothing was written.",
+            "Lower `min_agreement`, or export again and merge fewer tokens.",
+        )

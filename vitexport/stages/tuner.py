@@ -1,8 +1,10 @@
 """The search behind `tune`: each configuration is built, judged on the held-out images, and timed."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
+from itertools import chain, islice
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -10,24 +12,26 @@ from statistics import median
 import numpy as np
 
 from vitexport import progress
-from vitexport.backends.runner import Runner, RunSpec
-from vitexport.bundle.names import CpuBackend, Precision
+from vitexport.backends.runner import Runner, RunSpec, filled
+from vitexport.bundle.names import Backend, Precision
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import Variant
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, MachineError, warn
 from vitexport.graph import files
-from vitexport.graph.editing import count, dims
-from vitexport.graph.token_merging.tome import find_blocks
+from vitexport.graph.token_merging.blocks import require_blocks
+from vitexport.graph.token_merging.rewiring import find_readout
 from vitexport.precision.int8.cpu_form import cpu_form
 from vitexport.precision.int8.integer_model import IntegerModel, make_integer_model
 from vitexport.precision.int8.recipe import Candidate
 from vitexport.precision.int8.sites import find_sites
+from vitexport.precision.session import open_session
 from vitexport.stages.frontier import WORTHWHILE, Point, largest_passing
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import merged, require_mergeable
 from vitexport.stages.precisions.int8 import calibrate, with_merging
+from vitexport.stages.schedules import SHAPES
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.timing import rounds_within, time_interleaved
 
@@ -38,6 +42,15 @@ _MUCH_OF_THE_BUDGET = 0.5
 """INT8 whose error is over this fraction of the limit leaves little for merging or FP16 rounding."""
 _LESS_ERROR = 0.8
 """Merging is searched again once float layers have brought the error down to this fraction."""
+_MOST_FOR_MERGING = 6
+"""More layers than this are not given up in the hope of that."""
+_SAVING_TO_COMPARE, _MOST_PERCENT_SAVED = 0.35, 64
+_IMAGES_TO_COMPARE, _CLIPS_TO_COMPARE = 48, 4
+_HARSHEST = 16
+"""At least one token in so many is kept."""
+
+Scaled = Callable[[float], dict[int, int]]
+"""From the fraction of the work to save, to a schedule."""
 
 
 @dataclass(frozen=True)
@@ -49,8 +62,12 @@ class Configuration:
     def precision(self) -> Precision:
         return "int8" if self.int8 else "fp32"
 
+    @property
+    def float_layers(self) -> list[str]:
+        return self.int8.float_layers if self.int8 else []
+
     def __str__(self) -> str:
-        kept = f", {len(self.int8.float_layers)} in float" if self.int8 and self.int8.float_layers else ""
+        kept = f", {len(self.float_layers)} in float" * bool(self.float_layers)
         return self.precision + kept + (f", merging {self.merging}" if self.merging else "")
 
 
@@ -71,23 +88,35 @@ class Tuner:
         self.model = files.load_fp32(bundle, bundle.manifest.exact)
         self.data = data
         self.configurations: dict[Point, Configuration] = {}
+        self._int8: Iterator[tuple[Point, IntegerModel]] = iter(())
 
-    def search(self, backends: Sequence[CpuBackend], merge: bool) -> None:
-        starts = self._merging_starts() if merge else {}
+    def search(self, backends: Sequence[Backend], merge: bool) -> None:
         fp32 = self._on_fastest_backend(Configuration(None, None), None, backends)
+        shape = self._best_shape() if merge else None
         searched: Point | None = None
-        for point, integers in self._int8_points(backends):
+        self._int8 = self._int8_points(backends)
+        for point, integers in self._int8:
             if point.speedup < WORTHWHILE * fp32.speedup:
                 break  # Each further one has more layers in float.
             if point.passed and (searched is None or point.noise <= _LESS_ERROR * searched.noise):
                 searched = point
-                self._search_merging(point, integers, starts)
+                self._search_merging(point, integers, shape)
             if searched and point.noise <= _MUCH_OF_THE_BUDGET * self._held_out.budget.error_limit:
                 break
+            if searched and len(self.configurations[point].float_layers) >= _MOST_FOR_MERGING + len(
+                self.configurations[searched].float_layers
+            ):
+                break
         if searched is None or searched.speedup < _FAST_INT8 * fp32.speedup:
-            self._search_merging(fp32, None, starts)
+            self._search_merging(fp32, None, shape)
 
-    def _int8_points(self, backends: Sequence[CpuBackend]) -> Iterator[tuple[Point, IntegerModel]]:
+    def unmerged_int8(self) -> Candidate | None:
+        """With the fewest layers in float that hold the budget, however slow it is on this CPU."""
+        points = chain(list(self.configurations), (point for point, _ in self._int8))
+        passing = (self.configurations[each] for each in points if each.passed)
+        return next((each.int8 for each in passing if each.int8 and not each.merging), None)
+
+    def _int8_points(self, backends: Sequence[Backend]) -> Iterator[tuple[Point, IntegerModel]]:
         """With more and more layers in float. The back end is chosen on the first."""
         if not find_sites(self.model):
             warn("INT8 is left out: this model has no large linear layer or convolution.")
@@ -99,38 +128,50 @@ class Tuner:
             backends = [point.backend]
             yield point, integers
 
-    def _merging_starts(self) -> dict[int, int]:
-        """The first blocks to try, each with the most tokens a block that it makes sense to merge.
-
-        Merging in the first quarter causes far more error for the work that it saves than merging later.
-        """
+    def _best_shape(self) -> Scaled | None:
+        """The one with the least error for the same work, on images that will not judge the result."""
         try:
             require_mergeable(self._bundle.manifest)
-            merged(self.model, Merging(tokens=1, min_agreement=1))
+            blocks = require_blocks(self.model)
+            fewest = max(find_readout(self.model, blocks[0]).leading + 1, blocks[0].tokens // _HARSHEST)
         except InputError as error:
             warn(f"Token merging is left out of the search. {error.cause}")
-            return {}
-        blocks = find_blocks(self.model)
-        patches = count(dims(blocks[0].stream)[1:2]) - 1
-        firsts = dict.fromkeys(((len(blocks) + 1) // 4, 0))
-        return {
-            first: max(min(3 * patches // (2 * (len(blocks) - first)), patches // 2), 1) for first in firsts
-        }
+            return None
+        shapes: list[Scaled] = [
+            partial(each.schedule, len(blocks), blocks[0].tokens, fewest) for each in SHAPES
+        ]
+        different = {str(each(_SAVING_TO_COMPARE)): each for each in reversed(shapes)}.values()
+        takes = self._bundle.manifest.input
+        count = _CLIPS_TO_COMPARE if self._bundle.manifest.preprocessing.frames else _IMAGES_TO_COMPARE
+        batches = [
+            filled(each, takes.shape[0])
+            for each in islice(self.data.calibration, math.ceil(count / takes.shape[0]))
+        ]
+        wanted = [self._baseline.run(each) for each in batches]
 
-    def _search_merging(self, unmerged: Point, integers: IntegerModel | None, starts: dict[int, int]) -> None:
-        def passes(first_block: int, tokens: int) -> bool:
-            budget = self._held_out.budget.min_agreement
-            configuration = Configuration(
-                self.configurations[unmerged].int8,
-                Merging(tokens=tokens, first_block=first_block, min_agreement=budget),
+        def error_of(shape: Scaled) -> float:
+            if not (schedule := shape(_SAVING_TO_COMPARE)):
+                return math.inf
+            session = open_session(
+                merged(self.model, Merging(schedule=schedule, min_agreement=1)), self._threads
             )
-            return self._on_fastest_backend(configuration, integers, [unmerged.backend]).passed
+            outputs = [session.run(None, {takes.name: each})[0] for each in batches]
+            return float(np.square(np.subtract(outputs, wanted)).mean())
 
-        for first_block, most in starts.items():
-            largest_passing(partial(passes, first_block), most)
+        return min(progress.track(list(different), "Comparing schedules"), key=error_of)
+
+    def _search_merging(self, unmerged: Point, integers: IntegerModel | None, shape: Scaled | None) -> None:
+        @cache
+        def holds(steps: tuple[tuple[int, int], ...]) -> bool:
+            merging = Merging(schedule=dict(steps), min_agreement=self._held_out.budget.min_agreement)
+            configuration = Configuration(self.configurations[unmerged].int8, merging)
+            return not steps or self._on_fastest_backend(configuration, integers, [unmerged.backend]).passed
+
+        if shape:
+            largest_passing(lambda percent: holds(tuple(shape(percent / 100).items())), _MOST_PERCENT_SAVED)
 
     def _on_fastest_backend(
-        self, configuration: Configuration, integers: IntegerModel | None, backends: Sequence[CpuBackend]
+        self, configuration: Configuration, integers: IntegerModel | None, backends: Sequence[Backend]
     ) -> Point:
         path = self._scratch / Variant(configuration.precision).cpu_onnx
         with progress.task(f"Trying {configuration}"):
@@ -152,7 +193,7 @@ class Tuner:
         self.configurations.update(dict.fromkeys(points, configuration))
         return max(points, key=lambda point: (point.passed, point.speedup))
 
-    def _measure(self, configuration: Configuration, path: Path, backend: CpuBackend) -> Point:
+    def _measure(self, configuration: Configuration, path: Path, backend: Backend) -> Point:
         manifest = self._bundle.manifest.model_copy(update={"merging": configuration.merging})
         spec = RunSpec(Variant(configuration.precision), backend, self._threads)
         with spec.runner_class(manifest, spec, path) as runner:
@@ -164,12 +205,14 @@ class Tuner:
             )
             calls = [partial(each.run, self._sample) for each in (self._baseline, runner)]
             before, after = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
+        schedule = configuration.merging.schedule if configuration.merging else {}
         return Point(
             configuration.precision,
             backend,
-            float_layers=len(configuration.int8.float_layers) if configuration.int8 else 0,
-            merge_tokens=configuration.merging.tokens if configuration.merging else 0,
-            merge_from=configuration.merging.first_block if configuration.merging else 0,
+            float_layers=len(configuration.float_layers),
+            merge_tokens=self._tokens_a_block(schedule),
+            merge_from=min(schedule, default=0),
+            merge_schedule=configuration.merging.as_option if configuration.merging else None,
             # The baseline is itself, whatever two timings of it say.
             speedup=median(map(truediv, before, after)) if is_lossy or backend != "cpu" else 1.0,
             p50_ms=median(after),
@@ -179,3 +222,9 @@ class Tuner:
             passed=check.passed,
             verdict=check.verdict,
         )
+
+    def _tokens_a_block(self, schedule: dict[int, int]) -> int:
+        if not schedule:
+            return 0
+        blocks = require_blocks(self.model)
+        return math.ceil((blocks[0].tokens - min(schedule.values())) / (len(blocks) - min(schedule)))

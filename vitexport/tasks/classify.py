@@ -11,6 +11,9 @@ from vitexport.tasks.task import Agreement, Rows, Tally, Task, is_clear
 
 CLEAR_LEAD = math.log(2)
 """A top class this far ahead in logits is twice as likely as the next."""
+_TYPICAL_LEAD = 4
+"""With less, easy images would count. With more, the estimate would be as erratic as the count itself."""
+_CONTENDERS = 8
 
 
 def as_logits(outputs: Rows, probabilities: bool) -> Rows:
@@ -31,12 +34,30 @@ class TopClass(Agreement):
         valid = np.isfinite(got).all(axis=1)
         got, wanted = (as_logits(each, self._probabilities) for each in (got, wanted))
         self._tally = self._tally.including(got, wanted, CLEAR_LEAD, valid)
+        with np.errstate(invalid="ignore"):
+            got, wanted = (each - each.max(axis=1, keepdims=True) for each in (got, wanted))
+        best = np.argsort(-np.maximum(got, wanted), axis=1)[:, :_CONTENDERS]
+        got = np.where(np.reshape(valid, (-1, 1)), got, np.nan)
+        super().add(*(np.take_along_axis(each, best, axis=1) for each in (got, wanted)))
+
+    def smoothed_disagreements(self) -> Rows:
+        """The total variation distance between the two softmaxes, which at a temperature of 0 is the count.
+
+        The temperature gives the median image a fixed lead, so the scale of a model's logits does not matter.
+        """
+        logits = np.array([self.got, self.wanted])
+        lead = float(np.median(-np.sort(logits[1], axis=1)[:, -2]))
+        odds = np.exp(logits * _TYPICAL_LEAD / max(lead, 1e-30))
+        got, wanted = odds / odds.sum(axis=2, keepdims=True)
+        return np.abs(got - wanted).sum(axis=1) / 2
 
     def tally(self) -> Tally:
         return self._tally
 
 
 class Classify(Task):
+    has_smoothed_disagreement = True
+
     def __str__(self) -> str:
         return f"{self.manifest.output_size} classes"
 

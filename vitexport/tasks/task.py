@@ -62,6 +62,10 @@ class Agreement(ABC):
     @abstractmethod
     def tally(self) -> Tally: ...
 
+    def smoothed_disagreements(self) -> Rows:
+        """For each sample, from 0 to 1: how near it came to disagreeing. For a task that says it has them."""
+        raise NotImplementedError
+
     def squared_errors(self) -> Rows | None:
         """Each sample's squared relative error, where one scale does not suit all the outputs."""
         return None
@@ -69,6 +73,7 @@ class Agreement(ABC):
 
 class Task(ABC):
     has_labels = True
+    has_smoothed_disagreement = False
     needs_varied_outputs = True
     """Whether calibration images on which the outputs hardly differ are refused."""
 

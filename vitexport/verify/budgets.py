@@ -2,62 +2,66 @@
 
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.names import Precision
-from vitexport.bundle.records import Manifest
+from vitexport.bundle.records import Manifest, Merging
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import BUILT_IN
 from vitexport.errors import warn
+from vitexport.tasks import task_of
 from vitexport.verify.gates import FLOOR_ERROR, Budget
 
 STORED = "PyTorch's stored logits"
 
 
-def budget(manifest: Manifest, min_agreement: float) -> Budget:
-    return Budget(min_agreement, manifest.random_weights or bool(manifest.untrained))
+def budget(manifest: Manifest, min_agreement: float, merging: Merging | None = None) -> Budget:
+    is_smoothed = bool(merging and merging.schedule) and task_of(manifest).has_smoothed_disagreement
+    return Budget(min_agreement, manifest.random_weights or bool(manifest.untrained), is_smoothed)
 
 
-def budget_of(manifest: Manifest, precision: Precision) -> Budget:
+def budget_of(manifest: Manifest, variant: Variant) -> Budget:
     """Plain FP32 and FP16 have none of their own, and take INT8's."""
-    merging = manifest.merging if not Variant(precision).is_quantized else None
-    return budget(manifest, merging.min_agreement if merging else manifest.default_agreement)
+    merging = manifest.merging_of(variant)
+    made = manifest.calibration_of(variant) or merging
+    own = made.min_agreement if made else variant.form and manifest.candidate_agreement
+    return budget(manifest, own or manifest.default_agreement, merging)
 
 
 def lossy_file(manifest: Manifest, spec: RunSpec) -> str | None:
     """The file that had to hold a budget for this to run, if one did."""
     if spec.variant.is_quantized:
         return spec.variant.onnx_for(spec.backend)
-    return FP32.onnx if manifest.merging and not spec.variant.unmerged else None
+    return FP32.onnx if manifest.merging_of(spec.variant) else None
 
 
-def is_for_own_images(manifest: Manifest, precision: Precision) -> bool:
-    """Whether it was made and judged with the user's images."""
-    if precision == "int8" and manifest.quantization:
-        return manifest.quantization.calibration != BUILT_IN
+def is_for_own_images(manifest: Manifest, variant: Variant) -> bool:
+    """Whether it was made and judged with the user's images, as `tune`'s candidates always are."""
+    if made := manifest.calibration_of(variant):
+        return made.calibration != BUILT_IN
     merging = manifest.files[FP32.onnx].check
-    return merging is not None and merging.reference != STORED
+    return bool(variant.form) or (merging is not None and merging.reference != STORED)
 
 
-def caveat(manifest: Manifest, precision: Precision, name: str | None) -> str | None:
+def caveat(manifest: Manifest, variant: Variant, name: str | None) -> str | None:
     """For a lossy file whose calibration images were too narrow for it to hold on others."""
-    if name is None or not is_for_own_images(manifest, precision):
+    if name is None or not is_for_own_images(manifest, variant):
         return None
     error, made = manifest.files[name].reference_noise or 0.0, manifest.quantization
-    if error > FLOOR_ERROR and precision == "int8" and made and not made.fingerprints:
+    if error > FLOOR_ERROR and variant.name == "int8" and made and not made.fingerprints:
         return (  # An earlier release did not judge the images.
             f"INT8 is very far from PyTorch on the built-in photos (relative error {error:.2f}). "
             "At best it holds only for images like those that it was calibrated on: "
             "make it again with `quantize(BUNDLE, calib=DIR)`."
         )
-    if error > budget_of(manifest, precision).far:
+    if error > budget_of(manifest, variant).far:
         reason = f"on the built-in photos it is far from PyTorch (relative error {error:.2f})"
-    elif precision == "int8" and made and made.built_in_added:
+    elif variant.name == "int8" and made and made.built_in_added:
         reason = (
             "with those alone it was far from PyTorch on the built-in photos, "
             f"so {made.built_in_added} of these were added"
         )
     else:
         return None
-    what = "INT8" if precision == "int8" else "Token merging"
+    what = variant.precision.upper() if variant.is_quantized else "Token merging"
     return f"{what} holds only for images like yours, which it was made with: {reason}."
 
 
@@ -66,7 +70,7 @@ def record_caveats(draft: Draft, precision: Precision) -> None:
     last = None
     for name, file in draft.manifest.files.items():
         check = file.check if file.reference_noise is not None else None
-        if check and check.precision == precision and (found := caveat(draft.manifest, precision, name)):
+        if check and check.precision == precision and (found := caveat(draft.manifest, check.variant, name)):
             draft.annotate(name, check.model_copy(update={"caveat": found}), file.reference_noise)
             last = found
     if last:

@@ -80,21 +80,21 @@ def check_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = No
 
 def check_as_made(manifest: Manifest, runner: Runner, drift: Drift, name: str) -> Check:
     """The stored photos may be unlike the user's, so a lossy file is also held to what it gave on them."""
-    verdict = budget_of(manifest, runner.spec.precision).judge_stored(
+    verdict = budget_of(manifest, runner.spec.variant).judge_stored(
         drift,
-        for_own_images=is_for_own_images(manifest, runner.spec.precision),
+        for_own_images=is_for_own_images(manifest, runner.spec.variant),
         made_with=manifest.files[name].reference_noise or 0.0,
         # Merging may cause less error than FP16 is allowed.
         least=FP16_ERROR if runner.spec.precision == "fp16" else 0.0,
     )
     check = to_check(runner, STORED, drift, verdict)
     return check.model_copy(
-        update={"caveat": caveat(manifest, runner.spec.precision, name) if check.passed else None}
+        update={"caveat": caveat(manifest, runner.spec.variant, name) if check.passed else None}
     )
 
 
 def judge(bundle: Bundle, runner: Runner | Ran, drift: Drift, *, stored: bool = False) -> Verdict:
-    budget = budget_of(bundle.manifest, runner.spec.precision)
+    budget = budget_of(bundle.manifest, runner.spec.variant)
     if lossy_file(bundle.manifest, runner.spec):
         return budget.judge(drift)
     verdict = judge_fp32(drift) if runner.spec.precision == "fp32" else judge_fp16(drift)
@@ -122,6 +122,7 @@ def to_check(
         verdict=verdict.outcome,
         agreement_interval=drift.agreement_interval,
         more_images=verdict.more_images,
+        form=runner.spec.variant.form,
     )
 
 

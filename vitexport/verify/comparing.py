@@ -82,8 +82,9 @@ class Comparer:
 
 def open_faithful(bundle: Bundle, spec: RunSpec) -> Runner:
     """With FP16 really rounded, which a CPU would skip."""
-    if (spec.precision, spec.backend) == ("fp16", "cpu"):
+    if spec.is_widened and spec.backend == "cpu":
         if extras.has_onnx_tooling():
             return checks.rounding_runner(bundle, spec)
-        warn("Without the [export] extra the CPU widens fp16.onnx to FP32, so its rounding is not checked.")
+        name = spec.variant.onnx
+        warn(f"Without the [export] extra the CPU widens {name} to FP32, so its rounding is not checked.")
     return open_runner(bundle, spec)

@@ -97,6 +97,12 @@ class Drift:
         variance = max(mean_square - mean * mean, 0) / max(self.samples - 1, 1)
         return math.sqrt(mean + _ONE_SIDED_95 * math.sqrt(variance))
 
+    @property
+    def smoothed_disagreement(self) -> tuple[float, float]:
+        """An estimate of the fraction that disagree, and its one-sided 95% margin. Views are of one image."""
+        by_image = self.agreement.smoothed_disagreements().reshape(self._views, -1).mean(axis=0)
+        return float(by_image.mean()), _ONE_SIDED_95 * math.sqrt(by_image.var() / max(self.images - 1, 1))
+
     def _relative_errors(self) -> tuple[float, float]:
         """The mean and the mean square of a sample's squared error, in units of the spread."""
         if (errors := self.agreement.squared_errors()) is not None:

@@ -62,8 +62,8 @@ class Evidence:
 
 
 def _calibration_fingerprints(manifest: Manifest) -> Sequence[str]:
-    made = manifest.quantization
-    assert made is not None
+    if (made := manifest.quantization) is None:
+        return manifest.candidate_fingerprints
     if made.fingerprints:
         return made.fingerprints
     # Earlier releases recorded only the folder.

@@ -13,6 +13,8 @@ FP32_MAX_ERROR = 1e-4
 FP16_ERROR = 0.04
 ERROR_PER_DISAGREEMENT = 4.0
 """A budget of 3% disagreement allows a relative error of 0.12."""
+BACKSTOP = 2
+"""How many times its usual limit a figure may be, where another figure is the evidence."""
 REFERENCE_SLACK = 1.5
 """Another kernel rounds the same INT8 file differently, which gives another error of the same size."""
 FLOOR_ERROR, FLOOR_COSINE = 0.5, 0.9
@@ -83,10 +85,15 @@ class Budget:
 
     min_agreement: float
     random_weights: bool
+    is_smoothed: bool = False
+    """Whether the smoothed disagreement is the evidence, and the relative error only a backstop.
+
+    Merging by a schedule mostly moves the logits of unlikely classes, so its error says little.
+    """
 
     @property
     def error_limit(self) -> float:
-        return ERROR_PER_DISAGREEMENT * (1 - self.min_agreement)
+        return ERROR_PER_DISAGREEMENT * (1 - self.min_agreement) * (BACKSTOP if self.is_smoothed else 1)
 
     @property
     def far(self) -> float:
@@ -99,6 +106,8 @@ class Budget:
 
     def judge_new(self, drift: Drift) -> Verdict:
         """For a model being made. Doubt counts against it, so that it also holds on other images."""
+        if self.is_smoothed:
+            return self.with_agreement(self._smoothed_limits(drift, is_new=True), drift)
         verdict = self._limits(
             drift, drift.relative_error_bound, "relative error, at 95% confidence, up to", self.error_limit
         )
@@ -107,6 +116,8 @@ class Budget:
         return Verdict.of(False, verdict.basis) if is_short and not drift.agreement.has_many_ties else verdict
 
     def judge(self, drift: Drift) -> Verdict:
+        if self.is_smoothed:
+            return self.with_agreement(self._smoothed_limits(drift, is_new=False), drift)
         slack = REFERENCE_SLACK if self.can_count_on(drift.samples) or drift.agreement.has_many_ties else 1
         return self.with_agreement(
             self._limits(drift, drift.relative_error, "relative error", slack * self.error_limit), drift
@@ -165,6 +176,15 @@ class Budget:
             return verdict
         basis = f"{verdict.basis}; but all are calibration images, which are no evidence"
         return Verdict("inconclusive", basis, images_to_settle(1, self.min_agreement))
+
+    def _smoothed_limits(self, drift: Drift, *, is_new: bool) -> Verdict:
+        (estimate, margin), allowed = drift.smoothed_disagreement, 1 - self.min_agreement
+        limits = [("smoothed disagreement", estimate, allowed if is_new else allowed + margin)]
+        if is_new:
+            limits.append(("at 95% confidence up to", estimate + margin, BACKSTOP * allowed))
+        limits.append(("relative error", drift.relative_error, self.error_limit))
+        basis = ", ".join(f"{name} {value:.3f} (at most {limit:.3f})" for name, value, limit in limits)
+        return Verdict.of(all(value <= limit for _, value, limit in limits), basis)
 
     def _limits(self, drift: Drift, error: float, name: str, limit: float) -> Verdict:
         holds, basis = error <= limit, f"{name} {error:.3f} (at most {limit:.3f})"

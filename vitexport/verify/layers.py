@@ -11,6 +11,7 @@ import onnx_ir as ir
 from vitexport import progress
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.reading import Bundle, Pixels
+from vitexport.bundle.variants import Variant
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError
@@ -45,7 +46,7 @@ def few_batches(bundle: Bundle, samples: Sequence[Sample] | None) -> list[Pixels
 
 def by_layer(bundle: Bundle, specs: list[RunSpec], batches: list[Pixels]) -> list[Attribution]:
     """Against fp32.onnx. An engine hides its activations, so its ONNX file is rounded as on a GPU."""
-    lossy = [each for each in specs if each.precision != "fp32" and not each.variant.streaming]
+    lossy = [each for each in specs if each.precision != "fp32" and each.variant == Variant(each.precision)]
     if not lossy:
         return []
     exact, made = files.load_fp32(bundle), bundle.manifest.quantization

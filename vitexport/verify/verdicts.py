@@ -142,10 +142,8 @@ def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_other
     tally.drift.rest_on(new.samples, new.top1_agreement if new.samples else 1.0)
     verdict = checks.judge(bundle, ran, tally.drift)
     if ran.spec.precision == "int8" and not has_others:
-        verdict = budgets.budget_of(bundle.manifest, "int8").as_calibrated_on(verdict)
-    caveat = budgets.caveat(
-        bundle.manifest, ran.spec.precision, budgets.lossy_file(bundle.manifest, ran.spec)
-    )
+        verdict = budgets.budget_of(bundle.manifest, ran.spec.variant).as_calibrated_on(verdict)
+    caveat = budgets.caveat(bundle.manifest, ran.spec.variant, budgets.lossy_file(bundle.manifest, ran.spec))
     check = checks.to_check(ran, setup.reference, tally.drift, verdict, top1)
     check = check.model_copy(update={"caveat": caveat})
     return tally.changes.added_to(check) if tally.changes else check

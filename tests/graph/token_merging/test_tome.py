@@ -127,8 +127,9 @@ def attention_then(rest, **constants):
 @pytest.mark.parametrize(
     ("rest", "constant", "cause"),
     [
-        ("logits = ReduceMean(n, c)", np.array([1]), "ReduceMean in layer10 needs others"),
-        ("logits = Gather<axis = 1>(n, c)", np.array(1), "Gather in layer10"),
+        ("logits = ReduceMax(n, c)", np.array([1]), "ReduceMax in layer10 needs them in their places"),
+        ("logits = Gather<axis = 1>(n, c)", np.array(-1), "Gather in layer10"),
+        ("logits = Gather<axis = 1>(n, c)", np.array(1), "reads 2. Use `merge_schedule`"),
         ("logits = Add(n, c)", normal(9, 4), "Add in layer10"),
         ("logits = MatMul(c, n)", normal(2, 9), "MatMul in layer10"),
         ("logits = Concat<axis = 2>(n, input)", None, "Concat in layer10"),

@@ -125,7 +125,7 @@ class Builder:
         return IBuilderConfig(self._gpu)
 
     def build_serialized_network(self, network, config):
-        gpu, flags, precision = self._gpu, config._flags, network._file.name[:4]
+        gpu, flags, precision = self._gpu, config._flags, network._file.name[:4].rstrip(".")
         gpu.require(not (network._strong and flags & {"FP16", "INT8"}), "precision flags with strong typing")
         gpu.require(network._strong or precision != "int8" or "INT8" in flags, "Q/DQ without the INT8 flag")
         if not network._strong and precision != "int8":
@@ -153,6 +153,7 @@ class Builder:
             "profiles": config._profiles,
             "precision": precision,
             "attentions": network.num_layers - 1,
+            "attention": "int8" if "attention" in network._file.name else "fp16",
             "detailed": config.profiling_verbosity == "DETAILED",
         }
         return json.dumps(header).encode() + b"\n" + network._file.read_bytes()

@@ -12,7 +12,7 @@ import onnxruntime
 from tests.support.fakes.building import fails, start
 from tests.support.fakes.cuda import ALIGNMENT
 
-_SPELLINGS = {"fp32": "Float", "fp16": "Half", "int8": "Int8"}
+_SPELLINGS = {"fp32": "Float", "fp16": "Half", "int8": "Int8", "fp8": "FP8"}
 
 
 class Runtime:
@@ -97,7 +97,7 @@ class EngineInspector:
         layers = [layer(f"linear_{index}", "gemm", header["precision"]) for index in range(3)]
         layers.append(layer("__myl_CastMeanSub", "kgen", "fp32"))
         if header["precision"] != "fp32":
-            layers += [layer("_gemm_mha_v2_myl0", "kgen", "fp16")] * header["attentions"]
+            layers += [layer("_gemm_mha_v2_myl0", "kgen", header["attention"])] * header["attentions"]
         shown = self._engine._gpu.inspect(layers) if header["detailed"] else [each["Name"] for each in layers]
         return json.dumps({"Layers": shown})
 

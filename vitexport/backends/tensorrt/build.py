@@ -64,9 +64,12 @@ def build(
         raise ParseError(because(" | ".join(faults)))
 
     _configure(trt, config, precision, settings)
-    if gpu and library.target(gpu).is_rtx_on_turing:
+    # By default RTX builds for all of its GPUs but Turing, and some of those have no FP8.
+    if library.target(gpu).is_rtx_on_turing or (library.name, precision) == (RTX, "fp8"):
         config.num_compute_capabilities = 1
-        if not config.set_compute_capability(library.rtx_target(gpu), 0):
+        if not config.set_compute_capability(
+            library.rtx_target(gpu) if gpu else trt.ComputeCapability.SM120, 0
+        ):
             raise BuildError(because())
     if takes.max_batch and not _add_profiles(builder, config, takes):
         raise BuildError(because())

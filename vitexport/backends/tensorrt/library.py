@@ -12,6 +12,7 @@ from typing import Any
 
 from vitexport.backends.board import find_jetson
 from vitexport.backends.gpu import Gpu, driver_major, find_gpu
+from vitexport.bundle.names import Precision
 from vitexport.errors import MachineError, first_line
 from vitexport.targets import RTX, STANDARD, Target
 
@@ -69,6 +70,12 @@ class Library:
                 f"{self} has no kernels for {gpu}.", f"Use TensorRT: pip install {requirement(STANDARD)}"
             )
         return target
+
+    def require_precision(self, precision: Precision, gpu: Gpu | None) -> None:
+        if precision == "fp8" and self.target(gpu).lacks_fp8:
+            raise MachineError(
+                f"{gpu} has no FP8, which takes a Thor, or an Ada or later desktop GPU.", "Use INT8 or FP16."
+            )
 
     def require_working(self, gpu: Gpu | None) -> None:
         """A build for another CUDA than the driver's imports well, and fails only as it starts."""

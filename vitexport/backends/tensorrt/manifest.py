@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,12 +11,12 @@ from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.library import Library, load_library
 from vitexport.backends.tensorrt.plan import Layers
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle.names import PRECISIONS, Precision
+from vitexport.bundle.names import FASTEST, Precision
 from vitexport.bundle.reading import Bundle, sha256
 from vitexport.bundle.records import Check, Record
-from vitexport.bundle.variants import Encoder, Variant
+from vitexport.bundle.variants import WHOLE_MODELS, Encoder, Form, Variant
 from vitexport.errors import InputError, warn
-from vitexport.targets import RTX, STANDARD, Target
+from vitexport.targets import BLACKWELL, RTX, STANDARD, Target
 
 
 class FailedAttempt(Record):
@@ -51,33 +52,58 @@ class EngineManifest(Record):
 
     def fits(self, library: Library, gpu: Gpu) -> bool:
         builder = Target(self.library, self.version, self.gpu.compute_capability if self.gpu else None)
+        if (self.precision, self.library) == ("fp8", RTX):  # It is built for one generation.
+            return library.target(gpu) == replace(
+                builder, compute_capability=builder.compute_capability or BLACKWELL
+            )
         return library.target(gpu).loads_engines_of(builder)
 
 
-def built_engines(bundle: Bundle, precision: Precision | None) -> list[Precision]:
-    """The precisions that have an engine: among all of them, or only the one given."""
+class Fastest(Record):
+    """The engine that won `tune` on this machine, which then runs by default."""
+
+    precision: Precision
+    form: Form | None = None
+    gpu: Gpu
+    milliseconds: dict[str, float]
+    """Of each engine in the race."""
+
+
+def fastest_engine(bundle: Bundle) -> Variant | None:
+    try:
+        found = Fastest.model_validate_json(bundle.locate(FASTEST).read_bytes())
+    except FileNotFoundError:
+        return None
+    except (OSError, ValidationError):
+        warn(f"{bundle.path / FASTEST} cannot be read. Write it again: `tune({str(bundle.path)!r})`")
+        return None
+    return Variant(found.precision, form=found.form)
+
+
+def built_engines(bundle: Bundle, precision: Precision | None) -> list[Variant]:
+    """The whole models that have an engine: in any precision, or only in the one given."""
     return [
         each
-        for each in PRECISIONS
-        if precision in (None, each) and bundle.locate(Variant(each).engine).exists()
+        for each in WHOLE_MODELS
+        if precision in (None, each.precision) and bundle.locate(each.engine).exists()
     ]
 
 
-def own_engines(bundle: Bundle, gpu: Gpu) -> list[Precision]:
+def own_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
     """Without those that came along from another machine, unless there are no others."""
     built = built_engines(bundle, None)
     foreign = {}
-    for precision in built:
+    for variant in built:
         with suppress(InputError):  # Loading it says what is wrong.
-            _, manifest = read_engine(bundle, Variant(precision))
+            _, manifest = read_engine(bundle, variant)
             if not manifest.fits(manifest.library_here(), gpu):
-                foreign[precision] = manifest
+                foreign[variant] = manifest
     if len(foreign) == len(built):
         return built
-    for precision, manifest in foreign.items():
+    for variant, manifest in foreign.items():
         warn(
-            f"{Variant(precision).engine} is passed over, since {manifest.maker} built it. "
-            f"Rebuild it here: {bundle.call_to_build(precision)}"
+            f"{variant.engine} is passed over, since {manifest.maker} built it. "
+            f"Rebuild it here: {bundle.call_to_build(variant.precision, variant.form)}"
         )
     return [each for each in built if each not in foreign]
 
@@ -108,5 +134,5 @@ def require_whole(path: Path, manifest: EngineManifest, refusal: Callable[[str],
 def unusable(bundle: Bundle, variant: Variant, problem: str, detail: str = "") -> InputError:
     return InputError(
         f"{bundle.path / variant.engine} {problem}.{detail}",
-        f"Rebuild it here: {bundle.call_to_build(variant.precision)}",
+        f"Rebuild it here: {bundle.call_to_build(variant.precision, variant.form)}",
     )

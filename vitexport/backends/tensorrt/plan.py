@@ -12,6 +12,7 @@ from vitexport.bundle.names import PRECISIONS, Precision
 from vitexport.bundle.records import Record
 
 _SPELLINGS = {
+    "fp8": r"fp8|e4m3",
     "int8": r"(?<!u)int8|_i8i8",
     "fp16": r"fp16|half|_f16f16",
     "fp32": r"fp32|\bfloat\b|_f32f32",
@@ -51,6 +52,8 @@ class Layers(Record):
     unreadable: int = 0
     """Layers whose contents the plan does not show."""
     fused_attention: int = 0
+    quantized_attention: int = 0
+    """How many of those are fused in INT8 or FP8."""
     softmaxes: int = 0
     """In the model. Each attention has one."""
     kernels: int | None = None
@@ -82,7 +85,12 @@ class Layers(Record):
     @property
     def _attention(self) -> str:
         if self.fused_attention:
-            return f"Attention fused in {self.fused_attention} of the model's {self.softmaxes} softmaxes."
+            fused = f"Attention fused in {self.fused_attention} of the model's {self.softmaxes} softmaxes"
+            return (
+                fused
+                + f", {self.quantized_attention} of them in 8 bits" * bool(self.quantized_attention)
+                + "."
+            )
         return "Attention did not fuse." if self.softmaxes and not self.unreadable else ""
 
 
@@ -105,7 +113,7 @@ def read_layers(plan: Sequence[Kernel], parsed: Network) -> Layers:
                 products.append(Product(name=kernel.name, takes=takes, gives=gives, multiply_adds=work))
             else:
                 unreadable += 1
-        elif takes == "int8" and not _NO_PRODUCT.match(f"{kernel.name} {kernel.kind}"):
+        elif takes in ("int8", "fp8") and not _NO_PRODUCT.match(f"{kernel.name} {kernel.kind}"):
             unreadable += 1  # It may be a product under a name that is not known here.
     counts, total = Counter(each.takes for each in products), sum(parsed.multiply_adds.values())
     by_type = {name: sum(each.multiply_adds for each in products if each.takes == name) for name in _TYPES}
@@ -113,6 +121,10 @@ def read_layers(plan: Sequence[Kernel], parsed: Network) -> Layers:
         products={name: counts[name] for name in _TYPES if counts[name]},
         unreadable=unreadable,
         fused_attention=sum("mha" in _own_names(each) for each in kernels),
+        quantized_attention=sum(
+            "mha" in _own_names(each) and _narrowest(each.inputs, each.tactic) in ("int8", "fp8")
+            for each in kernels
+        ),
         softmaxes=parsed.softmaxes,
         kernels=len(kernels),
         stream_events=sum(each.kind in _STREAM_EVENTS for each in profile),

@@ -24,6 +24,7 @@ class TensorRtRunner(Runner):
         path, built = read_engine(bundle, spec.variant)
         super().__init__(bundle.manifest, spec, path)
         library = built.library_here()
+        library.require_precision(spec.precision, gpu)
         here = f"{library} on {gpu}"
         detail = f" It was built with {built.maker}, and this is {here}."
         refusal = partial(unusable, bundle, spec.variant, detail=detail)
@@ -36,7 +37,7 @@ class TensorRtRunner(Runner):
         self._finalize = weakref.finalize(self, _close, self._session, self._lock)
         self.what, self.where = spec.variant.engine, here + ", as a CUDA graph" * self._session.replays
         # If it was built without a GPU, loading is the first chance to see its outputs.
-        rebuild = f"Rebuild it on this machine: {bundle.call_to_build(spec.precision)}"
+        rebuild = f"Rebuild it on this machine: {bundle.call_to_build(spec.precision, spec.variant.form)}"
         self.fix_if_it_drifts = None if built.verified else rebuild
 
     @classmethod

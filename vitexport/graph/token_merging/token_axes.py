@@ -9,6 +9,8 @@ from vitexport.graph.editing import count, dims, operand
 
 Axes = frozenset[int]
 """Counted from the end, as broadcasting counts. Attention's scores have two, and the class token none."""
+_MOST_LEADING = 8
+"""A class token, a distillation token and registers."""
 
 
 def follow(node: ir.Node, inputs: Mapping[int, Axes]) -> Axes | None:
@@ -35,9 +37,32 @@ def follow(node: ir.Node, inputs: Mapping[int, Axes]) -> Axes | None:
             return (first - {-1}) | (inputs.get(1, Axes()) - {-2})
         case "Reshape" | "Squeeze" | "Unsqueeze" if len(first) == 1:
             return _reshaped(dims(operand(node)), min(first), dims(node.outputs[0]))
-        case "Gather" | "Slice" if (axis := _first_row_of(node)) is not None and {from_end(axis)} == first:
-            return Axes()
-    return None
+        case "Gather" | "Slice" if pick := picked(node, first):
+            return first if pick.stop is None else Axes()
+    return Axes() if is_mean(node, first) else None
+
+
+def picked(node: ir.Node, axes: Axes) -> slice | None:
+    """The leading tokens that a Gather or Slice takes, or with no stop, all the others."""
+    shape = dims(operand(node))
+    arguments = editing.arguments(node) if node.op_type in ("Gather", "Slice") else []
+    match node.op_type, [None if each is None else each.ravel().tolist() for each in arguments]:
+        case "Gather", [[row]]:
+            start, stop, axis = row, row + 1, node.attributes.get_int("axis", 0)
+        case "Slice", [[start], [stop], [axis]] | [[start], [stop], [axis], [1]]:
+            stop = None if stop >= count([shape[axis]]) else stop
+        case _:
+            return None
+    is_leading = start >= 0 and start <= (stop or start) <= _MOST_LEADING and stop != 0
+    return slice(start, stop) if is_leading and axes == {axis % len(shape) - len(shape)} else None
+
+
+def is_mean(node: ir.Node, axes: Axes) -> bool:
+    """Whether it averages over the tokens."""
+    if node.op_type != "ReduceMean" or (over := editing.constant(editing.optional(node, 1))) is None:
+        return False
+    rank = len(dims(operand(node)))
+    return len(axes) == 1 and axes <= {axis % rank - rank for axis in over.ravel().tolist()}
 
 
 def _fits(node: ir.Node, slot: int, inputs: Mapping[int, Axes], axes: Axes) -> bool:
@@ -51,14 +76,3 @@ def _reshaped(before: list[editing.Dim], axis: int, after: list[editing.Dim]) ->
         return shape[at], count(shape[len(shape) + at + 1 :])
 
     return next((Axes({at}) for at in range(-len(after), 0) if split(after, at) == split(before, axis)), None)
-
-
-def _first_row_of(node: ir.Node) -> int | None:
-    """The axis of which a Gather or Slice takes the first row alone."""
-    arguments = [None if each is None else each.ravel().tolist() for each in editing.arguments(node)]
-    match node.op_type, arguments:
-        case "Gather", [[0]]:
-            return node.attributes.get_int("axis", 0)
-        case "Slice", [[0], [1], [axis], *_]:
-            return axis
-    return None

@@ -1,23 +1,22 @@
 """The INT8 recipe: collect statistics, choose scales, then fall back to float by sensitivity."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
+from vitexport.bundle.reading import Floats
 from vitexport.errors import InputError, warn
-from vitexport.graph.editing import batch_of, dims
+from vitexport.graph.layers import Convolution
 from vitexport.precision.int8.scale_search import search_grid
-from vitexport.precision.int8.scales import Grid
-from vitexport.precision.int8.sensitivity import measure_sensitivity
-from vitexport.precision.int8.sites import find_sites, multiply_adds
+from vitexport.precision.int8.scales import Grid, pair_limited
+from vitexport.precision.int8.sites import Site, find_sites, multiply_adds
 from vitexport.precision.int8.statistics import Splits, collect
 from vitexport.precision.layer_names import named_sites
-
-_IMAGES_FOR_RANKING, _CLIPS_FOR_RANKING = 10, 3
+from vitexport.precision.sensitivity import fallbacks
 
 
 @dataclass(frozen=True)
@@ -51,13 +50,20 @@ def candidates(model: ir.Model, splits: Splits, keep_float: Sequence[str] = ()) 
     work = {name: site.multiply_adds / total for name, site in sites.items()}
     yield Candidate(grids, asked, sum(work.values()))
 
-    takes_clips = len(dims(model.graph.inputs[0])) == 5
-    batches = math.ceil((_CLIPS_FOR_RANKING if takes_clips else _IMAGES_FOR_RANKING) / batch_of(model))
-    sensitivity = measure_sensitivity(model, sites, ranking_grids, list(islice(splits[1], batches)))
-    ranked = sorted(sites, key=lambda name: -sensitivity[name] / work[name])
-    count = 0
-    while count < len(sites) - 1:
-        # One at a time at first, then in longer steps, so that a hopeless budget fails soon.
-        count = min(count + 1 + count // 4, len(sites) - 1)
-        kept = {name: grid for name, grid in grids.items() if name not in ranked[:count]}
-        yield Candidate(kept, [*asked, *ranked[:count]], sum(work[name] for name in kept))
+    for floats in fallbacks(model, sites, partial(output_errors, ranking_grids), splits[1]):
+        kept = {name: grid for name, grid in grids.items() if name not in floats}
+        yield Candidate(kept, [*asked, *floats], sum(work[name] for name in kept))
+
+
+def output_errors(grids: Mapping[str, Grid], site: Site, values: Floats) -> Iterator[Floats]:
+    grid = grids[site.name]
+    on_grid = grid.levels(values), grid.exact_levels(values)
+    for place, layer in enumerate(site.layers):
+        levels, exact = map(layer.windows, on_grid) if isinstance(layer, Convolution) else on_grid
+        smoothed = grid.smooth(layer.weight)
+        rounded = pair_limited(smoothed).values  # The coarser of the two files' weights.
+        wanted = np.float32(grid.scale) * (exact @ smoothed)
+        error = np.float32(grid.scale) * (levels @ rounded) - wanted + grid.bias_correction(smoothed, rounded)
+        if isinstance(layer, Convolution):
+            error = np.moveaxis(error + grid.outputs[place].error(wanted + layer.bias), -1, 1)
+        yield np.ascontiguousarray(error)

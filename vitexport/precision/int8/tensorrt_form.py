@@ -5,36 +5,45 @@ they are applied, and 64 of ViT-B's 66 products have sums past FP16's 65,504.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.reading import Pixels
 from vitexport.graph import editing
-from vitexport.graph.editing import Emitter, operand
+from vitexport.graph.editing import Emitter
 from vitexport.graph.layers import Linear, epilogue_of
-from vitexport.precision.fp16 import convert_to_fp16, nodes_in_fp32, retype
+from vitexport.precision import fp32_rules
+from vitexport.precision.attention import find_attentions
+from vitexport.precision.fp16 import nodes_in_fp32, retype
 from vitexport.precision.int8.integer_model import IntegerLayer, IntegerModel
 from vitexport.precision.int8.scales import full_range
+from vitexport.precision.qdq import Quantizers
+from vitexport.precision.ranges import measure_ranges
+
+_LEAST_PEAK = 1e-6
 
 
-def tensorrt_form(integer_model: IntegerModel, batches: Iterable[Pixels]) -> ir.Model:
-    """`batches` are for measuring what must stay FP32."""
+def tensorrt_form(
+    integer_model: IntegerModel, batches: Iterable[Pixels], *, attention: bool = False
+) -> ir.Model:
+    """`batches` are for measuring what must stay FP32, and with `attention` the ranges within that."""
     model, layers = integer_model.rounded(full_range)
     offsets = _centre_one_sided_inputs(layers)
     editing.tidy(model)
-    convert_to_fp16(model, batches, [*offsets, *_with_epilogues(each.layer.node for each in layers)])
-    dequantized: dict[ir.Value, ir.Value] = {}
+    ranges, attentions = measure_ranges(model, batches), find_attentions(model) if attention else []
+    peaks = {where: peak for each in attentions for where, peak in each.peaks(ranges).items()}
+    wide = [*offsets, *_with_epilogues(each.layer.node for each in layers)]
+    wide += [node for each in attentions for node in (each.scores, each.softmax, each.context)]
+    retype(model, {*wide, *fp32_rules.fragile_nodes(model, ranges)})
+    quantize = Quantizers(np.int8)
     for integer in layers:
-        layer, emit = integer.layer, Emitter(integer.layer.node)
-        if layer.input not in dequantized:
-            dequantized[layer.input] = _round_trip(emit, layer.input, np.array(integer.grid.scale))
-        layer.node.replace_input_with(0, dequantized[layer.input])
-        # A float weight through Q and DQ is the form that every TensorRT release is known to take.
-        axis = 1 if isinstance(layer, Linear) else 0
-        weight = _round_trip(emit, operand(layer.node, 1), integer.weight.scale, axis=axis)
-        layer.node.replace_input_with(1, weight)
+        layer, levels = integer.layer, integer.weight.levels
+        quantize.on_activation(layer.node, 0, integer.grid.scale)
+        levels, axis = (levels, 1) if isinstance(layer, Linear) else (layer.as_kernel(levels), 0)
+        quantize.on_weight(layer.node, levels, integer.weight.scale, axis=axis)
+    for (node, slot), peak in peaks.items():
+        quantize.on_activation(node, slot, max(peak, _LEAST_PEAK) / 127)
     editing.tidy(model)
     return model
 
@@ -66,9 +75,3 @@ def _centre_one_sided_inputs(layers: list[IntegerLayer]) -> list[ir.Node]:
             layer.node.replace_input_with(0, centred[layer.input])
             layer.set_bias(layer.bias - offset * layer.weight.sum(axis=0, dtype=np.float64))
     return [node for value in centred.values() if (node := value.producer())]
-
-
-def _round_trip(emit: Emitter, value: ir.Value, scale: Floats, **axis: Any) -> ir.Value:
-    parameters = emit.constant(scale, "scale"), emit.constant(np.zeros_like(scale), "zero", np.int8)
-    levels = emit.op("QuantizeLinear", value, *parameters, **axis)
-    return emit.op("DequantizeLinear", levels, *parameters, **axis)

@@ -6,7 +6,7 @@ from itertools import islice
 
 from vitexport import progress
 from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.bundle.variants import Variant
+from vitexport.bundle.variants import Form, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, warn
@@ -29,9 +29,9 @@ def range_images(bundle: Bundle, data: CalibrationData | None) -> list[Pixels]:
     return [*in_batches(bundle.references()[0], range(size, size + 1)), *own]
 
 
-def add(draft: Draft, conversion: Conversion) -> None:
+def add(draft: Draft, conversion: Conversion, form: Form | None = None) -> None:
     images = range_images(draft, conversion.data or _recorded_images(draft))
-    for variant in draft.manifest.variants("fp16"):
+    for variant in draft.manifest.variants("fp16", form):
         for part, inputs in inputs_by_part(draft, variant, images).items():
             _write(draft, part, inputs, conversion.keep_float)
         fix = "This model needs more precision than FP16 has: use FP32, or `keep_float`."

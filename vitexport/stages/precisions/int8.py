@@ -8,12 +8,11 @@ from pathlib import Path
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.backends.choice import open_runner
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Check, Merging, Quantization
-from vitexport.bundle.variants import FP32, Encoder, Variant
+from vitexport.bundle.variants import Encoder, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import GateError, warn
@@ -28,7 +27,7 @@ from vitexport.precision.int8.tensorrt_form import tensorrt_form, widen_scales
 from vitexport.precision.session import open_session
 from vitexport.stages.calibration import recorded_calibration
 from vitexport.stages.held_out import HeldOut
-from vitexport.stages.merging import merged
+from vitexport.stages.merging import merged, require_room
 from vitexport.stages.precision import Conversion
 from vitexport.stages.precisions.fp16 import range_images
 from vitexport.stages.staging import inputs_by_part, write_model
@@ -56,8 +55,8 @@ def add(draft: Draft, conversion: Conversion) -> None:
     for number, candidate in enumerate(found):
         if (check := _try(draft, held_out, data, model, candidate)).passed:
             return
-        if draft.manifest.merging and number == 0:
-            _require_room(draft, held_out)
+        if number == 0:
+            require_room(draft, held_out)
     raise GateError(
         f"Even one INT8 layer misses the budget of {min_agreement:.1%} agreement: "
         f"{check.basis}. Nothing was written.",
@@ -117,17 +116,6 @@ def _try(
 def with_merging(integers: IntegerModel, merging: Merging | None) -> IntegerModel:
     """Merged tokens are averages of the ones that were calibrated on, so the same grids serve."""
     return replace(integers, smoothed=merged(integers.smoothed, merging))
-
-
-def _require_room(draft: Draft, held_out: HeldOut) -> None:
-    """Otherwise every layer would fall back to float in turn before the budget failed."""
-    with open_runner(draft, RunSpec(FP32)) as runner:
-        check = held_out.judge(draft, runner)
-    if not check.passed:
-        raise GateError(
-            f"Token merging alone misses the budget: {check.basis}. Nothing was written.",
-            "Lower `min_agreement`, or export again with fewer `merge_tokens`.",
-        )
 
 
 def _record(

@@ -1,24 +1,44 @@
-"""Sensitivity: one site's INT8 error at a time is added to the float model, and followed to the logits.
+"""Sensitivity: one site's rounding error at a time is added to the float model, and followed to the logits.
 
 A layer's own output error is no guide: some errors die in the next LayerNorm, and some reach the class token.
 """
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 
 import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.graph.editing import dims
-from vitexport.graph.layers import Convolution
-from vitexport.precision.int8.scales import Grid, pair_limited
+from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.int8.sites import Layer, Site
 from vitexport.precision.session import error_input, exposing, feed, open_session, with_error_inputs
 
+OutputErrors = Callable[[Site, Floats], Iterable[Floats]]
+"""From a site's input, with its channels last, to the error in each of its layers' outputs."""
+
+_IMAGES, _CLIPS = 10, 3
+
+
+def fallbacks(
+    model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: Iterable[Pixels]
+) -> Iterator[list[str]]:
+    """More and more sites to keep in float, but never all. Those with most error for their work are first."""
+    takes_clips = len(dims(model.graph.inputs[0])) == 5
+    few = list(islice(batches, math.ceil((_CLIPS if takes_clips else _IMAGES) / batch_of(model))))
+    sensitivity = measure_sensitivity(model, sites, errors_of, few)
+    ranked = sorted(sites, key=lambda name: -sensitivity[name] / sites[name].multiply_adds)
+    count = 0
+    while count < len(sites) - 1:
+        # One at a time at first, then in longer steps, so that a hopeless budget fails soon.
+        count = min(count + 1 + count // 4, len(sites) - 1)
+        yield ranked[:count]
+
 
 def measure_sensitivity(
-    model: ir.Model, sites: Mapping[str, Site], grids: Mapping[str, Grid], batches: Sequence[Pixels]
+    model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: list[Pixels]
 ) -> dict[str, float]:
     """Each site's mean squared error in the logits, with every other site in float."""
     tensors = [str(site.input.name) for site in sites.values()]
@@ -33,28 +53,15 @@ def measure_sensitivity(
         reference, *inputs = session.run([logits_name, *tensors], clean)
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
-            name: _output_errors(site, grids[name], site.channels_last(values))
+            name: dict(
+                zip(map(_error_input, site.layers), errors_of(site, site.channels_last(values)), strict=True)
+            )
             for (name, site), values in zip(sites.items(), inputs, strict=True)
         }
         for name, error in errors.items():
             (logits,) = session.run([logits_name], clean | error)
             sensitivity[name] += float(np.square(logits - reference).mean()) / len(batches)
     return sensitivity
-
-
-def _output_errors(site: Site, grid: Grid, values: Floats) -> dict[str, Floats]:
-    errors = {}
-    on_grid = grid.levels(values), grid.exact_levels(values)
-    for place, layer in enumerate(site.layers):
-        levels, exact = map(layer.windows, on_grid) if isinstance(layer, Convolution) else on_grid
-        smoothed = grid.smooth(layer.weight)
-        rounded = pair_limited(smoothed).values  # The coarser of the two files' weights.
-        wanted = np.float32(grid.scale) * (exact @ smoothed)
-        error = np.float32(grid.scale) * (levels @ rounded) - wanted + grid.bias_correction(smoothed, rounded)
-        if isinstance(layer, Convolution):
-            error = np.moveaxis(error + grid.outputs[place].error(wanted + layer.bias), -1, 1)
-        errors[_error_input(layer)] = np.ascontiguousarray(error)
-    return errors
 
 
 def _error_input(layer: Layer) -> str:

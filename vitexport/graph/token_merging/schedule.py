@@ -1,0 +1,115 @@
+"""Merging by a schedule: a few blocks each keep the tokens that are important and unlike the others.
+
+Every other token is averaged into the kept one whose key is most like its own. docs/speed.md has the method.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from vitexport.errors import InputError
+from vitexport.graph.editing import Emitter, count, dims
+from vitexport.graph.token_merging.blocks import Block, require_blocks
+from vitexport.graph.token_merging.operators import as_row, top, unit_length
+from vitexport.graph.token_merging.rewiring import Readout, find_readout, rewire
+
+_FLOOR = 0.2
+"""Of the mean importance, added to each: a token that is ignored in this block may matter in the next."""
+_TIE_BREAK = 1e-6
+"""Of two tokens that are equally important, the earlier is more so by this fraction for each place."""
+
+
+def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
+    """In place. The schedule gives the tokens that each of its blocks keeps. Returns the number of steps."""
+    blocks = require_blocks(model)
+    if max(schedule) >= len(blocks):
+        raise InputError(
+            f"Merging in block {max(schedule)} would save nothing.",
+            f"The blocks of `merge_schedule` are from 0 to {len(blocks) - 1}.",
+        )
+    readout, tokens = find_readout(model, blocks[min(schedule)]), blocks[0].tokens
+    if not all(readout.leading < kept < tokens for kept in schedule.values()):
+        raise InputError(
+            f"The model has {tokens} tokens, of which {readout.leading} must stay as they are.",
+            f"In `merge_schedule`, keep from {readout.leading + 1} to {tokens - 1}.",
+        )
+    rewire(
+        model,
+        {blocks[at]: (partial(_step, blocks[at], readout, kept), kept) for at, kept in schedule.items()},
+    )
+    return len(schedule)
+
+
+def _step(
+    block: Block, readout: Readout, keep: int, emit: Emitter, tokens: int, sizes: ir.Value | None
+) -> tuple[ir.Value, ir.Value]:
+    importance = _importance(emit, block, readout, tokens, sizes)
+    unit = unit_length(emit, block.keys)
+    similarity = emit.op("MatMul", unit, as_row(emit, unit))
+    kept = _choose(emit, importance, similarity, readout.leading, tokens, keep)
+    members = _assign(emit, similarity, kept, readout.leading, tokens, keep)
+
+    weights = emit.op("Sqrt", importance if sizes is None else emit.op("Mul", importance, sizes))
+    weights = emit.op("Where", members, as_row(emit, weights), emit.constant(0, "zero"))
+    weights = emit.op("Div", weights, emit.op("ReduceSum", weights, emit.integers(2)))
+    means = emit.op("MatMul", weights, block.stream)
+    # A mean is shorter than what it is made of. Restoring its length takes two fifths off the error.
+    wanted, length = (emit.op("ReduceL2", each, emit.integers(2)) for each in (block.stream, means))
+    stretch = emit.op(
+        "Div", emit.op("MatMul", weights, wanted), emit.op("Add", length, emit.constant(1e-12, "tiny"))
+    )
+    patches = emit.constant(1, "one") if sizes is None else as_row(emit, sizes)
+    patches = emit.op("Where", members, patches, emit.constant(0, "zero"))
+    return emit.op("Mul", means, stretch), emit.op("ReduceSum", patches, emit.integers(2))
+
+
+def _importance(
+    emit: Emitter, block: Block, readout: Readout, tokens: int, sizes: ir.Value | None
+) -> ir.Value:
+    """The attention that each token gets from the class token, or in a pooled model from the mean query.
+
+    That one row is computed apart, so that the attention itself still fuses into one kernel.
+    """
+    if readout.leading and not readout.pools:
+        query = emit.op("Slice", block.queries, *map(emit.integers, (0, 1, 1)))
+    elif sizes is None:
+        query = emit.op("ReduceMean", block.queries, emit.integers(1))
+    else:
+        fractions = emit.op("Mul", as_row(emit, sizes), emit.constant(1 / block.tokens, "fraction"))
+        query = emit.op("MatMul", fractions, block.queries)
+    size = count(dims(block.keys)[-1:]) // block.heads
+    own_head = emit.constant(block.scale * np.eye(block.heads).repeat(size, axis=1), "heads")
+    scores = emit.op("MatMul", block.keys, as_row(emit, emit.op("Mul", query, own_head)))
+    if sizes is not None:
+        scores = emit.op("Add", scores, emit.op("Log", sizes))
+    # Over the heads, a root of squares favours the token that one head needs much.
+    attention = emit.op("ReduceL2", emit.op("Softmax", scores, axis=1), emit.integers(2))
+    floor = emit.op("Mul", emit.op("ReduceMean", attention, emit.integers(1)), emit.constant(_FLOOR, "floor"))
+    ranks = emit.constant(1 + _TIE_BREAK * np.arange(tokens, 0, -1)[:, None], "tie_break")
+    return emit.op("Mul", emit.op("Add", attention, floor), ranks)
+
+
+def _choose(
+    emit: Emitter, importance: ir.Value, similarity: ir.Value, leading: int, tokens: int, keep: int
+) -> ir.Value:
+    """The leading tokens, then those with most importance times distance to any more important one."""
+    is_patch = np.arange(tokens)[:, None] >= leading
+    importance = emit.op("Mul", importance, emit.constant(is_patch, "is_patch"))
+    outranked = emit.op("Less", importance, as_row(emit, importance))
+    nearest = emit.op("Where", outranked, similarity, emit.constant(-1, "opposite"))
+    distance = emit.op("Sub", emit.constant(1, "one"), emit.op("ReduceMax", nearest, emit.integers(2)))
+    first = emit.constant(100 * (leading - np.arange(tokens)[:, None]).clip(0), "first")
+    return top(emit, emit.op("Add", emit.op("Mul", importance, distance), first), keep, largest=True)
+
+
+def _assign(
+    emit: Emitter, similarity: ir.Value, kept: ir.Value, leading: int, tokens: int, keep: int
+) -> ir.Value:
+    """Row i, column j: whether kept token i takes in token j. A leading one takes only itself."""
+    rows = emit.op("GatherND", similarity, kept, batch_dims=1)
+    rows = emit.op("Sub", rows, emit.constant(4 * (np.arange(keep)[:, None] < leading), "closed"))
+    is_itself = emit.op("Equal", kept, emit.constant(np.arange(tokens), "positions", np.int64))
+    targets = emit.op("ArgMax", emit.op("Where", is_itself, emit.constant(2, "itself"), rows), axis=1)
+    return emit.op("Equal", targets, emit.constant(np.arange(keep)[:, None], "places", np.int64))

@@ -1,0 +1,53 @@
+"""Files for TensorRT that hold the budget, and of which only the board can tell the fastest.
+
+A GPU may gain less than a CPU from merging, and more from INT8. Each that misses its gate is left out.
+"""
+
+from dataclasses import replace
+
+from vitexport import progress
+from vitexport.bundle.variants import Variant
+from vitexport.bundle.writing import Draft
+from vitexport.graph.files import load_fp32
+from vitexport.precision.attention import find_attentions
+from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.tensorrt_form import tensorrt_form
+from vitexport.stages.precision import Conversion, add_precision
+from vitexport.stages.precisions import fp16
+from vitexport.stages.staging import write_model
+from vitexport.verify.budgets import record_caveats
+from vitexport.verify.checks import enforce
+
+
+def add_candidates(draft: Draft, conversion: Conversion) -> None:
+    """`conversion` has the images, the held-out set, and the INT8 layers that hold it without merging."""
+    with draft.attempt():
+        add_precision(draft, "fp16", conversion)
+    if draft.manifest.merging:
+        with draft.attempt():
+            fp16.add(draft, conversion, "unmerged")
+    if conversion.candidate is None:
+        return
+    if not (draft.manifest.merging or draft.manifest.quantization):
+        with draft.attempt():
+            add_precision(draft, "int8", conversion)
+    if not draft.manifest.streaming:
+        _add_unmerged_int8(draft, conversion)
+
+
+def _add_unmerged_int8(draft: Draft, conversion: Conversion) -> None:
+    data, held_out = conversion.data, conversion.held_out
+    assert data and held_out and conversion.candidate
+    integers = make_integer_model(load_fp32(draft, draft.manifest.exact), conversion.candidate.grids)
+    unmerged, images = Variant("int8", form="unmerged"), fp16.range_images(draft, data)
+    variants = [unmerged] * bool(draft.manifest.merging)
+    variants += [replace(unmerged, form="attention")] * bool(find_attentions(integers.smoothed))
+    for variant in variants:
+        with draft.attempt():
+            batches = progress.track(images, "Measuring ranges")
+            write_model(draft, variant.onnx, tensorrt_form(integers, batches, attention=variant != unmerged))
+            enforce(held_out.check_files(draft, variant, for_cpu=False), "")
+            known = () if draft.manifest.quantization else data.fingerprints
+            draft.update(candidate_agreement=held_out.budget.min_agreement, candidate_fingerprints=known)
+    if draft.manifest.candidate_agreement:
+        record_caveats(draft, "int8")

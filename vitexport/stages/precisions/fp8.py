@@ -1,0 +1,82 @@
+"""fp32.onnx to a checked fp8.onnx, with less and less of it in FP8 until it holds the budget."""
+
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from vitexport import progress
+from vitexport.bundle.records import Fp8
+from vitexport.bundle.writing import Draft
+from vitexport.data.calibration import CalibrationData
+from vitexport.errors import GateError, InputError, warn
+from vitexport.graph.files import load_fp32
+from vitexport.precision import layer_names
+from vitexport.precision.fp8 import convert_to_fp8, fp8_sites, output_errors
+from vitexport.precision.int8.sites import Site
+from vitexport.precision.ranges import measure_ranges
+from vitexport.precision.sensitivity import fallbacks
+from vitexport.stages.calibration import recorded_calibration
+from vitexport.stages.held_out import HeldOut
+from vitexport.stages.merging import require_room
+from vitexport.stages.precision import Conversion
+from vitexport.stages.precisions.fp16 import range_images
+from vitexport.stages.staging import inputs_by_part, write_model
+from vitexport.verify.budgets import record_caveats
+
+
+def add(draft: Draft, conversion: Conversion) -> None:
+    data = conversion.data or recorded_calibration(draft)
+    budget = conversion.min_agreement or draft.manifest.default_agreement
+    exact = load_fp32(draft, draft.manifest.exact)
+    layer_names.require_known(exact, conversion.keep_float)
+    asked = layer_names.named_sites(fp8_sites(exact), conversion.keep_float)
+    sites = {name: site for name, site in fp8_sites(exact).items() if name not in asked}
+    if not sites:
+        raise InputError(
+            "FP8 would gain nothing: no large linear layer with channels in multiples of 16 is left for it.",
+            "Use FP16.",
+        )
+    held_out = conversion.held_out or HeldOut.prepare(draft, data, budget)
+    variants, images = draft.manifest.variants("fp8"), range_images(draft, data)
+    ranges = {
+        part: measure_ranges(load_fp32(draft, part), progress.track(inputs, "Measuring ranges"))
+        for variant in variants
+        for part, inputs in inputs_by_part(draft, variant, images).items()
+    }
+    for number, (floats, attention) in enumerate(_attempts(exact, sites, data)):
+        kept = [name for name in sites if name not in floats]
+        layers, attentions = {str(each.node.name) for name in kept for each in sites[name].layers}, 0
+        for part, found in ranges.items():
+            attentions += convert_to_fp8(model := load_fp32(draft, part), found, layers, attention=attention)
+            write_model(draft, part.onnx, model)
+        checks = [held_out.check_files(draft, each, for_cpu=False) for each in variants]
+        if all(check.passed for check in checks):
+            break
+        if number == 0:
+            require_room(draft, held_out)
+    else:
+        basis = next(check.basis for check in checks if not check.passed)
+        raise GateError(
+            f"Even one FP8 layer misses the budget of {budget:.1%} agreement: {basis}. Nothing was written.",
+            "Lower `min_agreement`, or use FP16.",
+        )
+    if floats:
+        warn(f"To hold the budget, FP8 keeps {len(floats)} of its {len(sites)} layers in FP16.")
+    made = Fp8(
+        calibration=data.source,
+        min_agreement=held_out.budget.min_agreement,
+        layers=tuple(kept),
+        float_layers=(*asked, *floats),
+        attention=bool(attentions),
+    )
+    draft.update(fp8=made)
+    record_caveats(draft, "fp8")
+
+
+def _attempts(
+    model: ir.Model, sites: dict[str, Site], data: CalibrationData
+) -> Iterator[tuple[list[str], bool]]:
+    """The sites to keep in float, and whether attention is FP8. It is given up once a quarter of them are."""
+    yield [], True
+    for floats in fallbacks(model, sites, output_errors, data.calibration):
+        yield floats, len(floats) < len(sites) / 4

@@ -1,0 +1,89 @@
+"""`tune` on a finished bundle: all that it can run on this machine is checked and timed, in turns."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from operator import truediv
+from statistics import median
+
+import numpy as np
+
+from vitexport.backends.choice import NotRun, open_each, open_runner
+from vitexport.backends.gpu import Gpu
+from vitexport.backends.runner import Runner, RunSpec
+from vitexport.backends.tensorrt.library import library_for_building
+from vitexport.backends.tensorrt.settings import Settings
+from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Check
+from vitexport.bundle.variants import Variant
+from vitexport.bundle.writing import editing
+from vitexport.errors import GateError, InputError, warn
+from vitexport.stages.engine import EngineJob
+from vitexport.stages.frontier import Point
+from vitexport.stages.precision import Conversion, provide_precision
+from vitexport.verify.checks import check_on_references
+from vitexport.verify.timing import one_run, rounds_within, time_interleaved, warm_up
+
+_SECONDS_OF_TIMING, _SECONDS_FOR_CLOCKS_TO_RISE = 5, 0.5
+
+
+def build_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
+    """Each is kept as soon as it is verified, and one that is there already is not built again."""
+    library, manifest = library_for_building(), bundle.manifest
+    own = [each for each in manifest.precisions if not (each == "fp8" and library.target(gpu).lacks_fp8)]
+    # Beside a narrower precision, FP32 cannot win, and it takes the longest to build.
+    variants, built = [*map(Variant, own[1:] or own), *manifest.candidates], []
+    for variant in variants:
+        with suppress(InputError), open_runner(bundle, RunSpec(variant, "tensorrt")):
+            built.append(variant)
+            continue
+        try:
+            with editing(bundle) as draft:
+                if not variant.form:
+                    provide_precision(draft, variant.precision, Conversion())
+                settings = Settings().fitted(library, gpu)
+                EngineJob(draft, library, gpu, variant.precision, not variant.form, variant.form).add(
+                    settings
+                )
+                draft.commit()
+            built.append(variant)
+        except GateError as error:
+            if variant == variants[-1] and not built:
+                raise
+            warn(f"{variant.name} is left out. {error.cause}")
+    return built
+
+
+def race(bundle: Bundle, specs: Sequence[RunSpec]) -> list[Point]:
+    """At the smallest batch, as a camera runs. The speed-ups are over the first."""
+    with ExitStack() as cleanup:
+        not_run: list[NotRun] = []
+        runners = [cleanup.enter_context(each) for each in open_each(bundle, specs, not_run)]
+        for each in not_run:
+            warn(f"{each.precision} in {each.backend} is left out. {each.error}")
+        checks = [check_on_references(bundle, each) for each in runners]
+        sample = np.resize(bundle.references()[0], bundle.manifest.input.shape)
+        calls = [one_run(each, sample) for each in runners]
+        warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE * specs[0].on_gpu)
+        times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
+    return [_point(bundle, *each, times[0]) for each in zip(runners, checks, times, strict=True)]
+
+
+def _point(bundle: Bundle, runner: Runner, check: Check, times: list[float], first: list[float]) -> Point:
+    variant, merging = runner.spec.variant, runner.merging
+    made = bundle.manifest.calibration_of(Variant(variant.precision))
+    return Point(
+        variant.precision,
+        runner.spec.backend,
+        float_layers=len(made.float_layers) if made else 0,
+        merge_tokens=merging.tokens if merging else 0,
+        merge_from=min(merging.schedule, default=merging.first_block) if merging else 0,
+        speedup=median(map(truediv, first, times)),
+        p50_ms=median(times),
+        top1_agreement=check.top1_agreement,
+        cosine=check.cosine,
+        noise=check.noise,
+        passed=check.passed,
+        verdict=check.verdict,
+        merge_schedule=merging.as_option or None if merging else None,
+        form=variant.form,
+    )
