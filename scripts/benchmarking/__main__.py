@@ -16,8 +16,8 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarking import entries, rivals, video, whole_path
-from benchmarking.entries import DYNAMIC, FP32, INT8, ORT, PLAIN, T2T, TUNED_NNCF, VIT
+from benchmarking import decoding, entries, rivals, video, whole_path
+from benchmarking.entries import DYNAMIC, FP32, INT8, ORT, PLAIN, T2T, VIT
 from benchmarking.plot import plot
 from benchmarking.race import Result, race
 from benchmarking.targets import Target, show_targets
@@ -40,7 +40,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=_shared_or_built_in("eval"), help="other ImageNet images, for accuracy"
     )
-    parser.add_argument("--only", choices=["images", "video"], help="by default, both")
+    parser.add_argument("--only", choices=["images", "decoding", "video"], help="by default, all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
@@ -63,7 +63,7 @@ def describe_cpu() -> str:
     name = re.search(r"model name\s*: (.*)", info)
     is_x86 = platform.machine().lower() in ("x86_64", "amd64")
     vnni = f", {'without' if rivals.saturates() else 'with'} VNNI" if is_x86 else ""
-    return f"{name[1] if name else platform.machine()}{vnni}"
+    return f"{name[1] if name else platform.machine()}{vnni}{' and AMX' * ('amx_int8' in info)}"
 
 
 def quantize(folder: Path, calib: Path) -> list[float]:
@@ -126,11 +126,12 @@ def speed_targets(results: list[Result]) -> Iterator[Target]:
         1.2,
     )
     ours = fastest(results, VIT, "vitexport", 0.97)
+    others = (each for each in results if not each.entry.is_ours and (each.agreement or 0) >= 0.97)
     yield (
-        "ViT-B, our fastest at 97% agreement, against tuned NNCF",
-        fastest(results, VIT, TUNED_NNCF) / ours,
+        "ViT-B at 97% agreement, against the fastest other tool",
+        min(each.ms for each in others) / ours,
         ">=",
-        1.05,
+        1.75 if rivals.saturates() else 1.55,
     )
 
 
@@ -178,9 +179,12 @@ def main() -> None:
     print(setting, flush=True)
     targets = []
     with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as place:
-        if options.only != "video":
+        if options.only in (None, "images"):
             targets += image_targets(Path(place), options, setting)
-        if options.only != "images":
+        if options.only in (None, "decoding"):
+            bundles = {title: entries.own_bundle(name, Path(place, name)) for name, title in TITLES.items()}
+            targets += decoding.targets(bundles, options.data)
+        if options.only in (None, "video"):
             targets += video.targets(Path(place), options.threads)
     sys.exit(0 if show_targets(targets) else 1)
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 import vitexport
 from benchmarking import rivals
-from vitexport.backends.openvino import compile_model
+from vitexport.backends.openvino import compile_model, core
 from vitexport.bundle.reading import open_bundle
 from vitexport.data.calibration import calibration_data
 from vitexport.graph import files
@@ -25,6 +26,7 @@ PLAIN, OWN_PLAIN = "Plain export", "Plain export of vitexport's module"
 DYNAMIC, OWN_DYNAMIC = "`quantize_dynamic`", "`quantize_dynamic` of vitexport's module"
 TUNED_NNCF = "NNCF, tuned"
 FP32, INT8, TUNED = "vitexport FP32", "vitexport INT8", "vitexport tune"
+SCHEDULED, SCHEDULE = "vitexport INT8 and a schedule", "3:128,5:80,7:48"
 ORT, OPENVINO = "ONNX Runtime", "OpenVINO"
 _LIMIT_SIDE = 1536
 
@@ -44,6 +46,12 @@ class Entry:
         return self.name.startswith("vitexport")
 
 
+def own_bundle(model: str, folder: Path) -> Path:
+    if not (folder / "bundle").exists():
+        vitexport.export(model, output=folder / "bundle", random_weights=model == T2T)
+    return folder / "bundle"
+
+
 def make_files(model: str, folder: Path, calib: Path, threads: int) -> None:
     """All but our INT8, whose making is measured. What the folder holds already is kept."""
     warnings.simplefilter("ignore")
@@ -57,7 +65,7 @@ def make_files(model: str, folder: Path, calib: Path, threads: int) -> None:
             with redirect_stdout(sys.stderr):
                 maker(folder / name)
 
-    make("bundle", lambda target: vitexport.export(model, output=target, random_weights=random_weights))
+    own_bundle(model, folder)
     plain = folder / "plain.onnx"
     make(plain.name, lambda target: rivals.plain_export(rivals.pytorch_module(model, random_weights), target))
     make("dynamic.onnx", lambda target: rivals.quantize_dynamic(plain, target))
@@ -72,7 +80,16 @@ def make_files(model: str, folder: Path, calib: Path, threads: int) -> None:
     make("static.onnx", lambda target: rivals.quantize_static(plain, target, images))
     make("nncf.xml", lambda target: rivals.quantize_nncf(plain, target, images, tuned=False))
     make("nncf-tuned.xml", lambda target: rivals.quantize_nncf(plain, target, images, tuned=True))
-    make("tuned", lambda target: vitexport.tune(model, calib=calib, output=target, threads=threads))
+    make(
+        "tuned",
+        lambda target: vitexport.tune(model, calib=calib, output=target, threads=threads, candidates=False),
+    )
+    make("scheduled", partial(export_scheduled, model, calib))
+
+
+def export_scheduled(model: str, calib: Path, target: Path) -> None:
+    """With merging's default budget, which is wider than the one that `tune` is given."""
+    vitexport.export(model, output=target, int8=True, calib=calib, merge_schedule=SCHEDULE)
 
 
 def open_entries(model: str, folder: Path, threads: int) -> list[Entry]:
@@ -91,12 +108,26 @@ def open_entries(model: str, folder: Path, threads: int) -> list[Entry]:
         request = compile_model(openvino, folder / file, threads).create_infer_request()
         return Entry(model, name, OPENVINO, lambda batch: request.infer([batch])[0])
 
+    def on_its_defaults(name: str, file: str) -> list[Entry]:
+        """Where the CPU has bfloat16, OpenVINO computes in that whatever is not INT8."""
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,
+        }
+        compiled = core(openvino).compile_model(folder / file, "CPU", settings)
+        request, floats = compiled.create_infer_request(), compiled.get_property("INFERENCE_PRECISION_HINT")
+        entry = Entry(
+            model, f"{name}, with {floats.get_type_name()}", OPENVINO, lambda batch: request.infer([batch])[0]
+        )
+        return [] if floats == openvino.Type.f32 else [entry]
+
     def ours(name: str, bundle: str, **options: str) -> Entry:
         loaded, merging = (
             vitexport.load(folder / bundle, threads=threads, **options),
             open_bundle(folder / bundle).manifest.merging,
         )
-        detail = f": {loaded.precision.upper()}, merging {merging or 'nothing'}" if name == TUNED else ""
+        detail = f": {loaded.precision.upper()}, merging {merging or 'nothing'}" if bundle != "bundle" else ""
         return Entry(model, name, ORT if loaded.backend == "cpu" else OPENVINO, loaded.run, detail)
 
     def limit(precision: str, dtype: type) -> Entry:
@@ -125,6 +156,14 @@ def open_entries(model: str, folder: Path, threads: int) -> list[Entry]:
             in_ort("`quantize_static`", "static.onnx", q_dq=True),
             in_openvino("NNCF, default", "nncf.xml"),
             in_openvino(TUNED_NNCF, "nncf-tuned.xml"),
+            *on_its_defaults(TUNED_NNCF, "nncf-tuned.xml"),
         ]
     entries += [ours(INT8, "bundle", precision="int8", backend=backend) for backend in ("cpu", "openvino")]
-    return [*entries, limit("INT8", np.uint8), *([] if model == T2T else [ours(TUNED, "tuned")])]
+    entries.append(limit("INT8", np.uint8))
+    if model == VIT:
+        entries += [
+            ours(name, bundle, precision="int8", backend=backend)
+            for name, bundle in ((TUNED, "tuned"), (SCHEDULED, "scheduled"))
+            for backend in ("cpu", "openvino")
+        ]
+    return entries

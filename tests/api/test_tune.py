@@ -70,7 +70,8 @@ def test_the_fastest_within_the_budget_is_written_and_runs_by_default(clock, tun
 
 
 @pytest.fixture
-def for_the_board(clock, tune, made_once, tmp_path):
+def for_the_board(clock, tune, made_once, tmp_path, monkeypatch):
+    monkeypatch.setattr("vitexport.precision.attention._TOKENS", range(17, 18))
     tuned = made_once("tuned", lambda folder: tune(output=folder, candidates=True, min_agreement=0.95))
     return open_bundle(shutil.copytree(tuned, tmp_path / "board"))
 
@@ -104,13 +105,13 @@ def test_candidates_for_tensorrt_are_stored_each_with_its_check(for_the_board):
     )
 
 
-def test_tensorrt_fuses_the_attention_in_int8(for_the_board):
+def test_the_real_compiler_does_not_fuse_so_few_tokens_and_the_engine_is_refused(for_the_board):
     pytest.importorskip("tensorrt_rtx")
-    with editing(for_the_board) as draft:
-        (built,) = (
-            EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings()).values()
-        )
-    assert (built.layers.quantized_attention, built.layers.unscaled_sums) == (2, 0)
+    with (
+        editing(for_the_board) as draft,
+        pytest.raises(vitexport.GateError, match="did not fuse the attention"),
+    ):
+        EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings())
 
 
 def test_on_the_board_the_fastest_engine_becomes_the_default(

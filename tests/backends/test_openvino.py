@@ -12,6 +12,7 @@ import vitexport
 from tests.support.graphs import normal, parse, random_convolution, run
 from vitexport import GateError, MachineError
 from vitexport.backends import openvino as backend
+from vitexport.backends.openvino import core, restore_heads
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import FP32
 from vitexport.graph import files
@@ -112,3 +113,10 @@ def test_telemetry_is_off_before_the_runtime_is_imported(module, name, variable,
     command = [sys.executable, "-m", "vitexport", "check", vit_bundle.path, "--backend", name]
     # The fake in the working folder is found first.
     assert subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True).stdout == b"1\n"
+
+
+def test_heads_are_given_their_usual_transposes(vit_bundle):
+    import openvino
+
+    model = core(openvino).read_model(vit_bundle.file("fp32.onnx"))
+    assert (restore_heads(model), restore_heads(model)) == (vit_bundle.manifest.rewrites["stride_heads"], 0)

@@ -10,21 +10,33 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 import vitexport
+from tests.support import tiny
 from tests.support.folders import snapshot
 from tests.support.graphs import assert_same, normal, operators, parse
 from vitexport import GateError, InputError
+from vitexport.backends.tensorrt.library import load_library
+from vitexport.backends.tensorrt.settings import Settings
+from vitexport.bundle import writing
 from vitexport.bundle.reading import open_bundle
 from vitexport.graph import editing
+from vitexport.graph.files import load_fp32
 from vitexport.precision.fp8 import convert_to_fp8
+from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.recipe import candidates
+from vitexport.precision.int8.tensorrt_form import tensorrt_form
 from vitexport.precision.ranges import measure_ranges
 from vitexport.precision.rounding import fold_weight_quantizers, round_fp16
 from vitexport.precision.session import open_session
+from vitexport.stages.engine import EngineJob
+from vitexport.stages.staging import write_model
+from vitexport.targets import RTX
 
 
 @pytest.fixture(scope="module")
-def made(vit_bundle, tmp_path_factory):
-    copy = shutil.copytree(vit_bundle, tmp_path_factory.mktemp("fp8") / "bundle")
-    return vitexport.quantize(copy, fp8=True, min_agreement=0.9)
+def made(exported_once, photos):
+    """With 65 tokens, which are enough for attention to fuse in 8 bits."""
+    options = {"size": 128, "fp8": True, "min_agreement": 0.9}
+    return exported_once("fp8", tiny.VIT, random_weights=True, calib=photos, **options)
 
 
 @pytest.fixture
@@ -58,7 +70,7 @@ def test_weights_are_a_byte_each_and_attention_is_included(made):
     model, record = ir.load(made.file("fp8.onnx")), made.manifest.fp8
     assert (record.attention, record.float_layers, made.manifest.format_version) == (True, (), 2)
     assert operators(model)["QuantizeLinear"] == len(record.layers) + 2 * 4
-    assert made.manifest.files["fp8.onnx"].size < 0.8 * made.manifest.files["fp16.onnx"].size
+    assert made.manifest.files["fp8.onnx"].size < 0.85 * made.manifest.files["fp16.onnx"].size
 
 
 def test_it_is_checked_and_predicts_on_the_cpu_but_is_not_timed_there(made, photos):
@@ -90,6 +102,18 @@ def test_the_plan_for_sm_120_has_fp8_products_and_attention(copy, cli):
     outcome = cli("trt", copy, "--fp8", "--no-retry", "--json")
     layers = json.loads(outcome.out)["layers"]
     assert (layers["quantized_attention"], layers["unreadable"], layers["work"]["fp8"] > 0.5) == (2, 0, True)
+
+
+def test_attention_fuses_in_int8_too(copy):
+    pytest.importorskip("tensorrt_rtx")
+    with writing.editing(copy) as draft:
+        model, images = load_fp32(draft), [draft.references()[0][:1]]
+        integers = make_integer_model(model, next(candidates(model, (images, images))).grids)
+        write_model(draft, "int8-attention.onnx", tensorrt_form(integers, images, attention=True))
+        (built,) = (
+            EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings()).values()
+        )
+    assert (built.layers.quantized_attention, built.layers.unscaled_sums) == (2, 0)
 
 
 @pytest.mark.parametrize("has_file", [True, False])

@@ -70,16 +70,34 @@ def compile_model(openvino: ModuleType, path: Path, threads: int | None) -> Any:
         "ENABLE_CPU_PINNING": False,
         "INFERENCE_NUM_THREADS": threads or 0,
     }
-    core = _core(openvino)
-    return core.compile_model(core.read_model(str(path)), "CPU", settings)
+    model = core(openvino).read_model(str(path))
+    restore_heads(model)
+    return core(openvino).compile_model(model, "CPU", settings)
+
+
+def restore_heads(model: Any) -> int:
+    """Undoes `stride_heads`, whose Transposes OpenVINO's fused attention cannot take in. It counts them."""
+    ops, count = import_module("openvino.opset13"), 0
+    for node in model.get_ops():
+        if node.get_type_name() != "Transpose" or not node.input_value(0).partial_shape.is_static:
+            continue
+        (tokens, *rest), order = node.input_value(0).shape, node.input_value(1).get_node()
+        perm = order.get_data().tolist() if order.get_type_name() == "Constant" else None
+        if perm in ([1, 2, 0, 3], [1, 2, 3, 0]) and rest[0] == 1:
+            heads = ops.transpose(
+                ops.reshape(node.input_value(0), [1, tokens, *rest[1:]], False), [0, 2, 1, 3]
+            )
+            node.output(0).replace((heads if perm[-1] == 3 else ops.transpose(heads, [0, 1, 3, 2])).output(0))
+            count += 1
+    return count
 
 
 @cache
-def _core(openvino: ModuleType) -> Any:
+def core(openvino: ModuleType) -> Any:
     """Only one. Each installs a signal stack, and if two are freed out of order, the next signal crashes."""
-    core = openvino.Core()
-    core.add_extension(conversions())
-    return core
+    only = openvino.Core()
+    only.add_extension(conversions())
+    return only
 
 
 def count_integer_kernels(compiled: Any) -> int:

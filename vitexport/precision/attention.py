@@ -1,6 +1,6 @@
 """The attentions that TensorRT can fuse in 8 bits. One that does not fuse is slower than it was in FP16."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -11,7 +11,8 @@ from vitexport.graph.layers import averaging_softmax
 from vitexport.precision.ranges import Range
 
 _HEAD_SIZES = (16, 32, 64)
-_TOKENS = range(16, 512 + 1)
+_TOKENS = range(65, 512 + 1)
+"""TensorRT-RTX fuses 65 and not 17. The other limits are NVIDIA's, for INT8."""
 
 Operand = tuple[ir.Node, int]
 
@@ -21,6 +22,13 @@ class Attention:
     scores: ir.Node
     softmax: ir.Node
     context: ir.Node
+
+    @property
+    def nodes(self) -> Iterator[ir.Node]:
+        """Up to the next layer's input. It fuses only if no Cast comes before that is quantized."""
+        yield from (self.scores, self.softmax, last := self.context)
+        while move := editing.sole_consumer(last.outputs[0], "Transpose", "Reshape"):
+            yield (last := move)
 
     def peaks(self, ranges: Mapping[str, Range]) -> dict[Operand, float]:
         """Of the queries, keys, probabilities and values."""

@@ -34,7 +34,7 @@ def tensorrt_form(
     ranges, attentions = measure_ranges(model, batches), find_attentions(model) if attention else []
     peaks = {where: peak for each in attentions for where, peak in each.peaks(ranges).items()}
     wide = [*offsets, *_with_epilogues(each.layer.node for each in layers)]
-    wide += [node for each in attentions for node in (each.scores, each.softmax, each.context)]
+    wide += [node for each in attentions for node in each.nodes]
     retype(model, {*wide, *fp32_rules.fragile_nodes(model, ranges)})
     quantize = Quantizers(np.int8)
     for integer in layers:
