@@ -29,8 +29,8 @@ PAGES = [
     *sorted(CHECKOUT.glob("docs/*.md")),
 ]
 COMMANDS = app.commands()
-NEEDS_A_CAMERA_OR_CLUSTER = re.compile(r"rtsp://|csi://|/dev/video|--ray")
-SMALLER = {"--size 384": "--size 48", "--merge-tokens 18 --merge-from 3": "--merge-tokens 4 --merge-from 1"}
+NEEDS_HARDWARE = re.compile(r"rtsp://|csi://|/dev/video|--ray|--backend tensorrt")
+SMALLER = {"--size 384": "--size 48", "3:128,5:80,7:48": "1:15,2:13"}
 
 LAYERS = """
 from timm.models import VisionTransformer
@@ -123,7 +123,7 @@ def desk(mirror, monkeypatch, photos, videos, tmp_path):
 def test_the_commands_and_the_program_run(desk, cli, capsys):
     """In one folder and in order, since later pages use the README's bundle."""
     pytest.importorskip("tensorrt_rtx")
-    lines = [line for page in PAGES for line in commands(page) if not NEEDS_A_CAMERA_OR_CLUSTER.search(line)]
+    lines = [line for page in PAGES for line in commands(page) if not NEEDS_HARDWARE.search(line)]
     assert len(lines) >= 20
     for line in lines:
         for large, small in SMALLER.items():

@@ -19,7 +19,11 @@ def arguments(name, function):
     yield name
     for place, each in enumerate(inspect.signature(function).parameters.values()):
         default = "" if each.default is each.empty else f"={each.default!r}"
-        yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}, {each.name}{default})"
+        if each.kind is each.VAR_KEYWORD:  # It moves up as keywords are added, which no caller can tell.
+            yield from (f"{name}({earlier}, {each.name})" for earlier in range(place + 1))
+        # One that was required may gain a default.
+        for ending in {default, ""}:
+            yield f"{name}({'*' if each.kind is each.KEYWORD_ONLY else place}, {each.name}{ending})"
 
 
 def members(kind):

@@ -55,9 +55,8 @@ def targets(bundles: dict[str, Path], images: Path) -> Iterator[Target]:
         release = _unpack_release(Path(scratch, "release"))
         photo = read_image(find_files(images)[0])
         inputs = {name: _write(photo, size, Path(scratch, f"{name}.jpg")) for name, size in _INPUTS.items()}
-        print(
-            f"\n| CPU time to a tensor | Preprocessing | {RELEASE}, ms | Fast, ms | Speed |\n|---|---|--:|--:|--:|"
-        )
+        print(f"\n| CPU time to a tensor | Preprocessing | {RELEASE}, ms | Fast, ms | Speed |")
+        print("|---|---|--:|--:|--:|")
         for title, bundle in bundles.items():
             speeds = dict(_race(title, bundle, release, inputs))
             yield f"A 1080p frame to {title}'s tensor, against {RELEASE}", speeds["1080p"], ">=", 6

@@ -103,9 +103,8 @@ def test_merged_patches_are_those_that_look_alike(look, merging_bundle):
     assert len(np.unique(groups)) == 8 and not set(groups[:2].ravel()) & set(groups[2:].ravel())
 
 
-def test_a_schedules_tokens_are_followed_through_its_steps(scheduled_bundle, tmp_path):
-    (model,) = vitexport.inspect(scheduled_bundle, output=tmp_path).models
-    assert np.unique(model.merged).tolist() == list(range(1, 8))
+def test_a_schedules_tokens_are_followed_through_its_steps(scheduled_bundle, look):
+    assert np.unique(look(scheduled_bundle).merged).tolist() == list(range(1, 8))
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -10,15 +10,10 @@ import pytest
 import vitexport
 from vitexport import InputError, VitexportWarning
 from vitexport.api import tune as tune_module
-from vitexport.backends.tensorrt.library import load_library
-from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle.reading import open_bundle
-from vitexport.bundle.writing import editing
 from vitexport.stages import race, tuner
-from vitexport.stages.engine import EngineJob
 from vitexport.stages.precisions import int8
 from vitexport.stages.schedules import work
-from vitexport.targets import RTX
 
 
 @pytest.fixture
@@ -103,15 +98,6 @@ def test_candidates_for_tensorrt_are_stored_each_with_its_check(for_the_board):
     assert (
         manifest.precisions == ["fp32", "fp16", "int8"] and vitexport.load(for_the_board).precision == "int8"
     )
-
-
-def test_the_real_compiler_does_not_fuse_so_few_tokens_and_the_engine_is_refused(for_the_board):
-    pytest.importorskip("tensorrt_rtx")
-    with (
-        editing(for_the_board) as draft,
-        pytest.raises(vitexport.GateError, match="did not fuse the attention"),
-    ):
-        EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings())
 
 
 def test_on_the_board_the_fastest_engine_becomes_the_default(

@@ -27,7 +27,7 @@ from vitexport.targets import RTX
 
 pytestmark = pytest.mark.gpu
 
-PRECISIONS = ("fp32", "fp16", "int8")
+PRECISIONS = ("fp32", "fp16", "int8", "fp8")
 BUNDLES = {
     "batched": Path(__file__).with_name("bundle"),
     "fixed": Path(__file__).parents[1] / "bundle/format_1",
@@ -61,6 +61,8 @@ def _built(path, precision):
 def engine(bundle, precision):
     if precision not in bundle.manifest.precisions:
         pytest.skip(f"the bundle has no {precision}")
+    if precision == "fp8" and library_for_building().target(find_gpu()).lacks_fp8:
+        pytest.skip("this GPU has no FP8")
     if precision == "int8" and bundle.manifest.has_fp16_scales and not has_onnx_tooling():
         pytest.skip("its INT8 has FP16 scales, and the tools that rewrite it are not here")
     if isinstance(built := _built(bundle.path, precision), Exception):

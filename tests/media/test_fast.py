@@ -71,7 +71,7 @@ def test_a_large_jpeg_in_each_orientation(turn, recipe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "mode", "size"), [("a.jpg", "RGB", 120), ("a.png", "RGB", 800), ("a.jpg", "CMYK", 800)]
+    ("name", "mode", "size"), [("a.jpg", "RGB", 100), ("a.png", "RGB", 800), ("a.jpg", "CMYK", 800)]
 )
 def test_other_images_are_decoded_exactly(name, mode, size, tmp_path):
     blobs(4, (size, size)).convert(mode).save(path := tmp_path / name)

@@ -70,7 +70,8 @@ def test_weights_are_a_byte_each_and_attention_is_included(made):
     model, record = ir.load(made.file("fp8.onnx")), made.manifest.fp8
     assert (record.attention, record.float_layers, made.manifest.format_version) == (True, (), 2)
     assert operators(model)["QuantizeLinear"] == len(record.layers) + 2 * 4
-    assert made.manifest.files["fp8.onnx"].size < 0.85 * made.manifest.files["fp16.onnx"].size
+    stored = [editing.constant(each.inputs[0]) for each in editing.nodes(model, "DequantizeLinear")]
+    assert [each.itemsize for each in stored if each is not None] == [1] * 12
 
 
 def test_it_is_checked_and_predicts_on_the_cpu_but_is_not_timed_there(made, photos):

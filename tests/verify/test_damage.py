@@ -11,13 +11,19 @@ import vitexport
 from tests.support.damage import DAMAGES
 from tests.support.domains import NARROW, NO_EVIDENCE, write_domain
 from tests.support.scores import evaluation_set
+from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import RunSpec
+from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import editing
 from vitexport.data.folders import find_files
+from vitexport.graph.files import load_fp32
 from vitexport.media.images import read_image
+from vitexport.precision.session import open_session
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.held_out import HeldOut
+from vitexport.stages.merging import merged
+from vitexport.stages.schedules import SHAPES
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.comparing import open_faithful
 
@@ -91,6 +97,52 @@ def test_damage_that_costs_three_points_fails(name, tiny, held_out, true_agreeme
                 )
                 assert agreement >= MUST_FAIL_UNDER or (export.verdict, stored.verdict) == ("fail", "fail")
     assert "pass" not in (export.verdict, stored.verdict)
+
+
+@pytest.fixture(scope="module")
+def smoothed(tiny, held_out):
+    """The gate of a model that merges by a schedule."""
+    return held_out.fitting(tiny, Merging(schedule={0: 1}, min_agreement=BUDGET))
+
+
+def assert_smoothed_gate_is_safe(smoothed, tiny, runner, true_agreement, step, record_property):
+    drift = smoothed.measure(tiny, runner)
+    verdict = smoothed.budget.judge_new(drift)
+    if step == 1 or verdict.passed:
+        agreement = true_agreement(runner)
+        estimate = f"estimated {1 - drift.smoothed_disagreement[0]:.1%}, error {drift.relative_error:.3f}"
+        record_property("figures", f"{agreement:.1%}, {estimate}, {verdict.outcome}")
+        assert agreement >= MUST_FAIL_UNDER or not verdict.passed
+    assert verdict.outcome != "pass"
+    return verdict
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.full_size] * ("bit short" not in name)) for name in DAMAGES],
+)
+def test_it_fails_by_the_smoothed_disagreement_too(
+    name, tiny, smoothed, true_agreement, step, record_property
+):
+    damage = DAMAGES[name]
+    with editing(tiny) as draft:
+        damage.do(draft, Variant(damage.precision).cpu_onnx)
+        with open_faithful(draft, RunSpec(Variant(damage.precision), "cpu", 1)) as runner:
+            assert_smoothed_gate_is_safe(smoothed, draft, runner, true_agreement, step, record_property)
+
+
+@pytest.mark.parametrize(
+    "saving",
+    [10, 45, *(pytest.param(each, marks=pytest.mark.full_size) for each in (15, 20, 25, 30, 35, 55))],
+)
+def test_so_does_too_much_merging_and_a_little_does_not(
+    saving, tiny, smoothed, true_agreement, step, record_property
+):
+    merging = Merging(schedule=SHAPES[1].schedule(11, 197, 12, saving / 100), min_agreement=BUDGET)
+    session = open_session(merged(load_fp32(tiny), merging), 1)
+    with CpuRunner(tiny.manifest, RunSpec(Variant("fp32")), tiny.file("fp32.onnx"), session) as runner:
+        verdict = assert_smoothed_gate_is_safe(smoothed, tiny, runner, true_agreement, step, record_property)
+    assert verdict.passed or saving > 10
 
 
 @pytest.mark.parametrize("name", NO_EVIDENCE)

@@ -187,3 +187,43 @@ def test_timing_takes_turns_and_drops_the_warm_up():
     times = time_interleaved([lambda: order.append("a"), lambda: order.append("b")], rounds=2)
     assert "".join(order) == "abbaabbaab"
     assert [len(each) for each in times] == [2, 2]
+
+
+def smoothed(got, wanted, views=1):
+    drift = Drift(TopClass(), views)
+    drift.add(got, wanted)
+    return drift
+
+
+def logits_and_errors(seed, images=4000):
+    random = np.random.default_rng(seed)
+    return 3 * random.gumbel(size=(images, 30)), random.normal(size=(images, 30))
+
+
+@pytest.mark.parametrize("size", [0.05, 0.15, 0.4])
+def test_the_smoothed_disagreement_estimates_the_count_at_any_scale_of_logits(size):
+    wanted, errors = logits_and_errors(0)
+    drifts = [smoothed(scale * (wanted + size * errors) + 7, scale * wanted) for scale in (1, 1e-3, 50)]
+    estimates = [each.smoothed_disagreement[0] for each in drifts]
+    assert estimates == pytest.approx([estimates[0]] * 3)
+    assert estimates[0] == pytest.approx(1 - drifts[0].top1_agreement, rel=0.25)
+
+
+def test_views_of_one_image_do_not_narrow_its_margin():
+    wanted, errors = logits_and_errors(1, 30)
+    once = smoothed(wanted + errors, wanted).smoothed_disagreement
+    assert smoothed(
+        *(np.tile(each, (6, 1)) for each in (wanted + errors, wanted)), 6
+    ).smoothed_disagreement == pytest.approx(once)
+
+
+def test_the_smoothed_gate_forgives_unlikely_classes_up_to_its_backstop():
+    wanted, errors = logits_and_errors(2, 200)
+    errors[wanted > np.sort(wanted)[:, [-10]]] = 0
+    plain, by_estimate = Budget(0.97, False), Budget(0.97, False, is_smoothed=True)
+    verdicts = [
+        gate.judge_new(smoothed(wanted + size * errors, wanted)).passed
+        for size in (0.8, 1.6, np.nan)
+        for gate in (plain, by_estimate)
+    ]
+    assert verdicts == [False, True, False, False, False, False]

@@ -3,6 +3,7 @@
 It comes out at the size that the preprocessing resizes to, which then only crops and normalises it.
 """
 
+import math
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, get_args
@@ -17,9 +18,8 @@ from vitexport.media.preprocess import filter_of, resized_size
 if TYPE_CHECKING:
     from av import VideoFrame
 
-HEADROOM = 2
+HEADROOM = 1.4
 """A cruder filter stops at so many times the size that is needed, and the recipe's own does the rest."""
-_WORTH_SHRINKING = 1.4
 _TURNED = (5, 6, 7, 8)
 _own = threading.local()
 
@@ -55,14 +55,14 @@ def draft_jpeg(image: Image.Image, recipe: Preprocessing) -> Image.Image:
         return image
     stored, turned = image.size, image.getexif().get(ExifTags.Base.Orientation) in _TURNED
     height, width = resized_size(stored[::-1], recipe, turned=turned)
-    drafted = image.draft(None, (HEADROOM * width, HEADROOM * height))
+    drafted = image.draft(None, (math.ceil(HEADROOM * width), math.ceil(HEADROOM * height)))
     if drafted is None or image.size == stored:
         return image
     return image.resize((width, height), filter_of(recipe), box=drafted[1])
 
 
 def is_worth_shrinking(size: Size, wanted: Size) -> bool:
-    return all(side >= _WORTH_SHRINKING * less for side, less in zip(size, wanted, strict=True))
+    return all(side >= HEADROOM * less for side, less in zip(size, wanted, strict=True))
 
 
 def shrink_frame(frame: "VideoFrame", size: Size, recipe: Preprocessing) -> Image.Image:

@@ -12,7 +12,6 @@ import numpy as np
 from vitexport import progress
 from vitexport.bundle.records import Preprocessing, Size
 from vitexport.errors import MachineError, warn
-from vitexport.media.fast import HEADROOM
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import RGBA, CsiCamera, FFmpegCamera, GStreamerCamera
 from vitexport.media.live.gstreamer import read_pipeline
@@ -112,7 +111,8 @@ def _decoding(source: str, first: Frame, recipe: Preprocessing) -> tuple[str, ..
 
 
 def _caps(size: Size, recipe: Preprocessing) -> str:
-    height, width = (HEADROOM * side for side in resized_size(size, recipe))
+    """Twice what the model needs, so that the last step is the recipe's own filter."""
+    height, width = (2 * side for side in resized_size(size, recipe))
     height, width = (height, width) if height <= size[0] and width <= size[1] else size
     return f"{RGBA},width={width},height={height},pixel-aspect-ratio=1/1"
 

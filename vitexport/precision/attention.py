@@ -12,7 +12,7 @@ from vitexport.precision.ranges import Range
 
 _HEAD_SIZES = (16, 32, 64)
 _TOKENS = range(65, 512 + 1)
-"""TensorRT-RTX fuses 65 and not 17. The other limits are NVIDIA's, for INT8."""
+"""TensorRT-RTX fuses 65 in FP8, and not 17. The other limits are NVIDIA's, for INT8."""
 
 Operand = tuple[ir.Node, int]
 

@@ -99,12 +99,12 @@ def test_a_failed_run_never_returns_the_previous_output(step, ranged, fake_gpu):
     fake_gpu.assert_clean()
 
 
-def test_after_loading_a_run_is_one_launch_and_allocates_nothing(built, fake_gpu):
+def test_after_loading_a_run_is_one_upload_and_one_launch_and_allocates_nothing(built, fake_gpu):
     inputs, wanted = built.references()
     with vitexport.load(built) as model:
         fake_gpu.calls.clear()
         assert_same(model.run(inputs), wanted)
-        assert fake_gpu.calls == {"cudaGraphLaunch": 12, "cudaStreamSynchronize": 12}
+        assert fake_gpu.calls == {"cudaMemcpyAsync": 12, "cudaGraphLaunch": 12, "cudaStreamSynchronize": 12}
         assert model.how.endswith("as a CUDA graph")
         fake_gpu.released.clear()
     assert fake_gpu.released == ["graph", "context", "engine", "runtime", *["memory"] * 4]

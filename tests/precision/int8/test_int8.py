@@ -187,7 +187,6 @@ def test_the_tensorrt_form_has_fp32_scales_and_full_range_weights(vit_bundle):
     assert len(dequantizers) == 12 + 8
     for node in dequantizers:
         quantizer, scale, zero = node.inputs[0].producer(), constant(node.inputs[1]), constant(node.inputs[2])
-        assert quantizer.inputs[1:] == node.inputs[1:]
         assert (scale.dtype, zero.dtype, zero.shape) == (np.float32, np.int8, scale.shape)
         assert (scale > 0).all() and not zero.any()
         assert {reader.op_type for reader in node.outputs[0].consumers()} == {"MatMul"}
@@ -195,9 +194,9 @@ def test_the_tensorrt_form_has_fp32_scales_and_full_range_weights(vit_bundle):
             (bias,) = product.outputs[0].consumers()
             assert (bias.op_type, bias.outputs[0].dtype) == ("Add", ir.DataType.FLOAT)
             assert [reader.op_type for reader in bias.outputs[0].consumers()] == ["Cast"]
-        if (weight := constant(quantizer.inputs[0])) is not None:
-            assert node.attributes["axis"].value == quantizer.attributes["axis"].value == 1
-            assert np.allclose(weight / scale, np.rint(weight / scale), atol=1e-4)
-            assert np.allclose(np.abs(weight / scale).max(axis=0), 127)
+        if (weight := constant(node.inputs[0])) is not None:
+            assert (node.attributes["axis"].value, weight.dtype) == (1, np.int8)
+            assert (np.abs(weight).max(axis=0) == 127).all()
         else:
+            assert quantizer.inputs[1:] == node.inputs[1:]
             assert scale.shape == ()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -51,11 +50,11 @@ class EngineManifest(Record):
         return load_library(*dict.fromkeys((self.library, STANDARD, RTX)))
 
     def fits(self, library: Library, gpu: Gpu) -> bool:
-        builder = Target(self.library, self.version, self.gpu.compute_capability if self.gpu else None)
-        if (self.precision, self.library) == ("fp8", RTX):  # It is built for one generation.
-            return library.target(gpu) == replace(
-                builder, compute_capability=builder.compute_capability or BLACKWELL
-            )
+        generation = self.gpu.compute_capability if self.gpu else None
+        is_for_one = (self.precision, self.library) == ("fp8", RTX)
+        if is_for_one and gpu.compute_capability != (generation or BLACKWELL):
+            return False
+        builder = Target(self.library, self.version, generation)
         return library.target(gpu).loads_engines_of(builder)
 
 
