@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,21 @@ def test_from_a_copied_bundle_to_predictions(bundle, cli, photos, fake_gpu, monk
     report = json.loads(cli("check", bundle.path, "--data", photos, "--json").out)
     assert report["reference"] == "engines/fp32.engine"
     assert [(each["samples"], each["passed"]) for each in report["stages"]] == [(12, True), (40, True)]
+
+
+def test_a_board_tunes_a_bundle_without_the_workstations_packages(tmp_path):
+    bundle = shutil.copytree(CHECKOUT / "tests/bundle/format_2", tmp_path / "copy")
+    finished = run(
+        board.environment(tmp_path), "vitexport", "tune", bundle, "--backend", "tensorrt", "--json"
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert [each["precision"] for each in json.loads(finished.stdout)["tried"]] == [
+        "fp16",
+        "int8",
+        "fp16",
+        "int8",
+        "int8",
+    ]
 
 
 def test_broken_packages_stop_neither_help_nor_doctor(tmp_path):

@@ -144,6 +144,20 @@ def test_a_bundle_is_tuned_for_another_cpu_too(bundle, board_clock, cli):
     assert "takes no --size" in cli("tune", bundle.path, "--size", 32).err
 
 
+def test_a_bundle_is_searched_again_from_its_exact_model(for_the_board, clock, photos):
+    exact = for_the_board.manifest.files["unmerged.onnx"].sha256
+    manifest = vitexport.tune(
+        for_the_board, calib=photos, merge=False, candidates=False, backend="cpu"
+    ).bundle.manifest
+    assert (manifest.merging, manifest.candidates, manifest.format_version) == (None, [], 1)
+    assert manifest.files["fp32.onnx"].sha256 == exact and vitexport.check(for_the_board).passed
+    assert sorted(each.name for each in for_the_board.path.glob("*.onnx")) == [
+        "fp32.onnx",
+        "int8-cpu.onnx",
+        "int8.onnx",
+    ]
+
+
 def test_a_tight_budget_keeps_layers_in_float(clock, tune):
     report = tune(min_agreement=0.997, merge=False)
     assert report.winner.float_layers == len(report.bundle.manifest.quantization.float_layers) > 0

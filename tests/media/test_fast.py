@@ -124,6 +124,15 @@ def test_a_bundle_without_the_check_decodes_exactly(old_bundle, large):
     assert set(vitexport.check(old_bundle, decode="fast").fast_decoding) == {"photos", "frames"}
 
 
+def test_the_check_takes_a_strip(old_bundle, tmp_path):
+    (tmp_path / "strips").mkdir()
+    blobs(0, (30000, 3)).save(tmp_path / "strips/a.png")
+    assert (
+        vitexport.check(old_bundle, data=tmp_path / "strips", decode="fast").fast_decoding["photos"].samples
+        == 1
+    )
+
+
 def test_a_model_that_it_harms_decodes_exactly(large, cli, tmp_path):
     """The nearest pixel keeps all of the grain, which a smaller JPEG has lost."""
     bundle = vitexport.export(

@@ -19,6 +19,7 @@ from vitexport.backends.runner import RunSpec
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.variants import FP32
 from vitexport.predict.batching import _one_ahead
+from vitexport.verify.whole_path import slowest_step
 
 CAMERA = "gst:videotestsrc is-live=true pattern=ball ! video/x-raw,width=160,height=120,framerate=30/1"
 
@@ -109,6 +110,17 @@ def test_bench_names_the_slowest_step(built, fake_gpu, video, cli):
     )
     assert path["steps_ms"]["inference"] >= 30 and 30 <= path["latency_p50_ms"] <= path["latency_p95_ms"]
     assert path["results_per_second"] > 0
+
+
+@pytest.mark.parametrize(
+    ("times", "slowest"),
+    [((33, 5, 3, 20), "camera"), ((50, 49, 3, 5), "decode"), ((33, 5, 19, 18), "preprocess")],
+)
+def test_the_camera_is_slowest_only_if_all_else_keeps_up(times, slowest):
+    assert (
+        slowest_step(dict(zip(("camera", "decode", "preprocess", "inference"), times, strict=True)))
+        == slowest
+    )
 
 
 def test_bench_on_a_camera(vit_bundle, cli):

@@ -22,7 +22,8 @@ from vitexport.bundle.writing import Draft, creating, editing, require_free
 from vitexport.data.calibration import CalibrationData
 from vitexport.data.datasets import list_images
 from vitexport.errors import GateError, InputError, MachineError, warn
-from vitexport.extras import require
+from vitexport.extras import require, require_onnx_tooling
+from vitexport.models.registry import MODELS
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
@@ -71,26 +72,28 @@ def tune(
     that describe the model, such as `checkpoint` and `size`. With `candidates`, the bundle also gets files
     for TensorRT that hold the budget.
 
-    Given a bundle, it times what that holds, and makes the fastest the default. With a GPU it builds the
-    engines first. This needs no PyTorch and no images.
+    `model` may be a bundle, which is then replaced unless there is an `output`. Without `calib` nothing is
+    searched: what the bundle holds is timed, and the fastest becomes the default. With a GPU, its engines are
+    built first. That needs no PyTorch.
     """
     require_threads(threads)
-    if isinstance(model, PathLike) or (isinstance(model, str) and _is_bundle(model, calib)):
-        given = {"calib": calib, "output": output, "fp8": fp8, **options}
-        changed = [
-            name for name, value in given.items() if str(value) != str(getattr(ExportOptions, name, None))
-        ]
-        changed += ["min_agreement"] * (min_agreement != DEFAULT_MIN_AGREEMENT) + ["merge"] * (not merge)
-        if changed:
-            raise InputError(
-                f"A bundle is timed as it is, so it takes no `{changed[0]}`.",
-                "Leave that out, or name the model.",
-            )
-        return _tune_bundle(open_bundle(model), backend, threads)
+    source = open_bundle(model) if isinstance(model, str | PathLike) and _is_bundle(model, calib) else None
+    if source:
+        _require_defaults(options, "A bundle's model is settled", "Leave that out, or name the model.")
+    if source and calib is None:
+        searching = {
+            "output": output,
+            "fp8": fp8,
+            "min_agreement": None if min_agreement == DEFAULT_MIN_AGREEMENT else min_agreement,
+        }
+        _require_defaults(
+            searching, "Without images a bundle is only timed", "Leave that out, or add `calib=DIR`."
+        )
+        return _tune_bundle(source, backend, threads, merge)
     if backend == "tensorrt":
         raise InputError(
-            f"{model} is not a bundle, and `backend='tensorrt'` times a bundle's engines.",
-            "Make one with `tune(MODEL, calib=DIR)`, and copy it to the board.",
+            "`backend='tensorrt'` times the engines of a finished bundle, and takes no model or images.",
+            "Make the bundle with `tune(MODEL, calib=DIR)`, and name it on the board.",
         )
     if fixed := [name for name in _CHOSEN_BY_THE_SEARCH if name in options]:
         raise InputError(f"tune chooses {fixed[0]} itself.", "Leave it out, or use export.")
@@ -101,17 +104,22 @@ def tune(
     require_reachable(min_agreement)
     backends = _backends(backend)
     list_images(Path(calib))
-    folder = ExportOptions(model, output=output).folder()
+    model = os.fspath(model) if isinstance(model, PathLike) else model
+    folder = ExportOptions(model, output=source if output is None else output).folder()
     require_free(folder)
     if find_gpu():
         warn(f"This times the CPU. For the GPU, then run `tune({str(folder)!r}, backend='tensorrt')`")
 
+    require_onnx_tooling()
+    from vitexport.stages.candidates import add_candidates
+    from vitexport.stages.staging import exact_copy
+    from vitexport.stages.tuner import Tuner
+
     with tempfile.TemporaryDirectory(prefix="vitexport-", ignore_cleanup_errors=True) as scratch:
-        base = export(model, output=Path(scratch, "base"), **options)
+        place = Path(scratch, "base")
+        base = exact_copy(source, place) if source else export(model, output=place, **options)
         with creating(folder, base.manifest):
             pass  # A folder that cannot be written is refused now, and not after the search.
-        from vitexport.stages.candidates import add_candidates
-        from vitexport.stages.tuner import Tuner
 
         data = read_calibration(base, Path(calib))
         held_out = HeldOut.prepare(base, data, min_agreement)
@@ -156,12 +164,21 @@ def _backends(backend: str) -> list[CpuBackend]:
     )
 
 
-def _is_bundle(name: str, calib: StrPath | None) -> bool:
+def _is_bundle(model: StrPath, calib: StrPath | None) -> bool:
     """With images, a built-in model's name is that model, even beside a bundle that is called the same."""
-    return os.path.isfile(Path(name, MANIFEST)) and (calib is None or Path(name).name != name)  # noqa: PTH113
+    is_built_in = calib is not None and isinstance(model, str) and model in MODELS
+    return os.path.isfile(Path(model, MANIFEST)) and not is_built_in  # noqa: PTH113
 
 
-def _tune_bundle(bundle: Bundle, backend: str, threads: int | None) -> TuneReport:
+def _require_defaults(options: dict[str, Any], reason: str, fix: str) -> None:
+    for name, value in options.items():
+        if str(value) != str(getattr(ExportOptions, name, None)):
+            raise InputError(f"{reason}, so it takes no `{name}`.", fix)
+
+
+def _tune_bundle(bundle: Bundle, backend: str, threads: int | None, merge: bool) -> TuneReport:
+    if bundle.manifest.merging and not merge:
+        raise InputError("This bundle already merges tokens.", "Add `calib=DIR` to make it anew without.")
     gpu = find_gpu() if backend in ("auto", "tensorrt") else None
     if backend == "tensorrt" and gpu is None:
         raise MachineError(

@@ -357,6 +357,19 @@ class Manifest(Record):
         whole = Variant(precision, form=form)
         return [whole, Variant(precision, "streaming")] if self.streaming else [whole]
 
+    def without_lossy_files(self) -> "Manifest":
+        """It lists no files at all, until the exact ones are recorded again."""
+        lossy = (
+            "quantization",
+            "fp8",
+            "keep_float",
+            "merging",
+            "tuning",
+            "candidate_agreement",
+            "candidate_fingerprints",
+        )
+        return Manifest.model_validate(self.model_dump(exclude={*lossy, "files", "format_version"}))
+
     def merging_of(self, variant: Variant) -> Merging | None:
         return None if variant.form else self.merging
 

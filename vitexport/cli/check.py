@@ -172,7 +172,7 @@ def _next_command(report: "CheckReport", path: Path, *, has_data: bool, asked_fo
     for found in reversed(report.layers or ()):
         worst = next((layer for layer in found.layers if not layer.left_in_float), None)
         if worst and (found.precision in failed or (asked_for_layers and not failed)):
-            how = " --fp16" * (found.precision == "fp16")
+            how = f" --{found.precision}" * (found.precision != "int8")
             names = shlex.quote(",".join((*found.keep_float, worst.name)))
             return f"for less drift, vitexport quantize {bundle}{how} --keep-float {names}"
     if failed:

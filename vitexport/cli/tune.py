@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def tune(
     model: options.Model,
     exporting: options.Exporting,
-    calib: Annotated[Path | None, option("DIR", f"{options.CALIB} A model needs it.")] = None,
+    calib: Annotated[Path | None, option("DIR", f"{options.CALIB} The search needs it.")] = None,
     output: options.Output = None,
     min_agreement: Annotated[float, option("FRACTION", options.MIN_AGREEMENT)] = DEFAULT_MIN_AGREEMENT,
     merge: Annotated[bool, option(None, "Whether to try token merging.")] = True,
@@ -34,8 +34,8 @@ def tune(
 ) -> None:
     """Export the fastest configuration that is accurate enough. It is timed on this CPU.
 
-    MODEL may also be a bundle. On a board, its engines are then built, checked and timed, and the fastest
-    becomes the default.
+    MODEL may be a bundle. Without --calib, what it holds is only timed, and the fastest becomes the default.
+    On a board, that builds and checks its engines first.
 
     Example: vitexport tune vit_base_patch16_224 --calib photos --min-agreement 0.97
     """

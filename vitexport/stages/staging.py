@@ -1,15 +1,18 @@
 """Steps that the stages share: putting a graph into a draft, and checking it there."""
 
 import math
+import shutil
+from pathlib import Path
 
 import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.backends.choice import Opener, open_runner
 from vitexport.backends.runner import RunSpec
+from vitexport.bundle.names import REFERENCE
 from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.bundle.variants import Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle.variants import FP32, Variant
+from vitexport.bundle.writing import Draft, creating
 from vitexport.graph import files
 from vitexport.verify.checks import check_on_references, enforce
 
@@ -28,6 +31,20 @@ def check_file(draft: Draft, variant: Variant, fix: str, open_with: Opener = ope
     """On the stored images, by a fixed gate. A pass is recorded with the file, and a failure is raised."""
     with open_with(draft, RunSpec(variant)) as runner:
         draft.annotate(variant.onnx, enforce(check_on_references(draft, runner), fix))
+
+
+def exact_copy(bundle: Bundle, folder: Path) -> Bundle:
+    """As it was first exported, with nothing lossy."""
+    with creating(folder, bundle.manifest.without_lossy_files()) as draft:
+        shutil.copyfile(bundle.file(REFERENCE), draft.stage(REFERENCE))
+        draft.record(REFERENCE)
+        for variant in draft.manifest.variants("fp32"):
+            for part in variant.parts:
+                write_model(
+                    draft, part.onnx, files.load_fp32(bundle, bundle.manifest.exact if part == FP32 else part)
+                )
+            check_file(draft, variant, OUR_FAULT)
+        return draft.commit()
 
 
 def inputs_by_part(bundle: Bundle, variant: Variant, batches: list[Pixels]) -> dict[Variant, list[Pixels]]:

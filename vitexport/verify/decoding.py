@@ -26,6 +26,8 @@ MIN_AGREEMENT = 0.98
 """It is tighter than a precision's budget, since it adds to that precision's error."""
 _ENLARGED = 2 * HEADROOM + 0.05
 """Times what the model needs. This is the worst case: a JPEG is only just large enough to be halved."""
+_LONGEST = 4
+"""Times the short side. Enlarging all of a strip could take gigabytes."""
 _GRAIN = 6
 """Grey levels. An enlarged image lacks the fine detail on which two ways to shrink it would differ."""
 
@@ -50,6 +52,8 @@ def check_fast_decoding(bundle: Bundle, runner: Runner, paths: Sequence[Path]) -
 
 
 def _large(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+    longest = _LONGEST * min(image.size)
+    image = image.crop((0, 0, min(image.width, longest), min(image.height, longest)))
     height, width = resized_size((image.height, image.width), recipe)
     size = math.ceil(_ENLARGED * height / 2) * 2, math.ceil(_ENLARGED * width / 2) * 2
     if image.height >= size[0] and image.width >= size[1]:

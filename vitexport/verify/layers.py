@@ -50,16 +50,17 @@ def by_layer(bundle: Bundle, specs: list[RunSpec], batches: list[Pixels]) -> lis
     if not lossy:
         return []
     exact, made = files.load_fp32(bundle), bundle.manifest.quantization
-    found, int8_layers = [], made.int8_layers if made else ()
+    found = []
     for spec in lossy:
         file = bundle.file(spec.variant.onnx_for(spec.backend))
-        sites = _int8_sites(bundle, exact) if spec.precision == "int8" else {}
-        drifts = attribute(exact, file, spec.precision, sites, int8_layers, batches, spec.threads)
+        sites = _sites(bundle, exact) if spec.variant.is_quantized else {}
+        smoothed = made.int8_layers if made and spec.precision == "int8" else ()
+        drifts = attribute(exact, file, spec.precision, sites, smoothed, batches, spec.threads)
         found.append(_with_reasons(drifts, sites, bundle.manifest.keep_float.get(spec.precision, ())))
     return found
 
 
-def _int8_sites(bundle: Bundle, fp32: ir.Model) -> dict[str, Site]:
+def _sites(bundle: Bundle, fp32: ir.Model) -> dict[str, Site]:
     """As they were calibrated, which is before any merging."""
     return find_sites(files.load_fp32(bundle, bundle.manifest.exact) if bundle.manifest.merging else fp32)
 

@@ -22,6 +22,7 @@ Step = Literal["camera", "decode", "preprocess", "inference"]
 Window = list[SharedFrame]
 
 _WARM_UP = 3
+_KEEPING_UP = 0.9
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,16 @@ def time_whole_path(source: str, sampler: Sampler, batcher: Batcher, results: in
         1000 * median(latencies),
         1000 * percentile(latencies, 95),
         steps,
-        max(steps, key=steps.__getitem__),
+        slowest_step(steps),
     )
+
+
+def slowest_step(steps: dict[Step, float]) -> Step:
+    """The camera, if all else keeps up with it. Decoding has its own thread, and the other two share one."""
+    busiest = max(steps["decode"], steps["preprocess"] + steps["inference"])
+    if busiest < _KEEPING_UP * steps.get("camera", 0):
+        return "camera"
+    return max((step for step in steps if step != "camera"), key=steps.__getitem__)
 
 
 class _Clock:
