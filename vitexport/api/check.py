@@ -133,7 +133,7 @@ def _check_decoding(bundle: Bundle, spec: RunSpec, samples: list[Sample] | None)
     paths = [each.path for each in samples or ()] or stored_inputs(bundle.manifest.preprocessing).paths
     exact = spec if spec.backend == "tensorrt" else replace(spec, variant=bundle.manifest.exact)
     with open_runner(bundle, exact) as runner:
-        return check_fast_decoding(bundle, runner, paths)
+        return check_fast_decoding(bundle, runner, paths, is_new=False)
 
 
 def _require_whole(bundle: Bundle, precision: Precision | None) -> None:

@@ -6,19 +6,17 @@ import tempfile
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import TYPE_CHECKING, Any, Literal
 
 from vitexport.api.export import ExportOptions, export
 from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
 from vitexport.backends.runner import USE_THE_CPU, RunSpec, require_threads
-from vitexport.backends.tensorrt.manifest import Fastest
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, FASTEST, MANIFEST, CpuBackend
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle, read_bundle
-from vitexport.bundle.records import Tuning
-from vitexport.bundle.variants import FP32, Variant
-from vitexport.bundle.writing import Draft, creating, editing, require_free
+from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.bundle.variants import FP32
+from vitexport.bundle.writing import Draft, creating, require_free
 from vitexport.data.calibration import CalibrationData
 from vitexport.data.datasets import list_images
 from vitexport.errors import GateError, InputError, MachineError, warn
@@ -29,7 +27,7 @@ from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.precision import Conversion, add_precision
-from vitexport.stages.race import build_engines, race
+from vitexport.stages.race import race_engines, race_on_cpu
 from vitexport.verify.gates import require_reachable
 
 if TYPE_CHECKING:
@@ -99,7 +97,8 @@ def tune(
         raise InputError(f"tune chooses {fixed[0]} itself.", "Leave it out, or use export.")
     if calib is None or min_agreement is None:
         raise InputError(
-            "tune needs images and a budget.", "Pass `calib=DIR`, and a number as `min_agreement`."
+            "Unless it is given a bundle, tune needs images and a budget.",
+            "Pass `calib=DIR`, and a number as `min_agreement`.",
         )
     require_reachable(min_agreement)
     backends = _backends(backend)
@@ -137,7 +136,7 @@ def tune(
                         add_candidates(draft, for_board)
                     if fp8:
                         _add_fp8(draft, for_board)
-                    draft.update(tuning=_tuning(winner, threads))
+                    draft.update(tuning=winner.as_tuning(threads))
                     bundle = draft.commit()
                     break
             points[points.index(winner)] = replace(winner, passed=False, verdict="fail")
@@ -184,43 +183,11 @@ def _tune_bundle(bundle: Bundle, backend: str, threads: int | None, merge: bool)
         raise MachineError(
             "Timing engines needs an NVIDIA GPU, and there is none here.", "Run this on the board."
         )
-    if gpu:
-        models = [RunSpec(each, "tensorrt") for each in build_engines(bundle, gpu)]
-    else:
-        own = map(Variant, bundle.manifest.precisions)
-        models = [
-            spec
-            for each in own
-            for on in _backends(backend)
-            if not (spec := RunSpec(each, on, threads)).is_widened
-        ]
-    bundle = read_bundle(bundle)
-    # Where there is a streaming form, that is what runs.
-    specs = [
-        replace(each, variant=bundle.manifest.variants(each.precision, each.variant.form)[-1])
-        for each in models
-    ]
-    if not (order := ranked(points := race(bundle, specs))):
-        raise GateError("Nothing in this bundle holds its gate here.", "See why with `check(BUNDLE)`.")
-    winner = order[0]
-    with editing(bundle) as draft:
-        if gpu:
-            times = {Variant(each.precision, form=each.form).name: round(each.p50_ms, 3) for each in points}
-            draft.write_json(
-                FASTEST, Fastest(precision=winner.precision, form=winner.form, gpu=gpu, milliseconds=times)
-            )
-        else:
-            draft.update(tuning=_tuning(winner, threads))
-        bundle = draft.commit()
+    bundle, points, winner = (
+        race_engines(bundle, gpu) if gpu else race_on_cpu(bundle, _backends(backend), threads)
+    )
     by_speed = sorted(points, key=lambda point: point.speedup)
     return TuneReport(bundle, winner, by_speed, points, len(bundle.references()[1]), None)
-
-
-def _tuning(winner: Point, threads: int | None) -> Tuning:
-    backend = cast(CpuBackend, winner.backend)
-    return Tuning(
-        precision=winner.precision, backend=backend, threads=threads, speedup=round(winner.speedup, 3)
-    )
 
 
 def _add_winner(

@@ -59,7 +59,7 @@ def tune(
     if calib is None:
         show(f"Each was checked on the {report.samples} stored samples, and timed in turn with the others:")
         _show_points(report)
-        show(f"{_name(report.winner)} in {report.winner.backend} now runs by default.")
+        show(f"{report.winner.name} in {report.winner.backend} now runs by default.")
         note(f"Next: {summary.predict_command(bundle.path, bundle.manifest.preprocessing.frames)}")
         return
     summary.show_model(bundle.manifest)
@@ -73,15 +73,11 @@ def tune(
     note(f"Next: vitexport check {summary.quoted(bundle.path)} --data DIR, on images that were not tuned on")
 
 
-def _name(point: "Point") -> str:
-    return Variant(point.precision, form=point.form).name
-
-
 def _show_points(report: "TuneReport") -> None:
     def row(point: "Point") -> list[str]:
         each_block = f"{point.merge_tokens} from block {point.merge_from}" if point.merge_tokens else "none"
         return [
-            _name(point),
+            point.name,
             point.backend,
             str(point.float_layers) if Variant(point.precision).is_quantized else "all",
             point.merge_schedule or each_block,

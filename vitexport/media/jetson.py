@@ -30,7 +30,7 @@ _HALF_A_MILLISECOND = 0.0005
 
 
 def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]:
-    """The hardware is trusted only if its first frame is like FFmpeg's. FFmpeg gives any that it misses."""
+    """The hardware is trusted only if its first frame is like FFmpeg's. If it stops, FFmpeg goes on."""
     index, count, time = Index(path), 0, -1.0
     (first,) = index.read(0, 1, 1)
     try:

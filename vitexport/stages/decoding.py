@@ -15,4 +15,4 @@ def add_decoding_checks(draft: Draft, data: CalibrationData | None) -> None:
     paths = data.calibration.paths if data and not data.is_built_in else ()
     paths = [*paths, *stored_inputs(recipe).paths][: _MOST_CLIPS if recipe.frames else _MOST_IMAGES]
     with open_runner(draft, RunSpec(draft.manifest.exact)) as runner:
-        draft.update(fast_decoding=check_fast_decoding(draft, runner, paths))
+        draft.update(fast_decoding=check_fast_decoding(draft, runner, paths, is_new=True))

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
-from vitexport.bundle.names import Backend, Outcome, Precision
-from vitexport.bundle.variants import Form
+from vitexport.bundle.names import Backend, CpuBackend, Outcome, Precision
+from vitexport.bundle.records import Tuning
+from vitexport.bundle.variants import Form, Variant
 
 WORTHWHILE = 1.05
 """A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
@@ -32,6 +34,16 @@ class Point:
     verdict: Outcome | None = None
     merge_schedule: str | None = None
     form: Form | None = None
+
+    @property
+    def name(self) -> str:
+        return Variant(self.precision, form=self.form).name
+
+    def as_tuning(self, threads: int | None) -> Tuning:
+        backend = cast(CpuBackend, self.backend)
+        return Tuning(
+            precision=self.precision, backend=backend, threads=threads, speedup=round(self.speedup, 3)
+        )
 
     @property
     def is_exact(self) -> bool:

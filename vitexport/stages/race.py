@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from operator import truediv
 from statistics import median
 
@@ -11,14 +12,16 @@ from vitexport.backends.choice import NotRun, open_each, open_runner
 from vitexport.backends.gpu import Gpu
 from vitexport.backends.runner import Runner, RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
+from vitexport.backends.tensorrt.manifest import Fastest
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle.reading import Bundle
+from vitexport.bundle.names import FASTEST, Backend
+from vitexport.bundle.reading import Bundle, read_bundle
 from vitexport.bundle.records import Check
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import editing
 from vitexport.errors import GateError, InputError, warn
 from vitexport.stages.engine import EngineJob
-from vitexport.stages.frontier import Point
+from vitexport.stages.frontier import Point, ranked
 from vitexport.stages.precision import Conversion, provide_precision
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.timing import one_run, rounds_within, time_interleaved, warm_up
@@ -26,7 +29,30 @@ from vitexport.verify.timing import one_run, rounds_within, time_interleaved, wa
 _SECONDS_OF_TIMING, _SECONDS_FOR_CLOCKS_TO_RISE = 5, 0.5
 
 
-def build_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
+Result = tuple[Bundle, list[Point], Point]
+"""The bundle with its new default, all that ran, and the winner."""
+
+
+def race_engines(bundle: Bundle, gpu: Gpu) -> Result:
+    specs = [RunSpec(each, "tensorrt") for each in _build_engines(bundle, gpu)]
+    points, winner = _race(read_bundle(bundle), specs)
+    times = {each.name: round(each.p50_ms, 3) for each in points}
+    with editing(bundle) as draft:
+        draft.write_json(
+            FASTEST, Fastest(precision=winner.precision, form=winner.form, gpu=gpu, milliseconds=times)
+        )
+        return draft.commit(), points, winner
+
+
+def race_on_cpu(bundle: Bundle, backends: Sequence[Backend], threads: int | None) -> Result:
+    specs = (RunSpec(Variant(each), on, threads) for each in bundle.manifest.precisions for on in backends)
+    points, winner = _race(bundle, [each for each in specs if not each.is_widened])
+    with editing(bundle) as draft:
+        draft.update(tuning=winner.as_tuning(threads))
+        return draft.commit(), points, winner
+
+
+def _build_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
     """Each is kept as soon as it is verified, and one that is there already is not built again."""
     library, manifest = library_for_building(), bundle.manifest
     own = [each for each in manifest.precisions if not (each == "fp8" and library.target(gpu).lacks_fp8)]
@@ -53,8 +79,10 @@ def build_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
     return built
 
 
-def race(bundle: Bundle, specs: Sequence[RunSpec]) -> list[Point]:
-    """At the smallest batch, as a camera runs. The speed-ups are over the first."""
+def _race(bundle: Bundle, models: Sequence[RunSpec]) -> tuple[list[Point], Point]:
+    """As a camera runs: at the smallest batch, and streaming if it can. The speed-ups are over the first."""
+    variants = bundle.manifest.variants
+    specs = [replace(each, variant=variants(each.precision, each.variant.form)[-1]) for each in models]
     with ExitStack() as cleanup:
         not_run: list[NotRun] = []
         runners = [cleanup.enter_context(each) for each in open_each(bundle, specs, not_run)]
@@ -65,7 +93,10 @@ def race(bundle: Bundle, specs: Sequence[RunSpec]) -> list[Point]:
         calls = [one_run(each, sample) for each in runners]
         warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE * specs[0].on_gpu)
         times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
-    return [_point(bundle, *each, times[0]) for each in zip(runners, checks, times, strict=True)]
+    points = [_point(bundle, *each, times[0]) for each in zip(runners, checks, times, strict=True)]
+    if not (order := ranked(points)):
+        raise GateError("Nothing in this bundle holds its gate here.", "See why with `check(BUNDLE)`.")
+    return points, order[0]
 
 
 def _point(bundle: Bundle, runner: Runner, check: Check, times: list[float], first: list[float]) -> Point:

@@ -42,8 +42,6 @@ _MUCH_OF_THE_BUDGET = 0.5
 """INT8 whose error is over this fraction of the limit leaves little for merging or FP16 rounding."""
 _LESS_ERROR = 0.8
 """Merging is searched again once float layers have brought the error down to this fraction."""
-_MOST_FOR_MERGING = 6
-"""More layers than this are not given up in the hope of that."""
 _SAVING_TO_COMPARE, _MOST_PERCENT_SAVED = 0.35, 64
 _IMAGES_TO_COMPARE, _CLIPS_TO_COMPARE = 48, 4
 _HARSHEST = 16
@@ -103,10 +101,6 @@ class Tuner:
                 self._search_merging(point, integers, shape)
             if searched and point.noise <= _MUCH_OF_THE_BUDGET * self._held_out.budget.error_limit:
                 break
-            if searched and len(self.configurations[point].float_layers) >= _MOST_FOR_MERGING + len(
-                self.configurations[searched].float_layers
-            ):
-                break
         if searched is None or searched.speedup < _FAST_INT8 * fp32.speedup:
             self._search_merging(fp32, None, shape)
 
@@ -134,6 +128,7 @@ class Tuner:
             require_mergeable(self._bundle.manifest)
             blocks = require_blocks(self.model)
             fewest = max(find_readout(self.model, blocks[0]).leading + 1, blocks[0].tokens // _HARSHEST)
+            merged(self.model, Merging(schedule={0: fewest}, min_agreement=1))  # The rest must follow it.
         except InputError as error:
             warn(f"Token merging is left out of the search. {error.cause}")
             return None

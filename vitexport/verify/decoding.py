@@ -32,8 +32,13 @@ _GRAIN = 6
 """Grey levels. An enlarged image lacks the fine detail on which two ways to shrink it would differ."""
 
 
-def check_fast_decoding(bundle: Bundle, runner: Runner, paths: Sequence[Path]) -> dict[Medium, Check]:
-    """Each image, or each video's middle frame, is made into a large JPEG and into a video frame."""
+def check_fast_decoding(
+    bundle: Bundle, runner: Runner, paths: Sequence[Path], *, is_new: bool
+) -> dict[Medium, Check]:
+    """Each image, or each video's middle frame, is made into a large JPEG and into a video frame.
+
+    As for a precision, doubt counts against it only while the bundle is made.
+    """
     recipe = bundle.manifest.preprocessing
     one_frame = recipe.model_copy(update={"frames": None})
     media: tuple[Medium, ...] = ("frames",) if recipe.frames else ("photos", "frames")
@@ -44,7 +49,8 @@ def check_fast_decoding(bundle: Bundle, runner: Runner, paths: Sequence[Path]) -
             decoded = (_as_photo if medium == "photos" else _as_frame)(image, recipe)
             exact, fast = runner.run([sample_of([each] * (recipe.frames or 1), recipe) for each in decoded])
             drift.add(fast[None], exact[None])
-    judge = budget(bundle.manifest, MIN_AGREEMENT).judge_new
+    gate = budget(bundle.manifest, MIN_AGREEMENT)
+    judge = gate.judge_new if is_new else gate.judge
     return {
         medium: checks.to_check(runner, f"exact decoding of {medium}", drift, judge(drift))
         for medium, drift in drifts.items()
