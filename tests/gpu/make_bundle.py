@@ -16,7 +16,6 @@ if __name__ == "__main__":
         fp16=True,
         int8=True,
         fp8=True,
-        min_agreement=0.9,
         batch="1:4",
         uint8_input=True,
     )
