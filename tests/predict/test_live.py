@@ -1,6 +1,8 @@
 """Cameras: a real RTSP server on loopback, and real GStreamer pipelines."""
 
 import json
+import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -102,6 +104,16 @@ def test_a_pipelines_frames_are_the_right_ones():
     frames = list(read_pipeline(camera, 10))
     assert [frame.image.size for frame in frames] == [(161, 121)] * 3
     assert difference(frames[-1].image, (200, 100, 50)).max() <= 2
+
+
+def test_frames_arrive_though_no_pad_announces_its_caps(tmp_path, monkeypatch):
+    """GLib drops some of those lines when a queue's two threads negotiate at once."""
+    fake = tmp_path / "gst-launch-1.0"
+    fake.write_text(f'#!/bin/sh\n{shutil.which(fake.name)} "$@" | grep --line-buffered -v ": caps = "\n')
+    fake.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    frames = read_pipeline(parse_camera(PATTERN.format("num-buffers=3") + " ! queue"), 10)
+    assert [frame.image.size for frame in frames] == [(161, 121)] * 3
 
 
 def test_a_pipeline_that_ends_is_done(model):

@@ -24,10 +24,12 @@ from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import SILENT, GStreamerCamera
 
 _LAUNCHER = "gst-launch-1.0"
-_SINK, _CLOCK = "vitexport_sink", "vitexport_clock"
+_REPORTER = "vitexport_identity"
 _SECONDS_TO_EXIT = 2
 _ERROR = re.compile(r"(?:ERROR: (?:from element \S+ )?|WARNING: erroneous pipeline: )(.+)")
-_STAMP = re.compile(rf"{_CLOCK}: last-message = chain .*? pts: (\d+):(\d+):([\d.]+)")
+# Not from a pad's own `caps =` line: of two threads that announce one property at once, GLib drops one.
+_CAPS = re.compile(rf"{_REPORTER}: last-message = event .*?type: caps (.+)")
+_STAMP = re.compile(rf"{_REPORTER}: last-message = chain .*? pts: (\d+):(\d+):([\d.]+)")
 
 
 def read_pipeline(
@@ -44,8 +46,10 @@ def read_pipeline(
         )
     reading, writing = os.pipe()
     # Four bytes a pixel leave no padding in a row. Frames get their own descriptor: Argus prints to stdout.
-    clock = "" if live else f"! identity name={_CLOCK} silent=false"
-    tail = f"! videoconvert ! video/x-raw,format=RGBA {clock} ! fdsink name={_SINK} fd={writing} sync={live}"
+    tail = (
+        f"! videoconvert ! video/x-raw,format=RGBA ! identity name={_REPORTER} silent=false "
+        f"! fdsink fd={writing} sync={live}"
+    )
     with FileIO(reading) as pipe:
         with FileIO(writing, "w"):
             child = subprocess.Popen(
@@ -58,7 +62,7 @@ def read_pipeline(
                 start_new_session=True,  # Ctrl-C is for us, and we then stop it.
             )
         assert child.stdout is not None
-        log = _Log(child.stdout)
+        log = _Log(child.stdout, keep_times=not live)
         try:
             yield from _frames(pipe, log, patience, live)
             if _stop(child, ending=True):
@@ -71,7 +75,8 @@ def read_pipeline(
 class _Log:
     """What gst-launch prints: the frames' shape once the elements agree on it, their times, and any error."""
 
-    def __init__(self, output: IO[bytes]) -> None:
+    def __init__(self, output: IO[bytes], *, keep_times: bool) -> None:
+        self._keep_times = keep_times
         self.shape: tuple[int, int, float] | None = None
         self.settled = Event()
         self._stamps: SimpleQueue[float] = SimpleQueue()
@@ -92,12 +97,12 @@ class _Log:
     def _read(self, output: IO[bytes]) -> None:
         with output:
             for line in (each.decode(errors="replace").strip() for each in output):
-                if f"{_SINK}.GstPad:sink: caps = video" in line:
-                    caps = dict(re.findall(r"([\w-]+)=\(\w+\)([\w/]+)", line))
+                if found := _CAPS.search(line):
+                    caps = dict(re.findall(r"([\w-]+)=\(\w+\)([\w/]+)", found[1].replace("\\", "")))
                     pixel = Fraction(caps.get("pixel-aspect-ratio", "1")) or 1
                     self.shape = int(caps["width"]), int(caps["height"]), float(pixel)
                     self.settled.set()
-                elif found := _STAMP.search(line):
+                elif self._keep_times and (found := _STAMP.search(line)):
                     self._stamps.put(3600 * int(found[1]) + 60 * int(found[2]) + float(found[3]))
                 elif found := _ERROR.match(line):
                     self._error = self._error or found[1].rstrip(".")
