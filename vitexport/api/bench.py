@@ -38,8 +38,6 @@ from vitexport.verify.peak_memory import peak_megabytes
 from vitexport.verify.timing import Contest, contest, one_run, percentile, time_interleaved, warm_up
 from vitexport.verify.whole_path import WholePath, time_whole_path
 
-_SECONDS_FOR_CLOCKS_TO_RISE = 0.5
-
 
 @dataclass(frozen=True)
 class Timing:
@@ -128,7 +126,8 @@ def bench(
         not_run: list[NotRun] = []
         runners = [cleanup.enter_context(each) for each in open_each(opened, specs, not_run)]
         calls = [one_run(runner, samples) for runner in runners]
-        warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE if on_gpu else 0)
+        if on_gpu:
+            warm_up(calls)
         times = time_interleaved(calls, runs)
         conditions = read_conditions() if on_gpu else None
         rates = [

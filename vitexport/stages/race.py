@@ -26,7 +26,7 @@ from vitexport.stages.precision import Conversion, provide_precision
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.timing import one_run, rounds_within, time_interleaved, warm_up
 
-_SECONDS_OF_TIMING, _SECONDS_FOR_CLOCKS_TO_RISE = 5, 0.5
+_SECONDS_OF_TIMING = 5
 
 
 Result = tuple[Bundle, list[Point], Point]
@@ -91,7 +91,8 @@ def _race(bundle: Bundle, models: Sequence[RunSpec]) -> tuple[list[Point], Point
         checks = [check_on_references(bundle, each) for each in runners]
         sample = np.resize(bundle.references()[0], bundle.manifest.input.shape)
         calls = [one_run(each, sample) for each in runners]
-        warm_up(calls, _SECONDS_FOR_CLOCKS_TO_RISE * specs[0].on_gpu)
+        if specs[0].on_gpu:
+            warm_up(calls)
         times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
     points = [_point(bundle, *each, times[0]) for each in zip(runners, checks, times, strict=True)]
     if not (order := ranked(points)):

@@ -74,7 +74,8 @@ def contest(times: Sequence[float], others: Sequence[float]) -> Contest:
     return Contest(median(ratios), "no clear difference")
 
 
-def warm_up(calls: Sequence[Callable[[], object]], seconds: float) -> None:
+def warm_up(calls: Sequence[Callable[[], object]], seconds: float = 0.5) -> None:
+    """Long enough, by default, for an idle GPU's clocks to rise."""
     end = time.perf_counter() + seconds
     while time.perf_counter() < end:
         for call in calls:
