@@ -13,6 +13,8 @@ import vitexport
 from tests.support.drawing import blobs, write_folder, write_video
 from tests.support.folders import snapshot
 from vitexport.cli.app import commands
+from vitexport.tasks.classify import TopClass
+from vitexport.tasks.task import Tally
 
 COMMAND = [sys.executable, "-m", "vitexport"]
 
@@ -68,7 +70,7 @@ def test_bench_decodes_the_users_images(vit_bundle, cli, tmp_path):
     assert "fp16.onnx (widened to FP32)" in outcome.out and "Each image also takes" in outcome.out
 
 
-def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos, cli, tmp_path):
+def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos, cli, tmp_path, monkeypatch):
     folder = shutil.copytree(t2t_bundle.path, tmp_path / "copy")
     for arguments in (
         ["predict", folder, photos / "000.png"],
@@ -81,6 +83,8 @@ def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos
             "has random weights" in outcome.err,
             json.loads(outcome.out)["random_weights"],
         ) == (0, True, True)
+    # Whether INT8 flips one of these near ties depends on the CPU, so the count is faked: none agree.
+    monkeypatch.setattr(TopClass, "tally", lambda _: Tally(agreed=0))
     outcome = cli("quantize", folder, "-v")
     assert "has random weights" in outcome.err and "top-1 means nothing" in outcome.err
 
