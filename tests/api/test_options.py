@@ -8,7 +8,7 @@ from hypothesis import example, given, strategies as st
 
 from vitexport import InputError
 from vitexport.api.options import parse_batch, parse_size
-from vitexport.bundle.records import format_size
+from vitexport.bundle.preprocessing import format_size
 
 NUMBERS = st.integers(-3, 300) | st.integers(2040, 2056) | st.integers()
 ANYTHING = st.recursive(

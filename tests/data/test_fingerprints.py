@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from tests.support.domains import NARROW, NO_EVIDENCE, write_domain
 from tests.support.drawing import blobs
 from vitexport import InputError
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.data.calibration import built_in_photos, calibration_data
 from vitexport.data.fingerprints import Seen, fingerprint
 from vitexport.media.images import read_image

@@ -4,7 +4,7 @@ from PIL import Image, features
 
 from tests.support.drawing import blobs, difference
 from vitexport import InputError, VitexportWarning
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.preprocess import preprocess
 from vitexport.models.checkpoints import layouts

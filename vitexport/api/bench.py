@@ -16,9 +16,10 @@ from vitexport.backends.choice import NotRun, choose, open_each
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.runner import Runner
 from vitexport.backends.tensorrt.manifest import built_engines
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import BackendOption, Decode, Precision
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.records import Manifest, Preprocessing
 from vitexport.bundle.variants import Form
 from vitexport.data.calibration import built_in_photos
 from vitexport.data.datasets import list_images

@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.backends.runner import Runner, RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Manifest
 from vitexport.errors import MachineError, first_line
 from vitexport.extras import require
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import USE_THE_CPU, RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Manifest
 from vitexport.errors import MachineError, first_line, warn
 from vitexport.extras import require
 

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitexport.backends.runner import Runner, RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Manifest
 from vitexport.errors import MachineError, warn
 from vitexport.extras import require
 

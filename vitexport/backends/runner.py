@@ -13,9 +13,9 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import MANIFEST, Backend, Precision
 from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Manifest
 from vitexport.bundle.variants import Variant
 from vitexport.errors import InputError
 

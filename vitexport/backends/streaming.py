@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from vitexport.backends.runner import Runner, RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Manifest
 
 
 class StreamingRunner(Runner):

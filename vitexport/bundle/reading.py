@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from vitexport.bundle import journal
+from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
 from vitexport.bundle.names import EXPORTS, INPUT, MANIFEST, OUTPUT, PRECISIONS, REFERENCE, Precision
-from vitexport.bundle.records import FORMAT_VERSION, Manifest
 from vitexport.bundle.variants import Form, weights_name
 from vitexport.errors import InputError, first_line, require_choice, warn
 

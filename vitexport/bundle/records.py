@@ -1,4 +1,4 @@
-"""The contents of bundle.json. Released bundles must keep opening: add fields only with defaults."""
+"""The parts of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
 from typing import Annotated, Literal
 
@@ -7,32 +7,20 @@ from pydantic import (
     ConfigDict,
     Field,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     StringConstraints,
-    model_validator,
 )
 
 from vitexport.bundle.names import (
-    DEFAULT_MIN_AGREEMENT,
     INPUT,
-    OUTPUT,
-    PRECISIONS,
-    REFERENCE,
-    TASKS,
     CpuBackend,
     InitMethod,
-    Interpolation,
-    Medium,
     Outcome,
     Precision,
-    TaskName,
 )
-from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Encoder, Form, Variant
+from vitexport.bundle.variants import Encoder, Form, Variant
 from vitexport.phrases import counted
 
-FORMAT_VERSION = 2
-"""The newest. A bundle is written in the oldest that can describe it."""
 MAX_BATCH = 256
 MAX_FRAMES = 256
 
@@ -84,65 +72,6 @@ class TensorSpec(Record):
 
     def batched(self, size: int) -> tuple[int, ...]:
         return (size, *self.shape[1:])
-
-
-class Preprocessing(Record):
-    """Resize, crop the centre to `size`, and normalise."""
-
-    size: Size
-    short_side: PositiveInt | None
-    """Resize to this, keeping the proportions."""
-    cover: Size | None = None
-    """Or resize, keeping the proportions, until this box is just covered."""
-    squash: Size | None = None
-    """Or resize to exactly this. Without any of the three, it is `size`."""
-    crop_rounding: Literal["nearest", "down"] = "nearest"
-    """Where an odd margin puts the crop: torchvision rounds to nearest, and transformers down."""
-    interpolation: Interpolation
-    mean: tuple[float, float, float]
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
-    normalise_in_graph: bool = False
-    """The model takes the bytes themselves, channels last."""
-    frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] | None = None
-    """For a video model, how many make a clip."""
-    frame_stride: PositiveInt = 1
-    """A clip takes one in so many of a video's frames."""
-    bit_depth: Annotated[int, Field(ge=8, le=32)] | None = None
-    """How many bits are in use in images that are stored in 16 or more, and do not say."""
-
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return (*self._time_axis, *self.size, 3) if self.normalise_in_graph else self.normalised_shape
-
-    @property
-    def normalised_shape(self) -> tuple[int, ...]:
-        """A sample as PyTorch takes it."""
-        return (*self._time_axis, 3, *self.size)
-
-    @property
-    def _time_axis(self) -> tuple[int, ...]:
-        return (self.frames,) if self.frames else ()
-
-    @property
-    def dtype(self) -> Literal["float32", "uint8"]:
-        return "uint8" if self.normalise_in_graph else "float32"
-
-    def __str__(self) -> str:
-        box = self.cover or self.squash or self.size
-        resize = f"{'to cover' if self.cover else 'to'} {format_size(box)}"
-        if self.short_side:
-            resize = f"of the short side to {self.short_side}"
-        crop = f", centre crop to {format_size(self.size)}"
-        squashed = not (self.short_side or self.cover) and box == self.size
-        mean, std = (",".join(f"{value:.6g}" for value in values) for values in (self.mean, self.std))
-        depth = f"{self.bit_depth}-bit images, " if self.bit_depth else ""
-        return (
-            f"{depth}{self.interpolation} resize {resize}{'' if squashed else crop}, mean {mean}, std {std}"
-        )
-
-
-def format_size(size: tuple[int, int]) -> str:
-    return str(size[0]) if size[0] == size[1] else f"{size[0]}x{size[1]}"
 
 
 class Check(Record):
@@ -265,177 +194,3 @@ class Streaming(Record):
     step_frames: PositiveInt
     width: PositiveInt
     """Of the vector that a time step becomes."""
-
-
-def size_key(task: TaskName) -> str:
-    """The key of bundle.json that holds the output's size. The one that is set says what the task is."""
-    return {"classify": "classes", "embed": "embedding_size", "regress": "value_count"}.get(
-        task, f"{task}_size"
-    )
-
-
-class Manifest(Record):
-    format_version: int = 1
-    vitexport_version: str
-    model: str
-    weights: Weights
-    input: TensorSpec
-    preprocessing: Preprocessing
-    classes: PositiveInt | None
-    embedding_size: PositiveInt | None = None
-    """In place of `classes`, for a model without a classifier."""
-    value_count: PositiveInt | None = None
-    """In place of `classes`, for a regression model."""
-    scores: Literal["softmax", "sigmoid", "given"] = "softmax"
-    """How the outputs become scores. They are given if the model ends in one of the two itself."""
-    labels: tuple[str, ...] | None = None
-    class_ids: tuple[str, ...] | None = None
-    """WordNet ids, in the order of the labels."""
-    kept_output: str | None = None
-    """Which of the module's outputs `keep_output` named."""
-    rewrites: dict[str, int] = {}
-    not_in_tensorrt: tuple[str, ...] = ()
-    """Operators of the model that TensorRT lacks."""
-    quantization: Quantization | None = None
-    fp8: Fp8 | None = None
-    keep_float: dict[Precision, tuple[str, ...]] = {}
-    """The names that `keep_float` gave, for each precision that had any."""
-    merging: Merging | None = None
-    tuning: Tuning | None = None
-    candidate_agreement: Fraction | None = None
-    """The budget that the candidates for TensorRT were held to."""
-    candidate_fingerprints: tuple[Fingerprint, ...] = ()
-    """Of their images, where `quantization` is not there to hold them."""
-    sampled_frames: PositiveInt | None = None
-    """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
-    streaming: Streaming | None = None
-    fast_decoding: dict[Medium, Check] = {}
-    """How the model's outputs after fast decoding compared with those after exact decoding."""
-    files: dict[FileName, File] = {}
-
-    @model_validator(mode="after")
-    def _parts_agree(self) -> "Manifest":
-        count = None if self.embedding_size else self.output_size
-        if any(names is not None and len(names) != count for names in (self.labels, self.class_ids)):
-            raise ValueError(f"the labels do not number {count}")
-        recipe = self.preprocessing
-        if (self.input.shape[1:], self.input.dtype) != (recipe.sample_shape, recipe.dtype):
-            raise ValueError("the input's shape is not the preprocessing's size")
-        if not 0 < len(self.input.batches) <= self.input.batches[-1] <= MAX_BATCH:
-            raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
-        if len(self._output_sizes) != 1:
-            raise ValueError("it needs one of classes, embedding_size and value_count")
-        if self.streaming and (not recipe.frames or recipe.frames % self.streaming.step_frames):
-            raise ValueError("a clip is not a whole number of time steps")
-        return self
-
-    @property
-    def _output_sizes(self) -> dict[TaskName, int]:
-        return {task: size for task in TASKS if (size := getattr(self, size_key(task), None))}
-
-    @property
-    def task(self) -> TaskName:
-        return next(iter(self._output_sizes))
-
-    @property
-    def output_size(self) -> int:
-        return sum(self._output_sizes.values())
-
-    def tensors(self, variant: Variant) -> tuple[TensorSpec, TensorSpec]:
-        """Its input and its output. An encoder by itself is always at batch 1."""
-        takes, width = self.input, self.output_size
-        if self.streaming and variant.part in ENCODERS:
-            (_, frames, *frame), step = takes.shape, self.streaming.step_frames
-            if variant.part == "spatial":
-                takes, width = TensorSpec(dtype=takes.dtype, shape=(1, step, *frame)), self.streaming.width
-            else:
-                takes = TensorSpec(shape=(1, frames // step, self.streaming.width))
-        return takes, TensorSpec(name=OUTPUT, shape=(takes.shape[0], width), max_batch=takes.max_batch)
-
-    def variants(self, precision: Precision, form: Form | None = None) -> list[Variant]:
-        """The whole model, and then its streaming form if it has one."""
-        whole = Variant(precision, form=form)
-        return [whole, Variant(precision, "streaming")] if self.streaming else [whole]
-
-    def without_lossy_files(self) -> "Manifest":
-        """It lists no files at all, until the exact ones are recorded again."""
-        lossy = (
-            "quantization",
-            "fp8",
-            "keep_float",
-            "merging",
-            "tuning",
-            "candidate_agreement",
-            "candidate_fingerprints",
-        )
-        return Manifest.model_validate(self.model_dump(exclude={*lossy, "files", "format_version"}))
-
-    def merging_of(self, variant: Variant) -> Merging | None:
-        return None if variant.form else self.merging
-
-    def calibration_of(self, variant: Variant) -> Quantization | Fp8 | None:
-        made: dict[str, Quantization | Fp8 | None] = {"int8": self.quantization, "fp8": self.fp8}
-        return made.get(variant.name)
-
-    @property
-    def candidates(self) -> list[Variant]:
-        return [each for each in CANDIDATES if each.onnx in self.files]
-
-    @property
-    def oldest_format(self) -> int:
-        """Releases that read only format 1 would misread these, and must be told to upgrade."""
-        has_schedule = self.merging and self.merging.schedule
-        return 2 if has_schedule or self.fp8 or self.candidates or "fp8" in self.keep_float else 1
-
-    def parts(self, precision: Precision) -> list[Variant]:
-        return [part for variant in self.variants(precision) for part in variant.parts]
-
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        """The labels, or without any the indices."""
-        return self.labels or tuple(map(str, range(self.classes or 0)))
-
-    @property
-    def precisions(self) -> list[Precision]:
-        return [precision for precision in PRECISIONS if Variant(precision).onnx in self.files]
-
-    @property
-    def exact(self) -> Variant:
-        """The one that gives PyTorch's outputs."""
-        return UNMERGED if self.merging else FP32
-
-    @property
-    def default_agreement(self) -> float:
-        """The budget for INT8 or FP8 where none is given: the one that was asked for before."""
-        lossy = self.quantization or self.fp8 or self.merging
-        return lossy.min_agreement if lossy else DEFAULT_MIN_AGREEMENT
-
-    @property
-    def has_fp16_scales(self) -> bool:
-        """With them TensorRT stores a product's integer sums in FP16, where they overflow."""
-        return self.quantization is not None and self.quantization.scale_type == "fp16"
-
-    @property
-    def random_weights(self) -> bool:
-        return self.weights.origin == "random"
-
-    @property
-    def untrained(self) -> tuple[str, ...]:
-        """Parts of a model whose other weights are real."""
-        return self.weights.started_from.untrained if self.weights.started_from else ()
-
-    @property
-    def complete(self) -> bool:
-        parts = [part for each in self.precisions for part in self.parts(each)]
-        needed = {
-            REFERENCE,
-            FP32.onnx,
-            self.exact.onnx,
-            *(name for each in parts for name in (each.onnx, each.cpu_onnx)),
-        }
-        int8_parts = {
-            bool(self.quantization),
-            "int8" in self.precisions,
-            Variant("int8").cpu_onnx in self.files,
-        }
-        return needed <= set(self.files) and len(int8_parts) == 1

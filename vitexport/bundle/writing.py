@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.bundle import journal
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import FASTEST, MANIFEST, Precision
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
-from vitexport.bundle.records import Check, File, Manifest, Record
+from vitexport.bundle.records import Check, File, Record
 from vitexport.bundle.variants import ALL_PARTS, FP32, OWN_FILES, weights_name
 from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line
 

@@ -14,8 +14,9 @@ from vitexport.cli.terminal import complain, explain, note, show, show_table
 if TYPE_CHECKING:
     from vitexport.api.bench import Timing
     from vitexport.backends.choice import NotRun
+    from vitexport.bundle.manifest import Manifest
     from vitexport.bundle.reading import Bundle
-    from vitexport.bundle.records import Check, Manifest
+    from vitexport.bundle.records import Check
 
 VERDICTS = {"pass": "passed", "fail": "FAILED", "inconclusive": "inconclusive", None: "not recorded"}
 

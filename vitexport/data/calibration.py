@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from vitexport import progress
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
-from vitexport.bundle.records import Preprocessing
 from vitexport.data.datasets import list_images
 from vitexport.data.fingerprints import Seen, fingerprint, is_flat
 from vitexport.data.folders import find_files, readable

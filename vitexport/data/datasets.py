@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitexport.bundle.records import Manifest
+from vitexport.bundle.manifest import Manifest
 from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.data.lists import Listed, read_list
 from vitexport.data.text import plain_name

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, get_args
 
 from PIL import ExifTags, Image
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Decode, Medium
-from vitexport.bundle.records import Manifest, Preprocessing, Size
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size
 from vitexport.errors import require_choice, warn
 from vitexport.media.preprocess import filter_of, resized_size
 

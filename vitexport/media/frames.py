@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitexport.bundle.records import Preprocessing, Size
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size
 from vitexport.media.bit_depth import deep_values, to_bytes, white_of
 from vitexport.media.fast import is_worth_shrinking, shrink_frame
 from vitexport.media.preprocess import resized_size

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, first_line, warn
 from vitexport.media.bit_depth import in_bytes
 from vitexport.media.fast import Fast, draft_jpeg

@@ -10,7 +10,8 @@ from urllib.parse import quote
 import numpy as np
 
 from vitexport import progress
-from vitexport.bundle.records import Preprocessing, Size
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size
 from vitexport.errors import MachineError, warn
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import RGBA, CsiCamera, FFmpegCamera, GStreamerCamera

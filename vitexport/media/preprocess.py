@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Preprocessing, Size
+from vitexport.bundle.records import Size
 
 _LONG_STRIP = 16
 

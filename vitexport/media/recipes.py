@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 from vitexport.bundle.names import Interpolation
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Preprocessing, Size
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError, require_choice
 from vitexport.media.preprocess import preprocess
 

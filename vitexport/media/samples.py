@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
-from vitexport.bundle.records import Preprocessing
 from vitexport.errors import InputError, warn
 from vitexport.media import clips
 from vitexport.media.fast import EXACT, Fast

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from vitexport import progress
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Manifest, Size, format_size
+from vitexport.bundle.records import Size
 from vitexport.data.calibration import Inputs, built_in_photos
 from vitexport.errors import InputError
 from vitexport.models import heads

@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from vitexport.bundle.names import TaskName
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Preprocessing, Weights
+from vitexport.bundle.records import Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line
 from vitexport.models.outputs import listed, tensors_in

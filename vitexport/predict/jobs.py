@@ -14,8 +14,8 @@ from typing import TypeVar
 from PIL import Image
 
 from vitexport import progress
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
-from vitexport.bundle.records import Preprocessing
 from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.errors import InputError, warn
 from vitexport.media import clips, jetson, samples

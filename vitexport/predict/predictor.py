@@ -13,9 +13,9 @@ from numpy.typing import ArrayLike
 
 from vitexport.backends.board import find_jetson
 from vitexport.backends.runner import Closable, Runner, RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import DEFAULT_TIMEOUT, Decode
 from vitexport.bundle.reading import Floats, Pixels, StrPath
-from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError, warn
 from vitexport.media.clips import Views
 from vitexport.media.fast import Fast

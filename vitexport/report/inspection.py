@@ -7,8 +7,9 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.bundle.records import Manifest, Merging, Size
+from vitexport.bundle.records import Merging, Size
 from vitexport.errors import InputError, VitexportError, warn
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize

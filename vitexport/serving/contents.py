@@ -8,9 +8,9 @@ from pathlib import Path
 
 from vitexport.backends.tensorrt.manifest import EngineManifest
 from vitexport.bundle.atomic import replacing
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Manifest
 from vitexport.errors import InputError
 
 LABELS = "labels.txt"

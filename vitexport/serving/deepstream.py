@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import harmonic_mean
 
 from vitexport.bundle.names import Precision
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError
 from vitexport.serving.contents import LABELS, Contents, Model
 

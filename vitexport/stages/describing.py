@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from vitexport import __version__
-from vitexport.bundle.records import Manifest, Preprocessing, Streaming, TensorSpec, size_key
+from vitexport.bundle.manifest import Manifest, size_key
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Streaming, TensorSpec
 from vitexport.data.labels import LabelFile, Labels, require_count
 from vitexport.errors import InputError, warn
 from vitexport.media.recipes import Overrides

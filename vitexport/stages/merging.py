@@ -4,7 +4,8 @@ import onnx_ir as ir
 
 from vitexport.backends.choice import open_runner
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.records import Manifest, Merging
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import FP32, UNMERGED
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, InputError

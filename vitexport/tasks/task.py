@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Manifest
 from vitexport.tasks.prediction import Prediction
 
 Rows = NDArray[np.float64]

@@ -1,8 +1,9 @@
 """The budget that each lossy file of a bundle is held to, and the images for which it holds."""
 
 from vitexport.backends.runner import RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
-from vitexport.bundle.records import Manifest, Merging
+from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import BUILT_IN

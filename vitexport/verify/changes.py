@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Check, Manifest, Record
+from vitexport.bundle.records import Check, Record
 from vitexport.tasks.classify import as_logits
 
 _MOST_PAIRS = 20

@@ -8,8 +8,9 @@ from vitexport import progress
 from vitexport.backends.choice import open_runner
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import Ran, Runner, RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check, Manifest
+from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.tasks import task_of
 from vitexport.verify.budgets import STORED, budget_of, caveat, is_for_own_images, lossy_file

@@ -11,8 +11,9 @@ from PIL import Image
 from vitexport import progress
 from vitexport.backends.runner import Runner
 from vitexport.bundle.names import Medium
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Check, Preprocessing
+from vitexport.bundle.records import Check
 from vitexport.data.folders import readable
 from vitexport.media.fast import HEADROOM
 from vitexport.media.frames import Frame

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from vitexport.bundle.records import Manifest
+from vitexport.bundle.manifest import Manifest
 from vitexport.data.calibration import BUILT_IN, fingerprints_in
 from vitexport.data.datasets import Sample
 from vitexport.data.fingerprints import Seen

@@ -4,8 +4,8 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.backends.runner import filled
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Preprocessing
 from vitexport.data.calibration import stored_inputs
 from vitexport.errors import InputError, warn
 from vitexport.media.preprocess import normalise

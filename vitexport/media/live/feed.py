@@ -8,7 +8,7 @@ from functools import partial
 from threading import Condition, Event, Thread
 from typing import Generic, TypeVar
 
-from vitexport.bundle.records import Preprocessing
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import Frame

@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from vitexport.bundle.names import Interpolation
-from vitexport.bundle.records import Preprocessing, Size
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size
 from vitexport.errors import warn
 from vitexport.media.recipes import HALF, IMAGENET_MEAN, IMAGENET_STD, Rgb, make_recipe
 from vitexport.models.checkpoints.reading import Tensors

@@ -9,8 +9,9 @@ from typing import Any, get_args
 from torch import nn
 
 from vitexport.bundle.names import Interpolation
+from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Preprocessing, Size, Weights, format_size
+from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line, warn
 from vitexport.extras import require

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Preprocessing, Size, Weights
+from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media.recipes import HALF, match_transform, resized
