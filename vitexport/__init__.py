@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     )
     from vitexport.predict.predictor import Predictor as Predictor
     from vitexport.stages.frontier import Point as Point
-    from vitexport.tasks.prediction import Prediction as Prediction, Score as Score
+    from vitexport.tasks.prediction import Area as Area, Box as Box, Prediction as Prediction, Score as Score
 
 __version__ = "0.1.0"
 _PUBLIC = {
@@ -53,7 +53,7 @@ _PUBLIC = {
     "errors": "GateError InputError MachineError VitexportError VitexportWarning",
     "predict.predictor": "Predictor",
     "stages.frontier": "Point",
-    "tasks.prediction": "Prediction Score",
+    "tasks.prediction": "Prediction Score Box Area",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -13,8 +13,8 @@ import vitexport
 from tests.support.drawing import blobs, write_folder, write_video
 from tests.support.folders import snapshot
 from vitexport.cli.app import commands
+from vitexport.tasks.agreement import Tally
 from vitexport.tasks.classify import TopClass
-from vitexport.tasks.task import Tally
 
 COMMAND = [sys.executable, "-m", "vitexport"]
 

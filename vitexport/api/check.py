@@ -42,6 +42,8 @@ class CheckReport:
     """The worst of the stages', and of fast decoding's."""
     fast_decoding: dict[Medium, Check] | None = None
     """Where it was asked for."""
+    reference_metrics: dict[str, float] | None = None
+    """As each stage's `metrics`."""
 
     @property
     def passed(self) -> bool:
@@ -64,9 +66,9 @@ def check(
 ) -> CheckReport:
     """Measure each precision's drift from PyTorch, on the stored images or on a folder or list file.
 
-    Images with classes also give top-1. A failed gate is reported, not raised. `ray` is the address of a
-    cluster to distribute the images over. `layers` finds where the error arises; `html` names a page.
-    `decode="fast"` also compares fast decoding with exact.
+    Labelled images also give top-1, mAP, mIoU or kNN accuracy. A failed gate is reported, not raised.
+    `ray` is the address of a cluster to distribute the images over. `layers` finds where the error arises;
+    `html` names a page. `decode="fast"` also compares fast decoding with exact.
     """
     require_choice("decoding", decode, ("exact", "fast"))
     if ray is not None and decode == "fast":
@@ -125,6 +127,7 @@ def check(
         found.not_run,
         verdicts.worst_of([found.outcome, *(each.verdict for each in (decoding or {}).values())]),
         decoding,
+        found.reference_metrics,
     )
 
 

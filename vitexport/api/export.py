@@ -8,7 +8,7 @@ from inspect import signature
 from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec, get_args
 
 from vitexport import extras
 from vitexport.api.options import Numbers, parse_batch, parse_names, parse_schedule, parse_size
@@ -16,9 +16,11 @@ from vitexport.bundle.names import (
     DEFAULT_MERGING_AGREEMENT,
     EXPORTS,
     PRECISIONS,
+    BoxFormat,
     InitMethod,
     Interpolation,
     Precision,
+    Scores,
     TaskName,
 )
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath, warn_untrained
@@ -28,7 +30,8 @@ from vitexport.bundle.writing import creating, require_free
 from vitexport.data.calibration import calibration_data
 from vitexport.data.datasets import list_images
 from vitexport.data.labels import LabelFile
-from vitexport.errors import InputError, warn
+from vitexport.data.prompts import read_prompts
+from vitexport.errors import InputError, require_choice, warn
 from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
 from vitexport.stages.decoding import add_decoding_checks
@@ -46,7 +49,7 @@ P = ParamSpec("P")
 class ExportOptions:
     """The arguments of `export`, as they were given. docs/commands.md explains each."""
 
-    model: "str | nn.Module"
+    model: "StrPath | nn.Module"
     _: KW_ONLY
     output: StrPath | None = None
     checkpoint: StrPath | None = None
@@ -80,6 +83,11 @@ class ExportOptions:
     keep_float: str | Sequence[str] | None = None
     fp8: bool = False
     merge_schedule: str | Mapping[int, int] | None = None
+    channels: int | None = None
+    prompts: StrPath | Sequence[str] | None = None
+    scores: Scores | None = None
+    box_format: BoxFormat | None = None
+    opset: int | None = None
 
     def request(self) -> Request:
         """Which model to load."""
@@ -91,10 +99,18 @@ class ExportOptions:
         parsed: dict[str, Any] = {
             "checkpoint": checkpoint,
             "init_from": start,
+            "prompts": None if self.prompts is None else read_prompts(self.prompts),
             "size": None if self.size is None else parse_size(self.size),
             "keep_output": None if self.keep_output is None else str(self.keep_output),
         }
         return Request(source, **given | parsed)
+
+    def settings(self) -> dict[str, str | None]:
+        """How the outputs are read, where the model does not say."""
+        for name, choices in (("scores", Scores), ("box_format", BoxFormat)):
+            if (given := getattr(self, name)) is not None:
+                require_choice(name.replace("_", " "), given, get_args(choices))
+        return {"scores": self.scores, "box_format": self.box_format}
 
     def folder(self) -> Path:
         return Path(self.output) if self.output is not None else EXPORTS / Source.of(self.model).folder_name
@@ -157,14 +173,15 @@ def _with_arguments_of(
 def export(options: ExportOptions) -> Bundle:
     """Write a bundle, by default to exports/MODEL. Each argument is an option of the onnx command.
 
-    `model` is a built-in name, "timm:NAME", "hf:REPO_OR_FOLDER", "file.py:callable" or a module.
+    `model` is a built-in name, "timm:NAME", "hf:REPO_OR_FOLDER", "file.py:callable", "file.onnx" or a module.
     An earlier bundle in that folder is replaced only once every stage has passed its gate.
     """
     # What can be refused is refused before the slow work.
     request, batches, labels = options.request(), parse_batch(options.batch), options.labels
     overrides = Overrides.parse(
-        options.mean, options.std, options.crop, options.interpolation, options.bit_depth
+        options.mean, options.std, options.crop, options.interpolation, options.bit_depth, options.channels
     )
+    settings = options.settings()
     given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
     require_reachable(options.min_agreement)
     merging, images = options.merging(), None if options.calib is None else Path(options.calib)
@@ -186,7 +203,7 @@ def export(options: ExportOptions) -> Bundle:
         recipe = describing.preprocessing(model, overrides, options.uint8_input)
         inputs, outputs = run_references(model, recipe, batches)
         manifest = describing.manifest(
-            model, recipe, batches, outputs.shape[1], given_labels, request.keep_output
+            model, recipe, batches, outputs, given_labels, request.keep_output, settings
         )
         warn_untrained(manifest)
         if merging:
@@ -194,7 +211,7 @@ def export(options: ExportOptions) -> Bundle:
         data = calibration_data(images, recipe, batches[0]) if images or options.int8 or options.fp8 else None
         draft = stack.enter_context(creating(folder, manifest))
         add_fp32(draft, model, inputs, outputs)
-        del model, inputs
+        del model, inputs, outputs
         add_decoding_checks(draft, data)
         held_out = None
         if merging:

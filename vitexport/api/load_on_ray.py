@@ -17,8 +17,8 @@ from vitexport.media.live.cameras import is_live
 from vitexport.phrases import counted
 from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
 from vitexport.predict.jobs import files_in
-from vitexport.predict.npy import require_embeddings, saving
 from vitexport.predict.predictor import GivenViews, Loaded, Predictor
+from vitexport.predict.saving import require_savable, saving
 from vitexport.tasks.prediction import Prediction
 
 
@@ -41,9 +41,10 @@ class ClusterPredictor(Loaded):
         hop: int | None = None,
         duration: float | None = None,
         decode: Decode = "auto",
+        threshold: float | None = None,
     ) -> Generator[Prediction, None, None]:
         """What a local predictor's `stream` gives for files and folders, in the same order."""
-        require_embeddings(output, self.embedding_size)
+        require_savable(output, self._task)
         names = [os.fspath(path) for path in paths]
         if any(map(is_live, names)):
             raise InputError("A camera cannot be distributed over a cluster.", "Leave out `ray`.")
@@ -57,11 +58,12 @@ class ClusterPredictor(Loaded):
             "hop": hop,
             "duration": duration,
             "decode": decode,
+            "threshold": threshold,
         }
         start = partial(_start, self._reload, folder, options)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:
-            yield from saving((each for shard in results for each in shard), output, self.embedding_size)
+            yield from saving((each for shard in results for each in shard), output, self._task)
 
     def close(self) -> None:
         self._cluster.close()

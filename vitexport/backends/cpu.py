@@ -5,6 +5,7 @@ from typing import Any
 
 from vitexport.backends.runner import Runner, RunSpec
 from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.outputs import joined
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.errors import MachineError, first_line
 from vitexport.extras import require
@@ -45,7 +46,7 @@ class CpuRunner(Runner):
         )
 
     def _infer(self, batch: Pixels) -> Floats:
-        return self._session.run(None, {self.input.name: batch})[0]
+        return joined(self._session.run(None, {self.input.name: batch}))
 
     def close(self) -> None:
         super().close()

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from vitexport.backends.runner import Runner, RunSpec
 from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.outputs import joined
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.errors import MachineError, warn
 from vitexport.extras import require
@@ -46,7 +47,7 @@ class OpenVinoRunner(Runner):
 
     def _infer(self, batch: Pixels) -> Floats:
         with self._lock:
-            return np.asarray(self._request.infer([batch])[0])
+            return joined(self._request.infer([batch]).to_tuple())
 
     def close(self) -> None:
         super().close()

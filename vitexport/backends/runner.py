@@ -3,6 +3,7 @@
 Each name in `Backend` is a module of this package, whose `RUNNER` is its class.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -87,7 +88,7 @@ class Runner(Closable):
     def __init__(self, manifest: Manifest, spec: RunSpec, path: Path) -> None:
         """`path` is the file to run. A subclass loads it."""
         self.spec, self.what = spec, path.name + " (widened to FP32)" * spec.is_widened
-        self.input, self.output = manifest.tensors(spec.variant)
+        self.input, self.outputs = manifest.tensors(spec.variant)
         self.merging = manifest.merging_of(spec.variant)
         self._closed = False
 
@@ -105,9 +106,10 @@ class Runner(Closable):
         return [self]
 
     def run(self, batch: ArrayLike) -> Floats:
-        """Any number of samples, whatever batch size the model was exported with."""
+        """Any number of samples, whatever batch size the model was exported with, to a row for each."""
         samples, smallest, largest = self._accept(batch), self.input.shape[0], self.input.batches[-1]
-        outputs = np.empty(self.output.batched(len(samples)), np.float32)
+        width = sum(math.prod(each.shape[1:]) for each in self.outputs)
+        outputs = np.empty((len(samples), width), np.float32)
         for start in range(0, len(samples), largest):
             part = np.ascontiguousarray(samples[start : start + largest], self.input.dtype)
             outputs[start : start + largest] = self._infer(filled(part, smallest))[: len(part)]
@@ -137,16 +139,16 @@ class Runner(Closable):
         return samples
 
     def _require_shapes(self, shapes: list[list[int | None]]) -> None:
-        """Those of the file's input and output, with None for a side that is free."""
+        """Those of the file's input and outputs, with None for a side that is free."""
         batch = None if self.input.max_batch else self.input.shape[0]
-        if shapes != [[batch, *each.shape[1:]] for each in (self.input, self.output)]:
+        if shapes != [[batch, *each.shape[1:]] for each in (self.input, *self.outputs)]:
             raise InputError(
                 f"The bundle is damaged: {MANIFEST} does not describe {self.what}.", "Export it again."
             )
 
     @abstractmethod
     def _infer(self, batch: Pixels) -> Floats:
-        """One batch of a size that the model takes. May be called from several threads."""
+        """A batch of a size that the model takes, to its `joined` outputs. Several threads may call it."""
 
 
 def filled(batch: Pixels, size: int) -> Pixels:

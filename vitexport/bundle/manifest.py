@@ -1,6 +1,6 @@
 """The whole of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
-from typing import Literal
+from typing import Any
 
 from pydantic import (
     Field,
@@ -16,8 +16,10 @@ from vitexport.bundle.names import (
     TASKS,
     Medium,
     Precision,
+    Scores,
     TaskName,
 )
+from vitexport.bundle.outputs import Layout, Output, Postprocessing
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import (
     MAX_BATCH,
@@ -37,12 +39,12 @@ from vitexport.bundle.records import (
 )
 from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Form, Variant
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """The newest. A bundle is written in the oldest that can describe it."""
 
 
 def size_key(task: TaskName) -> str:
-    """The key of bundle.json that holds the output's size. The one that is set says what the task is."""
+    """The key of bundle.json that holds the length of a task's one vector."""
     return {"classify": "classes", "embed": "embedding_size", "regress": "value_count"}.get(
         task, f"{task}_size"
     )
@@ -55,13 +57,18 @@ class Manifest(Record):
     weights: Weights
     input: TensorSpec
     preprocessing: Preprocessing
+    task: TaskName
     classes: PositiveInt | None
     embedding_size: PositiveInt | None = None
     """In place of `classes`, for a model without a classifier."""
     value_count: PositiveInt | None = None
     """In place of `classes`, for a regression model."""
-    scores: Literal["softmax", "sigmoid", "given"] = "softmax"
-    """How the outputs become scores. They are given if the model ends in one of the two itself."""
+    outputs: tuple[Output, ...] = ()
+    """In the files' order. There are none where the model gives one vector, `logits`."""
+    postprocessing: Postprocessing | None = None
+    scores: Scores = "softmax"
+    prompts: tuple[str, ...] | None = None
+    """The texts that a zero-shot model's head was made from."""
     labels: tuple[str, ...] | None = None
     class_ids: tuple[str, ...] | None = None
     """WordNet ids, in the order of the labels."""
@@ -87,9 +94,17 @@ class Manifest(Record):
     """How the model's outputs after fast decoding compared with those after exact decoding."""
     files: dict[FileName, File] = Field(default_factory=dict)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_task(cls, content: Any) -> Any:
+        """Earlier releases told the task only by which size they set."""
+        if not isinstance(content, dict) or "task" in content:
+            return content
+        return content | {"task": next((each for each in TASKS if content.get(size_key(each))), TASKS[0])}
+
     @model_validator(mode="after")
     def _parts_agree(self) -> "Manifest":
-        count = None if self.embedding_size else self.output_size
+        count = self.classes if self.outputs else None if self.embedding_size else self.output_size
         if any(names is not None and len(names) != count for names in (self.labels, self.class_ids)):
             raise ValueError(f"the labels do not number {count}")
         recipe = self.preprocessing
@@ -97,34 +112,38 @@ class Manifest(Record):
             raise ValueError("the input's shape is not the preprocessing's size")
         if not 0 < len(self.input.batches) <= self.input.batches[-1] <= MAX_BATCH:
             raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
-        if len(self._output_sizes) != 1:
+        if not self.outputs and [each for each in TASKS if getattr(self, size_key(each), None)] != [
+            self.task
+        ]:
             raise ValueError("it needs one of classes, embedding_size and value_count")
         if self.streaming and (not recipe.frames or recipe.frames % self.streaming.step_frames):
             raise ValueError("a clip is not a whole number of time steps")
         return self
 
     @property
-    def _output_sizes(self) -> dict[TaskName, int]:
-        return {task: size for task in TASKS if (size := getattr(self, size_key(task), None))}
-
-    @property
-    def task(self) -> TaskName:
-        return next(iter(self._output_sizes))
-
-    @property
     def output_size(self) -> int:
-        return sum(self._output_sizes.values())
+        """How many values the model gives for one sample."""
+        return self.layout.width
 
-    def tensors(self, variant: Variant) -> tuple[TensorSpec, TensorSpec]:
-        """Its input and its output. An encoder by itself is always at batch 1."""
-        takes, width = self.input, self.output_size
+    @property
+    def layout(self) -> Layout:
+        size = getattr(self, size_key(self.task), None) or 1
+        return Layout(self.outputs or (Output(name=OUTPUT, shape=(size,)),))
+
+    def tensors(self, variant: Variant) -> tuple[TensorSpec, list[TensorSpec]]:
+        """Its input and its outputs. An encoder by itself is always at batch 1."""
+        takes, shapes = self.input, {each.name: each.shape for each in self.layout.outputs}
         if self.streaming and variant.part in ENCODERS:
             (_, frames, *frame), step = takes.shape, self.streaming.step_frames
             if variant.part == "spatial":
-                takes, width = TensorSpec(dtype=takes.dtype, shape=(1, step, *frame)), self.streaming.width
+                takes = TensorSpec(dtype=takes.dtype, shape=(1, step, *frame))
+                shapes = {OUTPUT: (self.streaming.width,)}
             else:
                 takes = TensorSpec(shape=(1, frames // step, self.streaming.width))
-        return takes, TensorSpec(name=OUTPUT, shape=(takes.shape[0], width), max_batch=takes.max_batch)
+        return takes, [
+            TensorSpec(name=name, shape=(takes.shape[0], *shape), max_batch=takes.max_batch)
+            for name, shape in shapes.items()
+        ]
 
     def variants(self, precision: Precision, form: Form | None = None) -> list[Variant]:
         """The whole model, and then its streaming form if it has one."""
@@ -157,7 +176,9 @@ class Manifest(Record):
 
     @property
     def oldest_format(self) -> int:
-        """Releases that read only format 1 would misread these, and must be told to upgrade."""
+        """Earlier releases would misread these, and must be told to upgrade."""
+        if self.outputs or self.preprocessing.needs_format_3 or self.weights.origin == "onnx":
+            return 3
         has_schedule = self.merging and self.merging.schedule
         return 2 if has_schedule or self.fp8 or self.candidates or "fp8" in self.keep_float else 1
 
@@ -192,6 +213,11 @@ class Manifest(Record):
     @property
     def random_weights(self) -> bool:
         return self.weights.origin == "random"
+
+    @property
+    def original(self) -> str:
+        """What the model was before it was exported, and so what every check goes back to."""
+        return "the original ONNX file" if self.weights.origin == "onnx" else "PyTorch"
 
     @property
     def untrained(self) -> tuple[str, ...]:

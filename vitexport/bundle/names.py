@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 # A name in one of these three registers the module of that name, in the package beside it.
-TaskName = Literal["classify", "embed", "regress"]  # tasks
+TaskName = Literal["classify", "embed", "regress", "detect", "segment", "depth", "raw"]  # tasks
 Precision = Literal["fp32", "fp16", "int8", "fp8"]  # stages.precisions, the most exact first
 Backend = Literal["cpu", "cuda", "tensorrt", "openvino"]  # backends
 
@@ -14,11 +14,24 @@ BackendOption = Literal["auto", Backend]
 CpuBackend = Literal["cpu", "openvino"]
 Outcome = Literal["pass", "fail", "inconclusive"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
+Scores = Literal["softmax", "sigmoid", "given"]
+"""How logits become scores. They are given if the model ends in one of the two itself."""
+BoxFormat = Literal["cxcywh", "xyxy"]
 PackTarget = Literal["triton", "deepstream"]
 InitMethod = Literal["central", "inflate"]
 Decode = Literal["auto", "exact", "fast"]
 Medium = Literal["photos", "frames"]
 """Fast decoding takes a different route for each: large JPEGs, and the frames of videos and cameras."""
+
+METRICS = {
+    "map": "mAP",
+    "map50": "mAP50",
+    "map75": "mAP75",
+    "miou": "mIoU",
+    "pixel_accuracy": "pixel accuracy",
+    "knn_top1": "kNN top-1",
+}
+"""The keys of a check's `metrics`, and what each is called."""
 
 DEFAULT_MIN_AGREEMENT = 0.97
 DEFAULT_MERGING_AGREEMENT = 0.95
@@ -27,7 +40,8 @@ DEFAULT_TIMEOUT = 10.0
 """The seconds that a live source may go without a frame."""
 
 INPUT, OUTPUT = "input", "logits"
-"""In every ONNX file and in reference.npz, whatever the task."""
+"""In reference.npz, and in every ONNX file but those whose outputs have names of their own."""
+MAX_CHANNELS = 16
 
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"

@@ -4,11 +4,14 @@ from typing import Annotated, Literal
 
 from pydantic import (
     Field,
+    FiniteFloat,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from vitexport.bundle.names import (
+    MAX_CHANNELS,
     Interpolation,
 )
 from vitexport.bundle.records import MAX_FRAMES, Record, Size
@@ -23,12 +26,17 @@ class Preprocessing(Record):
     cover: Size | None = None
     """Or resize, keeping the proportions, until this box is just covered."""
     squash: Size | None = None
-    """Or resize to exactly this. Without any of the three, it is `size`."""
+    """Or resize to exactly this, which is by default `size`."""
+    letterbox: Literal["centre", "corner"] | None = None
+    """Or resize, keeping the proportions, until it just fits. It is put there, and the rest is black."""
     crop_rounding: Literal["nearest", "down"] = "nearest"
     """Where an odd margin puts the crop: torchvision rounds to nearest, and transformers down."""
     interpolation: Interpolation
-    mean: tuple[float, float, float]
-    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat]
+    mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=MAX_CHANNELS)]
+    """One for each channel, as `std` has."""
+    std: tuple[PositiveFloat, ...]
+    own_units: bool = False
+    """Whether those two apply to a file's values as they are, and not once they are scaled to 0 to 1."""
     normalise_in_graph: bool = False
     """The model takes the bytes themselves, channels last."""
     frames: Annotated[int, Field(ge=1, le=MAX_FRAMES)] | None = None
@@ -38,14 +46,51 @@ class Preprocessing(Record):
     bit_depth: Annotated[int, Field(ge=8, le=32)] | None = None
     """How many bits are in use in images that are stored in 16 or more, and do not say."""
 
+    @model_validator(mode="after")
+    def _one_std_for_each_mean(self) -> "Preprocessing":
+        if len(self.mean) != len(self.std):
+            raise ValueError("the mean and the std are of different lengths")
+        return self
+
+    @property
+    def channels(self) -> int:
+        return len(self.mean)
+
+    @property
+    def takes_bands(self) -> bool:
+        """Whether it takes a sensor's values, which no 8-bit grey or RGB image holds."""
+        return self.own_units or self.channels not in (1, 3)
+
+    @property
+    def needs_format_3(self) -> bool:
+        return self.own_units or self.channels != 3 or self.letterbox is not None
+
+    @property
+    def crops(self) -> bool:
+        return bool(self.short_side or self.cover) or (self.squash or self.size) != self.size
+
+    def placed(self, image: Size) -> tuple[int, int, int, int]:
+        """The top, left, height and width that an image has in the input. The recipe must not crop."""
+        if not self.letterbox:
+            return 0, 0, *self.size
+        scale = min(side / own for side, own in zip(self.size, image, strict=True))
+        height, width = (max(round(scale * own), 1) for own in image)
+        if self.letterbox == "corner":
+            return 0, 0, height, width
+        return (self.size[0] - height) // 2, (self.size[1] - width) // 2, height, width
+
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        return (*self._time_axis, *self.size, 3) if self.normalise_in_graph else self.normalised_shape
+        return (
+            (*self._time_axis, *self.size, self.channels)
+            if self.normalise_in_graph
+            else self.normalised_shape
+        )
 
     @property
     def normalised_shape(self) -> tuple[int, ...]:
         """A sample as PyTorch takes it."""
-        return (*self._time_axis, 3, *self.size)
+        return (*self._time_axis, self.channels, *self.size)
 
     @property
     def _time_axis(self) -> tuple[int, ...]:
@@ -60,13 +105,14 @@ class Preprocessing(Record):
         resize = f"{'to cover' if self.cover else 'to'} {format_size(box)}"
         if self.short_side:
             resize = f"of the short side to {self.short_side}"
-        crop = f", centre crop to {format_size(self.size)}"
-        squashed = not (self.short_side or self.cover) and box == self.size
+        if self.letterbox:
+            resize = f"to fit {format_size(self.size)}, in the {self.letterbox} of a black letterbox"
+        crop = f", centre crop to {format_size(self.size)}" * self.crops
         mean, std = (",".join(f"{value:.6g}" for value in values) for values in (self.mean, self.std))
         depth = f"{self.bit_depth}-bit images, " if self.bit_depth else ""
-        return (
-            f"{depth}{self.interpolation} resize {resize}{'' if squashed else crop}, mean {mean}, std {std}"
-        )
+        channels = {1: "grey, ", 3: ""}.get(self.channels, f"{self.channels} channels, ")
+        units = " in the files' own units" * self.own_units
+        return f"{depth}{channels}{self.interpolation} resize {resize}{crop}, mean {mean}, std {std}{units}"
 
 
 def format_size(size: tuple[int, int]) -> str:

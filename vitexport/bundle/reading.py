@@ -77,14 +77,17 @@ class Bundle:
             name: file.sha256 for name, file in manifest.files.items() if name.startswith(precision or "")
         }
         # Released pickles hold this hash, so a later field is in it only where it is used.
-        recipe = manifest.preprocessing.model_dump(
-            exclude=None if manifest.preprocessing.bit_depth else {"bit_depth"}
-        )
-        parts = sorted(hashes.items()), recipe, manifest.labels, manifest.scores
+        recipe = manifest.preprocessing.model_dump()
+        for name in ("bit_depth", "letterbox", "own_units"):
+            if not recipe[name]:
+                del recipe[name]
+        parts = [sorted(hashes.items()), recipe, manifest.labels, manifest.scores]
+        if manifest.postprocessing:
+            parts.append(manifest.postprocessing.model_dump())
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def references(self) -> tuple[Pixels, Floats]:
-        """The stored inputs, and PyTorch's outputs for them."""
+        """The stored inputs, and PyTorch's outputs for them, in thinned rows."""
         with np.load(self.file(REFERENCE), allow_pickle=False) as stored:
             return stored[INPUT], stored[OUTPUT]
 
@@ -148,6 +151,10 @@ def bundle_folder(path: StrPath) -> Path:
         return folder
     if folder.is_file() and (folder.parent / MANIFEST).is_file():
         raise InputError(f"{folder} is one file of a bundle.", f"Name its folder: {folder.parent}")
+    if folder.is_file() and folder.suffix.lower() == ".onnx":
+        raise InputError(
+            f"{folder} is an ONNX file, and not a bundle.", f"Make one of it: `export({str(folder)!r})`"
+        )
     if not folder.is_absolute() and (EXPORTS / folder / MANIFEST).is_file():
         raise InputError(f"There is no bundle at {folder}.", f"Did you mean {EXPORTS / folder}?")
     problem = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"

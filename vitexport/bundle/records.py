@@ -47,7 +47,7 @@ class Start(Record):
 
 
 class Weights(Record):
-    origin: Literal["published", "checkpoint", "random", "module"]
+    origin: Literal["published", "checkpoint", "random", "module", "onnx"]
     source: str | None = None
     """The URL or path of the file."""
     sha256: str | None = None
@@ -84,7 +84,7 @@ class Check(Record):
     reference: str
     samples: int
     top1_agreement: float
-    """For embeddings, how often an image's nearest neighbour is the reference's."""
+    """In the task's own terms: for a detector it is the mAP, with the reference's boxes as the truth."""
     cosine: float
     max_abs_error: float
     noise: float
@@ -93,6 +93,8 @@ class Check(Record):
     """False only where the verdict is `fail`."""
     basis: str
     top1: float | None = None
+    metrics: dict[str, float] | None = None
+    """On labelled data, where top-1 does not apply: mAP, mIoU or k-nearest-neighbour accuracy."""
     streaming: bool = False
     """Whether the spatial and temporal encoders ran apart."""
     verdict: Outcome | None = None

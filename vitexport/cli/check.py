@@ -6,6 +6,7 @@ from typer import Exit
 
 import vitexport
 from vitexport import progress
+from vitexport.bundle.names import METRICS
 from vitexport.cli import options, summary
 from vitexport.cli.flags import with_flags
 from vitexport.cli.options import option, switch
@@ -27,7 +28,9 @@ def check(
     bundle: options.BundleArgument = None,
     data: Annotated[
         Path | None,
-        option("DIR|FILE", "A folder or list of images or videos. By default, the stored photos."),
+        option(
+            "DIR|FILE", "A folder or list of images or videos, or COCO's JSON. By default, the stored photos."
+        ),
     ] = None,
     layers: Annotated[bool, switch("--layers", "Rank the layers by the error that each causes.")] = False,
     html: Annotated[
@@ -54,6 +57,10 @@ def check(
     else:
         if report.reference_top1 is not None:
             show(f"{report.reference} gets {report.reference_top1:.1%} of {report.samples} images right.")
+            show()
+        if metrics := report.reference_metrics:
+            figures = ", ".join(f"{METRICS[name]} {each:.1%}" for name, each in metrics.items())
+            show(f"On {report.samples} images, {report.reference} has {figures}.")
             show()
         _show_stages(report)
         for stage in report.stages:
@@ -87,11 +94,22 @@ def _named(report: "CheckReport") -> dict[str, "Check"]:
 def _show_stages(report: "CheckReport") -> None:
     summary.explain_checks(_named(report))
     labelled = any(stage.top1 is not None for stage in report.stages)
-    header = ["stage", *["top-1"] * labelled, "agreement", "95% interval", "relative error", "verdict", "ran"]
+    metrics = list(report.reference_metrics or ())
+    header = [
+        "stage",
+        *["top-1"] * labelled,
+        *map(METRICS.__getitem__, metrics),
+        "agreement",
+        "95% interval",
+        "relative error",
+        "verdict",
+        "ran",
+    ]
     rows = [
         [
             name,
             *["-" if stage.top1 is None else f"{stage.top1:.1%}"] * labelled,
+            *(f"{stage.metrics[each]:.1%}" if stage.metrics else "-" for each in metrics),
             f"{stage.top1_agreement:.1%} of {stage.samples}",
             "{:.1%} to {:.1%}".format(*stage.agreement_interval) if stage.agreement_interval else "-",
             f"{stage.noise:.4f}",

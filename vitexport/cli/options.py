@@ -12,7 +12,16 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import vitexport
-from vitexport.bundle.names import BackendOption, Decode, InitMethod, Interpolation, Precision, TaskName
+from vitexport.bundle.names import (
+    BackendOption,
+    BoxFormat,
+    Decode,
+    InitMethod,
+    Interpolation,
+    Precision,
+    Scores,
+    TaskName,
+)
 from vitexport.cli.terminal import note
 
 WEIGHTS, SHAPES, IMAGES, VIDEO = "Weights", "Input and output", "Preprocessing", "Video models"
@@ -44,7 +53,7 @@ def _model_names() -> list[str]:
     return [model.name for model in vitexport.list_models()]
 
 
-_MODEL = "A name from vitexport models, timm:NAME, hf:REPO_OR_FOLDER, or file.py:callable."
+_MODEL = "A name from vitexport models, timm:NAME, hf:REPO_OR_FOLDER, file.py:callable, or file.onnx."
 Model = Annotated[str, Argument(metavar="MODEL", help=_MODEL, autocompletion=_model_names)]
 _BUNDLE = "The bundle's folder. By default, the newest in ./exports."
 BundleArgument = Annotated[Path | None, Argument(metavar="BUNDLE", help=_BUNDLE, show_default=False)]
@@ -56,7 +65,7 @@ CALIB = "A folder or list of images or videos like those that the model will see
 Calib = Annotated[
     Path | None, option("DIR", f"{CALIB} By default, those used before, or the built-in photos.")
 ]
-MIN_AGREEMENT = "The fraction of images on which the prediction must match the float model's."
+MIN_AGREEMENT = "How well it must match the float model: a fraction of the images, or mAP or mIoU."
 MinAgreement = Annotated[
     float | None, option("FRACTION", f"{MIN_AGREEMENT} By default as before, or 0.97; 0.95 with merging.")
 ]
@@ -134,13 +143,31 @@ class Exporting(Loading):
     keep_output: Annotated[str | None, grouped(SHAPES, "NAME", "The one output to export, of several.")] = (
         None
     )
+    prompts: Annotated[
+        Path | None, grouped(SHAPES, "FILE", "For CLIP, SigLIP or OWL-ViT: each class's text, one a line.")
+    ] = None
+    scores: Annotated[
+        Scores | None, grouped(SHAPES, None, "How logits become scores, where the model does not say.")
+    ] = None
+    box_format: Annotated[
+        BoxFormat | None, grouped(SHAPES, None, "A detector's: centre and size, or corners.")
+    ] = None
+    channels: Annotated[
+        int | None, grouped(SHAPES, "N", "The input's, from 1 to 16. By default, the model's.")
+    ] = None
+    opset: Annotated[int | None, grouped(SHAPES, "N", "The ONNX opset, from 17 to 20. By default 20.")] = None
     uint8_input: Annotated[
         bool, grouped(SHAPES, None, "Take NHWC bytes, and normalise them in the graph.", "--uint8-input")
     ] = False
     mean: Annotated[str | None, grouped(IMAGES, "R,G,B", "Subtracted from pixel values of 0 to 1.")] = None
     std: Annotated[str | None, grouped(IMAGES, "R,G,B", "What they are then divided by.")] = None
     crop: Annotated[
-        str | None, grouped(IMAGES, "FRACTION|squash", "How much of the short side is kept, such as 0.875.")
+        str | None,
+        grouped(
+            IMAGES,
+            "FRACTION|HOW",
+            "How much of the short side is kept, such as 0.875. Or squash, letterbox or letterbox-corner.",
+        ),
     ] = None
     interpolation: Annotated[Interpolation | None, grouped(IMAGES, None, "How images are resized.")] = None
     bit_depth: Annotated[

@@ -14,6 +14,7 @@ from vitexport.cli.options import option
 from vitexport.cli.summary import quoted
 from vitexport.cli.terminal import complain, note, show, show_json
 from vitexport.errors import InputError
+from vitexport.phrases import counted
 
 if TYPE_CHECKING:
     from vitexport.tasks.prediction import Prediction
@@ -25,8 +26,14 @@ def predict(
         list[str], Argument(metavar="INPUT", help="Images, videos, folders of them, or one camera.")
     ],
     top: Annotated[int, option("N", "How many classes to give.", min=1)] = 5,
+    threshold: Annotated[
+        float | None, option("SCORE", "What a detector's box needs. By default 0.5, or 0.1 for OWL-ViT.")
+    ] = None,
     output: Annotated[
-        Path | None, options.output("FILE", "The .npy file for embeddings. By default, a new one.")
+        Path | None,
+        options.output(
+            "FILE|DIR", "A .npy file for embeddings, or a folder for masks, depths or raw outputs."
+        ),
     ] = None,
     views: Annotated[str | None, option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")] = None,
     every: Annotated[int, option("N", "Use one in N of a video's frames.", min=1)] = 1,
@@ -35,7 +42,7 @@ def predict(
         option("N", "Frames between clips. By default half a clip, or one step if streaming.", min=1),
     ] = None,
     annotate: Annotated[
-        Path | None, option("FILE", "Write a copy of the video with labels drawn on.")
+        Path | None, option("FILE|DIR", "Write a copy of the video or the images, with the results drawn on.")
     ] = None,
     duration: Annotated[float | None, option("SECONDS", "Read only this much of a video or camera.")] = None,
     timeout: Annotated[float, option("SECONDS", "How long to wait for a camera, or inf.")] = DEFAULT_TIMEOUT,
@@ -52,7 +59,7 @@ def predict(
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> None:
-    """Classify or embed images, folders, videos or a camera.
+    """Run a bundle on images, folders, videos or a camera.
 
     A camera is rtsp://..., /dev/video0, csi://0, or 'gst:PIPELINE', and is read until Ctrl-C.
     With --json, each image, frame or clip is one line.
@@ -95,6 +102,7 @@ def predict(
             hop=hop,
             duration=duration,
             decode=decode,
+            threshold=threshold,
             **local,
         )
         with closing(predictions):
@@ -106,9 +114,7 @@ def predict(
                     failed = True
                     complain(f"Error: {with_flags(prediction.error, [str(prediction.source)])}")
                 if as_json:
-                    fields = vars(prediction)
-                    times = {name: round(fields[name], 6) for name in ("time", "end") if fields[name]}
-                    show_json({**fields, **times, **caveats, "top": fields["top"] or None, "embedding": None})
+                    show_json(prediction.to_dict() | caveats)
                 elif not prediction.error:
                     _show(prediction, model._task.captions(prediction))
     if live and predicted:
@@ -119,7 +125,13 @@ def predict(
     was_stopped = bool(stop and stop.is_set())
     if rows and not (had_rows and (was_stopped or (live and failed))):
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
-    if annotate and predicted and not (had_earlier and (failed or was_stopped)):
+    if predicted and model._task.suffix:
+        note(
+            f"Wrote {counted(predicted, 'file')} in {output}."
+            if output
+            else "To save each result, add -o DIR."
+        )
+    if annotate and predicted and (annotate.is_dir() or not (had_earlier and (failed or was_stopped))):
         note(f"Wrote {annotate}.")
     if failed:
         raise Exit(InputError.exit_code)
@@ -146,6 +158,10 @@ def _show(prediction: "Prediction", captions: list[str]) -> None:
     if prediction.row is not None:
         time = "" if prediction.time is None else f"  {prediction.time:.3f}{end} s"
         show(f"{prediction.row}  {prediction.source}{time}")
+    elif prediction.time is None and prediction.boxes:
+        show(str(prediction.source))
+        for caption in captions:
+            show(f"  {caption}")
     elif prediction.time is None and not prediction.top:
         show(f"{prediction.source}  {line}")
     elif prediction.time is None:

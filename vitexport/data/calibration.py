@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from vitexport import progress
 from vitexport.bundle.preprocessing import Preprocessing
@@ -17,7 +17,9 @@ from vitexport.data.datasets import list_images
 from vitexport.data.fingerprints import Seen, fingerprint, is_flat
 from vitexport.data.folders import find_files, readable
 from vitexport.errors import InputError, warn
-from vitexport.media.images import read_image
+from vitexport.media.bands import Picture
+from vitexport.media.fast import EXACT
+from vitexport.media.images import built_in_folder, read_for
 from vitexport.media.preprocess import sample_of
 from vitexport.media.samples import panned, read_clip
 from vitexport.media.video.reading import is_video
@@ -71,7 +73,7 @@ class Inputs:
         if is_video(path):
             frames = [_view(each, view) for each in read_clip(path, recipe, (view + 0.5) / self.views)]
         else:
-            image = _view(read_image(path, recipe.bit_depth), view)
+            image = _view(read_for(recipe, EXACT, False, path), view)
             frames = panned(image, recipe.frames) if recipe.frames else [image]
         return sample_of(frames, recipe)
 
@@ -118,9 +120,7 @@ class _File(NamedTuple):
 
 
 def built_in_photos() -> list[Path]:
-    package = Path(__file__).parents[1]
-    in_wheel, in_checkout = package / "calibration", package.parent / "calibration"
-    return find_files(in_wheel if in_wheel.is_dir() else in_checkout)
+    return find_files(built_in_folder())
 
 
 def stored_inputs(preprocessing: Preprocessing, batch: int = 1) -> Inputs:
@@ -234,8 +234,8 @@ def _padded(files: list[_File], preprocessing: Preprocessing, wanted: int, batch
     return Inputs(paths, preprocessing, views, batch)
 
 
-def _view(image: Image.Image, index: int) -> Image.Image:
+def _view(image: Picture, index: int) -> Picture:
     left, top, side = _VIEWS[index % len(_VIEWS)]
     x, y = int(left * image.width), int(top * image.height)
     image = image.crop((x, y, x + math.ceil(side * image.width), y + math.ceil(side * image.height)))
-    return ImageOps.mirror(image) if index % 2 else image
+    return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if index % 2 else image

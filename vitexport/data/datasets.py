@@ -1,26 +1,40 @@
-"""Images or videos to check on, with their classes: a flat folder, a folder per class, or a list file."""
+"""Images or videos to check on, with their classes, boxes or masks: a folder, a list or COCO's JSON."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.records import Size
+from vitexport.data.coco import Objects, read_coco
 from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.data.lists import Listed, read_list
+from vitexport.data.masks import IMAGES, MaskFile, find_masks, masks_beside
 from vitexport.data.text import plain_name
 from vitexport.errors import InputError
+from vitexport.extras import require
 from vitexport.media.video.reading import is_video
+from vitexport.tasks import task_of
 
 
 @dataclass(frozen=True)
 class Sample:
     path: Path
     label: int | None
+    objects: Objects | None = None
+    mask: MaskFile | None = None
+
+    def truth(self, size: Size) -> Any:
+        """What it is labelled with, if anything. `size` is its image's."""
+        return self.mask.read(size) if self.mask else self.label if self.objects is None else self.objects
 
 
 def list_images(place: Path, for_clips: bool = False) -> list[Listed]:
     """Videos too. Of a folder that has both, a model gets the kind that it takes."""
     if place.is_file():
         return read_list(place)
+    if masks_beside(place):
+        place /= IMAGES
     paths = find_files(place, ALL_KINDS)
     fitting = [path for path in paths if is_video(path) == for_clips]
     return [
@@ -30,10 +44,22 @@ def list_images(place: Path, for_clips: bool = False) -> list[Listed]:
 
 
 def read_dataset(place: Path, manifest: Manifest) -> list[Sample]:
-    """A class is named by WordNet id, label or index. For a model that has no classes, names are ignored."""
+    """A class is named by WordNet id, label or index. Labels that the task has no use for are ignored."""
+    truth = task_of(manifest).truth
+    if truth == "boxes" and place.suffix.lower() == ".json":
+        require("pycocotools", extra="coco")
+        found = read_coco(place, manifest.class_names, has_names=manifest.labels is not None)
+        return [Sample(path, None, objects) for path, objects in found]
+    if truth == "masks" and (masks := find_masks(place)):
+        first = manifest.postprocessing.first_label if manifest.postprocessing else 0
+        classes = len(manifest.class_names)
+        return [Sample(path, None, mask=MaskFile(mask, classes, first)) for path, mask in masks.items()]
     listed = list_images(place, bool(manifest.preprocessing.frames))
     names = [image.class_name for image in listed]
-    if manifest.classes is None or not any(names):
+    if truth == "groups" and None not in names:
+        groups = {name: index for index, name in enumerate(dict.fromkeys(names))}
+        return [Sample(image.path, groups[image.class_name]) for image in listed]
+    if truth != "classes" or not any(names):
         return [Sample(image.path, None) for image in listed]
     if None in names:
         path = listed[names.index(None)].path
@@ -45,8 +71,8 @@ def read_dataset(place: Path, manifest: Manifest) -> list[Sample]:
             f"{path} lies beside the class folders, so it has no class.",
             "Move it into one of them, or out of the data folder.",
         )
-    classes = _classes_by_name(manifest)
-    labels = {name: _find_class(name, classes, place, manifest) for name in dict.fromkeys(names) if name}
+    known = _classes_by_name(manifest)
+    labels = {name: _find_class(name, known, place, manifest) for name in dict.fromkeys(names) if name}
     return [Sample(image.path, labels[str(image.class_name)]) for image in listed]
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from vitexport.bundle.reading import Floats
+from vitexport.media.bands import Picture, as_rgb
 
 _SIDE, _LENGTH, _HASH_BYTES = 16, 16, 8
 _SAME_FRACTION, _SAME_LEVELS = 0.05, 1.0
@@ -19,7 +20,7 @@ _FAINT_LEVELS, _SMOOTH_LEVELS = 16.0, 1.0
 """A gradient or a vignette this faint, with so little on it, is as empty as a flat colour."""
 
 
-def fingerprint(clip: Sequence[Image.Image]) -> str:
+def fingerprint(clip: Sequence[Picture]) -> str:
     """Of an image, or of a clip's first, middle and last frame.
 
     A hash tells an exact copy. A random projection of the thumbnails keeps their RMS distances, and is too
@@ -32,7 +33,7 @@ def fingerprint(clip: Sequence[Image.Image]) -> str:
     return (digest + projection.astype("<f2").tobytes()).hex()
 
 
-def is_flat(image: Image.Image) -> bool:
+def is_flat(image: Picture) -> bool:
     pixels = _shrunk(image, _FLAT_SIDE).reshape(-1, 3)
     y, x = np.indices((_FLAT_SIDE, _FLAT_SIDE)).reshape(2, -1) / _FLAT_SIDE
     smooth = np.stack([x**0, x, y, x * x, x * y, y * y], axis=1)
@@ -59,8 +60,8 @@ class Seen:
         return is_new
 
 
-def _shrunk(image: Image.Image, side: int) -> NDArray[np.float64]:
-    return np.asarray(image.resize((side, side), Image.Resampling.BOX), np.float64)
+def _shrunk(image: Picture, side: int) -> NDArray[np.float64]:
+    return np.asarray(as_rgb(image).resize((side, side), Image.Resampling.BOX), np.float64)
 
 
 @cache

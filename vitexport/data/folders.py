@@ -21,7 +21,10 @@ def find_files(folder: Path, kinds: tuple[Kind, ...] = ("image",)) -> list[Path]
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}.", "Name a folder of images.")
-    files = [path for path in _walk(folder, frozenset()) if kind_of(path) in kinds]
+    found = {path: kind_of(path) for path in _walk(folder, frozenset())}
+    files = [path for path, kind in found.items() if kind in kinds]
+    # Beside images, a .npy file is more likely their embeddings or labels.
+    files = files or [path for path, kind in found.items() if kind == "array"]
     if not files:
         what, formats = ("images or videos", ", PNG or MP4") if "video" in kinds else ("images", " or PNG")
         raise InputError(f"There are no {what} in {folder}.", f"Name a folder with JPEG{formats} files.")

@@ -26,7 +26,7 @@ class Listed:
 
 def read_list(file: Path) -> list[Listed]:
     """Paths are relative to the list's folder, or else to the current one."""
-    if file.suffix.lower() == ".json" or kind_of(file) in ("image", "video"):
+    if file.suffix.lower() == ".json" or kind_of(file) in ("image", "video", "array"):
         raise InputError(f"{file} is not a list of images.", "Name a folder, or a text or CSV file of paths.")
     lines = lines_of(read_text(file))
     while len(lines) > 1 and lines[0].startswith("#") and _parse(lines[1], "", file) is None:

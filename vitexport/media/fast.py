@@ -15,6 +15,7 @@ from vitexport.bundle.names import Decode, Medium
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import require_choice, warn
+from vitexport.media.bands import Picture
 from vitexport.media.preprocess import filter_of, resized_size
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 HEADROOM = 1.4
 """A cruder filter stops at so many times the size that is needed, and the recipe's own does the rest."""
 _TURNED = (5, 6, 7, 8)
+_ORIGINAL_SIZE = "vitexport.original_size"
 _own = threading.local()
 
 
@@ -60,7 +62,19 @@ def draft_jpeg(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     drafted = image.draft(None, (math.ceil(HEADROOM * width), math.ceil(HEADROOM * height)))
     if drafted is None or image.size == stored:
         return image
-    return image.resize((width, height), filter_of(recipe), box=drafted[1])
+    shrunk = image.resize((width, height), filter_of(recipe), box=drafted[1])
+    return shrunk_from(stored if turned else stored[::-1], shrunk)
+
+
+def shrunk_from(size: Size, image: Image.Image) -> Image.Image:
+    """It remembers its upright height and width, in whose pixels boxes and masks are given."""
+    image.info[_ORIGINAL_SIZE] = size
+    return image
+
+
+def original_size(picture: Picture) -> Size:
+    size = picture.height, picture.width
+    return picture.info.get(_ORIGINAL_SIZE, size) if isinstance(picture, Image.Image) else size
 
 
 def is_worth_shrinking(size: Size, wanted: Size) -> bool:

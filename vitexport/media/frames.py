@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.media.bit_depth import deep_values, to_bytes, white_of
-from vitexport.media.fast import is_worth_shrinking, shrink_frame
+from vitexport.media.fast import is_worth_shrinking, shrink_frame, shrunk_from
 from vitexport.media.preprocess import resized_size
 
 if TYPE_CHECKING:
@@ -27,6 +27,8 @@ class Frame:
         self.arrival = perf_counter()
         self.size: Size = decoded.height, max(1, round(decoded.width * pixel_shape))
         """With square pixels, but not yet upright."""
+        self.unscaled: Size | None = None
+        """The size that it had, if the hardware has scaled it."""
         self._decoded, self._bit_depth, self._lock = decoded, bit_depth, Lock()
 
     @property
@@ -46,7 +48,9 @@ class Frame:
             is_mirrored, degrees = _orientation(self._decoded)
             image = self._in_rgb(None if degrees % 90 else recipe, turned=degrees % 180 != 0)
         image = ImageOps.mirror(image) if is_mirrored else image
-        return image.rotate(degrees, expand=True) if degrees else image
+        image = image.rotate(degrees, expand=True) if degrees else image
+        size = self.unscaled or (self.size[::-1] if degrees % 180 else self.size)
+        return image if degrees % 90 or not (recipe or self.unscaled) else shrunk_from(size, image)
 
     def _in_rgb(self, recipe: Preprocessing | None, *, turned: bool) -> Image.Image:
         if (deep := deep_values(self._decoded)) is not None:

@@ -11,6 +11,8 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, first_line, warn
+from vitexport.media import bands
+from vitexport.media.bands import Picture
 from vitexport.media.bit_depth import in_bytes
 from vitexport.media.fast import Fast, draft_jpeg
 from vitexport.media.frames import Frame
@@ -19,6 +21,12 @@ from vitexport.media.kinds import HEIF_SUFFIXES, is_still, kind_of, open_stream,
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
 
 MAX_PIXELS = 150_000_000
+
+
+def built_in_folder() -> Path:
+    package = Path(__file__).parents[1]
+    in_wheel, in_checkout = package / "calibration", package.parent / "calibration"
+    return in_wheel if in_wheel.is_dir() else in_checkout
 
 
 def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None) -> Image.Image:
@@ -34,8 +42,19 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
     )
 
 
-def to_rgb_for(recipe: Preprocessing, fast: Fast, bgr: bool, image: ImageLike) -> Image.Image:
-    """As `to_rgb`, but what is decoded fast comes out already resized."""
+def read_for(recipe: Preprocessing, fast: Fast, bgr: bool, image: ImageLike) -> Picture:
+    """As `to_rgb`, but with the bands that the model takes. What is decoded fast comes out resized."""
+    if isinstance(image, str | PathLike) and (recipe.takes_bands or bands.is_array_file(Path(image))):
+        is_built_in = Path(image).parent == built_in_folder()
+        return (
+            bands.from_photo(to_rgb(image), recipe) if is_built_in else bands.read_bands(Path(image), recipe)
+        )
+    if isinstance(image, Image.Image) and recipe.takes_bands:
+        return bands.to_bands(bands.values_of(image), recipe, "The image", channels_last=True)
+    if isinstance(image, np.ndarray) and (
+        recipe.takes_bands or (recipe.channels == 1 and image.dtype != "u1")
+    ):
+        return bands.to_bands(image, recipe)
     if fast.photos and isinstance(image, str | PathLike):
         return read_image(Path(image), recipe.bit_depth, shrink_for=recipe)
     if fast.arrays and isinstance(image, np.ndarray) and _is_colour(image):

@@ -44,7 +44,7 @@ def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]
                     if not count:
                         _require_alike(frame, first, recipe)
                     update(count := count + 1, index.count)
-                    time = frame.time
+                    time, frame.unscaled = frame.time, first.size
                     yield frame
         if count >= index.count:
             return
@@ -83,7 +83,7 @@ class RtspReader:
                 pipeline = GStreamerCamera(camera.name, camera.secrets, words)
                 with closing(read_pipeline(pipeline, patience if self._works else patience / 2)) as frames:
                     for frame in frames:
-                        self._works = True
+                        self._works, frame.unscaled = True, first.size
                         yield frame
                 raise ConnectionError("it ended")
             except (ConnectionError, MachineError) as error:
@@ -101,6 +101,13 @@ def scaled(camera: CsiCamera, recipe: Preprocessing) -> CsiCamera:
     return replace(
         camera, pipeline=tuple(new for word in camera.pipeline for new in changes.get(word, (word,)))
     )
+
+
+def read_scaled(camera: CsiCamera, recipe: Preprocessing, patience: float) -> Generator[Frame, None, None]:
+    with closing(read_pipeline(scaled(camera, recipe), patience)) as frames:
+        for frame in frames:
+            frame.unscaled = camera.size
+            yield frame
 
 
 def _decoding(source: str, first: Frame, recipe: Preprocessing) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from av.container import InputContainer
     from av.video.stream import VideoStream
 
-Kind = Literal["image", "video", "playlist"]
+Kind = Literal["image", "video", "playlist", "array"]
 
 HEIF_SUFFIXES = (".heic", ".heif")
 _NOT_DECODED = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
@@ -37,7 +37,10 @@ _COVER_ART = 0x400
 
 def kind_of(path: Path) -> Kind | None:
     named = kind_by_name(path.name)
-    if named == "video":  # FFmpeg has its say when the file is read. Probing each of a data set takes long.
+    if named in (
+        "video",
+        "array",
+    ):  # FFmpeg has its say when the file is read. Probing each of a data set takes long.
         return named
     try:
         status = path.stat()
@@ -83,6 +86,8 @@ def open_stream(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
 
 @lru_cache(maxsize=256)
 def _by_suffix(suffix: str) -> Kind | None:
+    if suffix == ".npy":
+        return "array"
     if suffix in HEIF_SUFFIXES or Image.registered_extensions().get(suffix) in pillow_formats():
         return "image"
     if not (suffix.isascii() and suffix[1:].isalnum()) or suffix in _MOSTLY_AUDIO:

@@ -9,13 +9,27 @@ from PIL import Image
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Size
+from vitexport.errors import InputError
+from vitexport.media.bands import Bands, Picture
+from vitexport.media.bit_depth import to_bytes
+from vitexport.phrases import counted
 
 _LONG_STRIP = 16
 
 
-def preprocess(image: Image.Image, recipe: Preprocessing, place: float = 0.5) -> Pixels:
-    """An RGB image as a sample or a clip's frame. `place` is the crop's on the long side, from 0 to 1."""
-    pixels = np.array(_fit(image, recipe, place))
+def preprocess(image: Picture, recipe: Preprocessing, place: float = 0.5) -> Pixels:
+    """An image as a sample or a clip's frame. `place` is the crop's on the long side, from 0 to 1."""
+    fitted = _fit(image, recipe, place)
+    if isinstance(fitted, Bands):
+        if not recipe.normalise_in_graph:
+            return _standardise(fitted.values, recipe)
+        return to_bytes(np.moveaxis(fitted.values, 0, -1), 1)
+    if recipe.takes_bands:
+        raise InputError(
+            f"This is 8-bit RGB, and the model takes {counted(recipe.channels, 'channel')} from a sensor.",
+            "Pass TIFFs, .npy files or arrays.",
+        )
+    pixels = np.array(fitted) if recipe.channels == 3 else np.array(fitted.convert("L"))[..., None]
     return pixels if recipe.normalise_in_graph else normalise(pixels, recipe)
 
 
@@ -24,14 +38,14 @@ def as_sample(frames: Sequence[Pixels], recipe: Preprocessing) -> Pixels:
     return np.stack(frames) if recipe.frames else frames[0]
 
 
-def preprocess_clip(images: Sequence[Image.Image], recipe: Preprocessing, place: float = 0.5) -> list[Pixels]:
+def preprocess_clip(images: Sequence[Picture], recipe: Preprocessing, place: float = 0.5) -> list[Pixels]:
     """A frame that is held, in a still or as padding, is done once."""
     distinct = {id(image): image for image in images}
     done = {key: preprocess(image, recipe, place) for key, image in distinct.items()}
     return [done[id(image)] for image in images]
 
 
-def sample_of(clip: Sequence[Image.Image], recipe: Preprocessing) -> Pixels:
+def sample_of(clip: Sequence[Picture], recipe: Preprocessing) -> Pixels:
     return as_sample(preprocess_clip(clip, recipe), recipe)
 
 
@@ -40,6 +54,11 @@ def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
     # Channels first before the arithmetic: numpy is slow on rows of three.
     values = np.moveaxis(pixels, -1, -3).astype(np.float32, order="C")
     values /= np.float32(255)
+    return _standardise(values, recipe)
+
+
+def _standardise(values: Floats, recipe: Preprocessing) -> Floats:
+    """In place."""
     values -= np.array(recipe.mean, np.float32)[:, None, None]
     values /= np.array(recipe.std, np.float32)[:, None, None]
     return values
@@ -48,14 +67,19 @@ def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
 def as_image(sample: Pixels, recipe: Preprocessing) -> Image.Image:
     """What the model sees of an image, or of a clip's middle frame."""
     frame = sample[len(sample) // 2] if recipe.frames else sample
+    if recipe.takes_bands:
+        return Bands(frame).preview()
     if not recipe.normalise_in_graph:
         frame = np.rint(255 * (np.moveaxis(frame, 0, -1) * recipe.std + recipe.mean)).clip(0, 255)
-    return Image.fromarray(frame.astype(np.uint8))
+    return Image.fromarray(np.broadcast_to(frame, (*recipe.size, 3)).astype(np.uint8))
 
 
-def _fit(image: Image.Image, recipe: Preprocessing, place: float) -> Image.Image:
+def _fit(image: Picture, recipe: Preprocessing, place: float) -> Picture:
     height, width = recipe.size
     resample = filter_of(recipe)
+    if recipe.letterbox:
+        top, left, rows, columns = recipe.placed((image.height, image.width))
+        return image.resize((columns, rows), resample).crop((-left, -top, width - left, height - top))
     full_height, full_width = resized_size((image.height, image.width), recipe)
     to_pixel = round if recipe.crop_rounding == "nearest" else math.floor
     spare_width, spare_height = full_width - width, full_height - height
@@ -87,4 +111,4 @@ def resized_size(size: Size, recipe: Preprocessing, *, turned: bool = False) -> 
     if recipe.cover:
         shrink = min(height / recipe.cover[0], width / recipe.cover[1])
         return round(height / shrink), round(width / shrink)
-    return recipe.squash or recipe.size
+    return recipe.placed(size)[2:] if recipe.letterbox else recipe.squash or recipe.size

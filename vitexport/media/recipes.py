@@ -5,21 +5,25 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal, get_args
+from statistics import fmean
+from typing import Literal, cast, get_args
 
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.names import Interpolation
+from vitexport.bundle.names import MAX_CHANNELS, Interpolation
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError, require_choice
 from vitexport.media.preprocess import preprocess
+from vitexport.phrases import counted
 
-Rgb = tuple[float, float, float]
+ByChannel = tuple[float, ...]
 Channels = float | Sequence[float] | str
-Crop = float | Literal["squash"] | str
+Whole = Literal["squash", "letterbox", "letterbox-corner"]
+"""The ways to keep all of an image."""
+Crop = float | Whole | str
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HALF = (0.5, 0.5, 0.5)
@@ -28,7 +32,7 @@ _LARGEST_STD = 2
 
 
 def make_recipe(
-    size: Size, crop: float | None, interpolation: Interpolation, mean: Rgb, std: Rgb
+    size: Size, crop: float | None, interpolation: Interpolation, mean: ByChannel, std: ByChannel
 ) -> Preprocessing:
     """`crop` is the fraction of the image's short side that is kept. None squashes the image."""
     recipe = Preprocessing(size=size, short_side=None, interpolation=interpolation, mean=mean, std=std)
@@ -56,18 +60,32 @@ def _with_crop(recipe: Preprocessing, crop: float | None) -> Preprocessing:
     box = before_crop(recipe.size, crop) if crop else None
     square = box is not None and box[0] == box[1]
     fit = {"short_side": box[0] if box and square else None, "cover": None if square else box, "squash": None}
-    return recipe.model_copy(update=fit)
+    return recipe.model_copy(update=fit | {"letterbox": None})
+
+
+def uncropped(recipe: Preprocessing, how: Whole = "squash") -> Preprocessing:
+    place = {"squash": None, "letterbox": "centre", "letterbox-corner": "corner"}[how]
+    return _with_crop(recipe, None).model_copy(update={"letterbox": place})
+
+
+def with_channels(recipe: Preprocessing, count: int) -> Preprocessing:
+    """With another count, each channel gets the average of the recipe's means and of its stds."""
+    if count == recipe.channels:
+        return recipe
+    mean, std = ((round(fmean(each), 6),) * count for each in (recipe.mean, recipe.std))
+    return recipe.model_copy(update={"mean": mean, "std": std})
 
 
 @dataclass(frozen=True)
 class Overrides:
     """The user's changes to the preprocessing that the model's source states."""
 
-    mean: Rgb | None = None
-    std: Rgb | None = None
-    crop: float | Literal["squash"] | None = None
+    mean: ByChannel | None = None
+    std: ByChannel | None = None
+    crop: float | Whole | None = None
     interpolation: Interpolation | None = None
     bit_depth: int | None = None
+    own_units: bool = False
 
     @classmethod
     def parse(
@@ -77,25 +95,40 @@ class Overrides:
         crop: Crop | None,
         interpolation: Interpolation | None,
         bit_depth: int | None = None,
+        channels: int | None = None,
     ) -> "Overrides":
         if interpolation is not None:
             require_choice("interpolation", interpolation, get_args(Interpolation))
-        means, stds = _rgb("mean", mean), _rgb("std", std)
+        means, stds = _by_channel("mean", mean), _by_channel("std", std)
         scale = "It applies to pixels from 0 to 1: divide figures for 0 to 255 by 255."
-        if means and not all(0 <= value <= 1 for value in means):
+        odd_mean = not all(0 <= value <= 1 for value in means or ())
+        odd_std = not all(1e-4 <= value <= _LARGEST_STD for value in stds or ())
+        is_a_sensor = channels is not None or any(len(each) not in (1, 3) for each in (means, stds) if each)
+        own_units = bool(is_a_sensor and means and stds and min(stds) > 0 and (odd_mean or odd_std))
+        scale += " Or pass both `mean` and `std` in the files' own units." * is_a_sensor
+        if odd_mean and not own_units:
             raise InputError(f"`mean={mean!r}` is not between 0 and 1.", scale)
-        if stds and not all(1e-4 <= value <= _LARGEST_STD for value in stds):
+        if odd_std and not own_units:
             raise InputError(f"`std={std!r}` is not between 0.0001 and {_LARGEST_STD}.", scale)
         if bit_depth is not None and bit_depth not in range(8, 33):
             raise InputError(
                 f"`bit_depth={bit_depth!r}` is not from 8 to 32.", "Pass 12 for values up to 4,095."
             )
-        return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth))
+        return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth), own_units)
 
     def apply(self, recipe: Preprocessing) -> Preprocessing:
         if self.crop is not None:
-            recipe = _with_crop(recipe, None if self.crop == "squash" else self.crop)
+            recipe = (
+                uncropped(recipe, self.crop) if isinstance(self.crop, str) else _with_crop(recipe, self.crop)
+            )
         given = {name: value for name, value in vars(self).items() if value and name != "crop"}
+        for name in given.keys() & {"mean", "std"}:
+            if len(given[name]) not in (1, recipe.channels):
+                raise InputError(
+                    f"`{name}` has {len(given[name])} numbers, for {counted(recipe.channels, 'channel')}.",
+                    "Pass one for each channel, or one for all. `channels` says how many there are.",
+                )
+            given[name] *= recipe.channels // len(given[name])
         return recipe.model_copy(update=given)
 
     @property
@@ -103,31 +136,34 @@ class Overrides:
         return [f"`{name}`" for name, value in vars(self).items() if value is None and name != "bit_depth"]
 
 
-def _rgb(option: str, given: Channels | None) -> Rgb | None:
+def _by_channel(option: str, given: Channels | None) -> ByChannel | None:
     if given is None:
         return None
     try:
         parts = given.strip("[]() ").replace(",", " ").split() if isinstance(given, str) else given
         values = [float(parts)] if isinstance(parts, int | float) else [float(part) for part in parts]
-        red, green, blue = values * 3 if len(values) == 1 else values
+        if not (0 < len(values) <= MAX_CHANNELS and np.isfinite(values).all()):
+            raise ValueError(given)
     except (TypeError, ValueError):
         raise InputError(
-            f"`{option}={given!r}` is not one number or three.", f"Write it as `{option}='0.485,0.456,0.406'`"
+            f"`{option}={given!r}` is not one number, or one for each channel.",
+            f"Write it as `{option}='0.485,0.456,0.406'`",
         ) from None
-    return red, green, blue
+    return tuple(values)
 
 
-def _crop(given: Crop | None) -> float | Literal["squash"] | None:
+def _crop(given: Crop | None) -> float | Whole | None:
     if given is None:
         return None
-    if given == "squash":
-        return "squash"
+    if given in get_args(Whole):
+        return cast(Whole, given)
     with suppress(TypeError, ValueError):
         if _SMALLEST_CROP <= float(given) <= 1:
             return float(given)
     raise InputError(
         f"`crop={given!r}` is not a fraction from {_SMALLEST_CROP} to 1.",
-        "Pass the fraction of the short side to keep, such as 0.875 for 224 of 256, or squash for no crop.",
+        "Pass the fraction of the short side to keep, such as 0.875 for 224 of 256. "
+        "For no crop, pass squash, letterbox or letterbox-corner.",
     )
 
 

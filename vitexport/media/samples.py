@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
 from vitexport.errors import InputError, warn
 from vitexport.media import clips
+from vitexport.media.bands import Picture
 from vitexport.media.fast import EXACT, Fast
-from vitexport.media.images import ImageLike, to_rgb_for
+from vitexport.media.images import ImageLike, read_for
 from vitexport.media.preprocess import sample_of
 from vitexport.media.video import reading
 
@@ -29,10 +29,10 @@ def read_sample(path: Path, recipe: Preprocessing) -> Pixels:
     return sample_of(read_clip(path, recipe), recipe)
 
 
-def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5, fast: Fast = EXACT) -> list[Image.Image]:
+def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5, fast: Fast = EXACT) -> list[Picture]:
     """A video's clip at that place, from 0 to 1. An image is held for a whole clip."""
     if not reading.is_video(path):
-        return [to_rgb_for(recipe, fast, False, path)] * (recipe.frames or 1)
+        return [read_for(recipe, fast, False, path)] * (recipe.frames or 1)
     return _clip_at(reading.Index(path, bit_depth=recipe.bit_depth), recipe, fast, recipe.frame_stride, place)
 
 
@@ -44,10 +44,10 @@ def clips_of(
     every: int = 1,
     bgr: bool = False,
     fast: Fast = EXACT,
-) -> Iterator[list[Image.Image]]:
+) -> Iterator[list[Picture]]:
     """Up to `count` clips, spread along it. Those that would be the same are given once."""
     length, stride = recipe.frames or 1, recipe.frame_stride * every
-    as_rgb = partial(to_rgb_for, recipe, fast, bgr)
+    read = partial(read_for, recipe, fast, bgr)
     if isinstance(footage, str | PathLike) and reading.is_video(Path(footage)):
         index = reading.Index(Path(footage), silent=False, bit_depth=recipe.bit_depth)
         note_if_short(footage, len(range(0, index.count, stride)), recipe)
@@ -58,9 +58,9 @@ def clips_of(
         note_if_short("The video", len(frames[::stride]), recipe)
         firsts = (clips.first_frame(len(frames), length, stride, at) for at in clips.spread(count))
         for start in dict.fromkeys(firsts):
-            yield clips.padded(list(map(as_rgb, frames[start::stride][:length])), length)
+            yield clips.padded(list(map(read, frames[start::stride][:length])), length)
     else:
-        yield [as_rgb(footage)] * length  # type: ignore[arg-type]
+        yield [read(footage)] * length  # type: ignore[arg-type]
 
 
 def has_frames(footage: Footage) -> bool:
@@ -75,7 +75,7 @@ def note_if_short(name: object, frames: int, recipe: Preprocessing) -> None:
         warn(f"{name} fills only {frames} of a clip's {recipe.frames} frames, so its last frame is held.")
 
 
-def panned(image: Image.Image, length: int) -> list[Image.Image]:
+def panned(image: Picture, length: int) -> list[Picture]:
     """A clip in which a window moves across an image. A still would not show a model's sense of time."""
     width, height = (max(round(_PAN_WINDOW * side), 1) for side in image.size)
     corners = (
@@ -87,7 +87,7 @@ def panned(image: Image.Image, length: int) -> list[Image.Image]:
 
 def _clip_at(
     index: reading.Index, recipe: Preprocessing, fast: Fast, stride: int, place: float
-) -> list[Image.Image]:
+) -> list[Picture]:
     length = recipe.frames or 1
     frames = index.read(clips.first_frame(index.count, length, stride, place), length, stride)
     return clips.padded([frame.shrunk_for(recipe if fast.frames else None) for frame in frames], length)

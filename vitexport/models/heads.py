@@ -8,20 +8,35 @@ from torch import Tensor, nn
 
 from vitexport.errors import InputError, warn
 from vitexport.models.dataflow import ForwardPass, equal, observe, parallel
+from vitexport.models.named_outputs import recognised, with_named_outputs, without_task
 from vitexport.models.output_selection import select_output
-from vitexport.models.outputs import WRAPPED, BareAdapter
+from vitexport.models.outputs import WRAPPED, BareAdapter, tensors_in, vectors_among
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.phrases import first_few
+from vitexport.tasks import task_class
 
 _PROJECTION = re.compile(r"(proj|embed)[^.]*$")
 
 
 def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchModel:
-    """The model with one output, and with the task that was asked for or else its own.
+    """The model with the task that was asked for or else its own, and with that task's outputs.
 
     Only "embed" changes the module. Any other task leaves its outputs untouched.
     """
+    is_bare, task = isinstance(model.module, BareAdapter), request.task or model.task
+    if is_bare or task_class(task).needs:
+        with torch.no_grad():
+            call = model.module.all_outputs if isinstance(model.module, BareAdapter) else model.module
+            tensors = tensors_in(call(example.clone()))
+        if not (request.task or request.keep_output or task_class(task).needs):
+            task = recognised(tensors, example) or task
+        if task_class(task).needs:
+            return with_named_outputs(model, task, tensors, example, request)
+        has_other_head = model.has_unknown_head or task_class(model.task).needs
+        if (has_other_head and not request.keep_output) or not vectors_among(tensors, example):
+            raise without_task(request.source, tensors, example)
+        model = replace(model, task="classify", stated={}) if has_other_head else model
     if model.embeds and request.task not in (None, "embed"):
         raise InputError(
             f"{model.name} has no head, so it cannot {request.task}: it gives embeddings.",
@@ -72,6 +87,8 @@ def _task_from_output(model: TorchModel, seen: ForwardPass, output: Tensor) -> T
         return replace(model, task="embed")
     if width == 1 and not model.multi_label:
         warn("The model's one output is taken for a class's. If it is a quantity, pass `task='regress'`.")
+    elif model.weights.origin == "onnx":
+        warn("The file's output is taken for classes. If it is an embedding, pass `features=True`.")
     elif model.remove_head is None and not any(result.shape[1] == width for _, result in seen.linear):
         warn(
             "The model ends in no linear layer. If it gives embeddings and not classes, pass `features=True`."

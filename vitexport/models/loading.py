@@ -20,13 +20,14 @@ from vitexport.errors import InputError
 from vitexport.models import heads
 from vitexport.models.checkpoints import peft_adapters, trust
 from vitexport.models.registry import MODELS
-from vitexport.models.request import Request, Source
+from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request, Source
 from vitexport.models.sources import (
     built_in,
     built_in_video,
     from_file,
     from_image_model,
     from_module,
+    from_onnx,
     from_timm,
     from_transformers,
 )
@@ -58,6 +59,8 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
     checkpoint = Path(weights.source or "") if has_checkpoint else None
     if checkpoint and not (checkpoint.is_file() and sha256(checkpoint) == weights.sha256):
         raise InputError(f"{checkpoint} is missing or has changed", fix)
+    if source.kind == "onnx" and sha256(Path(source.name)) != weights.sha256:
+        raise InputError(f"{source} has changed", fix)
     request = trust.with_earlier_consent(
         Request(
             source,
@@ -69,6 +72,8 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
             keep_output=manifest.kept_output,
             may_drop_outputs=True,
             offline=True,
+            channels=recipe.channels,
+            prompts=manifest.prompts,
             frames=recipe.frames,
             frame_stride=recipe.frame_stride if recipe.frames else None,
             sampled_frames=manifest.sampled_frames,
@@ -86,6 +91,8 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
 def _prepared(request: Request, module: object, batch: int) -> TorchModel:
     with progress.task("Loading the model"):
         model = _load(request, module)
+        if request.prompts and not model.prompts:
+            raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, or leave it out.")
         if request.source.kind != "built-in":
             _require_size(model, batch)
             if request.random_weights:
@@ -112,6 +119,8 @@ def _load(request: Request, module: object) -> TorchModel:
             return from_transformers.load(request)
         case "file":
             return from_file.load(request)
+        case "onnx":
+            return from_onnx.load(request)
         case "module":
             return from_module.load(module, request)
 
@@ -121,7 +130,7 @@ def _require_size(model: TorchModel, batch: int) -> None:
 
     def failure(size: Size) -> InputError | None:
         try:
-            model.run(np.zeros((batch, *model.preprocessing.normalised_shape[:-2], *size), np.float32))
+            model.call(np.zeros((batch, *model.preprocessing.normalised_shape[:-2], *size), np.float32))
         except InputError as error:
             return error
         return None
@@ -157,7 +166,7 @@ def make_checkable(model: TorchModel) -> None:
         for norm in norms:
             norm.momentum = 1.0
             norm.train()
-        model.run(np.concatenate(list(Inputs(built_in_photos()[:_NORM_IMAGES], model.preprocessing))))
+        model.call(np.concatenate(list(Inputs(built_in_photos()[:_NORM_IMAGES], model.preprocessing))))
         for norm in norms:
             norm.eval()
             # A few images leave some channels all but constant, and those would magnify every rounding.

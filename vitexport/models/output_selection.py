@@ -1,4 +1,4 @@
-"""Which of a module's outputs is exported. A bundle holds one, and no other result is dropped unasked."""
+"""Which of a module's outputs is its one vector. No other result is dropped unasked."""
 
 import re
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from vitexport.errors import InputError, warn
 from vitexport.models.dataflow import ForwardPass, equal, with_own_weights
+from vitexport.models.named_outputs import KEEP_ALL
 from vitexport.models.outputs import BareAdapter, Place, listed, spelled, tensors_in, vectors_among
 from vitexport.models.request import Request
 from vitexport.phrases import first_few
@@ -29,7 +30,7 @@ def select_output(adapter: BareAdapter, seen: ForwardPass, example: Tensor, requ
     if not vectors:
         raise InputError(
             f"{request.source} gives no vector of floats, only {listed(outputs)}.",
-            "It must return its logits or values, before any argmax or threshold.",
+            "It must return its logits or values, before any argmax or threshold. " + KEEP_ALL,
         )
     asked = request.keep_output
     place = _likeliest(vectors, seen, request.features) if asked is None else _named(vectors, outputs, asked)
@@ -120,8 +121,8 @@ def _refuse_second_result(
         named = {chosen: seen.outputs[chosen], **results}
         options = _options({place: vectors[place] for place in named if place in vectors})
         raise InputError(
-            f"{request.source} gives {listed(named)}, and a bundle holds only one output.",
-            f"To export one and leave out the rest, pass {options}.",
+            f"{request.source} gives {listed(named)}, and its task takes only one output.",
+            f"{KEEP_ALL} To export one and leave out the rest, pass {options}.",
         )
 
 

@@ -1,4 +1,4 @@
-"""Getting one vector for each image out of a module, whatever it returns."""
+"""Getting the tensors that are exported out of a module, whatever it returns."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -37,12 +37,17 @@ class BareAdapter(Adapter):
     ) -> None:
         super().__init__(wrapped, call)
         self.chosen: Place = ()
+        self.named: dict[str, Place] = {}
+        """In place of that one vector, these tensors as they are, in float32 and with a batch axis."""
 
     def all_outputs(self, images: Tensor) -> Any:
         return super().forward(images)
 
     def forward(self, images: Tensor) -> Any:
         output = self.all_outputs(images)
+        if self.named:
+            tensors = tensors_in(output)
+            return tuple(with_batch(tensors[place], images).float() for place in self.named.values())
         vectors = vectors_among(tensors_in(output), images)
         return vectors.get(self.chosen, next(iter(vectors.values()), output))
 
@@ -85,6 +90,10 @@ def vectors_among(tensors: Mapping[Place, Tensor], images: Tensor) -> dict[Place
         elif tensor.ndim < 2 and (images.shape[0] == 1 or tensor.shape == images.shape[:1]):
             vectors[place] = tensor.reshape(images.shape[0], -1)
     return vectors
+
+
+def with_batch(tensor: Tensor, images: Tensor) -> Tensor:
+    return tensor if tensor.ndim and tensor.shape[0] == images.shape[0] else tensor[None]
 
 
 def is_vector_batch(tensor: Tensor) -> bool:

@@ -3,18 +3,20 @@
 import re
 from dataclasses import dataclass
 from numbers import Integral
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Literal, get_args
 
-from vitexport.bundle.names import TASKS, InitMethod, TaskName
+from vitexport.bundle.names import MAX_CHANNELS, TASKS, InitMethod, TaskName
 from vitexport.bundle.records import MAX_FRAMES, Size
 from vitexport.errors import InputError, require_choice
 from vitexport.models.registry import MODELS, find_model, image_model_of
 
-Kind = Literal["built-in", "timm", "hf", "file", "module"]
+Kind = Literal["built-in", "timm", "hf", "file", "module", "onnx"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".bin", ".safetensors")
+NEEDS_A_TEXT_TOWER = "makes the head of a model with a text tower: CLIP, SigLIP or OWL-ViT."
 _NAME_A_VIVIT = "Leave it out, or name a model such as vivit_b_16x2."
 
 
@@ -27,7 +29,11 @@ class Source:
 
     @classmethod
     def of(cls, model: object) -> "Source":
-        return cls.parse(model) if isinstance(model, str) else cls("module", type(model).__name__)
+        return (
+            cls.parse(fspath(model))
+            if isinstance(model, str | PathLike)
+            else cls("module", type(model).__name__)
+        )
 
     @classmethod
     def parse(cls, text: str) -> "Source":
@@ -48,6 +54,10 @@ class Source:
                     f"{text} does not say what in the file makes the model.", f"Write {file}:CALLABLE."
                 )
             return cls("file", str(file.resolve()), found[2])
+        if Path(text).suffix.lower() == ".onnx":
+            if not (file := Path(text).expanduser()).is_file():
+                raise InputError(f"{file} does not exist.", "Check the path.")
+            return cls("onnx", str(file.resolve()))
         if Path(text).is_dir() and any(
             Path(text, name).is_file() for name in ("config.json", ADAPTER_CONFIG)
         ):
@@ -68,7 +78,9 @@ class Source:
     def folder_name(self) -> str:
         """For the bundle, under ./exports."""
         path, name = Path(self.name), str(self)
-        if path.is_absolute():
+        if self.kind == "onnx":
+            name = path.stem
+        elif path.is_absolute():
             name = f"{path.stem}_{self.callable_name}" if self.kind == "file" else f"{self.kind}_{path.name}"
         return re.sub(r"[^\w.-]+", "_", name)
 
@@ -96,10 +108,13 @@ class Request:
     keep_output: str | None = None
     may_drop_outputs: bool = False
     """Where nothing is exported, one output of several may be taken unasked."""
+    channels: int | None = None
+    prompts: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         self._settle_task()
         self._require_fit_for_video()
+        self._require_fit_for_source()
         if self.checkpoint and self.random_weights:
             raise InputError("`checkpoint` and `random_weights` contradict each other.", "Pass one of them.")
         if self.source.kind == "module" and (self.checkpoint or self.random_weights):
@@ -107,6 +122,27 @@ class Request:
         if not self.checkpoint and (self.entry or self.trust_checkpoint):
             option = "`entry`" if self.entry else "`trust_checkpoint`"
             raise InputError(f"{option} applies to a checkpoint.", "Add `checkpoint=FILE`, or leave it out.")
+
+    def _require_fit_for_source(self) -> None:
+        kind, channels = self.source.kind, self.channels
+        if channels is not None and not (isinstance(channels, Integral) and 1 <= channels <= MAX_CHANNELS):
+            raise InputError(f"`channels={channels!r}` is out of range.", f"It is from 1 to {MAX_CHANNELS}.")
+        if kind == "built-in" and channels not in (None, 3):
+            raise InputError(
+                f"{self.source} takes RGB.", "For other channels, name it as timm:NAME or file.py:callable."
+            )
+        if kind == "onnx" and (self.checkpoint or self.random_weights or self.frames):
+            raise InputError(
+                "An ONNX file brings its own weights, and is taken for a model of images.",
+                "Leave out `checkpoint`, `random_weights` and `frames`.",
+            )
+        if self.checkpoint and self.checkpoint.suffix.lower() == ".onnx":
+            raise InputError(
+                f"{self.checkpoint} is a whole model, and not a checkpoint.",
+                f"Name it as the model: `export({str(self.checkpoint)!r})`",
+            )
+        if self.prompts and (self.features or kind in ("built-in", "timm", "onnx")):
+            raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, without `features`.")
 
     def _settle_task(self) -> None:
         if self.task is not None:

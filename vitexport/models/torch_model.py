@@ -3,22 +3,23 @@
 import re
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from vitexport.bundle.names import TaskName
+from vitexport.bundle.names import MAX_CHANNELS, TaskName
+from vitexport.bundle.outputs import Output, joined
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Weights
+from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line
-from vitexport.models.outputs import listed, tensors_in
+from vitexport.models.outputs import Place, listed, tensors_in
 
 _NOT_THE_USERS = (
     *(sysconfig.get_path(part) for part in ("stdlib", "purelib")),
@@ -54,17 +55,25 @@ class TorchModel:
     """Whether it is taken to give embeddings, unless it is seen to end in a classifier."""
     remove_head: Callable[[], object] | None = None
     """Its library's own way to get embeddings."""
+    has_unknown_head: bool = False
+    """Whether its library says that it neither classifies nor embeds."""
+    outputs: tuple[Output, ...] = ()
+    """Unless it gives one vector."""
+    stated: Mapping[str, Any] = field(default_factory=dict)
+    """How its library reads the outputs."""
+    prompts: tuple[str, ...] | None = None
 
     @property
     def embeds(self) -> bool:
         return self.task == "embed"
 
-    def run(self, batch: Floats) -> Floats:
+    def call(self, batch: Floats) -> dict[Place, torch.Tensor]:
+        """Whatever the module gives."""
         try:
             with torch.no_grad():
                 # A copy, since a module may change its input in place.
-                output = self.module(torch.tensor(batch))
-        except MemoryError:
+                return tensors_in(self.module(torch.tensor(batch)))
+        except (MemoryError, InputError):
             raise
         except Exception as error:  # It is the user's code, which can raise anything.
             raise InputError(
@@ -72,17 +81,22 @@ class TorchModel:
                 f"{first_line(error)}.",
                 "It is run on the CPU in FP32, so take any .cuda() or .half() out of its forward pass."
                 if re.search("cuda|nvidia|half|bfloat", str(error), re.IGNORECASE)
-                else "It must take one float32 batch of RGB images, or with `frames=N` of clips. "
-                "`size` and `batch` set their shape.",
+                else "It must take one float32 batch of images, or with `frames=N` of clips. "
+                "`size`, `channels` and `batch` set their shape.",
             ) from error
-        if not isinstance(output, torch.Tensor) or output.shape[:-1] != (len(batch),):
-            found = f"shape {tuple(output.shape)}" if torch.is_tensor(output) else listed(tensors_in(output))
+
+    def run(self, batch: Floats) -> Floats:
+        """A row for each sample."""
+        tensors = self.call(batch)
+        wanted = [(len(batch), *each.shape) for each in self.outputs]
+        found = [tuple(each.shape) for each in tensors.values()]
+        if found != (wanted or [(len(batch), *each[-1:]) for each in found[:1]]) or not found:
             raise InputError(
-                f"{self.name} does not return logits: for a batch of {len(batch)} it gives "
-                f"{found or type(output).__name__}.",
-                "It must return one vector for each image: logits, or with `features=True` an embedding.",
+                f"{self.name} does not return {'the same shapes' if wanted else 'logits'}: "
+                f"for a batch of {len(batch)} it gives {listed(tensors) or 'no tensor'}.",
+                "Each output must have one fixed shape for each image.",
             )
-        return np.asarray(output.float().numpy())
+        return joined([each.float().numpy() for each in tensors.values()])
 
 
 @contextmanager
@@ -101,3 +115,15 @@ def users_line(error: BaseException) -> str:
         if not frame.filename.startswith(_NOT_THE_USERS) and "site-packages" not in frame.filename
     ]
     return f" at line {frames[-1].lineno} of {Path(frames[-1].filename).name}" if frames else ""
+
+
+def channels_of(module: nn.Module, size: Size, frames: int | None = None) -> int:
+    """Those of its first convolution, unless it takes RGB anyway and makes them itself."""
+    first = next((each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
+    if frames or first is None or first.in_channels == 3 or first.in_channels > MAX_CHANNELS:
+        return 3
+    for count in (3, first.in_channels):
+        with suppress(Exception), torch.no_grad():  # It is the user's code, which can raise anything.
+            module(torch.zeros(1, count, *size))
+            return count
+    return 3

@@ -1,6 +1,5 @@
 """PyTorch to ONNX, through torch.export, with nodes named after their modules."""
 
-import ast
 import io
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 from onnx import defs
-from onnxscript import values
+from onnxscript import opset20, values
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -45,7 +44,12 @@ _UNFOLD = values.Op(
 )
 
 
-def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None = None) -> ir.Model:
+def trace(
+    module: nn.Module,
+    input_shape: Sequence[int],
+    max_batch: int | None = None,
+    outputs: Sequence[str] = (OUTPUT,),
+) -> ir.Model:
     """The module as it is written, but for Unfold, which stays one node for the rewrites to find.
 
     With `max_batch`, the batch may be anything from the shape's own up to that.
@@ -57,9 +61,11 @@ def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None =
             program = torch.onnx.export(
                 _export(module, input_shape, max_batch),
                 input_names=[INPUT],
-                output_names=[OUTPUT],
                 opset_version=OLDEST.opset,
-                custom_translation_table={torch.ops.aten.im2col.default: _unfold},
+                custom_translation_table={
+                    torch.ops.aten.im2col.default: _unfold,
+                    torch.ops.aten._is_all_true.default: _holds,
+                },
                 # Its optimizer takes Performer's `+ 1e-8` for `+ 0` and removes it.
                 optimize=False,
                 verbose=False,
@@ -90,7 +96,8 @@ def trace(module: nn.Module, input_shape: Sequence[int], max_batch: int | None =
         )
     model.ir_version = IR_VERSION
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version
-    _name_after_modules(model)
+    name_after_modules(model)
+    name_outputs(model, outputs)
     if max_batch:
         _name_the_batch(model)
     return model
@@ -126,6 +133,11 @@ def _unfold(
     )
 
 
+def _holds(self: ir.Value) -> ir.Value:
+    """Only assertions read it, and the exporter drops those."""
+    return opset20.Constant(value=ir.tensor(True))  # type: ignore[return-value, arg-type]
+
+
 def _constant_resizes(module: nn.Module, shapes: Sequence[Sequence[int]]) -> list[Tensor | None]:
     """The result of each resize that random inputs of two shapes agree on, such as a position table's.
 
@@ -155,16 +167,39 @@ def _resizing(known: Sequence[Tensor | None], results: list[Tensor]) -> Intercep
     return Intercept(call)
 
 
-def _name_after_modules(model: ir.Model) -> None:
+def name_outputs(model: ir.Model, names: Sequence[str]) -> None:
+    """Each gets a value of its own, though a module may return one tensor twice, or its input or a weight."""
+    graph = model.graph
+    for value in (*graph.initializers.values(), *(each for node in graph for each in node.outputs)):
+        if value.name in names:
+            value.name = f"{value.name}/inner"
+    for place, name in enumerate(names):
+        value = graph.outputs[place]
+        if value.producer() is None or value.name in names:
+            graph.append(node := ir.node("Identity", [value], name=f"model/Identity_output_{place}"))
+            node.outputs[0].type, node.outputs[0].shape = value.type, value.shape
+            value = graph.outputs[place] = node.outputs[0]
+        value.name = name
+
+
+def name_after_modules(model: ir.Model) -> None:
     """`blocks.9.mlp.fc2/MatMul_431` in place of `node_MatMul_431`, in profiles and in our reports."""
     for index, node in enumerate(model.graph):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = _owner_of_weight(node) or (scopes[-2] if len(scopes) > 1 else "")
+        scopes = re.findall("'([^']*)'", node.metadata_props.get("pkg.torch.onnx.name_scopes", ""))
+        module = _owner_of_weight(node) or (scopes[-2] if len(scopes) > 1 else _module_in(node.name or ""))
         module = re.sub(rf"^({WRAPPED}(\.|$)|_empty_nn_module.*)", "", module).replace("/", "_")
         node.name = f"{module or 'model'}/{node.op_type}_{index}"
         # The rest holds stack traces, with the paths of the exporting machine.
         node.metadata_props.clear()
     model.graph.metadata_props.clear()
+
+
+def _module_in(name: str) -> str:
+    """Of a node that another exporter has named, such as `/blocks/blocks.9/mlp/fc2/MatMul`."""
+    parts = name.strip("/").split("/")[:-1]
+    return ".".join(
+        part for part, after in zip(parts, [*parts[1:], ""], strict=False) if not after.startswith(f"{part}.")
+    )
 
 
 def _name_the_batch(model: ir.Model) -> None:

@@ -22,7 +22,14 @@ from vitexport.precision import activations
 from vitexport.precision.activations import Activation, given
 from vitexport.precision.int8.sites import Site
 from vitexport.precision.rounding import fold_weight_quantizers, round_fp16
-from vitexport.precision.session import error_input, exposing, feed, open_session, with_error_inputs
+from vitexport.precision.session import (
+    error_input,
+    exposing,
+    feed,
+    open_session,
+    squared_change,
+    with_error_inputs,
+)
 
 _FP32_ROUNDING = 1e-5
 """An error under this fraction of a tensor is FP32's own rounding, and is not followed to the output."""
@@ -121,7 +128,7 @@ class _Errors:
     """Of one batch."""
 
     inputs: dict[str, Pixels]
-    logits: Floats
+    logits: list[Floats]
     exact: dict[Activation, float]
     drift: dict[Activation, float]
     own: dict[Activation, Floats]
@@ -134,7 +141,9 @@ class _Sessions:
         self._matched, self._indices = matched, activations.merge_indices(exact)
         tensors, shown = [each.exact for each in matched], [each.lossy for each in matched]
         self._exact = open_session(exposing(exact, [*tensors, *self._indices]), threads, optimize=False)
-        self._perturbed = open_session(with_error_inputs(exact.clone(), tensors), threads)
+        self._perturbed = open_session(
+            with_error_inputs(exact.clone(), tensors, len(exact.graph.outputs)), threads
+        )
         # The lossy graph as it runs, and with every activation replaced by the exact one.
         self._free, self._forced = (
             _open_rounded(activations.with_outputs(lossy, shown, replaced), threads)
@@ -170,8 +179,8 @@ class _Sessions:
             inputs, self.logits(inputs), {each: _squares(exact[each]) for each in exact}, drift, own
         )
 
-    def logits(self, inputs: dict[str, Pixels]) -> Floats:
-        return self._perturbed.run(None, inputs)[0]
+    def logits(self, inputs: dict[str, Pixels]) -> list[Floats]:
+        return self._perturbed.run(None, inputs)
 
 
 def _add(sums: _Sums, members: list[Activation], errors: _Errors, sessions: _Sessions) -> None:
@@ -187,7 +196,7 @@ def _add(sums: _Sums, members: list[Activation], errors: _Errors, sessions: _Ses
         perturbed = sessions.logits(
             errors.inputs | {error_input(each.exact): errors.own[each] for each in members}
         )
-        sums.effect += _squares(perturbed - errors.logits)
+        sums.effect += squared_change(perturbed, errors.logits)
 
 
 def _open_rounded(copy: ir.Model, threads: int | None) -> Any:

@@ -14,7 +14,14 @@ from vitexport import progress
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.int8.sites import Layer, Site
-from vitexport.precision.session import error_input, exposing, feed, open_session, with_error_inputs
+from vitexport.precision.session import (
+    error_input,
+    exposing,
+    feed,
+    open_session,
+    squared_change,
+    with_error_inputs,
+)
 
 OutputErrors = Callable[[Site, Floats], Iterable[Floats]]
 """From a site's input, with its channels last, to the error in each of its layers' outputs."""
@@ -44,13 +51,14 @@ def measure_sensitivity(
     tensors = [str(site.input.name) for site in sites.values()]
     layers = [layer for site in sites.values() for layer in site.layers]
     outputs = [str(layer.output.name) for layer in layers]
-    session = open_session(with_error_inputs(exposing(model, tensors), outputs))
-    logits_name = session.get_outputs()[0].name
+    count = len(model.graph.outputs)
+    session = open_session(with_error_inputs(exposing(model, tensors), outputs, count))
+    results = [each.name for each in session.get_outputs()[:count]]
     no_errors = {_error_input(layer): np.zeros([1] * len(dims(layer.output)), np.float32) for layer in layers}
     sensitivity = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Measuring each layer's sensitivity"):
         clean = feed(model, batch) | no_errors
-        reference, *inputs = session.run([logits_name, *tensors], clean)
+        reference, inputs = session.run(results, clean), session.run(tensors, clean)
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
             name: dict(
@@ -59,8 +67,7 @@ def measure_sensitivity(
             for (name, site), values in zip(sites.items(), inputs, strict=True)
         }
         for name, error in errors.items():
-            (logits,) = session.run([logits_name], clean | error)
-            sensitivity[name] += float(np.square(logits - reference).mean()) / len(batches)
+            sensitivity[name] += squared_change(session.run(results, clean | error), reference) / len(batches)
     return sensitivity
 
 

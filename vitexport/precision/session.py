@@ -1,16 +1,18 @@
 """Running a graph that exists only in memory, and reading its intermediate outputs."""
 
+import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from vitexport.backends.cpu import create_session
 from vitexport.backends.runner import filled
 from vitexport.bundle.names import INPUT
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle.reading import Floats, Pixels
 from vitexport.graph import editing, files
 
 
@@ -41,8 +43,11 @@ def exposing(model: ir.Model, names: Iterable[str]) -> ir.Model:
     return copy
 
 
-def with_error_inputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
-    """In place. The input `error_input(name)` is added to each of these tensors, for all its readers."""
+def with_error_inputs(model: ir.Model, names: Iterable[str], results: int) -> ir.Model:
+    """In place. The input `error_input(name)` is added to each of these tensors, for all its readers.
+
+    Of the outputs, only so many are readers: the model's own `results`, and not those that are exposed.
+    """
     values = values_by_name(model)
     for name in names:
         value = values[name]
@@ -53,10 +58,20 @@ def with_error_inputs(model: ir.Model, names: Iterable[str]) -> ir.Model:
         perturbed = editing.Emitter(source, after=True).op("Add", value, error)
         for reader, slot in readers:
             reader.replace_input_with(slot, perturbed)
-        if value is model.graph.outputs[0]:
-            perturbed.type, model.graph.outputs[0] = value.type, perturbed
+        for place, output in enumerate(model.graph.outputs[:results]):
+            if output is value:
+                perturbed.type, model.graph.outputs[place] = value.type, perturbed
     return model
 
 
 def error_input(name: str) -> str:
     return f"{name}/error"
+
+
+def squared_change(outputs: Sequence[Floats], reference: Sequence[Floats]) -> float:
+    """The mean square. Of several outputs, each counts in proportion to its own variance."""
+    total = 0.0
+    for got, wanted in zip(outputs, reference, strict=True):
+        scale = float(wanted.var() or 1) if len(reference) > 1 else 1.0
+        total += float(np.square(got - wanted, dtype=np.float64).mean()) / scale
+    return math.inf if math.isnan(total) else total

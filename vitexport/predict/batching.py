@@ -1,6 +1,7 @@
 """Samples through the model and into predictions, a batch at a time."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -67,11 +68,12 @@ class Batcher:
                 if each.frames:
                     views.append(next(outputs))
                 if not each.is_view:
-                    yield each.prediction if each.prediction.error else self._decode(each.prediction, views)
+                    yield each.prediction if each.prediction.error else self._decode(each, views)
                     views = []
 
-    def _decode(self, prediction: Prediction, views: list[Floats]) -> Prediction:
-        output = np.mean(views, axis=0)
+    def _decode(self, pending: Pending, views: list[Floats]) -> Prediction:
+        output = np.mean(views, axis=0) if len(views) > 1 else views[0].copy()
+        prediction = replace(pending.prediction, size=pending.size if self.task.is_spatial else None)
         if not np.isfinite(output).all():
             raise GateError(
                 f"The {self._runner.spec.precision} model gave NaN or infinity.", "Use `precision='fp32'`."

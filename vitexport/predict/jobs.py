@@ -11,18 +11,18 @@ from pathlib import Path
 from threading import Lock
 from typing import TypeVar
 
-from PIL import Image
-
 from vitexport import progress
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
+from vitexport.bundle.records import Size
 from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.errors import InputError, warn
 from vitexport.media import clips, jetson, samples
+from vitexport.media.bands import Picture
 from vitexport.media.clips import Views
-from vitexport.media.fast import EXACT, Fast
+from vitexport.media.fast import EXACT, Fast, original_size
 from vitexport.media.frames import Frame
-from vitexport.media.images import to_rgb_for
+from vitexport.media.images import read_for
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Feed
 from vitexport.media.preprocess import preprocess, preprocess_clip
@@ -42,6 +42,8 @@ class Pending:
     frames: Sequence[Pixels] = ()
     """None for an error, or for the prediction that closes a run of views."""
     is_view: bool = False
+    size: Size | None = None
+    """The upright image's."""
 
 
 Job = Callable[[], Pending]
@@ -54,11 +56,14 @@ class SharedFrame:
         self.time, self.arrival = frame.time, frame.arrival
         self._recipe, self._shrink_for, self._lock = recipe, recipe if fast.frames else None, Lock()
         self._content: Frame | Pixels = frame
+        self.size: Size | None = None
+        """Upright, once it has been preprocessed."""
 
     def pixels(self) -> Pixels:
         with self._lock:
             if isinstance(self._content, Frame):
-                self._content = preprocess(self._content.shrunk_for(self._shrink_for), self._recipe)
+                image = self._content.shrunk_for(self._shrink_for)
+                self._content, self.size = preprocess(image, self._recipe), original_size(image)
             return self._content
 
 
@@ -88,7 +93,7 @@ class Sampler:
             # Not left to the job: an image may be listed twice, and Pillow cannot load it from two threads.
             yield partial(self._prepare, prediction, self.middle(footage))
 
-    def middle(self, footage: Footage) -> list[Image.Image]:
+    def middle(self, footage: Footage) -> list[Picture]:
         if self.recipe.frames:
             return next(samples.clips_of(footage, self.recipe, 1, bgr=self.bgr, fast=self.fast))
         if isinstance(footage, str | PathLike) and reading.is_video(Path(footage)):
@@ -96,7 +101,7 @@ class Sampler:
                 f"{fspath(footage)} is a video, and this model takes images.",
                 "stream() predicts for each frame, and predict(views=8) once for all.",
             )
-        return [to_rgb_for(self.recipe, self.fast, self.bgr, footage)]  # type: ignore[arg-type]
+        return [read_for(self.recipe, self.fast, self.bgr, footage)]  # type: ignore[arg-type]
 
     def files(self, paths: Iterable[str]) -> Generator[Job, None, None]:
         """Whatever is in these files and folders. An unreadable one gives a prediction with an error."""
@@ -131,7 +136,7 @@ class Sampler:
         samples.note_if_short(source, len(set(window)), self.recipe)
         end = window[-1].time if self.recipe.frames else None
         prediction = Prediction(source, [], window[0].time, end=end, dropped=dropped)
-        return Pending(prediction, [frame.pixels() for frame in window])
+        return Pending(prediction, [frame.pixels() for frame in window], size=window[0].size)
 
     def prepare_newest(self, camera: str, windows: list[list[SharedFrame]], dropped: int) -> list[Pending]:
         return [self.prepare_window(camera, each, 0 if at else dropped) for at, each in enumerate(windows)]
@@ -152,8 +157,9 @@ class Sampler:
             for window in self.windows(takewhile(lambda frame: frame.time < self.duration, frames)):
                 yield partial(self.prepare_window, source, window)
 
-    def _prepare(self, prediction: Prediction, clip: list[Image.Image], place: float = 0.5) -> Pending:
-        return Pending(prediction, preprocess_clip(clip, self.recipe, place), is_view=self.views is not None)
+    def _prepare(self, prediction: Prediction, clip: list[Picture], place: float = 0.5) -> Pending:
+        frames = preprocess_clip(clip, self.recipe, place)
+        return Pending(prediction, frames, self.views is not None, original_size(clip[0]))
 
 
 def files_in(paths: Iterable[str]) -> list[tuple[str, InputError | None]]:

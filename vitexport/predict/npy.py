@@ -22,7 +22,7 @@ def has_content(path: Path) -> bool:
 def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:
     if output is not None and embedding_size is None:
         raise InputError(
-            "`output` is for embeddings, and this model gives none.",
+            "`output` is for embeddings, masks, depths and raw outputs, and this model gives none.",
             "Export it with `features=True`, or leave out `output` and save the predictions themselves.",
         )
 

@@ -1,4 +1,4 @@
-"""Images, video and cameras in, labels or embeddings out."""
+"""Images, video and cameras in, predictions out."""
 
 import math
 from collections.abc import Callable, Generator, Sequence
@@ -7,7 +7,7 @@ from numbers import Integral
 from os import fspath
 from pathlib import Path
 from threading import Event
-from typing import overload
+from typing import Any, overload
 
 from numpy.typing import ArrayLike
 
@@ -15,7 +15,7 @@ from vitexport.backends.board import find_jetson
 from vitexport.backends.runner import Closable, Runner, RunSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import DEFAULT_TIMEOUT, Decode
-from vitexport.bundle.reading import Floats, Pixels, StrPath
+from vitexport.bundle.reading import Pixels, StrPath
 from vitexport.errors import InputError, warn
 from vitexport.media.clips import Views
 from vitexport.media.fast import Fast
@@ -26,7 +26,7 @@ from vitexport.media.samples import Footage, has_frames
 from vitexport.predict import sources
 from vitexport.predict.batching import Batcher
 from vitexport.predict.jobs import Sampler
-from vitexport.predict.npy import require_embeddings, saving
+from vitexport.predict.saving import require_savable, saving
 from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 
@@ -63,9 +63,10 @@ class Predictor(Loaded):
             Sampler(recipe, bgr=bgr, fast=Fast.choose(decode, self._manifest)).middle(picture), recipe
         )
 
-    def run(self, batch: ArrayLike) -> Floats:
-        """The logits, or the embeddings, for a batch of preprocessed samples."""
-        return self._runner.run(batch)
+    def run(self, batch: ArrayLike) -> Any:
+        """The logits or embeddings for a batch of preprocessed samples. Named outputs come in a dict."""
+        rows = self._runner.run(batch)
+        return self._task.layout.split(rows) if self._manifest.outputs else rows
 
     @overload
     def predict(
@@ -76,6 +77,7 @@ class Predictor(Loaded):
         bgr: bool = False,
         views: GivenViews = None,
         decode: Decode = "auto",
+        threshold: float | None = None,
     ) -> Prediction: ...
     @overload
     def predict(
@@ -86,6 +88,7 @@ class Predictor(Loaded):
         bgr: bool = False,
         views: GivenViews = None,
         decode: Decode = "auto",
+        threshold: float | None = None,
     ) -> list[Prediction]: ...
     def predict(
         self,
@@ -95,16 +98,21 @@ class Predictor(Loaded):
         bgr: bool = False,
         views: GivenViews = None,
         decode: Decode = "auto",
+        threshold: float | None = None,
     ) -> Prediction | list[Prediction]:
-        """The likeliest classes for a path, a Pillow image or an RGB array, or for each of a list.
+        """The prediction for a path, a Pillow image or an RGB array, or for each of a list.
 
         A video model takes a video's middle clip. With `views` such as "4x3", any model gives one
         prediction for all of it. `decode="auto"` shrinks large JPEGs and videos as they are decoded, if
         that passed the bundle's gate; "fast" always does, and shrinks arrays in the same way.
+        `threshold` is the score that a detector's box needs.
         """
-        batcher = Batcher(self._task, self._runner, top)
+        batcher = Batcher(self._task.with_threshold(threshold), self._runner, top)
         sampler = Sampler(
-            self._manifest.preprocessing, _parse(views), bgr=bgr, fast=Fast.choose(decode, self._manifest)
+            self._manifest.preprocessing,
+            self._parse(views),
+            bgr=bgr,
+            fast=Fast.choose(decode, self._manifest),
         )
         if not isinstance(pictures, list | tuple):
             return next(batcher.run_batches([job()] for job in sampler.whole(pictures)))
@@ -128,20 +136,22 @@ class Predictor(Loaded):
         timeout: float = DEFAULT_TIMEOUT,
         stop: Event | None = None,
         decode: Decode = "auto",
+        threshold: float | None = None,
     ) -> Generator[Prediction, None, None]:
         """Each image, and each frame or clip of each video, in files and folders; or a camera's newest.
 
         A bad file does not stop it. Setting `stop` ends it early. `output` is a .npy file for the
-        embeddings, which appears at the end. The rest are the predict command's options.
+        embeddings, which appears at the end, or a folder for masks, depths or raw outputs. The rest
+        are the predict command's options.
         """
-        batcher = Batcher(self._task, self._runner, top)
+        batcher = Batcher(self._task.with_threshold(threshold), self._runner, top)
         self._require_fit(views, every, hop, duration)
         # An annotated copy needs the frames at their full size.
         fast = Fast.choose(decode, self._manifest, has_hardware=annotate is None and bool(find_jetson()))
         recipe, hop = self._manifest.preprocessing, hop or batcher.usual_hop
-        sampler = Sampler(recipe, _parse(views), every, hop, duration or math.inf, fast=fast)
-        require_embeddings(output, self.embedding_size)
-        if annotate is not None and not self._task.has_labels:
+        sampler = Sampler(recipe, self._parse(views), every, hop, duration or math.inf, fast=fast)
+        require_savable(output, self._task)
+        if annotate is not None and not self._task.can_be_drawn:
             raise InputError(
                 f"This model gives {self._task}, and no labels to draw.", "Leave out `annotate`."
             )
@@ -153,7 +163,7 @@ class Predictor(Loaded):
         else:
             predictions = sources.through_files(names, sampler, batcher, target, stop or Event())
         with closing(predictions):
-            yield from saving(predictions, output, self.embedding_size, stop, live)
+            yield from saving(predictions, output, self._task, stop, live)
 
     def close(self) -> None:
         self._runner.close()
@@ -163,6 +173,11 @@ class Predictor(Loaded):
         if self._reload is None:
             raise TypeError("Only a predictor from vitexport.load can be pickled.")
         return self._reload, ()
+
+    def _parse(self, views: GivenViews) -> Views | None:
+        if views is not None and self._task.is_spatial:
+            raise InputError(f"Views cannot be averaged for {self._task}.", "Leave out `views`.")
+        return None if views is None else Views.parse(views)
 
     def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
         for option, count in (("every", every), ("hop", 1 if hop is None else hop)):
@@ -178,10 +193,6 @@ class Predictor(Loaded):
             raise InputError(
                 "`views` spreads its clips over the whole video.", "Leave out `hop` and `duration`."
             )
-
-
-def _parse(views: GivenViews) -> Views | None:
-    return None if views is None else Views.parse(views)
 
 
 def _require_fit_for_live(names: Sequence[str], sampler: Sampler, timeout: float) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
+from functools import partial
 from pathlib import Path
 from threading import Event
 
@@ -11,7 +12,8 @@ from vitexport.media.live.cameras import Camera
 from vitexport.media.video.annotate import annotating_file, annotating_live
 from vitexport.media.video.reading import is_video
 from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler, SharedFrame, failed
+from vitexport.predict.jobs import Sampler, SharedFrame, failed, files_in
+from vitexport.predict.saving import annotating_images
 from vitexport.tasks.prediction import Prediction
 
 
@@ -19,7 +21,8 @@ def through_files(
     paths: list[str], sampler: Sampler, batcher: Batcher, annotate: Path | None, stop: Event
 ) -> Generator[Prediction, None, None]:
     if annotate and not (len(paths) == 1 and is_video(Path(paths[0])) and not Path(paths[0]).is_dir()):
-        raise InputError("`annotate` draws on one video.", "Pass one video file or camera, or leave it out.")
+        yield from _through_images(paths, sampler, batcher, annotate, stop)
+        return
     with (
         annotating_file(Path(paths[0]), annotate, sampler.duration, sampler.recipe.bit_depth)
         if annotate
@@ -30,12 +33,27 @@ def through_files(
         for prediction in predictions:
             has_failed |= bool(prediction.error)
             if annotator and not prediction.error:
-                annotator.show(batcher.task.captions(prediction), prediction.time or 0.0, prediction.end)
+                annotator.show(partial(batcher.task.draw, prediction), prediction.time or 0.0, prediction.end)
             yield prediction
             if stop.is_set():
                 return
         if annotator and not has_failed:
             annotator.finish()
+
+
+def _through_images(
+    paths: list[str], sampler: Sampler, batcher: Batcher, annotate: Path, stop: Event
+) -> Iterator[Prediction]:
+    files = [name for name, _ in files_in(paths)]
+    if any(is_video(Path(name)) for name in files):
+        raise InputError(
+            "`annotate` draws on one video, or on images.", "Pass one video file or camera, or leave it out."
+        )
+    with closing(batcher.run_jobs(sampler.files(paths))) as predictions:
+        for prediction in annotating_images(predictions, files, annotate, batcher.task):
+            yield prediction
+            if stop.is_set():
+                return
 
 
 def from_camera(
@@ -56,7 +74,7 @@ def from_camera(
                 batches = (sampler.prepare_newest(camera.name, *taken) for taken in newest)
                 for prediction in batcher.run_batches(batches):
                     if annotator:
-                        annotator.show(batcher.task.captions(prediction))
+                        annotator.show(partial(batcher.task.draw, prediction))
                     yield prediction
             if annotator and not stop.is_set():
                 annotator.finish()

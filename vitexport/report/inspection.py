@@ -24,7 +24,7 @@ from vitexport.report import features
 from vitexport.report.features import InspectedModel, Integers
 from vitexport.report.merged_patches import final_tokens
 from vitexport.stages import describing
-from vitexport.stages.merging import merged
+from vitexport.stages.merging import merged, require_mergeable
 from vitexport.tasks import task_of
 from vitexport.verify.reference import torch_model_of
 
@@ -46,6 +46,8 @@ def inspect_model(
                 model, Overrides.parse(None, None, None, None), uint8_input=False
             )
         features.require_images(name, recipe)
+        if model.weights.origin == "onnx" or recipe.takes_bands:
+            raise InputError(f"{name} is not a PyTorch model of grey or RGB images.", "Name one that is.")
         sample = preprocess(image, recipe)
         seen = capture_activations(model, normalise(sample, recipe) if recipe.normalise_in_graph else sample)
         if not seen.maps:
@@ -53,7 +55,7 @@ def inspect_model(
         manifest = (
             subject.manifest
             if isinstance(subject, Bundle)
-            else describing.manifest(model, recipe, range(1, 2), len(seen.output), None)
+            else describing.manifest(model, recipe, range(1, 2), seen.output[None], None)
         )
         table, graph = position_table(model), _merging_graph(subject, model, manifest, merge_tokens)
     return InspectedModel(
@@ -92,6 +94,7 @@ def _merging_graph(
     if not tokens:
         return None
     try:
+        require_mergeable(manifest)
         return merged(
             optimize(trace(model.module, manifest.input.shape))[0], Merging(tokens=tokens, min_agreement=1)
         )

@@ -1,15 +1,16 @@
 """What a new bundle says about its model: the source's own facts, and the user's options over them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vitexport import __version__
-from vitexport.bundle.manifest import Manifest, size_key
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Streaming, TensorSpec
 from vitexport.data.labels import LabelFile, Labels, require_count
 from vitexport.errors import InputError, warn
-from vitexport.media.recipes import Overrides
+from vitexport.media.recipes import Overrides, uncropped
 from vitexport.models import class_names
 from vitexport.models.torch_model import TorchModel
 from vitexport.tasks import task_class
@@ -18,7 +19,17 @@ GivenLabels = LabelFile | Sequence[str] | None
 
 
 def preprocessing(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
-    recipe = overrides.apply(model.preprocessing).model_copy(update={"normalise_in_graph": uint8_input})
+    task, recipe = task_class(model.task), model.preprocessing
+    if recipe.crops and task.is_spatial:
+        recipe = uncropped(recipe)
+    recipe = overrides.apply(recipe).model_copy(update={"normalise_in_graph": uint8_input})
+    if task.is_spatial and (recipe.crops or recipe.frames):
+        raise InputError(
+            f"`task={model.task!r}` covers the whole of one image, so it takes no crop and no clips.",
+            "Pass `crop='squash'` or `crop='letterbox'`, and leave out `frames`.",
+        )
+    if uint8_input and recipe.takes_bands:
+        raise InputError("`uint8_input` is for 8-bit grey or RGB.", "Leave it out.")
     if model.assumed and overrides.left_open and model.weights.origin != "random":
         options = ", ".join(overrides.left_open)
         warn(f"Assumed for {model.assumed}: {recipe}. If it was trained otherwise, pass {options}.")
@@ -29,18 +40,27 @@ def manifest(
     model: TorchModel,
     recipe: Preprocessing,
     batches: range,
-    width: int,
+    outputs: Floats,
     given: GivenLabels,
     kept_output: str | None = None,
+    settings: Mapping[str, str | None] | None = None,
 ) -> Manifest:
+    """`outputs` are the model's on some images. `settings` are the user's word on how they are read."""
     max_batch = batches[-1] if len(batches) > 1 else None
-    has_labels = task_class(model.task).has_labels
-    if given is not None and not has_labels:
+    task, asked = task_class(model.task), {name: each for name, each in (settings or {}).items() if each}
+    for name in asked.keys() - task.settings:
+        raise InputError(
+            f"`{name}` does not apply to {model.name}, whose task is {model.task}.", "Leave it out."
+        )
+    if given is not None and not task.has_labels:
         raise InputError(
             f"{model.name} has no classes, since its task is {model.task}.", "Leave out `labels`."
         )
-    labels = _labels(model, given, width) if has_labels else None
-    sizes: dict[str, Any] = {"classes": None, size_key(model.task): width}
+    width, stated = outputs.shape[1], {**model.stated, **asked}
+    scores = stated.get("scores") or ("sigmoid" if model.multi_label or width == 1 else "softmax")
+    fields: dict[str, Any] = {"classes": None, "scores": scores}
+    fields |= task.describe(model.task, model.outputs, outputs, stated)
+    labels = _labels(model, given, fields["classes"] or width) if task.has_labels else None
     labels = labels and class_names.with_wordnet_ids(labels)
     encoders = model.encoders
     return Manifest(
@@ -49,9 +69,10 @@ def manifest(
         weights=model.weights,
         input=TensorSpec(dtype=recipe.dtype, shape=(batches[0], *recipe.sample_shape), max_batch=max_batch),
         preprocessing=recipe,
-        **sizes,
+        task=model.task,
+        **fields,
+        prompts=model.prompts,
         kept_output=kept_output,
-        scores="sigmoid" if model.multi_label or width == 1 else "softmax",
         labels=labels.names if labels else None,
         class_ids=labels.ids if labels else None,
         sampled_frames=model.sampled_frames,
@@ -68,9 +89,11 @@ def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | Non
     if model.labels and len(model.labels.names) == classes:
         return model.labels
     is_kinetics = classes == class_names.KINETICS_CLASSES and model.preprocessing.frames
-    if model.task != "classify" or not (classes == class_names.IMAGENET_CLASSES or is_kinetics):
+    if not task_class(model.task).ranks_classes or not (
+        classes == class_names.IMAGENET_CLASSES or is_kinetics
+    ):
         return None
-    if model.weights.origin in ("checkpoint", "module"):
+    if model.weights.origin in ("checkpoint", "module", "onnx"):
         source = "Kinetics" if is_kinetics else "ImageNet"
         warn(f"The model has {classes:,} classes, so they are given {source}'s names. `labels` gives others.")
     return class_names.of("kinetics400" if is_kinetics else "imagenet")

@@ -14,6 +14,7 @@ from vitexport.graph import editing
 from vitexport.graph.optimize import optimize
 from vitexport.graph.tensorrt_support import not_in_tensorrt
 from vitexport.graph.uint8_input import use_uint8_input
+from vitexport.models.sources import from_onnx
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
 from vitexport.stages.staging import OUR_FAULT, check_file, write_model
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def add_fp32(draft: Draft, model: TorchModel, inputs: Pixels, outputs: Floats) -> None:
-    np.savez_compressed(draft.stage(REFERENCE), input=inputs, logits=outputs)
+    np.savez_compressed(draft.stage(REFERENCE), input=inputs, logits=draft.manifest.layout.thin(outputs))
     draft.record(REFERENCE)
     modules = {"whole": model.module}
     if model.encoders:
@@ -35,12 +36,14 @@ def add_fp32(draft: Draft, model: TorchModel, inputs: Pixels, outputs: Floats) -
 
 
 def _write(draft: Draft, part: Variant, module: "nn.Module") -> None:
-    recipe, (takes, _) = draft.manifest.preprocessing, draft.manifest.tensors(part)
+    recipe, (takes, gives) = draft.manifest.preprocessing, draft.manifest.tensors(part)
     takes_bytes = takes.dtype == "uint8"
+    shape = (*takes.shape[:-3], recipe.channels, *recipe.size) if takes_bytes else takes.shape
     with progress.task("Tracing"):
-        traced = trace(
-            module, (*takes.shape[:-3], 3, *recipe.size) if takes_bytes else takes.shape, takes.max_batch
-        )
+        if draft.manifest.weights.origin == "onnx":
+            traced = from_onnx.graph_of(module, shape, takes.max_batch, gives)
+        else:
+            traced = trace(module, shape, takes.max_batch, [each.name for each in gives])
     with progress.task("Rewriting the graph"):
         graph, rewrites = optimize(traced)
         if takes_bytes:

@@ -38,7 +38,7 @@ class HeldOut:
             return cls(budget, batches, wanted, None)
         with open_runner(bundle, RunSpec(bundle.manifest.exact)) as runner:
             require_variety(bundle, runner, data)
-            return cls(budget, data.held_out, _run(runner, data.held_out), wanted, data)
+            return cls(budget, data.held_out, _run(bundle, runner, data.held_out), wanted, data)
 
     def fitting(self, bundle: Bundle, merging: Merging | None) -> "HeldOut":
         """For a model that merges so. The smoothed disagreement is taken over more views of each image."""
@@ -49,7 +49,7 @@ class HeldOut:
             data = replace(self.data, held_out=self.data.held_out.with_more_views())
             with open_runner(bundle, RunSpec(bundle.manifest.exact)) as runner:
                 self._smoothed.append(
-                    HeldOut(budget, data.held_out, _run(runner, data.held_out), self.anchors, data)
+                    HeldOut(budget, data.held_out, _run(bundle, runner, data.held_out), self.anchors, data)
                 )
         return self._smoothed[0]
 
@@ -66,7 +66,9 @@ class HeldOut:
     def judge(self, bundle: Bundle, runner: Runner) -> Check:
         fitting = self.fitting(bundle, runner.merging)
         drift = fitting.measure(bundle, runner)
-        reference = budgets.STORED if self.anchors is None else bundle.manifest.exact.onnx
+        reference = bundle.manifest.exact.onnx
+        if self.anchors is None:
+            reference = budgets.stored_reference(bundle.manifest)
         return checks.to_check(runner, reference, drift, fitting.budget.judge_new(drift))
 
     def check_files(self, draft: Draft, variant: Variant, *, for_cpu: bool) -> Check:
@@ -78,12 +80,13 @@ class HeldOut:
         budget = self.fitting(draft, runner.merging).budget
         stored = budget.judge_stored(drift, for_own_images=self.has_own_images)
         if not stored.passed:
-            failed = checks.to_check(runner, budgets.STORED, drift, stored)
+            failed = checks.to_check(runner, budgets.stored_reference(draft.manifest), drift, stored)
             return failed.model_copy(update={"basis": f"on the built-in photos, {stored.basis}"})
         name = variant.cpu_onnx if for_cpu else variant.onnx
         draft.annotate(name, check, reference_noise=drift.relative_error)
         return check
 
 
-def _run(exact: Runner, inputs: progress.Counted[Pixels]) -> Floats:
-    return np.concatenate([exact.run(batch) for batch in progress.track(inputs, "Running fp32")])
+def _run(bundle: Bundle, exact: Runner, inputs: progress.Counted[Pixels]) -> Floats:
+    thin = bundle.manifest.layout.thin
+    return np.concatenate([thin(exact.run(batch)) for batch in progress.track(inputs, "Running fp32")])

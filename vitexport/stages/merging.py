@@ -32,6 +32,11 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
 
 def require_mergeable(manifest: Manifest) -> None:
     """The graph cannot tell: a factorised encoder's temporal blocks look like any ViT's."""
+    if manifest.outputs:
+        raise InputError(
+            "Tokens can be merged only in a model that gives one vector: maps and boxes need all of them.",
+            "Export without it. A smaller `size` is the way to less work.",
+        )
     if manifest.streaming:
         raise InputError(
             "Tokens cannot be merged in a factorised encoder.", "Export without it: streaming saves far more."

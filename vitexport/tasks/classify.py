@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from vitexport.bundle.names import Scores
 from vitexport.bundle.reading import Floats
+from vitexport.tasks.agreement import Agreement, Rows, Tally, is_clear
 from vitexport.tasks.prediction import Prediction, Score
-from vitexport.tasks.task import Agreement, Rows, Tally, Task, is_clear
+from vitexport.tasks.task import Task
 
 CLEAR_LEAD = math.log(2)
 """A top class this far ahead in logits is twice as likely as the next."""
@@ -21,6 +23,18 @@ def as_logits(outputs: Rows, probabilities: bool) -> Rows:
     if outputs.shape[1] == 1:
         outputs = np.hstack([outputs, 1 - outputs if probabilities else np.zeros_like(outputs)])
     return np.log(outputs.clip(min=1e-30)) if probabilities else outputs
+
+
+def as_scores(logits: Floats, kind: Scores) -> Rows:
+    """With the classes in the last axis."""
+    values = logits.astype(np.float64)
+    if kind == "given":
+        return values
+    with np.errstate(invalid="ignore"):
+        if kind == "sigmoid":
+            return np.exp(values - np.logaddexp(values, 0))
+        odds = np.exp(values - values.max(axis=-1, keepdims=True))
+        return odds / odds.sum(axis=-1, keepdims=True)
 
 
 class TopClass(Agreement):
@@ -56,16 +70,15 @@ class TopClass(Agreement):
 
 
 class Classify(Task):
-    has_smoothed_disagreement = True
+    ranks_classes = has_smoothed_disagreement = True
+    truth = "classes"
+    settings = ("scores",)
 
     def __str__(self) -> str:
         return f"{self.manifest.output_size} classes"
 
     def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        scores, kind = output.astype(np.float64), self.manifest.scores
-        if kind != "given":
-            total = np.logaddexp(scores, 0) if kind == "sigmoid" else np.logaddexp.reduce(scores)
-            scores = np.exp(scores - total)
+        scores = as_scores(output, self.manifest.scores)
         best = np.argsort(-output, kind="stable")[:top].tolist()
         return replace(into, top=[Score(index, self.labels[index], float(scores[index])) for index in best])
 

@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from vitexport.bundle.reading import Floats
+from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.prediction import Prediction
-from vitexport.tasks.task import Agreement, Rows, Tally, Task
+from vitexport.tasks.task import Task
 
 CLEAR_LEAD = 0.05
 """In cosine. It is several times what an error within the INT8 gate does to a similarity."""
 GALLERY = 1000
 """Neighbours are sought among this many images at a time, so that memory stays flat."""
+_VOTERS, _TEMPERATURE, _QUERIES = 20, 0.07, 256
 
 
 class NearestNeighbour(Agreement):
@@ -40,13 +42,40 @@ class NearestNeighbour(Agreement):
         return self._settled.including(got + itself, wanted + itself, CLEAR_LEAD, valid)
 
 
-def _unit(rows: list[Rows]) -> Rows:
+def _unit(rows: list[Rows] | list[Floats]) -> Rows:
     with np.errstate(invalid="ignore"):
         return np.array(rows) / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-30)
 
 
+class NeighbourVote(Scorer):
+    """Each image is given the class that its nearest others vote for, weighted as in DINO's evaluation."""
+
+    def __init__(self) -> None:
+        self._embeddings: list[Floats] = []
+        self._classes: list[int] = []
+
+    def add(self, prediction: Prediction, truth: int) -> None:
+        assert prediction.embedding is not None
+        self._embeddings.append(prediction.embedding)
+        self._classes.append(truth)
+
+    def metrics(self) -> dict[str, float]:
+        classes, right = np.array(self._classes), 0
+        if len(set(self._classes)) < 2:
+            return {}
+        units, voters = np.nan_to_num(_unit(self._embeddings)), min(_VOTERS, len(classes) - 1)
+        for start in range(0, len(units), _QUERIES):
+            cosines = units[start : start + _QUERIES] @ units.T
+            np.fill_diagonal(cosines[:, start:], -np.inf)
+            for row, truth in zip(cosines, classes[start:], strict=False):
+                nearest = np.argpartition(-row, voters - 1)[:voters]
+                right += np.bincount(classes[nearest], np.exp(row[nearest] / _TEMPERATURE)).argmax() == truth
+        return {"knn_top1": float(right / len(classes))}
+
+
 class Embed(Task):
-    has_labels = False
+    has_labels = can_be_drawn = False
+    truth = "groups"
 
     def __str__(self) -> str:
         return f"an embedding of {self.manifest.output_size} values"
@@ -56,6 +85,9 @@ class Embed(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return NearestNeighbour(anchors)
+
+    def scorer(self) -> Scorer:
+        return NeighbourVote()
 
 
 TASK = Embed

@@ -6,14 +6,13 @@ import numpy as np
 
 from vitexport.bundle.reading import Floats
 from vitexport.phrases import counted
+from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
-from vitexport.tasks.task import Agreement, Rows, Tally, Task
+from vitexport.tasks.task import Task
 
 TOLERANCE = 0.25
 """Of the outputs' spread. Normal errors at the default budget's limit stay within it 96% of the time."""
 _ENOUGH_FOR_A_SPREAD = 8
-_LEAST_SPREAD = 1e-3
-"""Of an output's size, so that rounding a constant one is no infinite error."""
 
 
 class CloseValues(Agreement):
@@ -33,7 +32,7 @@ class CloseValues(Agreement):
     def _by_output(self) -> Rows:
         # On photos that are foreign to it the model may give wild values, which would hide any error.
         pool = np.array(self.wanted + self.anchors * (len(self.wanted) < _ENOUGH_FOR_A_SPREAD))
-        spread = np.maximum(pool.std(axis=0, ddof=len(pool) > 1), _LEAST_SPREAD * np.abs(pool).max(axis=0))
+        spread = np.maximum(pool.std(axis=0, ddof=len(pool) > 1), LEAST_SPREAD * np.abs(pool).max(axis=0))
         with np.errstate(invalid="ignore", over="ignore"):
             return np.square(np.subtract(self.got, self.wanted) / spread.clip(min=1e-30))
 

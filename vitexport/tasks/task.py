@@ -1,104 +1,118 @@
-"""What each task provides: decoding an output, putting it in words, and comparing two models."""
+"""What each task provides: choosing its outputs, decoding them, showing a result, and comparing two."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from PIL import Image
 
-from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.manifest import Manifest, size_key
+from vitexport.bundle.names import TaskName
+from vitexport.bundle.outputs import Output, Postprocessing
 from vitexport.bundle.reading import Floats
+from vitexport.errors import InputError
+from vitexport.tasks import drawing
+from vitexport.tasks.agreement import Agreement, Scorer
 from vitexport.tasks.prediction import Prediction
 
-Rows = NDArray[np.float64]
-
-
-@dataclass(frozen=True)
-class Tally:
-    agreed: int = 0
-    clear: int = 0
-    """The samples whose prediction is no near tie."""
-    clear_agreed: int = 0
-
-    def including(self, got: Rows, wanted: Rows, lead: float, valid: ArrayLike) -> "Tally":
-        """Each row scores the candidates for one sample."""
-        clear = is_clear(wanted, lead)
-        agreed = (got.argmax(axis=1) == wanted.argmax(axis=1)) & np.asarray(valid, bool)
-        counts = (int(each.sum()) for each in (agreed, clear, agreed & clear))
-        return Tally(*map(sum, zip(counts, (self.agreed, self.clear, self.clear_agreed), strict=True)))
-
-
-def is_clear(scores: Rows, lead: float) -> NDArray[np.bool_]:
-    """For each row, whether its best is that far ahead of the next."""
-    ranked = np.sort(scores, axis=1)
-    with np.errstate(invalid="ignore"):
-        return ranked[:, -1] - ranked[:, -min(2, ranked.shape[1])] >= lead
-
-
-class Agreement(ABC):
-    """Counts how often a model predicts what its reference does. The attributes are its terms in a gate."""
-
-    name: str
-    unit = "prediction"
-    fp16_cosine: float | None = 0.999
-    """The least mean cosine for FP16."""
-    cosine_per_disagreement: float | None = None
-    """How far the cosine may fall with the budget, where near ties are too common for the count to fail."""
-
-    def __init__(self, anchors: Floats | None = None) -> None:
-        """`anchors` are the reference's outputs on other images: a scale for errors, and neighbours."""
-        self.anchors = [] if anchors is None else list(anchors.astype(np.float64))
-        self.got: list[Rows] = []
-        self.wanted: list[Rows] = []
-
-    def add(self, got: Rows, wanted: Rows) -> None:
-        self.got += list(got)
-        self.wanted += list(wanted)
-
-    @property
-    def has_many_ties(self) -> bool:
-        return self.cosine_per_disagreement is not None
-
-    @abstractmethod
-    def tally(self) -> Tally: ...
-
-    def smoothed_disagreements(self) -> Rows:
-        """For each sample, from 0 to 1: how near it came to disagreeing. For a task that says it has them."""
-        raise NotImplementedError
-
-    def squared_errors(self) -> Rows | None:
-        """Each sample's squared relative error, where one scale does not suit all the outputs."""
-        return None
+Shapes = Mapping[str, tuple[int, ...]]
+"""A module's outputs by name, without the batch."""
+Fields = dict[str, Any]
+"""Some of a manifest's."""
 
 
 class Task(ABC):
+    needs: str | None = None
+    """The outputs that it takes, in words. None for one vector."""
+    is_unmistakable = False
+    """Whether a module that has such outputs is taken for this task unasked."""
+    settings: tuple[str, ...] = ()
+    """The options of `export` that say how its outputs are read."""
     has_labels = True
+    ranks_classes = False
+    """Whether the largest output is the prediction, which a server can then find by itself."""
+    is_spatial = False
+    """Whether the result is in the image's pixels, so that nothing may be cropped or merged away."""
+    can_be_drawn = True
+    truth: Literal["classes", "groups", "boxes", "masks"] | None = None
+    """What labelled data holds for it. Groups are classes that the model need not know."""
+    suffix: str | None = None
+    """Of the file that one result is saved in."""
     has_smoothed_disagreement = False
     needs_varied_outputs = True
     """Whether calibration images on which the outputs hardly differ are refused."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.manifest, self.labels = manifest, manifest.class_names
+        self.manifest, self.labels, self.layout = manifest, manifest.class_names, manifest.layout
+        self.postprocessing = manifest.postprocessing or Postprocessing()
 
     def __str__(self) -> str:
         return f"{self.manifest.output_size} values"
 
+    @classmethod
+    def choose(cls, shapes: Shapes) -> dict[str, str] | None:
+        """For each output that it `needs`, the name of the module's. None if the module has no such."""
+        return None
+
+    @classmethod
+    def describe(
+        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+    ) -> Fields:
+        """From the model's outputs on some images, and the settings that its source or the user `stated`."""
+        if outputs:
+            return {"outputs": tuple(each.thinned() for each in outputs)}
+        return {size_key(name): rows.shape[1]}
+
+    def with_threshold(self, threshold: float | None) -> "Task":
+        if threshold is not None:
+            raise InputError(
+                f"`threshold` is for a detector's boxes, and this model gives {self}.", "Leave it out."
+            )
+        return self
+
     @abstractmethod
     def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        """`into` already has the sample's source and time."""
+        """`into` already has the sample's source and time, and for a spatial task its size."""
 
     @abstractmethod
     def agreement(self, anchors: Floats | None) -> Agreement: ...
+
+    def scorer(self) -> Scorer | None:
+        return None
+
+    def for_scoring(self) -> "Task":
+        """As it decodes for its scorer."""
+        return self
 
     def captions(self, prediction: Prediction) -> list[str]:
         """The lines that are printed, or drawn on a video."""
         return []
 
+    def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
+        """It may draw on the image itself."""
+        return drawing.captioned(image, self.captions(prediction))
+
+    def save(self, prediction: Prediction, path: Path) -> None:
+        """For a task that has a `suffix`."""
+        raise NotImplementedError
+
     def summary(self, output: Floats) -> str | None:
         """One short line, for a report."""
-        lines = self.captions(self.decode(output, Prediction(None, []), 1))
+        if len(output) != self.layout.width:  # A thinned row cannot be decoded.
+            return None
+        lines = self.captions(self.decode(output, self.at_input_size(), 1))
         return ", ".join(lines[:4] + ["..."] * (len(lines) > 4)) or None
+
+    def at_input_size(self) -> Prediction:
+        """To decode into, for the image as the model sees it."""
+        return Prediction(None, [], size=self.manifest.preprocessing.size)
 
     def tells_apart(self, outputs: Floats) -> bool:
         """Whether these outputs clearly differ in meaning, however little they differ in size."""
         return False
+
+
+def likeliest(fitting: Sequence[str], *usual: str) -> str | None:
+    """Of the outputs whose shapes fit, the one that has a usual name, or else the only one."""
+    return next((name for name in usual if name in fitting), fitting[0] if len(fitting) == 1 else None)

@@ -11,7 +11,9 @@ from vitexport.errors import warn
 from vitexport.tasks import task_of
 from vitexport.verify.gates import FLOOR_ERROR, Budget
 
-STORED = "PyTorch's stored logits"
+
+def stored_reference(manifest: Manifest) -> str:
+    return f"{manifest.original}'s stored {'outputs' if manifest.outputs else 'logits'}"
 
 
 def budget(manifest: Manifest, min_agreement: float, merging: Merging | None = None) -> Budget:
@@ -39,7 +41,7 @@ def is_for_own_images(manifest: Manifest, variant: Variant) -> bool:
     if made := manifest.calibration_of(variant):
         return made.calibration != BUILT_IN
     merging = manifest.files[FP32.onnx].check
-    return bool(variant.form) or (merging is not None and merging.reference != STORED)
+    return bool(variant.form) or (merging is not None and merging.reference != stored_reference(manifest))
 
 
 def caveat(manifest: Manifest, variant: Variant, name: str | None) -> str | None:

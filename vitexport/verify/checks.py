@@ -13,11 +13,9 @@ from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.tasks import task_of
-from vitexport.verify.budgets import STORED, budget_of, caveat, is_for_own_images, lossy_file
+from vitexport.verify.budgets import budget_of, caveat, is_for_own_images, lossy_file, stored_reference
 from vitexport.verify.drift import Drift, Worst
 from vitexport.verify.gates import FP16_ERROR, Verdict, judge_fp16, judge_fp32
-
-PYTORCH = "PyTorch"
 
 _log = logging.getLogger(__name__)
 
@@ -37,7 +35,7 @@ def rounding_runner(bundle: Bundle, spec: RunSpec) -> Runner:
 
 
 def new_drift(bundle: Bundle, anchors: Floats | None = None, views: int = 1) -> Drift:
-    return Drift(task_of(bundle.manifest).agreement(anchors), views)
+    return Drift(task_of(bundle.manifest).agreement(anchors), views, bundle.manifest.layout)
 
 
 def measure(
@@ -75,7 +73,9 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
 def check_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = None) -> Check:
     drift = measure_on_references(bundle, runner, worst)
     if (name := lossy_file(bundle.manifest, runner.spec)) is None:
-        return to_check(runner, STORED, drift, judge(bundle, runner, drift, stored=True))
+        return to_check(
+            runner, stored_reference(bundle.manifest), drift, judge(bundle, runner, drift, stored=True)
+        )
     return check_as_made(bundle.manifest, runner, drift, name)
 
 
@@ -88,7 +88,7 @@ def check_as_made(manifest: Manifest, runner: Runner, drift: Drift, name: str) -
         # Merging may cause less error than FP16 is allowed.
         least=FP16_ERROR if runner.spec.precision == "fp16" else 0.0,
     )
-    check = to_check(runner, STORED, drift, verdict)
+    check = to_check(runner, stored_reference(manifest), drift, verdict)
     return check.model_copy(
         update={"caveat": caveat(manifest, runner.spec.variant, name) if check.passed else None}
     )

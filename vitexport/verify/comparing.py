@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from vitexport import extras
 from vitexport.backends.choice import NotRun, open_each, open_runner
 from vitexport.backends.runner import Ran, Runner, RunSpec
 from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check
+from vitexport.bundle.records import Check, Size
 from vitexport.data.datasets import Sample
 from vitexport.data.fingerprints import fingerprint
 from vitexport.errors import InputError, warn
@@ -30,6 +31,17 @@ class Compared:
     wanted: Floats
     outputs: list[Floats]
     """Of each stage."""
+    size: Size
+    truth: Any
+    """For the task's scorer, if the image is labelled."""
+
+
+class _Read(NamedTuple):
+    sample: Sample
+    fingerprint: str
+    pixels: Pixels
+    size: Size
+    truth: Any
 
 
 @dataclass(frozen=True)
@@ -63,19 +75,22 @@ class Comparer:
         while group := list(islice(read, self._manifest.input.batches[-1])):
             yield from (each for each in group if isinstance(each, InputError))
             if good := [each for each in group if not isinstance(each, InputError)]:
-                batch = np.stack([pixels for _, _, pixels in good])
+                batch = np.stack([each.pixels for each in good])
                 wanted = self._reference.run(batch)
                 outputs = [
                     wanted if each is self._reference.runner else each.run(batch) for each in self._runners
                 ]
-                for row, (sample, known_by, _) in enumerate(good):
-                    yield Compared(sample, known_by, wanted[row], [each[row] for each in outputs])
+                for row, (sample, known_by, _, size, truth) in enumerate(good):
+                    yield Compared(
+                        sample, known_by, wanted[row], [each[row] for each in outputs], size, truth
+                    )
 
-    def _read(self, sample: Sample) -> tuple[Sample, str, Pixels] | InputError:
+    def _read(self, sample: Sample) -> _Read | InputError:
         recipe = self._manifest.preprocessing
         try:
             clip = read_clip(sample.path, recipe)
-            return sample, fingerprint(clip), sample_of(clip, recipe)
+            size = clip[0].height, clip[0].width
+            return _Read(sample, fingerprint(clip), sample_of(clip, recipe), size, sample.truth(size))
         except InputError as error:
             return error
 

@@ -15,6 +15,7 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Check
 from vitexport.data.folders import readable
+from vitexport.media.bands import as_rgb
 from vitexport.media.fast import HEADROOM
 from vitexport.media.frames import Frame
 from vitexport.media.images import read_image
@@ -41,11 +42,13 @@ def check_fast_decoding(
     As for a precision, doubt counts against it only while the bundle is made.
     """
     recipe = bundle.manifest.preprocessing
+    if recipe.takes_bands:  # They are never decoded fast.
+        return {}
     one_frame = recipe.model_copy(update={"frames": None})
     media: tuple[Medium, ...] = ("frames",) if recipe.frames else ("photos", "frames")
     drifts = {medium: checks.new_drift(bundle) for medium in media}
     tracked = progress.track(paths, "Checking fast decoding")
-    for _, image in readable(tracked, lambda path: _large(read_clip(path, one_frame)[0], recipe)):
+    for _, image in readable(tracked, lambda path: _large(as_rgb(read_clip(path, one_frame)[0]), recipe)):
         for medium, drift in drifts.items():
             decoded = (_as_photo if medium == "photos" else _as_frame)(image, recipe)
             exact, fast = runner.run([sample_of([each] * (recipe.frames or 1), recipe) for each in decoded])

@@ -1,47 +1,100 @@
 """How far one model's outputs are from another's, summed as they stream past."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from vitexport.bundle.outputs import Layout
 from vitexport.bundle.reading import Floats
-from vitexport.tasks.task import Agreement
+from vitexport.tasks.agreement import Agreement, Rows
 from vitexport.verify.intervals import lower_end, upper_end
 
 _TINY = 1e-30
+_CONSTANT = 1e-12
+"""An output that varies less, such as a grid of anchors, has no spread. Its size is then the scale."""
 _ONE_SIDED_95 = 1.645
 
 
-class Drift:
-    def __init__(self, agreement: Agreement, views: int = 1) -> None:
-        """`views` is how many samples are cut from each image."""
-        self.agreement, self._views = agreement, views
-        self._independent: tuple[int, float] | None = None
-        self.samples = 0
-        self.max_abs_error = self.peak = 0.0
-        self._pooled = 0
-        self._cosines = self._errors = self._errors_squared = self._energy = 0.0
-        self._total = np.zeros(1)
-        if agreement.anchors:
-            self._pool(np.array(agreement.anchors))
+class _Errors:
+    """Of one output."""
 
-    def add(self, outputs: Floats, reference: Floats) -> None:
-        got, wanted = outputs.astype(np.float64), reference.astype(np.float64)
+    def __init__(self) -> None:
+        self.largest: list[float] = []
+        """Each sample's."""
+        self.peak = self.cosines = 0.0
+        self._pooled = 0
+        self._errors = self._errors_squared = self._energy = 0.0
+        self._total = np.zeros(1)
+
+    def add(self, got: Rows, wanted: Rows) -> None:
         # NaN spreads into every figure, and fails every gate.
         with np.errstate(invalid="ignore", over="ignore"):
             errors = np.square(got - wanted).sum(axis=1)
             lengths = np.linalg.norm(got, axis=1) * np.linalg.norm(wanted, axis=1)
-            self._cosines += float((((got * wanted).sum(axis=1) + _TINY) / (lengths + _TINY)).sum())
-            self.max_abs_error = float(np.maximum(self.max_abs_error, np.abs(got - wanted).max()))
-        self.samples += len(wanted)
-        self.agreement.add(got, wanted)
+            self.cosines += float((((got * wanted).sum(axis=1) + _TINY) / (lengths + _TINY)).sum())
+            self.largest += np.abs(got - wanted).max(axis=1).tolist()
         self._errors += float(errors.sum())
         self._errors_squared += float(np.square(errors).sum())
         self.peak = max(self.peak, float(np.abs(wanted).max()))
-        self._pool(wanted)
+        self.pool(wanted)
+
+    def pool(self, outputs: Rows) -> None:
+        self._pooled += len(outputs)
+        self._total = self._total + outputs.sum(axis=0)
+        self._energy += float(np.square(outputs).sum())
+
+    def relative(self, may_be_constant: bool) -> tuple[float, float]:
+        """The mean and the mean square of a sample's squared error, in units of the spread."""
+        about_mean = self._energy - float(np.square(self._total).sum()) / self._pooled
+        if may_be_constant and about_mean <= _CONSTANT * self._energy:
+            about_mean = self._energy
+        spread, samples = max(about_mean / max(self._pooled - 1, 1), _TINY), len(self.largest)
+        return self._errors / samples / spread, self._errors_squared / samples / spread**2
+
+
+class Drift:
+    """Of a model with several outputs, each figure is the worst output's."""
+
+    def __init__(self, agreement: Agreement, views: int = 1, layout: Layout | None = None) -> None:
+        """`views` is how many samples are cut from each image. `layout` thins the rows that are added."""
+        self.agreement, self._views, self._layout = agreement, views, layout
+        self._independent: tuple[int, float] | None = None
+        self.samples = 0
+        self._outputs = defaultdict[str, _Errors](_Errors)
+        if agreement.anchors:
+            anchors = np.array(agreement.anchors)
+            for name, (_, wanted) in agreement.compared(anchors, anchors).items():
+                self._outputs[name].pool(wanted)
+
+    def add(self, outputs: Floats, reference: Floats) -> None:
+        got, wanted = (
+            (self._layout.thin(each) if self._layout else each).astype(np.float64)
+            for each in (outputs, reference)
+        )
+        self.samples += len(wanted)
+        self.agreement.add(got, wanted)
+        for name, pair in self.agreement.compared(got, wanted).items():
+            self._outputs[name].add(*pair)
+
+    @property
+    def max_abs_error(self) -> float:
+        return float(np.max([each.largest for each in self._outputs.values()]))
+
+    def largest_error(self, spared: float = 0) -> tuple[float, float, str]:
+        """With its output's largest value, and that output in words. A fraction of samples is `spared`."""
+        found = [
+            (float(np.sort(each.largest)[-1 - int(spared * self.samples)]), each.peak, self._place(name))
+            for name, each in self._outputs.items()
+        ]
+        return found[np.argmax([error / (peak + _TINY) for error, peak, _ in found])]
+
+    @property
+    def worst_output(self) -> str:
+        """In words, for the end of a phrase about the relative error."""
+        return self._place(self._furthest()[0])
 
     @property
     def top1_agreement(self) -> float:
@@ -79,7 +132,7 @@ class Drift:
 
     @property
     def cosine(self) -> float:
-        return self._cosines / self.samples
+        return float(np.min([each.cosines for each in self._outputs.values()])) / self.samples
 
     @property
     def relative_error(self) -> float:
@@ -108,14 +161,14 @@ class Drift:
         if (errors := self.agreement.squared_errors()) is not None:
             with np.errstate(over="ignore"):
                 return float(errors.mean()), float(np.square(errors).mean())
-        about_mean = self._energy - float(np.square(self._total).sum()) / self._pooled
-        spread = max(about_mean / max(self._pooled - 1, 1), _TINY)
-        return self._errors / self.samples / spread, self._errors_squared / self.samples / spread**2
+        return self._furthest()[1]
 
-    def _pool(self, outputs: NDArray[np.float64]) -> None:
-        self._pooled += len(outputs)
-        self._total = self._total + outputs.sum(axis=0)
-        self._energy += float(np.square(outputs).sum())
+    def _furthest(self) -> tuple[str, tuple[float, float]]:
+        found = [(name, each.relative(len(self._outputs) > 1)) for name, each in self._outputs.items()]
+        return found[np.argmax([mean for _, (mean, _) in found])]  # Unlike max, it takes a NaN.
+
+    def _place(self, name: str) -> str:
+        return f" in {name}" * (len(self._outputs) > 1)
 
 
 _KEPT = 6
@@ -132,10 +185,13 @@ class Drifted:
 
 
 class Worst:
-    def __init__(self) -> None:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
         self.samples: list[Drifted] = []
 
     def add(self, source: Path | int, got: Floats, wanted: Floats) -> None:
+        if len(got) != len(wanted):
+            got = self._layout.thin(got)
         with np.errstate(all="ignore"):
             error = float(np.nan_to_num(np.sqrt(np.square(got - wanted).mean()), nan=np.inf, posinf=np.inf))
         self.samples.append(Drifted(source, error, got, wanted))

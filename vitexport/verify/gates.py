@@ -39,14 +39,23 @@ class Verdict:
 
 
 def judge_fp32(drift: Drift) -> Verdict:
-    limit = FP32_MAX_ERROR * drift.peak
-    basis = f"largest error {drift.max_abs_error:.1e} (at most {limit:.1e})"
-    return Verdict.of(drift.max_abs_error <= limit, basis)
+    spared = drift.agreement.tied_fraction
+    error, peak, output = drift.largest_error(spared)
+    limit = FP32_MAX_ERROR * peak
+    basis = f"largest error {error:.1e}{output} (at most {limit:.1e})"
+    if not spared:
+        return Verdict.of(error <= limit, basis)
+    rest = f"relative error {drift.relative_error:.4f} (at most {FP16_ERROR})"
+    holds = error <= limit and drift.relative_error <= FP16_ERROR
+    return Verdict.of(holds, f"{basis} on {1 - spared:.0%} of the images, and {rest} on all")
 
 
 def judge_fp16(drift: Drift) -> Verdict:
     error = drift.relative_error
-    holds, basis = error <= FP16_ERROR, f"relative error {error:.4f} (at most {FP16_ERROR})"
+    holds, basis = (
+        error <= FP16_ERROR,
+        f"relative error {error:.4f}{drift.worst_output} (at most {FP16_ERROR})",
+    )
     if cosine := drift.agreement.fp16_cosine:
         holds, basis = (
             holds and drift.cosine >= cosine,
@@ -108,6 +117,9 @@ class Budget:
         """For a model being made. Doubt counts against it, so that it also holds on other images."""
         if self.is_smoothed:
             return self.with_agreement(self._smoothed_limits(drift, is_new=True), drift)
+        if self._rests_on_metric(drift):
+            verdict = self.with_agreement(self._backstop(drift), drift)
+            return verdict if drift.top1_agreement >= self.min_agreement else Verdict("fail", verdict.basis)
         verdict = self._limits(
             drift, drift.relative_error_bound, "relative error, at 95% confidence, up to", self.error_limit
         )
@@ -118,6 +130,8 @@ class Budget:
     def judge(self, drift: Drift) -> Verdict:
         if self.is_smoothed:
             return self.with_agreement(self._smoothed_limits(drift, is_new=False), drift)
+        if self._rests_on_metric(drift):
+            return self.with_agreement(self._backstop(drift, REFERENCE_SLACK), drift)
         slack = REFERENCE_SLACK if self.can_count_on(drift.samples) or drift.agreement.has_many_ties else 1
         return self.with_agreement(
             self._limits(drift, drift.relative_error, "relative error", slack * self.error_limit), drift
@@ -177,6 +191,15 @@ class Budget:
         basis = f"{verdict.basis}; but all are calibration images, which are no evidence"
         return Verdict("inconclusive", basis, images_to_settle(1, self.min_agreement))
 
+    def _rests_on_metric(self, drift: Drift) -> bool:
+        """mAP and mIoU see what the user does, where the error mostly sees logits that decide nothing."""
+        return drift.agreement.is_evidence and not self.random_weights
+
+    def _backstop(self, drift: Drift, slack: float = 1) -> Verdict:
+        return self._limits(
+            drift, drift.relative_error, "relative error", slack * BACKSTOP * self.error_limit
+        )
+
     def _smoothed_limits(self, drift: Drift, *, is_new: bool) -> Verdict:
         (estimate, margin), allowed = drift.smoothed_disagreement, 1 - self.min_agreement
         limits = [("smoothed disagreement", estimate, allowed if is_new else allowed + margin)]
@@ -187,7 +210,7 @@ class Budget:
         return Verdict.of(all(value <= limit for _, value, limit in limits), basis)
 
     def _limits(self, drift: Drift, error: float, name: str, limit: float) -> Verdict:
-        holds, basis = error <= limit, f"{name} {error:.3f} (at most {limit:.3f})"
+        holds, basis = error <= limit, f"{name} {error:.3f}{drift.worst_output} (at most {limit:.3f})"
         if fall := drift.agreement.cosine_per_disagreement:
             cosine = 1 - fall * (1 - self.min_agreement)
             holds = holds and drift.cosine >= cosine

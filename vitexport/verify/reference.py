@@ -45,13 +45,16 @@ def open_reference(
     reason = None
     if pytorch:
         try:
-            return Reference(bundle, checks.PYTORCH, partial(_run, bundle, torch_model_of(bundle, cleanup)))
+            return Reference(
+                bundle, bundle.manifest.original, partial(_run, bundle, torch_model_of(bundle, cleanup))
+            )
         except VitexportError as error:
             reason = error.cause.rstrip(".")
     spec = RunSpec(bundle.manifest.exact, _exact_backend(bundle), runners[0].spec.threads)
     name = spec.variant.engine if spec.on_gpu else spec.variant.onnx
     if reason:
-        warn(f"The images are compared with {name}, since the PyTorch model is not at hand: {reason}.")
+        original = "original file" if bundle.manifest.weights.origin == "onnx" else "PyTorch model"
+        warn(f"The images are compared with {name}, since the {original} is not at hand: {reason}.")
     exact = (each for each in runners if each.spec == spec)
     runner = next(exact, None) or cleanup.enter_context(open_runner(bundle, spec))
     reference = Reference(bundle, name, runner.run, runner)
@@ -86,7 +89,7 @@ def torch_model_of(bundle: Bundle, cleanup: ExitStack) -> "TorchModel":
 
     model = reopen(bundle.manifest, cleanup)
     inputs, stored = (part[:_IMAGES_TO_RECOGNISE] for part in bundle.references())
-    if not is_close(_run(bundle, model, inputs), stored):
+    if not is_close(bundle.manifest.layout.thin(_run(bundle, model, inputs)), stored):
         raise InputError(f"{bundle.manifest.model} no longer gives the stored outputs", "Export it again.")
     return model
 

@@ -12,6 +12,7 @@ import numpy as np
 from vitexport import progress
 from vitexport.backends.choice import NotRun, open_each
 from vitexport.backends.runner import RunSpec
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Outcome
 from vitexport.bundle.reading import Bundle, Floats, reopen_bundle
 from vitexport.bundle.records import Check
@@ -19,6 +20,9 @@ from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, warn
 from vitexport.predict.cluster import Cluster, Needs, shards
+from vitexport.tasks import task_of
+from vitexport.tasks.agreement import Scorer
+from vitexport.tasks.prediction import Prediction
 from vitexport.verify import budgets, checks
 from vitexport.verify.changes import Changes
 from vitexport.verify.comparing import Compared, Comparer, Setup, open_faithful
@@ -38,6 +42,7 @@ class Verdicts:
     not_run: list[NotRun]
     reference_top1: float | None = None
     left_out: LeftOut | None = None
+    reference_metrics: dict[str, float] | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -55,9 +60,9 @@ def on_stored_images(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:
     found, worst, not_run = [], list[Worst](), list[NotRun]()
     for runner in open_each(bundle, specs, not_run, open_faithful):
         with runner:
-            worst.append(Worst())
+            worst.append(Worst(bundle.manifest.layout))
             found.append(checks.check_on_references(bundle, runner, worst[-1]))
-    return Verdicts(found[0].samples, budgets.STORED, found, worst, not_run)
+    return Verdicts(found[0].samples, budgets.stored_reference(bundle.manifest), found, worst, not_run)
 
 
 def on_images(bundle: Bundle, specs: list[RunSpec], samples: list[Sample]) -> Verdicts:
@@ -85,15 +90,34 @@ def _start_worker(
     return lambda samples: (comparer.setup, list(comparer.compare(samples)))
 
 
+class _Accuracy:
+    """One model's metrics on labelled images."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        self._task = task_of(manifest).for_scoring()
+        self._scorer: Scorer | None = None
+
+    def add(self, compared: Compared, output: Floats) -> None:
+        if compared.truth is not None and (scorer := self._scorer or self._task.scorer()):
+            scorer.add(self._task.decode(output, Prediction(None, [], size=compared.size), 1), compared.truth)
+            self._scorer = scorer
+
+    def metrics(self) -> dict[str, float] | None:
+        return self._scorer.metrics() or None if self._scorer else None
+
+
 class _Tally:
     """One stage's figures on some of the images."""
 
     def __init__(self, bundle: Bundle, anchors: Floats) -> None:
-        self.drift, self.worst = checks.new_drift(bundle, anchors), Worst()
+        self.drift, self.worst = checks.new_drift(bundle, anchors), Worst(bundle.manifest.layout)
         self.independent = checks.new_drift(bundle, anchors)
-        self.changes = Changes(bundle.manifest) if bundle.manifest.task == "classify" else None
+        self.changes = Changes(bundle.manifest) if task_of(bundle.manifest).ranks_classes else None
+        self.accuracy = _Accuracy(bundle.manifest)
 
-    def add(self, sample: Sample, got: Floats, wanted: Floats, *, is_similar: bool) -> None:
+    def add(self, compared: Compared, got: Floats, *, is_similar: bool) -> None:
+        sample, wanted = compared.sample, compared.wanted
+        self.accuracy.add(compared, got)
         self.drift.add(got[None], wanted[None])
         if not is_similar:
             self.independent.add(got[None], wanted[None])
@@ -109,6 +133,7 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     anchors, manifest = bundle.references()[1], bundle.manifest
     evidence = Evidence(manifest, has_int8=any(ran.spec.precision == "int8" for ran in setup.stages))
     others, calibration = ([_Tally(bundle, anchors) for _ in setup.stages] for _ in range(2))
+    reference = _Accuracy(manifest), _Accuracy(manifest)
     for _, each in readable(results, _unless_unreadable):
         # A NaN is a failure wherever it is met.
         kind = evidence.sort(each.sample, each.fingerprint) if np.isfinite(each.outputs).all() else "new"
@@ -116,7 +141,8 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
             for tally, output in zip(
                 calibration if kind == "calibration" else others, each.outputs, strict=True
             ):
-                tally.add(each.sample, output, each.wanted, is_similar=kind == "similar")
+                tally.add(each, output, is_similar=kind == "similar")
+            reference[kind == "calibration"].add(each, each.wanted)
     has_others = bool(others[0].drift.samples)
     counted = others if has_others else calibration
     evidence.note(has_others)
@@ -128,16 +154,19 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     if reference_top1 == 0 and not manifest.random_weights:
         warn("Not one image gets its class. Are the data's classes in the order of the model's outputs?")
     worst = [tally.worst for tally in counted]
-    count = counted[0].drift.samples
-    return Verdicts(count, setup.reference, found, worst, setup.not_run, reference_top1, evidence.left_out)
+    count, metrics = counted[0].drift.samples, reference[not has_others].metrics()
+    return Verdicts(
+        count, setup.reference, found, worst, setup.not_run, reference_top1, evidence.left_out, metrics
+    )
 
 
 def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_others: bool) -> Check:
-    ran, top1 = setup.stages[place], tally.top1()[0]
+    ran, top1, metrics = setup.stages[place], tally.top1()[0], tally.accuracy.metrics()
     if stored := setup.stored.get(place):
         # Comparing it with itself could not fail.
         basis = stored.basis if top1 is None else f"{stored.basis}; only its top-1 is from your images"
-        return stored.model_copy(update={"top1": top1, "basis": basis})
+        basis += "; only its metrics are from your images" * bool(metrics)
+        return stored.model_copy(update={"top1": top1, "metrics": metrics, "basis": basis})
     new = tally.independent
     tally.drift.rest_on(new.samples, new.top1_agreement if new.samples else 1.0)
     verdict = checks.judge(bundle, ran, tally.drift)
@@ -145,7 +174,7 @@ def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_other
         verdict = budgets.budget_of(bundle.manifest, ran.spec.variant).as_calibrated_on(verdict)
     caveat = budgets.caveat(bundle.manifest, ran.spec.variant, budgets.lossy_file(bundle.manifest, ran.spec))
     check = checks.to_check(ran, setup.reference, tally.drift, verdict, top1)
-    check = check.model_copy(update={"caveat": caveat})
+    check = check.model_copy(update={"caveat": caveat, "metrics": metrics})
     return tally.changes.added_to(check) if tally.changes else check
 
 

@@ -41,7 +41,6 @@ class IRuntimeConfig:
 
 class ICudaEngine:
     __slots__ = ("__weakref__", "_gpu", "_header", "_logger", "_major", "_runtime", "_session")
-    num_io_tensors = 2
 
     def __init__(self, runtime, header, session):
         self._gpu, self._logger, self._major = runtime._gpu, runtime._logger, runtime._major
@@ -56,8 +55,12 @@ class ICudaEngine:
     def num_optimization_profiles(self):
         return len(self._header["profiles"]) or 1
 
+    @property
+    def num_io_tensors(self):
+        return len(self._ends())
+
     def get_tensor_name(self, index):
-        return ("input", "logits")[index]
+        return list(self._ends())[index]
 
     def get_tensor_dtype(self, name):
         return "UINT8" if "uint8" in self._end(name).type else "FLOAT"
@@ -76,8 +79,11 @@ class ICudaEngine:
     def create_engine_inspector(self):
         return None if "inspect" in self._gpu.failing else EngineInspector(self)
 
+    def _ends(self):
+        return {each.name: each for each in (*self._session.get_inputs(), *self._session.get_outputs())}
+
     def _end(self, name):
-        return (self._session.get_inputs() if name == "input" else self._session.get_outputs())[0]
+        return self._ends()[name]
 
 
 class EngineInspector:
@@ -153,7 +159,8 @@ class IExecutionContext:
     def execute_async_v3(self, handle):
         gpu, stream = self._gpu, self._gpu.stream(handle)
         gpu.require(
-            len(self._addresses) == 2 and self._rows > 0, "run before its addresses and shape are set"
+            len(self._addresses) == self._engine().num_io_tensors and self._rows > 0,
+            "run before its addresses and shape are set",
         )
         gpu.require(self._busy.acquire(blocking=False), "one context on two threads")
         time.sleep(0)  # The real call lets other threads run.
@@ -185,7 +192,9 @@ def _kernel(gpu, owner, addresses, shape_changes):
         context = owner()
         gpu.require(context is not None, "work outlived its context")
         gpu.require(context._shape_changes == shape_changes, "a graph from before the shape changed")
-        logits = context._engine()._session.run(None, {"input": tensor(context, "input")})[0]
-        tensor(context, "logits")[...] = gpu.spoil(logits)
+        session = context._engine()._session
+        outputs = session.run(None, {"input": tensor(context, "input")})
+        for each, values in zip(session.get_outputs(), outputs, strict=True):
+            tensor(context, each.name)[...] = gpu.spoil(values)
 
     return compute

@@ -31,7 +31,7 @@ class TensorRtRunner(Runner):
         if not built.fits(library, gpu):
             raise refusal("is for another machine")
         require_whole(path, built, refusal)
-        self._session = EngineSession(library, path.read_bytes(), self.input, self.output, refusal)
+        self._session = EngineSession(library, path.read_bytes(), self.input, self.outputs, refusal)
         self._lock = threading.Lock()
         # Also at exit, while CUDA is still there, and after any thread that is still running.
         self._finalize = weakref.finalize(self, _close, self._session, self._lock)

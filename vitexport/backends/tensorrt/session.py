@@ -1,6 +1,6 @@
 """All that one loaded engine holds on the GPU. It is for one thread at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from vitexport.backends.gpu import call_in_cleanup
 from vitexport.backends.tensorrt.cuda import Buffer, CudaGraph, Stream
 from vitexport.backends.tensorrt.library import Library
+from vitexport.bundle.outputs import joined
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import TensorSpec
 from vitexport.errors import MachineError, warn
@@ -31,7 +32,7 @@ class EngineSession:
         library: Library,
         plan: bytes,
         takes: TensorSpec,
-        gives: TensorSpec,
+        gives: Sequence[TensorSpec],
         refusal: Callable[[str], Exception],
     ) -> None:
         """`refusal` makes the error for a plan that is unfit, from what is wrong with it."""
@@ -49,8 +50,8 @@ class EngineSession:
         with ExitStack() as cleanup:
             self._stream, self._uploads = Stream(cleanup), Stream(cleanup)
             self._spares_cleanup = cleanup.enter_context(ExitStack())
-            self._input, self._output = (
-                Buffer(each.batched(each.batches[-1]), each.dtype, cleanup) for each in (takes, gives)
+            self._input, *self._results = (
+                Buffer(each.batched(each.batches[-1]), each.dtype, cleanup) for each in (takes, *gives)
             )
             cleanup.callback(self._release)
             self._load(plan, refusal)
@@ -136,8 +137,8 @@ class EngineSession:
         self._bind()
 
     def _bind(self) -> None:
-        for name, buffer in ((self._takes.name, self._input), (self._gives.name, self._output)):
-            self._expect(self._context.set_tensor_address(name, buffer.address), f"bind {name}")
+        for tensor, buffer in zip((self._takes, *self._gives), (self._input, *self._results), strict=True):
+            self._expect(self._context.set_tensor_address(tensor.name, buffer.address), f"bind {tensor.name}")
 
     def _tensors(self) -> dict[str, tuple[object, ...]]:
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
@@ -149,7 +150,7 @@ class EngineSession:
     def _expected_tensors(self) -> dict[str, tuple[object, ...]]:
         """TensorRT takes only addresses, so any other would read or write past our buffers."""
         types = {"uint8": self._library.api.DataType.UINT8, "float32": self._library.api.DataType.FLOAT}
-        return {each.name: (types[each.dtype], *each.shape[1:]) for each in (self._takes, self._gives)}
+        return {each.name: (types[each.dtype], *each.shape[1:]) for each in (self._takes, *self._gives)}
 
     def _resize(self, rows: int) -> None:
         self._drop_graph()
@@ -158,8 +159,9 @@ class EngineSession:
             self._choose_profile(rows)
             shape = self._takes.batched(rows)
             self._expect(self._context.set_input_shape(self._takes.name, shape), f"take a batch of {rows}")
-        gives, wanted = tuple(self._context.get_tensor_shape(self._gives.name)), self._gives.batched(rows)
-        self._expect(gives == wanted, f"give {' x '.join(map(str, wanted))} outputs, but {gives}")
+        for each in self._gives:
+            gives, wanted = tuple(self._context.get_tensor_shape(each.name)), each.batched(rows)
+            self._expect(gives == wanted, f"give {' x '.join(map(str, wanted))} outputs, but {gives}")
         self._rows = rows
 
     def _choose_profile(self, rows: int) -> None:
@@ -175,7 +177,8 @@ class EngineSession:
 
     def _enqueue(self) -> None:
         self._expect(self._context.execute_async_v3(int(self._stream.handle)), "run the engine")
-        self._output.download(self._rows, self._stream)
+        for buffer in self._results:
+            buffer.download(self._rows, self._stream)
 
     def _land(self) -> None:
         """Whoever needs the engine next collects the outputs, so a caller that is away blocks nobody."""
@@ -193,7 +196,7 @@ class EngineSession:
 
     def _outputs(self) -> Floats:
         self._stream.synchronize()
-        return self._output.host[: self._rows].copy()
+        return joined([buffer.host[: self._rows].copy() for buffer in self._results])
 
     def _capture(self, wanted: Floats) -> None:
         """The graph is kept only if it gives what the plain run has just given."""
@@ -201,7 +204,8 @@ class EngineSession:
             return
         try:
             self._graph = CudaGraph(self._stream, self._enqueue)
-            self._output.spoil(self._stream)
+            for buffer in self._results:
+                buffer.spoil(self._stream)
             with self._drained_on_error():
                 self._input.upload(self._rows, self._stream)
                 self._launch()

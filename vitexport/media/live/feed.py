@@ -137,7 +137,7 @@ class Feed(Generic[T]):
         """It makes one connection, given the longest silence to bear."""
         camera = self._camera
         if isinstance(camera, CsiCamera) and in_hardware:
-            camera = jetson.scaled(camera, recipe)
+            return partial(jetson.read_scaled, camera, recipe)
         if isinstance(camera, GStreamerCamera):
             return partial(read_pipeline, camera)
         assert isinstance(camera, FFmpegCamera)

@@ -13,7 +13,7 @@ from vitexport.bundle.names import Interpolation
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import warn
-from vitexport.media.recipes import HALF, IMAGENET_MEAN, IMAGENET_STD, Rgb, make_recipe
+from vitexport.media.recipes import HALF, IMAGENET_MEAN, IMAGENET_STD, ByChannel, make_recipe
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.checkpoints.wrappers import with_keys, without_prefix
 from vitexport.models.registry import ModelSpec
@@ -25,8 +25,8 @@ Renames = Sequence[tuple[str, str]]
 class Layout:
     name: str
     epsilon: float
-    mean: Rgb
-    std: Rgb
+    mean: ByChannel
+    std: ByChannel
     interpolation: Interpolation
     crop: float | None
     """The fraction of the short side that is kept. None squashes the image."""

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from vitexport.bundle.reading import Floats
 from vitexport.errors import InputError, first_line, warn
 from vitexport.extras import quiet, require
 from vitexport.models.checkpoints import download, wrappers
@@ -120,7 +121,11 @@ def merge(model: TorchModel, example: Tensor) -> None:
         return
     names = sorted({name for each in layers if not each.disable_adapters for name in each.active_adapters})
     adapter = f"peft adapter {' and '.join(map(repr, names))} of {model.name}"
-    wanted = model.run(example.numpy())
+
+    def outputs() -> Floats:
+        return np.concatenate([each.float().numpy().ravel() for each in model.call(example.numpy()).values()])
+
+    wanted = outputs()
     try:
         with quiet():
             wrappers.replace_everywhere(model.module, _merged).eval()
@@ -128,7 +133,7 @@ def merge(model: TorchModel, example: Tensor) -> None:
         raise
     except Exception as error:  # Each kind of adapter refuses in its own way.
         raise InputError(f"The {adapter} cannot be merged: {first_line(error)}.", _FIX) from error
-    if not np.abs(model.run(example.numpy()) - wanted).max() <= _SAME_OUTPUT * np.abs(wanted).max():
+    if not np.abs(outputs() - wanted).max() <= _SAME_OUTPUT * np.abs(wanted).max():
         raise InputError(f"Merging the {adapter} changes its output.", _FIX)
     off = "The peft adapters are off, and are left out."
     warn(f"The {adapter} is merged into the weights." if names else off)

@@ -8,12 +8,13 @@ from torch import nn
 
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line
+from vitexport.media.recipes import with_channels
 from vitexport.models.checkpoints import layouts, peft_adapters
 from vitexport.models.checkpoints.wrappers import outermost_removed, unwrapped
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.sources import from_timm, transformers_modules
-from vitexport.models.torch_model import TorchModel
+from vitexport.models.torch_model import TorchModel, channels_of
 
 _DEFAULT_SIZE = 224
 
@@ -43,6 +44,7 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
         return transformers_modules.describe(name, module, weights, request)
     layout = layouts.TORCHVISION if "torchvision" in libraries else layouts.T2T
     recipe = layout.preprocessing(request.size or _declared_size(module))
+    recipe = with_channels(recipe, request.channels or channels_of(module, recipe.size, request.frames))
     adapter = BareAdapter(module)
     if request.frames:
         clip = {"frames": request.frames, "frame_stride": request.frame_stride or 1}

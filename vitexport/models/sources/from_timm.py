@@ -8,20 +8,20 @@ from typing import Any, get_args
 
 from torch import nn
 
-from vitexport.bundle.names import Interpolation
+from vitexport.bundle.names import MAX_CHANNELS, Interpolation
 from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line, warn
 from vitexport.extras import require
-from vitexport.media.recipes import before_crop, make_recipe
+from vitexport.media.recipes import before_crop, make_recipe, with_channels
 from vitexport.models.checkpoints import download, peft_adapters, state
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import ADAPTER_CONFIG, Request
-from vitexport.models.torch_model import TorchModel, seeded
+from vitexport.models.torch_model import TorchModel, channels_of, seeded
 
 
 def load(request: Request, name: str) -> TorchModel:
@@ -30,10 +30,12 @@ def load(request: Request, name: str) -> TorchModel:
         checkpoint, weights = state.open_checkpoint(request)
         module = _from_tensors(name, checkpoint.tensors, request)
     elif request.random_weights:
-        module, weights = _create(name, request.size), Weights(origin="random")
+        module, weights = _create(name, request.size, in_chans=request.channels), Weights(origin="random")
     else:
         weights, overlay = _published(name, request)
-        module = _create(name, request.size, pretrained=True, pretrained_cfg_overlay=overlay)
+        module = _create(
+            name, request.size, in_chans=request.channels, pretrained=True, pretrained_cfg_overlay=overlay
+        )
     return describe(str(request.source), module, weights, request)
 
 
@@ -116,7 +118,11 @@ def _from_tensors(name: str, tensors: Tensors, request: Request) -> nn.Module:
     classes = len(tensors[head]) if head in tensors else 0 if request.features else module.num_classes
 
     trained = _trained_size(module, tensors, request.size)
-    module = _create(name, trained, num_classes=classes)
+    stem = module.pretrained_cfg.get("first_conv")
+    first = tensors.get(f"{stem if isinstance(stem, str) or not stem else stem[0]}.weight")
+    fits = first is not None and first.ndim == 4 and first.shape[1] <= MAX_CHANNELS
+    channels = request.channels or (first.shape[1] if first is not None and fits else None)
+    module = _create(name, trained, num_classes=classes, in_chans=channels)
     state.load_strictly(module, tensors, request)
     if request.size and trained != request.size:
         if not hasattr(module, "set_input_size"):
@@ -152,6 +158,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     if request.size and hasattr(module, "set_input_size") and request.size != _own_size(module):
         module.set_input_size(img_size=request.size)
     recipe = _preprocessing(module, request.size)
+    recipe = with_channels(recipe, request.channels or channels_of(module.eval(), recipe.size))
     is_published = weights.origin == "published"
     labels = None if embeds else _labels(module, is_published)
     assumed = None if is_published else f"timm's {module.pretrained_cfg.get('architecture', 'model')}"
@@ -200,10 +207,6 @@ def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
 
     settings = resolve_model_data_config(module)
     size, crop, mode = size or _own_size(module), settings["crop_pct"], settings["crop_mode"]
-    if len(settings["mean"]) != 3:
-        raise InputError(
-            f"This model takes {len(settings['mean'])} channels.", "Only RGB models are supported."
-        )
     known = settings["interpolation"] in get_args(Interpolation)
     if mode == "border" or not known:
         warn(f"timm resizes for this model in a way that we lack ({mode}, {settings['interpolation']}).")

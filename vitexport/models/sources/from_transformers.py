@@ -3,6 +3,7 @@
 Loading is made strict here: transformers fills missing weights with random numbers, and drops extra ones.
 """
 
+import inspect
 import json
 import re
 from collections.abc import Collection
@@ -22,12 +23,8 @@ from vitexport.models.checkpoints.wrappers import plain_keys, without_prefix
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import ADAPTER_CONFIG, Request
 from vitexport.models.sources import from_timm
-from vitexport.models.sources.transformers_modules import (
-    PRETRAINING,
-    describe,
-    loading_quietly,
-    require_known_task,
-)
+from vitexport.models.sources.transformers_modules import OTHER_HEADS, PRETRAINING, describe
+from vitexport.models.sources.transformers_processors import loading_quietly
 from vitexport.models.torch_model import TorchModel, seeded
 from vitexport.phrases import first_few
 
@@ -98,6 +95,8 @@ def _config(transformers: Any, request: Request) -> Any:
     clip = getattr(config, "video_size", None) if config.model_type == "vivit" else None
     if clip and (config.num_frames, config.image_size) == (type(config).num_frames, type(config).image_size):
         config.num_frames, config.image_size = clip[0], tuple(clip[1:])
+    if request.channels and (request.random_weights or request.checkpoint):
+        (getattr(config, "vision_config", None) or config).num_channels = request.channels
     return config
 
 
@@ -141,7 +140,13 @@ def _is_timm_model(request: Request) -> bool:
 
 
 def _model_class(transformers: Any, architecture: str) -> Any:
-    require_known_task(architecture)
+    if OTHER_HEADS.search(architecture):
+        kind = getattr(transformers, architecture, None)
+        if kind is None or "pixel_values" not in inspect.signature(kind.forward).parameters:
+            raise InputError(
+                f"{architecture} is none of transformers' models of images.", "Name one that is."
+            )
+        return kind
     if _KEPT_WHOLE.search(architecture):
         task = re.search("For(Image|Video)Classification", architecture)
         remote = f"AutoModel{task[0] if task else ''}"
@@ -151,6 +156,8 @@ def _model_class(transformers: Any, architecture: str) -> Any:
 
 def _fitted_to(tensors: Tensors, transformers: Any, config: Any, kind: Any) -> Any:
     """The class that has the checkpoint's head. The config gets its number of classes."""
+    if OTHER_HEADS.search(kind.__name__):
+        return kind
     heads = [len(tensor) for key, tensor in tensors.items() if _CLASSIFIER.search(key)]
     if heads and heads[-1] != config.num_labels:
         config.num_labels = heads[-1]  # This also drops the repository's labels.

@@ -1,32 +1,30 @@
-"""What a transformers module's config and processor say about its preprocessing, labels and output."""
+"""What a transformers module's class and config say about its input, labels and outputs."""
 
 import inspect
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from logging import CRITICAL
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle.records import Weights
 from vitexport.data.labels import Labels
-from vitexport.errors import InputError, VitexportError, first_line, warn
-from vitexport.media.recipes import HALF, match_transform, resized
+from vitexport.errors import InputError, warn
+from vitexport.media.recipes import HALF
 from vitexport.models.architectures.vivit import resize_positions
-from vitexport.models.checkpoints import layouts
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
+from vitexport.models.sources import zero_shot
 from vitexport.models.sources.built_in_video import require_whole_tubelets
+from vitexport.models.sources.transformers_heads import head_of
+from vitexport.models.sources.transformers_processors import pair, preprocessing, saved_processor
 from vitexport.models.torch_model import TorchModel
+from vitexport.tasks import task_class
 
 PRETRAINING = "PreTraining|MaskedImageModeling"
 _CLASSIFIES = re.compile("For(Image|Video)Classification")
-_OTHER_TASKS = re.compile(f"For(?!ImageClassification|VideoClassification|{PRETRAINING})[A-Z]")
+OTHER_HEADS = re.compile(f"For(?!ImageClassification|VideoClassification|{PRETRAINING})[A-Z]")
 _OF_AN_ENCODER = {"last_hidden_state", "pooler_output", "image_embeds", "hidden_states", "attentions"}
 _VIVIT_STRIDE = 2
 _NORMALISED_TWICE = ((0.75,) * 3, (0.25,) * 3)
@@ -37,18 +35,28 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     from transformers.utils.generic import ModelOutput
 
     vision = getattr(module.config, "vision_config", None) or module.config
-    recipe, bgr, assumed = _preprocessing(module, vision, request)
+    processor = saved_processor(module, request)
+    task, stated = head_of(module, processor) or (None, {})
+    recipe, bgr, assumed = preprocessing(processor, vision, request, is_spatial=task is not None)
     recipe = _for_clips(name, module, recipe, request)
-    native = _pair(getattr(vision, "image_size", None))
+    native = pair(getattr(vision, "image_size", None))
     classifies = any(_CLASSIFIES.search(kind.__name__) for kind in type(module).__mro__)
     is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
     if is_stock:
         module = _without_pretraining_head(module)
         module.config.return_dict = vision.return_dict = True  # In a tuple the outputs have no names.
     method, takes = "forward", inspect.signature(module.forward).parameters
-    if hasattr(module, "get_image_features") and not classifies and (is_stock or "input_ids" in takes):
+    has_other_head = is_stock and bool(OTHER_HEADS.search(module.forward.__qualname__.partition(".")[0]))
+    by_prompts = zero_shot.with_prompts(module, request) if request.prompts else None
+    if zero_shot.detects_by_text(module) and not by_prompts:
+        raise InputError(
+            f"{name} finds what it is asked for in words.", "Pass `prompts=FILE`, with one a line."
+        )
+    has_towers = hasattr(module, "get_image_features") and (is_stock or "input_ids" in takes)
+    if has_towers and not (classifies or by_prompts):
         warn(
-            f"{name} also has a text tower, which is left out: the bundle gives the image tower's embeddings."
+            f"{name} also has a text tower, which is left out: the bundle gives image embeddings. "
+            "For a classifier, pass `prompts=FILE`."
         )
         method, takes = "get_image_features", inspect.signature(module.get_image_features).parameters
     if "pixel_values" not in takes and (is_stock or "input_ids" in takes):
@@ -58,37 +66,35 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     # CLIP and SigLIP take this among their keyword arguments.
     can_stretch = "interpolate_pos_encoding" in takes or re.search("clip|siglip", vision.model_type)
     options = {"interpolate_pos_encoding": True} if can_stretch and recipe.size != native else {}
-    embeds = method != "forward" or (is_stock and not classifies)
+    keeps_all = bool(request.task and task_class(request.task).needs)
+    embeds = method != "forward" or (is_stock and not (classifies or has_other_head or by_prompts))
 
     def call(wrapped: Any, images: Tensor) -> Any:
         pixels, function = images.flip(-3) if bgr else images, getattr(wrapped, method)
+        if by_prompts:
+            return by_prompts(wrapped, pixels, **options)
         output = function(pixel_values=pixels, **options) if "pixel_values" in takes else function(pixels)
         is_encoded = isinstance(output, ModelOutput) and set(output) <= _OF_AN_ENCODER
-        return _embedding(output) if embeds or is_encoded else output
+        return _embedding(output) if (embeds or is_encoded) and not keeps_all else output
 
     return TorchModel(
         name,
         BareAdapter(module, call),
         weights,
         recipe,
-        _labels(module.config),
-        "embed" if embeds else "classify",
+        Labels(request.prompts) if request.prompts else _labels(module.config),
+        task or ("embed" if embeds else "classify"),
         assumed,
-        may_embed=not classifies,
+        may_embed=not (classifies or by_prompts),
+        has_unknown_head=has_other_head and not task,
+        stated=stated | ({"scores": "sigmoid"} if by_prompts and hasattr(module, "logit_bias") else {}),
+        prompts=request.prompts,
     )
 
 
-def require_known_task(architecture: str) -> None:
-    if _OTHER_TASKS.search(architecture):
-        raise InputError(
-            f"{architecture} does not classify or embed images or clips.", "Name a model that does."
-        )
-
-
 def _without_pretraining_head(module: Any) -> Any:
-    """Of one of transformers' own classes. Any other head that gives no classes is refused."""
+    """Of one of transformers' own classes."""
     architecture = module.forward.__qualname__.partition(".")[0]
-    require_known_task(architecture)
     if not re.search(f"For({PRETRAINING})", architecture):
         return module
     warn(f"The head of {architecture} served its pretraining, and is left out.")
@@ -105,84 +111,9 @@ def _embedding(output: Any) -> Tensor:
     return tokens[:, 0] if tokens.ndim == 3 else tokens.flatten(2).mean(2)
 
 
-def _preprocessing(module: Any, vision: Any, request: Request) -> tuple[Preprocessing, bool, str | None]:
-    """The recipe, whether the model takes BGR, and why the recipe is only assumed, if it is."""
-    processor = _processor(module, request)
-    if processor is None:
-        size = request.size or _pair(getattr(vision, "image_size", None)) or (224, 224)
-        layout = layouts.SCENIC if vision.model_type == "vivit" else layouts.TRANSFORMERS
-        return layout.preprocessing(size), False, "a model without a saved image processor"
-
-    settings = processor.to_dict()
-    lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
-    fractions = (1, settings.get("crop_pct") or 1, 224 / 256)
-    match = match_transform(
-        lambda image: _one_image(np.asarray(processor(image, return_tensors="np")["pixel_values"])),
-        (int(side / fraction) for side in lengths for fraction in fractions),
-    )
-    if match.error > 1:
-        warn(f"{type(processor).__name__} does something that we lack. The nearest is used: {match.recipe}.")
-    return resized(match.recipe, request.size or match.recipe.size), match.bgr, None
-
-
-def _one_image(values: Floats) -> Floats:
-    """Out of its batch and, from a video processor, out of its clip."""
-    return values.reshape(-1, *values.shape[-3:])[0]
-
-
-def _processor(module: Any, request: Request) -> Any:
-    import transformers
-
-    place = request.source.name if request.source.kind == "hf" else module.name_or_path
-    if not place:
-        return None
-    local = request.offline or request.source.kind != "hf"
-    with loading_quietly(request):
-        try:
-            return transformers.AutoImageProcessor.from_pretrained(
-                place, backend="pil", trust_remote_code=request.trust_remote_code, local_files_only=local
-            )
-        except OSError:
-            if Path(place, "preprocessor_config.json").exists():
-                raise
-            return None
-
-
 def _labels(config: Any) -> Labels | None:
     names = tuple(str(name) for _, name in sorted(config.id2label.items()))
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else Labels(names)
-
-
-def _pair(size: Any) -> Size | None:
-    return (size, size) if isinstance(size, int) else (size[0], size[1]) if size else None
-
-
-@contextmanager
-def loading_quietly(request: Request) -> Iterator[None]:
-    """Without transformers' own bars and reports, and with its errors as ours."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(CRITICAL)
-    logging.disable_progress_bar()
-    try:
-        yield
-    except (VitexportError, MemoryError):
-        raise
-    except Exception as error:  # Its errors share no base class.
-        if "trust_remote_code" in str(error):
-            raise InputError(
-                f"{request.source} brings code of its own, which has not been run.",
-                "Read it, and if you trust it, pass `trust_remote_code=True`.",
-            ) from error
-        raise InputError(
-            f"transformers cannot load {request.source}: {first_line(error)}.",
-            "Check its files, or upgrade transformers.",
-        ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
 
 
 def _for_clips(name: str, module: Any, recipe: Preprocessing, request: Request) -> Preprocessing:

@@ -1,0 +1,166 @@
+"""Images that no 8-bit grey or RGB one can hold: any number of bands, from .npy files, TIFFs and arrays."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.reading import Floats
+from vitexport.errors import InputError, first_line, warn
+from vitexport.extras import require
+from vitexport.media.bit_depth import white_of
+from vitexport.phrases import counted
+
+MAX_VALUES = 500_000_000
+_PHOTO_MEAN, _PHOTO_STD = 0.45, 0.25
+_FAR_OVER_1 = 4
+
+
+@dataclass(frozen=True)
+class Bands:
+    """It has those of a Pillow image's methods that the preprocessing calls."""
+
+    values: Floats
+    """Channels first, in the units that the mean and the std apply to."""
+
+    @property
+    def height(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.values.shape[2]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.width, self.height
+
+    def resize(self, *arguments: Any) -> "Bands":
+        return self._each("resize", *arguments)
+
+    def crop(self, box: tuple[int, int, int, int]) -> "Bands":
+        return self._each("crop", box)
+
+    def transpose(self, method: Image.Transpose) -> "Bands":
+        return self._each("transpose", method)
+
+    def tobytes(self) -> bytes:
+        return self.values.tobytes()
+
+    def preview(self) -> Image.Image:
+        """For the eye: each colour is the mean of a third of the bands, and the contrast is stretched."""
+        groups = np.array_split(self.values, 3) if len(self.values) > 2 else [self.values] * 3
+        colours = np.stack([each.mean(axis=0) for each in groups], axis=-1)
+        low, high = np.percentile(colours[::3, ::3], (1, 99))
+        return Image.fromarray((255 * (colours - low) / (high - low or 1)).clip(0, 255).astype(np.uint8))
+
+    def _each(self, method: str, *arguments: Any) -> "Bands":
+        return Bands(np.stack([getattr(Image.fromarray(band), method)(*arguments) for band in self.values]))
+
+
+Picture = Image.Image | Bands
+
+
+def as_rgb(picture: Picture) -> Image.Image:
+    return picture.preview() if isinstance(picture, Bands) else picture
+
+
+def is_array_file(path: Path) -> bool:
+    return path.suffix.lower() == ".npy"
+
+
+def read_bands(path: Path, recipe: Preprocessing) -> Bands:
+    try:
+        if is_array_file(path):
+            return to_bands(np.lib.format.open_memmap(path, "r"), recipe, str(path))
+        if path.suffix.lower() in (".tif", ".tiff"):
+            return to_bands(_tiff(path), recipe, str(path), channels_last=True)
+        with Image.open(path) as image:
+            return to_bands(values_of(image), recipe, str(path), channels_last=True)
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist.", "Check the path.") from error
+    except (OSError, ValueError, EOFError, LookupError, RuntimeError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{path} cannot be read: {first_line(error)}.", "Use a TIFF, or a .npy file of numbers."
+        ) from error
+
+
+def values_of(image: Image.Image) -> NDArray[Any]:
+    upright = ImageOps.exif_transpose(image) or image
+    return np.asarray(upright.convert() if upright.mode == "P" else upright)
+
+
+def to_bands(
+    array: NDArray[Any], recipe: Preprocessing, name: str = "The array", *, channels_last: bool = False
+) -> Bands:
+    """Integers are scaled to 0 to 1 by their type, unless the recipe is in the files' own units."""
+    if array.dtype.kind not in "buif" or not 0 < array.size <= MAX_VALUES:
+        raise InputError(
+            f"{name} holds {array.size:,} values of {array.dtype}.", f"Pass 1 to {MAX_VALUES:,} real numbers."
+        )
+    values = np.array(_channels_first(array, recipe.channels, name, channels_last), np.float32, order="C")
+    if array.dtype.kind in "ui" and not recipe.own_units:
+        bits = 8 if array.dtype.itemsize == 1 else recipe.bit_depth
+        if not bits and array.dtype != np.uint16:
+            raise InputError(
+                f"{name} holds {array.dtype}, which does not say what its range is.",
+                "Save it as uint8, uint16 or floats, or export with `bit_depth=N`.",
+            )
+        values /= white_of(values, recipe.bit_depth) if bits != 8 else 255
+    elif array.dtype.kind == "f" and not recipe.own_units and np.nanmean(np.abs(values)) > _FAR_OVER_1:
+        warn(
+            "An image has floats far above 1, and the mean and std are for 0 to 1. Scale them, or export "
+            "with `channels`, `mean` and `std` in the files' own units."
+        )
+    if not (known := np.isfinite(values)).all():
+        warn("An image has NaN or infinite values, which are read as their channel's mean.")
+        values = np.where(known, values, _by_channel(recipe.mean))
+    return Bands(values)
+
+
+def from_photo(image: Image.Image, recipe: Preprocessing) -> Bands:
+    """A built-in photo as a stand-in. Each band mixes the colours in its own way, at the model's scale."""
+    places = np.linspace(0, 2, recipe.channels)
+    mixes = (1 - np.abs(places[:, None] - np.arange(3))).clip(min=0).astype(np.float32)
+    bands = np.einsum("bc,yxc->byx", mixes, np.asarray(image, np.float32) / 255)
+    return Bands(
+        np.ascontiguousarray(
+            _by_channel(recipe.mean) + _by_channel(recipe.std) * (bands - _PHOTO_MEAN) / _PHOTO_STD
+        )
+    )
+
+
+def _by_channel(values: tuple[float, ...]) -> Floats:
+    return np.array(values, np.float32)[:, None, None]
+
+
+def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last: bool) -> NDArray[Any]:
+    shape = array.shape
+    if array.ndim == 2 and channels == 1:
+        return array[None]
+    is_first, is_last = (array.ndim == 3 and shape[axis] == channels for axis in (0, -1))
+    if is_first and is_last and not channels_last:
+        raise InputError(
+            f"{name} has shape {shape}, so its channels may be first or last.",
+            "Save it as a TIFF, which says.",
+        )
+    if is_last or (is_first and not channels_last):
+        return np.moveaxis(array, -1, 0) if is_last else array
+    raise InputError(
+        f"{name} has shape {shape}, and the model takes {counted(channels, 'channel')}.",
+        f"Pass a TIFF or a .npy file with {channels}, or export with `channels=N`.",
+    )
+
+
+def _tiff(path: Path) -> NDArray[Any]:
+    """Its bands may be samples, planes or pages."""
+    with require("tifffile", extra="tiff").TiffFile(path) as file:
+        series = file.series[0]
+        if series.size > MAX_VALUES:
+            raise InputError(f"{path} has more than {MAX_VALUES:,} values.", "Cut it into tiles first.")
+        values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], (0, 1))
+    return values.reshape(*values.shape[:2], -1)

@@ -1,0 +1,219 @@
+"""`file.onnx`: someone else's export. As it is, in ONNX Runtime, it is the reference for every stage."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx import version_converter
+from onnx_ir.passes import common
+from torch import Tensor, nn
+
+from vitexport.bundle.names import INPUT, MAX_CHANNELS
+from vitexport.bundle.preprocessing import format_size
+from vitexport.bundle.reading import sha256
+from vitexport.bundle.records import Size, TensorSpec, Weights
+from vitexport.errors import InputError, first_line
+from vitexport.extras import require
+from vitexport.media.recipes import with_channels
+from vitexport.models import tracing
+from vitexport.models.checkpoints import layouts
+from vitexport.models.outputs import WRAPPED, BareAdapter
+from vitexport.models.request import Request
+from vitexport.models.torch_model import TorchModel
+from vitexport.targets import OLDEST
+
+_MASK = "pixel_mask"
+"""The second input of transformers' detectors. With no padding it is all ones."""
+_QUANTIZED = re.compile("Quantize|Integer|QLinear|NBits")
+_FLOAT_FILE = "Pass the FP32 file that it was made from: `fp16` and `int8` lower the precision, and check it."
+
+
+class OnnxFile(nn.Module):
+    """As a module, so that its outputs are chosen as any other's are."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.path, model = path, _read(path)
+        _require_plain_fp32(model, path)
+        inputs = [each for each in model.graph.inputs if not each.is_initializer()]
+        images = [each for each in inputs if each.name != _MASK]
+        if len(images) != 1 or len(images[0].shape or ()) != 4 or images[0].dtype != ir.DataType.FLOAT:
+            found = ", ".join(f"{each.name} ({each.dtype}, {each.shape})" for each in inputs) or "nothing"
+            raise InputError(f"{path} takes {found}.", "It must take one float32 batch of images.")
+        self.input = str(images[0].name)
+        self.mask = next((each for each in inputs if each.name == _MASK), None)
+        sides = [side if isinstance(side, int) and side > 0 else None for side in images[0].shape or ()]
+        self.channels_last = _may_be_channels(sides[3]) and not _may_be_channels(sides[1])
+        self.sides = [sides[axis] for axis in ((0, 3, 1, 2) if self.channels_last else range(4))]
+        self._session = _session(path)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        if self.sides[0] not in (None, len(images)):
+            raise InputError(
+                f"{self.path} takes batches of {self.sides[0]}.", f"Pass `batch={self.sides[0]}`."
+            )
+        feed = {self.input: (images.movedim(1, -1) if self.channels_last else images).contiguous().numpy()}
+        if self.mask is not None:
+            feed[_MASK] = self._ones(images.shape)
+        names = [each.name for each in self._session.get_outputs()]
+        found = zip(names, self._session.run(None, feed), strict=True)
+        return {name: torch.from_numpy(each) for name, each in found if isinstance(each, np.ndarray)}
+
+    def graph(self, shape: Sequence[int], max_batch: int | None, outputs: dict[str, TensorSpec]) -> ir.Model:
+        """With the input and outputs of a traced model. `outputs` are by their names in the file."""
+        model = _in_our_opset(_read(self.path), self.path)
+        graph, batch = model.graph, "batch" if max_batch else shape[0]
+        tape = ir.tape.Tape()
+        results = [
+            _as_result(tape, next(it for it in graph.outputs if it.name == name), each, batch)
+            for name, each in outputs.items()
+        ]
+        graph.extend(tape.nodes)
+        graph.outputs[:] = results
+        self._rewire_inputs(graph, shape, batch)
+        for node in graph:
+            for value in node.outputs:
+                if not value.is_graph_output():
+                    value.shape = None  # They are inferred again, for this size.
+        common.RemoveUnusedNodesPass()(model)
+        common.NameFixPass()(model)
+        tracing.name_after_modules(model)
+        tracing.name_outputs(model, [each.name for each in outputs.values()])
+        model.ir_version = tracing.IR_VERSION
+        return model
+
+    def _rewire_inputs(self, graph: ir.Graph, shape: Sequence[int], batch: int | str) -> None:
+        own, tape = {each.name: each for each in graph.inputs}, ir.tape.Tape()
+        for value in (*own.values(), *(each for node in graph for each in node.outputs)):
+            if value.name == INPUT:
+                value.name = f"{INPUT}/inner"
+        images = ir.val(INPUT, ir.DataType.FLOAT, [batch, *shape[1:]])
+        own[self.input].replace_all_uses_with(
+            tape.op("Transpose", [images], {"perm": [0, 2, 3, 1]}) if self.channels_last else images
+        )
+        if self.mask is not None:
+            sides = tape.op(
+                "Concat", [tape.op("Shape", [images], {"end": 1}), _constant(tape, [1, 1])], {"axis": 0}
+            )
+            ones = tape.op("Constant", [], {"value": ir.tensor(self._ones((1, *shape[1:])))})
+            own[_MASK].replace_all_uses_with(tape.op("Expand", [ones, sides]))
+        if tape.nodes:
+            graph.insert_before(graph[0], tape.nodes)
+        graph.inputs[:] = [images]
+
+    def _ones(self, images: Sequence[int]) -> Any:
+        assert self.mask is not None and self.mask.dtype is not None
+        stated = [side if isinstance(side, int) else None for side in self.mask.shape or (None,) * 3]
+        sides = (side or usual for side, usual in zip(stated, (images[0], *images[2:]), strict=True))
+        return np.ones(tuple(sides), self.mask.dtype.numpy())
+
+
+def load(request: Request) -> TorchModel:
+    module = OnnxFile(path := Path(request.source.name))
+    _, channels, height, width = module.sides
+    size: Size = (height or 224, width or 224) if request.size is None else request.size
+    if (height or size[0], width or size[1]) != size or (channels or 3) != (
+        request.channels or channels or 3
+    ):
+        own = f"{format_size((height or size[0], width or size[1]))} in {channels or 3} channels"
+        raise InputError(f"{path} is fixed at {own}.", "Leave out `size` and `channels`.")
+    if (channels := channels or request.channels or 3) > MAX_CHANNELS:
+        raise InputError(f"{path} takes {channels} channels.", f"The most is {MAX_CHANNELS}.")
+    recipe = with_channels(layouts.T2T.preprocessing(size), channels)
+    weights = Weights(origin="onnx", source=str(path), sha256=sha256(path))
+    return TorchModel(str(path), BareAdapter(module), weights, recipe, assumed="an ONNX file")
+
+
+def graph_of(
+    adapter: nn.Module, takes: Sequence[int], max_batch: int | None, gives: Sequence[TensorSpec]
+) -> ir.Model:
+    file = adapter.get_submodule(WRAPPED)
+    assert isinstance(adapter, BareAdapter) and isinstance(file, OnnxFile)
+    places = list(adapter.named.values()) or [adapter.chosen]
+    return file.graph(takes, max_batch, {str(at[0]): each for at, each in zip(places, gives, strict=True)})
+
+
+def _as_result(tape: Any, value: ir.Value, spec: TensorSpec, batch: int | str) -> ir.Value:
+    floats = (
+        value if value.dtype == ir.DataType.FLOAT else tape.op("Cast", [value], {"to": ir.DataType.FLOAT})
+    )
+    if len(value.shape or ()) == len(spec.shape):
+        result = tape.op("Identity", [floats])
+    else:
+        result = tape.op("Reshape", [floats, _constant(tape, [-1, *spec.shape[1:]])])
+    result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape([batch, *spec.shape[1:]])
+    return result
+
+
+def _constant(tape: Any, values: list[int]) -> ir.Value:
+    return tape.op("Constant", [], {"value": ir.tensor(np.array(values, np.int64))})
+
+
+def _may_be_channels(side: int | None) -> bool:
+    return side is not None and side <= MAX_CHANNELS
+
+
+def _read(path: Path) -> ir.Model:
+    try:
+        return ir.load(path)
+    except MemoryError:
+        raise
+    except Exception as error:  # Protobuf's errors and ONNX's share no base class.
+        raise InputError(f"{path} is not an ONNX model: {first_line(error)}.", "Copy it again.") from error
+
+
+def _require_plain_fp32(model: ir.Model, path: Path) -> None:
+    nodes = list(model.graph.all_nodes())
+    halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    if any(_QUANTIZED.search(node.op_type) for node in nodes):
+        raise InputError(f"{path} is quantized already.", _FLOAT_FILE)
+    if any(each.dtype in halves for each in (*model.graph.inputs, *model.graph.initializers.values())):
+        raise InputError(f"{path} is in 16-bit floats already.", _FLOAT_FILE)
+    own = (
+        node
+        for node in nodes
+        if node.domain not in ("", "ai.onnx") and node.op_identifier() not in model.functions
+    )
+    if foreign := sorted({f"{node.domain}::{node.op_type}" for node in own}):
+        raise InputError(
+            f"{path} holds operators that are not standard ONNX: {', '.join(foreign)}.",
+            "Pass the file as it was exported, before any runtime optimised it.",
+        )
+
+
+def _session(path: Path) -> Any:
+    """Without its optimizer, so that the reference is the file as it is written."""
+    ort = require("onnxruntime", extra="export")
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # Its errors share no base class.
+        raise InputError(
+            f"ONNX Runtime cannot load {path}: {first_line(error)}.",
+            "Check that any file of weights lies beside it, or upgrade onnxruntime.",
+        ) from error
+
+
+def _in_our_opset(model: ir.Model, path: Path) -> ir.Model:
+    common.InlinePass()(model)
+    common.RemoveInitializersFromInputsPass()(model)
+    if (own := model.opset_imports.get("")) == OLDEST.opset:
+        return model
+    try:
+        proto = ir.to_proto(ir.external_data.load_to_model(model))
+        converted = ir.from_proto(version_converter.convert_version(proto, OLDEST.opset))
+    except MemoryError:
+        raise
+    except Exception as error:  # Its errors share no base class.
+        raise InputError(
+            f"{path} cannot be converted from opset {own} to {OLDEST.opset}: {first_line(error)}.",
+            f"Export it at opset {OLDEST.opset}, the newest that TensorRT {OLDEST.version} reads.",
+        ) from error
+    assert isinstance(converted, ir.Model)
+    return converted

@@ -1,0 +1,139 @@
+"""What a transformers model's saved image processor does, as a preprocessing recipe."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging import CRITICAL
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Size
+from vitexport.errors import InputError, VitexportError, first_line, warn
+from vitexport.media.recipes import make_recipe, match_transform, resized, uncropped, with_channels
+from vitexport.models.checkpoints import layouts
+from vitexport.models.request import Request
+from vitexport.phrases import counted
+
+_PLAIN = {"do_pad": False, "keep_aspect_ratio": False, "ensure_multiple_of": 1, "do_center_crop": False}
+_STRIDE, _TEST_SIDE = 32, 128
+
+
+def preprocessing(
+    processor: Any, vision: Any, request: Request, *, is_spatial: bool
+) -> tuple[Preprocessing, bool, str | None]:
+    """The recipe, whether the model takes BGR, and why the recipe is only assumed, if it is."""
+    channels = request.channels or getattr(vision, "num_channels", None) or 3
+    size = request.size or pair(getattr(vision, "image_size", None)) or (224, 224)
+    if processor is None:
+        layout = layouts.SCENIC if vision.model_type == "vivit" else layouts.TRANSFORMERS
+        recipe = with_channels(layout.preprocessing(size), channels)
+        return recipe, False, "a model without a saved image processor"
+    settings = processor.to_dict()
+    if channels != 3:  # Such a processor takes no test image.
+        mean, std = (
+            tuple(np.ravel(settings.get(name) or 0.5).tolist()) for name in ("image_mean", "image_std")
+        )
+        recipe = with_channels(make_recipe(size, None, "bilinear", mean, std), channels)
+        return recipe, False, f"a model of {counted(channels, 'channel')}"
+    if is_spatial or _keeps_proportions(settings):
+        return *_at_one_size(processor, settings, request), None
+    lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
+    fractions = (1, settings.get("crop_pct") or 1, 224 / 256)
+    match = match_transform(
+        lambda image: _one_image(np.asarray(processor(image, return_tensors="np")["pixel_values"])),
+        (int(side / fraction) for side in lengths for fraction in fractions),
+    )
+    if match.error > 1:
+        warn(f"{type(processor).__name__} does something that we lack. The nearest is used: {match.recipe}.")
+    return resized(match.recipe, request.size or match.recipe.size), match.bgr, None
+
+
+def _keeps_proportions(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("keep_aspect_ratio") or dict(settings.get("size") or {}).get("longest_edge"))
+
+
+def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> tuple[Preprocessing, bool]:
+    """An engine has one shape, so a processor that keeps each image's proportions is made to stretch it."""
+    own = {name: side for name, side in dict(settings.get("size") or {}).items() if side}
+    height, width = size = request.size or _usual_size(own, settings.get("ensure_multiple_of") or 1)
+    options: dict[str, Any] = {name: plain for name, plain in _PLAIN.items() if settings.get(name)}
+    options["size"] = {"height": _TEST_SIDE, "width": _TEST_SIDE}
+    match = match_transform(
+        lambda image: _one_image(
+            np.asarray(processor(image, return_tensors="np", **options)["pixel_values"])
+        ),
+        (),
+    )
+    pads = settings.get("do_pad") and ("max_height" in own or type(processor).__name__.startswith("Owlv2"))
+    if not (request.size or own.keys() & {"height", "max_height"}):
+        warn(f"Every image is stretched to {height}x{width}. Pass `size` in your camera's proportions.")
+    recipe = match.recipe.model_copy(update={"size": size})
+    return uncropped(recipe, "letterbox-corner" if pads else "squash"), match.bgr
+
+
+def _usual_size(own: dict[str, int], multiple: int) -> Size:
+    """Where only the short side is given, that of a 4:3 landscape."""
+    if "shortest_edge" in own:
+        sides, multiple = (own["shortest_edge"], own["shortest_edge"] * 4 / 3), _STRIDE
+    else:
+        sides = tuple(own.get(name) or own.get(f"max_{name}", 224) for name in ("height", "width"))  # type: ignore[assignment]
+    height, width = (max(round(side / multiple), 1) * multiple for side in sides)
+    return height, width
+
+
+def _one_image(values: Floats) -> Floats:
+    """Out of its batch and, from a video processor, out of its clip."""
+    return values.reshape(-1, *values.shape[-3:])[0]
+
+
+def saved_processor(module: Any, request: Request) -> Any:
+    import transformers
+
+    place = request.source.name if request.source.kind == "hf" else module.name_or_path
+    if not place:
+        return None
+    local = request.offline or request.source.kind != "hf"
+    with loading_quietly(request):
+        try:
+            return transformers.AutoImageProcessor.from_pretrained(
+                place, backend="pil", trust_remote_code=request.trust_remote_code, local_files_only=local
+            )
+        except OSError:
+            if Path(place, "preprocessor_config.json").exists():
+                raise
+            return None
+
+
+def pair(size: Any) -> Size | None:
+    return (size, size) if isinstance(size, int) else (size[0], size[1]) if size else None
+
+
+@contextmanager
+def loading_quietly(request: Request) -> Iterator[None]:
+    """Without transformers' own bars and reports, and with its errors as ours."""
+    from transformers.utils import logging
+
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        yield
+    except (VitexportError, MemoryError):
+        raise
+    except Exception as error:  # Its errors share no base class.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"{request.source} brings code of its own, which has not been run.",
+                "Read it, and if you trust it, pass `trust_remote_code=True`.",
+            ) from error
+        raise InputError(
+            f"transformers cannot load {request.source}: {first_line(error)}.",
+            "Check its files, or upgrade transformers.",
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

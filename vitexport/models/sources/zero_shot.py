@@ -1,0 +1,91 @@
+"""`prompts`: the text tower runs once, and what it gives becomes a head. The board needs no tokenizer."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from vitexport.errors import InputError
+from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request
+from vitexport.models.sources.transformers_processors import loading_quietly
+
+Call = Callable[..., Any]
+"""From the module, its pixels and its options to its outputs."""
+
+_PROMPTS_AT_ONCE = 64
+
+
+def detects_by_text(module: Any) -> bool:
+    return hasattr(module, "class_predictor") and hasattr(module, "image_embedder")
+
+
+def with_prompts(module: Any, request: Request) -> Call:
+    """In place, the module gains the head and loses its text tower."""
+    towers = next((each for each in module.modules() if hasattr(each, "get_text_features")), None)
+    is_known = detects_by_text(module) or (towers is module and hasattr(module, "logit_scale"))
+    if towers is None or not is_known:
+        raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", f"Leave it out for this {type(module).__name__}.")
+    with torch.no_grad():
+        tokens = _tokens(module, request)
+        parts = zip(*(each.split(_PROMPTS_AT_ONCE) for each in tokens.values()), strict=True)
+        texts = torch.cat(
+            [_pooled(towers.get_text_features(**dict(zip(tokens, each, strict=True)))) for each in parts]
+        )
+        texts, towers.text_model = functional.normalize(texts), None
+        if detects_by_text(module):
+            module.register_buffer("prompts", texts)
+            return _detect
+        module.head = nn.Linear(*texts.shape[::-1])
+        module.head.weight.copy_(module.logit_scale.exp() * texts)
+        module.head.bias.fill_(float(getattr(module, "logit_bias", 0)))
+    return _classify
+
+
+def _classify(module: Any, pixels: Tensor, **options: Any) -> Tensor:
+    return module.head(
+        functional.normalize(_pooled(module.get_image_features(pixel_values=pixels, **options)))
+    )
+
+
+def _detect(module: Any, pixels: Tensor, **options: Any) -> dict[str, Tensor]:
+    maps = module.image_embedder(pixel_values=pixels, **options)[0]
+    tokens = maps.flatten(1, 2)
+    logits = module.class_predictor(tokens, module.prompts)[0]
+    return {"logits": logits, "pred_boxes": module.box_predictor(tokens, maps, **options)}
+
+
+def _pooled(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output.pooler_output
+
+
+def _tokens(module: Any, request: Request) -> dict[str, Tensor]:
+    import transformers
+
+    place = request.source.name if request.source.kind == "hf" else module.name_or_path
+    prompts, longest = list(request.prompts or ()), module.config.text_config.max_position_embeddings
+    local = request.offline or request.source.kind != "hf"
+    with loading_quietly(request):
+        tokenizer: Any = place and transformers.AutoTokenizer.from_pretrained(
+            place, trust_remote_code=request.trust_remote_code, local_files_only=local
+        )
+        # Without its files, a tokenizer loads with nothing but its special tokens.
+        if not place or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise InputError(
+                f"{request.source} has no tokenizer, which `prompts` needs.",
+                "Save its processor beside it with save_pretrained(), and name that folder as hf:FOLDER.",
+            )
+        _require_short(prompts, tokenizer(prompts)["input_ids"], longest)
+        # SigLIP reads the last position, and was trained with its prompts padded so.
+        tokens = tokenizer(prompts, padding="max_length", max_length=longest, return_tensors="pt")
+    return {name: tokens[name] for name in ("input_ids", "attention_mask") if name in tokens}
+
+
+def _require_short(prompts: Sequence[str], tokens: Sequence[Sequence[int]], longest: int) -> None:
+    for prompt, each in zip(prompts, tokens, strict=True):
+        if len(each) > longest:
+            raise InputError(
+                f"The prompt {prompt[:60]!r} has {len(each)} tokens, and the model reads {longest}.",
+                "Shorten it.",
+            )

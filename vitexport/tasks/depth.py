@@ -1,0 +1,83 @@
+"""Depth: a value for each pixel. Two models agree where their maps are close, for that map's own spread."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from vitexport.bundle.names import TaskName
+from vitexport.bundle.outputs import Output, Postprocessing
+from vitexport.bundle.reading import Floats
+from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
+from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.regress import TOLERANCE
+from vitexport.tasks.resampling import resampled, taps_for
+from vitexport.tasks.task import Fields, Shapes, Task, likeliest
+
+_SHOWN_PERCENTILES = (1, 99)
+
+
+class ClosePixels(Agreement):
+    name = "pixels within a quarter of the map's spread"
+    _agreed = 0.0
+
+    def add(self, got: Rows, wanted: Rows) -> None:
+        spread = np.maximum(wanted.std(axis=1), LEAST_SPREAD * np.abs(wanted).max(axis=1))
+        with np.errstate(invalid="ignore"):
+            self._agreed += float((np.abs(got - wanted) <= TOLERANCE * spread[:, None]).mean(axis=1).sum())
+
+    def tally(self) -> Tally:
+        return Tally(self._agreed)
+
+
+class Depth(Task):
+    needs = "a map of shape (batch, height, width)"
+    is_spatial, has_labels = True, False
+    suffix = ".depth.npy"
+
+    def __str__(self) -> str:
+        return "a depth map of {} x {}".format(*self.layout.outputs[0].shape[-2:])
+
+    @classmethod
+    def choose(cls, shapes: Shapes) -> dict[str, str] | None:
+        maps = [name for name, shape in shapes.items() if len(shape) > 1 and shape[:-2] in ((), (1,))]
+        found = likeliest([name for name in maps if min(shapes[name][-2:]) > 1], "predicted_depth", "depth")
+        return {"depth": found} if found else None
+
+    @classmethod
+    def describe(
+        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+    ) -> Fields:
+        return super().describe(name, outputs, rows, stated) | {"postprocessing": Postprocessing(**stated)}
+
+    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
+        assert into.size
+        values = output.reshape(self.layout.outputs[0].shape[-2:])
+        taps = taps_for(
+            values.shape, into.size, self.manifest.preprocessing, self.postprocessing.interpolation
+        )
+        return replace(into, depth=resampled(values, *taps))
+
+    def agreement(self, anchors: Floats | None) -> Agreement:
+        return ClosePixels(anchors)
+
+    def captions(self, prediction: Prediction) -> list[str]:
+        depth = prediction.depth
+        return [] if depth is None else [f"depth from {depth.min():.4g} to {depth.max():.4g}"]
+
+    def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
+        """In the image's place, from dark for the lowest values to bright for the highest."""
+        assert prediction.depth is not None
+        low, high = np.percentile(prediction.depth[::4, ::4], _SHOWN_PERCENTILES)
+        levels = (255 * (prediction.depth - low) / max(high - low, 1e-30)).clip(0, 255).astype(np.uint8)
+        shown = ImageOps.colorize(Image.fromarray(levels), "#0b0430", "#fcf5b0", "#c4406f")
+        return super().draw(prediction, shown.resize(image.size))
+
+    def save(self, prediction: Prediction, path: Path) -> None:
+        np.save(path, np.asarray(prediction.depth))
+
+
+TASK = Depth

@@ -1,0 +1,209 @@
+"""Detection as DETR does it: each query has logits and a box, and none needs suppressing.
+
+Two models are compared by mAP, with the reference's detections as the truth.
+"""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vitexport.bundle.names import TaskName
+from vitexport.bundle.outputs import Array, Layout, Output, Postprocessing
+from vitexport.bundle.reading import Floats
+from vitexport.errors import InputError, warn
+from vitexport.tasks import drawing
+from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
+from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Detections, Matches
+from vitexport.tasks.classify import as_scores
+from vitexport.tasks.prediction import Box, Prediction
+from vitexport.tasks.task import Fields, Shapes, Task, likeliest
+
+ENOUGH_OBJECTS = 30
+"""With fewer, one miss is the whole default budget."""
+_COMPARED_QUERIES = 10
+_LARGEST_FRACTION = 4
+"""No box reaches so far beyond the image, so larger numbers are pixels."""
+
+
+class SameBoxes(Agreement):
+    name = "mAP50"
+    tied_fraction = 0.1  # RT-DETR and its kin choose their queries by a top-k of thousands.
+
+    def __init__(self, anchors: Floats | None, task: "Detect") -> None:
+        super().__init__(anchors)
+        self._task, self._matches = task, Matches()
+        self._samples = self._quiet = 0
+
+    def compared(self, got: Rows, wanted: Rows) -> dict[str, tuple[Rows, Rows]]:
+        """The reference's best queries, each with the nearest of the model's: their order means nothing."""
+        pairs = [self._paired(*each) for each in zip(got, wanted, strict=True)]
+        return {
+            name: (np.array([each[name][0] for each in pairs]), np.array([each[name][1] for each in pairs]))
+            for name in pairs[0]
+        }
+
+    def _paired(self, got: Rows, wanted: Rows) -> dict[str, tuple[Rows, Rows]]:
+        ours, theirs = map(self._task.layout.split, (got, wanted))
+        best = np.argsort(-self._task.scores(wanted).max(axis=1), kind="stable")[:_COMPARED_QUERIES]
+        with np.errstate(invalid="ignore", over="ignore"):
+            distances = sum(
+                np.array([np.square(ours[name] - query).mean(axis=1) for query in each[best]])
+                / max(each.var(axis=0).mean(), 1e-30)
+                for name, each in theirs.items()
+            )
+        nearest = np.argmin(distances, axis=1)  # It takes a NaN in any query, which then fails the gate.
+        return {name: (ours[name][nearest].ravel(), each[best].ravel()) for name, each in theirs.items()}
+
+    def add(self, got: Rows, wanted: Rows) -> None:
+        for ours, theirs in zip(got, wanted, strict=True):
+            found = self._task.detections(ours, 0).taking(slice(MOST_DETECTIONS))
+            truth = self._task.detections(theirs, self._task.threshold).taking(slice(MOST_DETECTIONS))
+            self._matches.add(found, truth)
+            self._quiet += bool(np.isfinite(ours).all() and not (found.scores > self._task.threshold).any())
+        self._samples += len(got)
+
+    @property
+    def is_evidence(self) -> bool:
+        return self._matches.objects >= ENOUGH_OBJECTS
+
+    def tally(self) -> Tally:
+        """Where the reference finds nothing at all, so must the model."""
+        if not self._matches.objects:
+            return Tally(self._quiet)
+        return Tally(self._samples * self._matches.mean_average_precision())
+
+
+class Detect(Task):
+    needs = "logits of shape (batch, queries, classes) and boxes of shape (batch, queries, 4)"
+    is_unmistakable = is_spatial = True
+    needs_varied_outputs = False  # Most queries find nothing in any image.
+    settings, truth = ("scores", "box_format"), "boxes"
+
+    def __str__(self) -> str:
+        return f"up to {self.layout.outputs[0].shape[0]} boxes of {len(self.labels)} classes"
+
+    @classmethod
+    def choose(cls, shapes: Shapes) -> dict[str, str] | None:
+        tables = [name for name, shape in shapes.items() if len(shape) == 2]
+        fours = [name for name in tables if shapes[name][1] == 4]
+        # Four classes look like boxes too. DETR's order then holds: the logits come first.
+        boxes = likeliest(fours, "pred_boxes", "boxes", "dets", *fours[1:] * (len(tables) == 2))
+        beside = [name for name in tables if boxes and name != boxes and shapes[name][0] == shapes[boxes][0]]
+        logits = likeliest(beside, "logits", "pred_logits", "scores")
+        return {"logits": logits, "boxes": boxes} if logits and boxes else None
+
+    @classmethod
+    def describe(
+        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+    ) -> Fields:
+        logits, boxes = Layout(tuple(outputs)).split(rows).values()
+        are_scores, last_wins = (
+            logits.min() >= 0 and logits.max() <= 1,
+            logits.argmax(2) == logits.shape[2] - 1,
+        )
+        looks_empty = logits.shape[2] > 1 and last_wins.mean() > 0.5
+        settings = {
+            "scores": "given" if are_scores else "softmax" if looks_empty else "sigmoid",
+            "box_format": "xyxy" if (boxes[..., 2:] >= boxes[..., :2]).all() else "cxcywh",
+            "boxes_in_pixels": bool(np.abs(boxes).max() > _LARGEST_FRACTION),
+        } | dict(stated)
+        if assumed := [f"`{each}={settings[each]!r}`" for each in cls.settings if each not in stated]:
+            warn(
+                f"Assumed from the detector's outputs: {' and '.join(assumed)}. Pass others if that is wrong."
+            )
+        scores = settings.pop("scores")
+        sums_to_one = scores == "softmax" or (scores == "given" and np.allclose(logits.sum(2), 1, atol=1e-3))
+        no_object = bool(sums_to_one) and logits.shape[2] > 1
+        settings = {"has_no_object_class": no_object, "best_class_only": no_object} | settings
+        return {
+            "outputs": tuple(outputs),
+            "classes": logits.shape[2] - no_object,
+            "scores": scores,
+            "postprocessing": Postprocessing.model_validate(settings),
+        }
+
+    @property
+    def threshold(self) -> float:
+        return self.postprocessing.threshold
+
+    def with_threshold(self, threshold: float | None) -> Task:
+        if threshold is None:
+            return self
+        if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+            raise InputError(
+                f"`threshold={threshold!r}` is not a score.", "Pass one from 0 to 1, such as 0.7."
+            )
+        task = copy(self)
+        task.postprocessing = self.postprocessing.model_copy(update={"threshold": threshold})
+        return task
+
+    def scores(self, row: Array) -> Rows:
+        """A row for each query, and a column for each class."""
+        return as_scores(self.layout.split(row)["logits"], self.manifest.scores)[:, : len(self.labels)]
+
+    def detections(self, row: Array, threshold: float) -> Detections:
+        """With the boxes' corners in the pixels of the model's input."""
+        scores, boxes = self.scores(row), self.layout.split(row)["boxes"].astype(np.float64)
+        if self.postprocessing.best_class_only:
+            queries, classes = np.arange(len(scores)), scores.argmax(axis=1)
+        else:
+            best = np.argpartition(-scores.ravel(), len(scores) - 1)[: len(scores)]
+            queries, classes = np.divmod(np.sort(best), scores.shape[1])
+        if self.postprocessing.box_format == "cxcywh":
+            boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
+        if not self.postprocessing.boxes_in_pixels:
+            boxes = boxes * (self.manifest.preprocessing.size[::-1] * 2)
+        found = Detections(classes, scores[queries, classes], boxes[queries])
+        found = found.taking((found.scores > threshold) & np.isfinite(found.boxes).all(axis=1))
+        return found.taking(np.argsort(-found.scores, kind="stable"))
+
+    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
+        assert into.size
+        classes, scores, boxes = self.detections(output, self.threshold)
+        y, x, height, width = self.manifest.preprocessing.placed(into.size)
+        boxes = (boxes - (x, y) * 2) * ((into.size[1] / width, into.size[0] / height) * 2)
+        found = zip(classes.tolist(), scores.tolist(), boxes.round(2).tolist(), strict=True)
+        return replace(into, boxes=[Box(at, self.labels[at], score, tuple(box)) for at, score, box in found])
+
+    def agreement(self, anchors: Floats | None) -> Agreement:
+        return SameBoxes(anchors, self)
+
+    def scorer(self) -> Scorer:
+        return CocoScorer()
+
+    def for_scoring(self) -> Task:
+        return self.with_threshold(0)
+
+    def captions(self, prediction: Prediction) -> list[str]:
+        lines = [
+            "{} at {:.0f},{:.0f} to {:.0f},{:.0f}".format(each, *each.box) for each in prediction.boxes or ()
+        ]
+        return lines or ["nothing found"]
+
+    def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
+        assert prediction.size
+        pen, size = ImageDraw.Draw(image), max(2 * drawing.text_height(image) // 3, 10)
+        scale = np.divide(image.size, prediction.size[::-1])
+        for each in reversed(prediction.boxes or ()):
+            corners = (np.sort(np.reshape(each.box, (2, 2)), axis=0) * scale).clip(
+                0, np.subtract(image.size, 1)
+            )
+            colour, text, font = (
+                drawing.colour_of(each.index),
+                drawing.one_line(str(each)),
+                drawing.font(size),
+            )
+            pen.rectangle(corners.ravel().tolist(), outline=colour, width=max(size // 6, 2))
+            width, height = pen.textlength(text, font) + 4, size + size // 4
+            left, top = max(min(corners[0, 0], image.width - width), 0), max(corners[0, 1] - height, 0)
+            pen.rectangle((left, top, left + width, top + height), colour)
+            pen.text((left + 2, top), text, "black" if np.dot(colour, (3, 6, 1)) > 1200 else "white", font)
+        return image
+
+
+TASK = Detect

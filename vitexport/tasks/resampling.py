@@ -1,0 +1,53 @@
+"""From a map over the model's input to the pixels of the original image.
+
+The numbers are those of PyTorch's `interpolate` without `align_corners`, which the models' libraries use.
+Pillow's differ: its cubic is another, and it blurs whatever it shrinks.
+"""
+
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from vitexport.bundle.outputs import Array
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Size
+
+Filter = Literal["bilinear", "bicubic"]
+_CUBIC = -0.75
+
+
+class Taps(NamedTuple):
+    """Along one axis. Each has a row for each tap of the filter, and a column for each pixel."""
+
+    cells: Array
+    weights: Floats
+
+
+def taps_for(grid: tuple[int, ...], image: Size, recipe: Preprocessing, kind: Filter) -> tuple[Taps, Taps]:
+    """For the rows and for the columns. A letterbox's padding is left out."""
+    top, left, *lengths = recipe.placed(image)
+    down, across = (
+        _taps(((np.arange(pixels) + 0.5) * length / pixels + start) * cells / side - 0.5, cells, kind)
+        for cells, pixels, start, length, side in zip(
+            grid, image, (top, left), lengths, recipe.size, strict=True
+        )
+    )
+    return down, across
+
+
+def resampled(values: Floats, down: Taps, across: Taps) -> Floats:
+    wide = sum(values[:, cells] * weights for cells, weights in zip(*across, strict=True))
+    return np.asarray(
+        sum(np.asarray(wide)[cells] * weights[:, None] for cells, weights in zip(*down, strict=True))
+    )
+
+
+def _taps(places: Array, count: int, kind: Filter) -> Taps:
+    cells = np.floor(places) + np.array((0, 1) if kind == "bilinear" else (-1, 0, 1, 2))[:, None]
+    far = np.abs(cells - places)
+    weights = 1 - far
+    if kind == "bicubic":
+        inner = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far * far + 1
+        weights = np.where(far <= 1, inner, _CUBIC * (((far - 5) * far + 8) * far - 4))
+    return Taps(cells.clip(0, count - 1).astype(np.intp), weights.astype(np.float32))

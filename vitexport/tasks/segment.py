@@ -1,0 +1,187 @@
+"""Semantic segmentation: a class for each pixel. Two models are compared by the mIoU of their masks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vitexport.bundle.names import TaskName
+from vitexport.bundle.outputs import Array, Output, Postprocessing
+from vitexport.bundle.reading import Floats
+from vitexport.errors import InputError
+from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
+from vitexport.tasks.drawing import colour_of
+from vitexport.tasks.prediction import Area, Prediction
+from vitexport.tasks.resampling import Taps, taps_for
+from vitexport.tasks.task import Fields, Shapes, Task, likeliest
+
+RARE = 1e-3
+"""Of the pixels. A class with fewer has a handful, whose IoU would sway the mean by chance."""
+_MOST_CLASSES, _PALETTE = 1 << 16, 256
+_VALUES_AT_ONCE = 1 << 22
+_MOST_NAMED = 5
+
+
+class Overlaps:
+    """Each class's pixels in the predictions, in the truth, and in both."""
+
+    def __init__(self, classes: int) -> None:
+        self._counts = np.zeros((3, classes), np.int64)
+
+    def add(self, got: Array, wanted: Array) -> None:
+        """A pixel that is negative in `wanted` is not counted, and one that is so in `got` is wrong."""
+        got, wanted = got[wanted >= 0], wanted[wanted >= 0]
+        for counts, pixels in zip(self._counts, (got[got >= 0], wanted, got[got == wanted]), strict=True):
+            counts += np.bincount(pixels, minlength=len(counts))
+
+    def mean_iou(self, least: float = 0) -> float:
+        got, wanted, both = self._counts
+        unions = got + wanted - both
+        counted = unions > least * wanted.sum()
+        return float((both[counted] / unions[counted]).mean()) if counted.any() else 0.0
+
+    @property
+    def classes_met(self) -> int:
+        return int((self._counts[1] > RARE * self._counts[1].sum()).sum())
+
+    @property
+    def accuracy(self) -> float:
+        return float(self._counts[2].sum() / max(self._counts[1].sum(), 1))
+
+
+class SameMask(Agreement):
+    name = "mIoU"
+
+    def __init__(self, anchors: Floats | None, task: "Segment") -> None:
+        super().__init__(anchors)
+        self._task, self._overlaps, self._samples = task, Overlaps(len(task.labels)), 0
+
+    def add(self, got: Rows, wanted: Rows) -> None:
+        for ours, theirs in zip(got, wanted, strict=True):
+            mask, truth = (self._task.by_class(each).argmax(axis=0) for each in (ours, theirs))
+            self._overlaps.add(mask if np.isfinite(ours).all() else np.full_like(mask, -1), truth)
+        self._samples += len(got)
+
+    @property
+    def is_evidence(self) -> bool:
+        return self._overlaps.classes_met > 1
+
+    def tally(self) -> Tally:
+        return Tally(self._samples * self._overlaps.mean_iou(min(RARE, 0.5 / len(self._task.labels))))
+
+
+class MaskScorer(Scorer):
+    def __init__(self, classes: int) -> None:
+        self._overlaps = Overlaps(classes)
+
+    def add(self, prediction: Prediction, truth: Array) -> None:
+        self._overlaps.add(np.asarray(prediction.mask), truth)
+
+    def metrics(self) -> dict[str, float]:
+        return {"miou": self._overlaps.mean_iou(), "pixel_accuracy": self._overlaps.accuracy}
+
+
+class Segment(Task):
+    needs = "logits of shape (batch, classes, height, width)"
+    is_spatial = True
+    truth, suffix = "masks", ".mask.png"
+
+    def __str__(self) -> str:
+        return "a mask of {} x {} in {} classes".format(*self.layout.outputs[0].shape[1:], len(self.labels))
+
+    @classmethod
+    def choose(cls, shapes: Shapes) -> dict[str, str] | None:
+        maps = [name for name, shape in shapes.items() if len(shape) == 3 and min(shape[1:]) > 1]
+        found = likeliest(maps, "logits", "out")
+        return {"logits": found} if found else None
+
+    @classmethod
+    def describe(
+        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+    ) -> Fields:
+        if (classes := outputs[0].shape[0]) > _MOST_CLASSES:
+            raise InputError(
+                f"A mask holds {_MOST_CLASSES:,} classes, not {classes:,}.", "Pass `task='raw'`."
+            )
+        return super().describe(name, outputs, rows, stated) | {
+            "classes": max(classes, 2),
+            "postprocessing": Postprocessing(**stated),
+        }
+
+    def by_class(self, row: Array) -> Array:
+        """A row of logits for each class. A lone map is class 1, against a background of class 0."""
+        logits = row.reshape(self.layout.outputs[0].shape[0], -1)
+        if len(logits) > 1:
+            return logits
+        return np.vstack([np.full_like(logits, 0.5 if self.manifest.scores == "given" else 0), logits])
+
+    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
+        assert into.size
+        logits = self.by_class(output).reshape(-1, *self.layout.outputs[0].shape[1:])
+        mask = best_class(
+            logits, *taps_for(logits.shape[1:], into.size, self.manifest.preprocessing, "bilinear")
+        )
+        areas = np.bincount(mask.ravel())
+        present = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist()
+        return replace(into, mask=mask, classes=[Area(at, self.labels[at], int(areas[at])) for at in present])
+
+    def agreement(self, anchors: Floats | None) -> Agreement:
+        return SameMask(anchors, self)
+
+    def scorer(self) -> Scorer:
+        return MaskScorer(len(self.labels))
+
+    def captions(self, prediction: Prediction) -> list[str]:
+        classes = prediction.classes or []
+        total = sum(each.area for each in classes)
+        return [f"{each.label.partition(',')[0]} {each.area / total:.1%}" for each in classes[:_MOST_NAMED]]
+
+    def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
+        colours = _with_palette(np.asarray(prediction.mask)).resize(image.size, Image.Resampling.NEAREST)
+        return super().draw(prediction, Image.blend(image, colours.convert("RGB"), 0.5))
+
+    def save(self, prediction: Prediction, path: Path) -> None:
+        mask = np.asarray(prediction.mask)
+        (_with_palette(mask) if mask.dtype == np.uint8 else Image.fromarray(mask)).save(path)
+
+
+def best_class(logits: Floats, down: Taps, across: Taps) -> Array:
+    """The argmax of the bilinear enlargement, which at 150 classes and 1080p would take 1.2 GB to make.
+
+    Between four cells that agree, their class wins. Only the other pixels are interpolated, and only in the
+    classes that are somewhere near the best.
+    """
+    best = logits.argmax(axis=0).astype(np.uint8 if len(logits) <= _PALETTE else np.uint16)
+    mask, *corners = (best[rows][:, columns] for rows in down.cells for columns in across.cells)
+    ys, xs = np.nonzero((mask != corners[0]) | (mask != corners[1]) | (mask != corners[2]))
+    rivals = _rivals(logits)
+    table, step = np.ascontiguousarray(np.moveaxis(logits[rivals], 0, -1)), _VALUES_AT_ONCE // len(rivals)
+    for start in range(0, len(ys), step):
+        y, x = ys[start : start + step], xs[start : start + step]
+        mixed = sum(
+            table[rows[y], columns[x]] * (height[y] * width[x])[:, None]
+            for rows, height in zip(*down, strict=True)
+            for columns, width in zip(*across, strict=True)
+        )
+        mask[y, x] = rivals[np.argmax(mixed, axis=1)]
+    return mask
+
+
+def _rivals(logits: Floats) -> Array:
+    """A class cannot win between four cells if its highest there is below another's lowest."""
+    corners = logits[:, :-1, :-1], logits[:, :-1, 1:], logits[:, 1:, :-1], logits[:, 1:, 1:]
+    floor = reduce(np.minimum, corners).max(axis=0)
+    return np.flatnonzero(~(reduce(np.maximum, corners) < floor).all(axis=(1, 2)))
+
+
+def _with_palette(mask: Array) -> Image.Image:
+    image = Image.fromarray(mask.astype(np.uint8))
+    image.putpalette([level for index in range(_PALETTE) for level in colour_of(index)])
+    return image
+
+
+TASK = Segment
