@@ -62,3 +62,5 @@ class Target:
 
 OLDEST = Target(STANDARD, "10.3")
 """JetPack 6's. Every ONNX file is written for it, since the workstation does not know the board."""
+OPSETS = range(17, OLDEST.opset + 1)
+FIRST_OPSET_WITH_FP8 = 19

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, get_args
 
 from vitexport import extras
-from vitexport.api.options import Numbers, parse_batch, parse_names, parse_schedule, parse_size
+from vitexport.api.options import Numbers, parse_batch, parse_names, parse_opset, parse_schedule, parse_size
 from vitexport.bundle.names import (
     DEFAULT_MERGING_AGREEMENT,
     EXPORTS,
@@ -181,7 +181,7 @@ def export(options: ExportOptions) -> Bundle:
     overrides = Overrides.parse(
         options.mean, options.std, options.crop, options.interpolation, options.bit_depth, options.channels
     )
-    settings = options.settings()
+    settings, opset = options.settings(), parse_opset(options.opset, for_fp8=options.fp8)
     given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
     require_reachable(options.min_agreement)
     merging, images = options.merging(), None if options.calib is None else Path(options.calib)
@@ -205,6 +205,7 @@ def export(options: ExportOptions) -> Bundle:
         manifest = describing.manifest(
             model, recipe, batches, outputs, given_labels, request.keep_output, settings
         )
+        manifest = manifest.model_copy(update={"opset": opset})
         warn_untrained(manifest)
         if merging:
             require_mergeable(manifest)

@@ -8,6 +8,8 @@ import numpy as np
 
 from vitexport.bundle.records import MAX_BATCH, Size
 from vitexport.errors import InputError
+from vitexport.stages.precision import require_fp8_opset
+from vitexport.targets import OLDEST, OPSETS
 
 Numbers = int | str | Sequence[int]
 
@@ -77,3 +79,14 @@ def parse_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
     """Layers' names, in a list or with commas between."""
     parts = ",".join([names] if isinstance(names, str) else names or ()).split(",")
     return tuple(dict.fromkeys(filter(None, map(str.strip, parts))))
+
+
+def parse_opset(opset: int | None, *, for_fp8: bool) -> int:
+    if opset is not None and opset not in OPSETS:
+        raise InputError(
+            f"`opset={opset!r}` is not from {OPSETS[0]} to {OPSETS[-1]}.",
+            f"{OPSETS[0]} brought LayerNormalization, and {OPSETS[-1]} is the last that {OLDEST} reads.",
+        )
+    if for_fp8:
+        require_fp8_opset(opset or OLDEST.opset)
+    return int(opset or OLDEST.opset)

@@ -1,5 +1,6 @@
 """The whole of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import (
@@ -38,6 +39,7 @@ from vitexport.bundle.records import (
     Weights,
 )
 from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Form, Variant
+from vitexport.targets import OLDEST
 
 FORMAT_VERSION = 3
 """The newest. A bundle is written in the oldest that can describe it."""
@@ -74,6 +76,7 @@ class Manifest(Record):
     """WordNet ids, in the order of the labels."""
     kept_output: str | None = None
     """Which of the module's outputs `keep_output` named."""
+    opset: int = OLDEST.opset
     rewrites: dict[str, int] = Field(default_factory=dict)
     not_in_tensorrt: tuple[str, ...] = ()
     """Operators of the model that TensorRT lacks."""
@@ -94,13 +97,16 @@ class Manifest(Record):
     """How the model's outputs after fast decoding compared with those after exact decoding."""
     files: dict[FileName, File] = Field(default_factory=dict)
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _with_task(cls, content: Any) -> Any:
+    def _with_task(cls, content: Any, validate: Callable[[Any], "Manifest"]) -> "Manifest":
         """Earlier releases told the task only by which size they set."""
         if not isinstance(content, dict) or "task" in content:
-            return content
-        return content | {"task": next((each for each in TASKS if content.get(size_key(each))), TASKS[0])}
+            return validate(content)
+        task = next((each for each in TASKS if content.get(size_key(each))), TASKS[0])
+        manifest = validate(content | {"task": task})
+        manifest.model_fields_set.discard("task")
+        return manifest
 
     @model_validator(mode="after")
     def _parts_agree(self) -> "Manifest":
@@ -177,7 +183,8 @@ class Manifest(Record):
     @property
     def oldest_format(self) -> int:
         """Earlier releases would misread these, and must be told to upgrade."""
-        if self.outputs or self.preprocessing.needs_format_3 or self.weights.origin == "onnx":
+        is_imported, is_lowered = self.weights.origin == "onnx", self.opset != OLDEST.opset
+        if self.outputs or self.preprocessing.needs_format_3 or is_imported or is_lowered:
             return 3
         has_schedule = self.merging and self.merging.schedule
         return 2 if has_schedule or self.fp8 or self.candidates or "fp8" in self.keep_float else 1

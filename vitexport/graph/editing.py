@@ -132,6 +132,13 @@ def replace(old: ir.Value, new: ir.Value) -> None:
     old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
+def take_over(old: ir.Value, new: ir.Value) -> None:
+    """As `replace`, with the name too, by which drift by layer pairs two files' tensors."""
+    if not old.is_graph_output():
+        old.name, new.name = new.name, old.name
+    replace(old, new)
+
+
 def tidy(model: ir.Model) -> None:
     """Drop what is no longer read, and work out the shapes of what is new."""
     common.RemoveUnusedNodesPass()(model)

@@ -9,13 +9,15 @@ import onnx_ir as ir
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.variants import FP32, Variant, weights_name
 from vitexport.errors import GateError, first_line
+from vitexport.graph import opsets
 
 EXTERNAL_ABOVE_BYTES = 1900 << 20
 """Protobuf stops at 2 GiB."""
 
 
 def load(path: Path) -> ir.Model:
-    return ir.load(path)
+    """In the opset that the passes work in."""
+    return opsets.raised(ir.load(path))
 
 
 def load_fp32(bundle: Bundle, part: Variant = FP32) -> ir.Model:

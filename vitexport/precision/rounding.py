@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.graph import editing, files
+from vitexport.graph import editing
 from vitexport.graph.editing import FP16, FP32, Emitter, constant
 from vitexport.precision.session import open_session
 
 
 def open_rounding_session(path: Path, threads: int | None = None) -> Any:
-    model = files.load(path)
+    model = ir.load(path)  # In its own opset.
     fold_weight_quantizers(model)
     round_fp16(model)
     return open_session(model, threads, optimize=False)

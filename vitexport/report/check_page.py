@@ -10,6 +10,7 @@ import numpy as np
 
 from vitexport.backends.choice import open_runner
 from vitexport.backends.runner import RunSpec
+from vitexport.bundle.names import METRICS
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.records import Check
 from vitexport.bundle.variants import weights_name
@@ -75,6 +76,8 @@ def write(
             for place, check in enumerate(verdicts.checks)
         ],
         changed=changed,
+        agreement=task_of(bundle.manifest).agreement(None).name,
+        metrics=METRICS,
         flips_shown=_FLIPS_SHOWN,
         thumbnails={
             source: pages.image_url(as_image(read_sample(Path(source), recipe), recipe)) for source in flipped
@@ -102,15 +105,20 @@ def _card(bundle: Bundle, drifted: Drifted) -> dict[str, object]:
             stored_inputs(manifest.preprocessing).paths[source].name,
             bundle.references()[0][source],
         )
-    got, wanted = drifted.got, drifted.wanted
+    task, got, wanted = task_of(manifest), drifted.got, drifted.wanted
+    image, drawn = as_image(sample, manifest.preprocessing), []
     with np.errstate(all="ignore"):
         cosine = float(got @ wanted / (np.linalg.norm(got) * np.linalg.norm(wanted)))
-        predictions = [task_of(manifest).summary(each) for each in (wanted, got)]
+        predictions = [task.summary(each) for each in (wanted, got)]
+    if task.is_spatial and len(got) == task.layout.width and np.isfinite(got).all():
+        drawn = [
+            task.draw(task.decode(each, task.at_input_size(), 1), image.copy()) for each in (wanted, got)
+        ]
     return {
         "name": name,
-        "image": pages.image_url(as_image(sample, manifest.preprocessing)),
+        "images": list(map(pages.image_url, drawn or [image])),
         "error": drifted.error,
         "cosine": cosine,
         "predictions": predictions if any(predictions) else None,
-        "differs": bool(manifest.classes) and got.argmax() != wanted.argmax(),
+        "differs": task.ranks_classes and got.argmax() != wanted.argmax(),
     }

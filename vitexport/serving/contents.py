@@ -41,8 +41,8 @@ class Contents:
     files: dict[str, str | Path]
     """By name, a text or a file to copy."""
     caveats: list[str] = field(default_factory=list)
-    cache: str | None = None
-    """A pattern for the files that the server adds to the folder. They go with the model they came from."""
+    cache: tuple[str, ...] = ()
+    """Patterns for the files that the server adds to the folder. They go with the model they came from."""
 
 
 def write(contents: Contents, folder: Path) -> None:
@@ -68,7 +68,7 @@ def _require_replaceable(folder: Path, contents: Contents) -> None:
     except (OSError, ValueError, TypeError):
         written = {}
     for name in _names(folder):
-        if contents.cache and contents.config in written and fnmatchcase(name, contents.cache):
+        if contents.config in written and any(fnmatchcase(name, each) for each in contents.cache):
             continue
         if name not in written or written[name] != sha256(folder / name):
             problem = "has been changed" if name in written else "is not part of a pack"

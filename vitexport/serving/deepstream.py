@@ -6,7 +6,9 @@ from statistics import harmonic_mean
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError
+from vitexport.serving import box_parser
 from vitexport.serving.contents import LABELS, Contents, Model
+from vitexport.tasks import task_of
 
 CONFIG = "config_infer.txt"
 CONFIG_BEFORE_9 = "config_infer_before_9.txt"
@@ -16,7 +18,9 @@ PREFERRED: tuple[Precision, ...] = ("fp16", "int8", "fp32")
 _BUILT_ENGINES = "*.onnx_b*_gpu*_*.engine"
 _NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2, "fp8": 2}
 _GPU_FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
-_CLASSIFIER, _OTHER = 1, 100
+_DETECTOR, _CLASSIFIER, _OTHER = 0, 1, 100
+_COLOUR_FORMATS = {3: 0, 1: 2}
+_NO_CLUSTERING = 4
 
 
 def contents(model: Model) -> Contents:
@@ -29,6 +33,10 @@ def contents(model: Model) -> Contents:
         raise InputError(
             "nvinfer gives a model floats, and this one takes bytes.", "Export it without `uint8_input`."
         )
+    if recipe.takes_bands:
+        raise InputError(
+            "nvinfer gives a model 8-bit grey or RGB, and this one takes neither.", "Use `target='triton'`."
+        )
     if takes.shape[0] > 1:
         raise InputError(
             f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
@@ -39,29 +47,46 @@ def contents(model: Model) -> Contents:
         "process-mode": 1,
         "batch-size": takes.batches[-1],
         "infer-dims": ";".join(map(str, takes.shape[1:])),
-        "model-color-format": 0,
+        "model-color-format": _COLOUR_FORMATS[recipe.channels],
         "net-scale-factor": f"{1 / (255 * harmonic_mean(recipe.std)):.10f}",
         "offsets": ";".join(f"{255 * mean:.6g}" for mean in recipe.mean),
-        "maintain-aspect-ratio": 0,
+        "maintain-aspect-ratio": int(bool(recipe.letterbox)),
         "scaling-compute-hw": 1,
         "scaling-filter": _GPU_FILTERS[recipe.interpolation],
         "output-tensor-meta": 1,
-        "network-type": _CLASSIFIER if manifest.classes else _OTHER,
+        "network-type": _OTHER,
     }
     files: dict[str, str | Path] = {each.name: each for each in model.files}
-    if manifest.classes:
-        settings |= {"labelfile-path": LABELS, "classifier-threshold": 0}
+    task, labels, groups = task_of(manifest), [each.replace(";", ",") for each in model.labels], []
+    if recipe.letterbox:
+        settings["symmetric-padding"] = int(recipe.letterbox == "centre")
+    if task.ranks_classes:
+        settings |= {"network-type": _CLASSIFIER, "labelfile-path": LABELS, "classifier-threshold": 0}
         # A line is one output's classes, and there is no way to escape the separator.
-        files[LABELS] = ";".join(label.replace(";", ",") for label in model.labels) + "\n"
+        files[LABELS] = ";".join(labels) + "\n"
+    elif labels:
+        files[LABELS] = "".join(f"{label}\n" for label in labels)
+    if task.truth == "boxes":
+        files |= box_parser.sources(manifest)
+        settings |= {
+            "network-type": _DETECTOR,
+            "labelfile-path": LABELS,
+            "num-detected-classes": len(labels),
+            "cluster-mode": _NO_CLUSTERING,
+            "custom-lib-path": box_parser.LIBRARY,
+            "parse-bbox-func-name": box_parser.FUNCTION,
+        }
+        groups = ["", "[class-attrs-all]", f"pre-cluster-threshold={task.postprocessing.threshold:g}"]
     caveats = [*_preprocessing_caveats(recipe), *_model_caveats(model)]
     for name, source in _sources(model).items():
         lines = [
             *(f"# {each}" for each in caveats),
             "[property]",
             *(f"{key}={value}" for key, value in (source | settings).items()),
+            *groups,
         ]
         files[name] = "".join(f"{' '.join(line.split())}\n" for line in lines)
-    return Contents(CONFIG, files, caveats, cache=_BUILT_ENGINES)
+    return Contents(CONFIG, files, caveats, cache=(_BUILT_ENGINES, box_parser.LIBRARY))
 
 
 def _sources(model: Model) -> dict[str, dict[str, object]]:
@@ -97,7 +122,7 @@ def _preprocessing_caveats(recipe: Preprocessing) -> list[str]:
         caveats.append(
             f"nvinfer has one scale for all three colours, so a colour is off by up to {error:.1%}."
         )
-    if recipe.short_side or recipe.cover or (recipe.squash or recipe.size) != recipe.size:
+    if recipe.crops:
         caveats.append(
             "nvinfer squashes the whole frame, and this model expects a centre crop. "
             f"Crop before it, with nvvideoconvert's src-crop: for 1920x1080, {_crop(recipe, 1080, 1920)}."
@@ -119,8 +144,15 @@ def _crop(recipe: Preprocessing, height: int, width: int) -> str:
 
 
 def _model_caveats(model: Model) -> list[str]:
-    caveats = []
-    if model.manifest.classes and model.manifest.scores != "given":
+    caveats, task = [], task_of(model.manifest)
+    if task.truth == "boxes":
+        caveats.append(
+            f"nvinfer reads the boxes through {box_parser.LIBRARY}: run make in this folder, on the board."
+        )
+    elif model.manifest.outputs:
+        names = ", ".join(each.name for each in model.manifest.outputs)
+        caveats.append(f"nvinfer only passes the outputs on, in the tensor metadata: {names}.")
+    if task.ranks_classes and model.manifest.scores != "given":
         caveats.append(
             "nvinfer takes the logits for probabilities: its confidence is a logit, and where all are "
             "negative it gives no label. All the logits are in the tensor metadata."

@@ -1,10 +1,11 @@
 """A model of a Triton Inference Server's repository."""
 
+import json
 from pathlib import Path
 
-from vitexport.bundle.names import OUTPUT
 from vitexport.bundle.records import TensorSpec
 from vitexport.serving.contents import LABELS, Contents, Model
+from vitexport.tasks import task_of
 
 CONFIG = "config.pbtxt"
 _KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU", "tensorrt": "KIND_GPU"}
@@ -20,7 +21,7 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     batches = takes.shape[0] == 1 and (takes.max_batch is not None or model.engine is not None)
     leading = [] if batches else [-1 if takes.max_batch else takes.shape[0]]
     # It would rank several rows as one.
-    has_labels = bool(manifest.classes) and takes.shape[0] == 1
+    has_labels = task_of(manifest).ranks_classes and takes.shape[0] == 1
     file = "model.plan" if model.engine else "model.onnx"
     lines = [
         f"name: {_quoted(name)}",
@@ -29,8 +30,10 @@ def contents(model: Model, name: str, backend: str) -> Contents:
         *_tensor(
             "input", takes.name, "UINT8" if takes.dtype == "uint8" else "FP32", [*leading, *takes.shape[1:]]
         ),
-        *_tensor("output", OUTPUT, "FP32", [*leading, manifest.output_size], LABELS if has_labels else None),
     ]
+    for each in manifest.layout.outputs:
+        sides = [*leading, *each.shape]
+        lines += _tensor("output", each.name, "FP32", sides, LABELS if has_labels else None)
     if batches and takes.max_batch:
         lines.append("dynamic_batching {}")
     if model.engine:
@@ -38,13 +41,10 @@ def contents(model: Model, name: str, backend: str) -> Contents:
         lines += ["optimization {", "  cuda {", "    graphs: true", *specs, "  }", "}"]
     if backend in _KINDS:
         lines.append(f"instance_group {{ kind: {_KINDS[backend]} }}")
-    recipe = _quoted(manifest.preprocessing.model_dump_json())
-    lines += [
-        "parameters {",
-        '  key: "vitexport.preprocessing"',
-        f"  value {{ string_value: {recipe} }}",
-        "}",
-    ]
+    lines += _parameter("preprocessing", manifest.preprocessing.model_dump_json())
+    if manifest.postprocessing:
+        steps = {"task": manifest.task, "scores": manifest.scores, **manifest.postprocessing.model_dump()}
+        lines += _parameter("postprocessing", json.dumps(steps))
 
     # External weights keep the name by which the ONNX file refers to them.
     files: dict[str, str | Path] = {
@@ -57,6 +57,10 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     caveats = [f"Clients must do the preprocessing: {manifest.preprocessing}."]
     if takes.dtype == "uint8":
         caveats[0] += " The model applies the mean and std itself."
+    if manifest.postprocessing:
+        caveats.append(
+            "Clients must also decode the outputs, as the parameter vitexport.postprocessing says."
+        )
     if model.engine:
         caveats.append(f"The plan loads only in a Triton with {model.engine.maker}.")
     if model.engine and not batches:
@@ -74,8 +78,19 @@ def _graph_specs(takes: TensorSpec) -> list[str]:
     return [f"    graph_spec {{ batch_size: {size} {shape} }}" for size in sizes]
 
 
+def _parameter(name: str, value: str) -> list[str]:
+    return [
+        "parameters {",
+        f'  key: "vitexport.{name}"',
+        f"  value {{ string_value: {_quoted(value)} }}",
+        "}",
+    ]
+
+
 def _tensor(role: str, name: str, kind: str, dims: list[int], labels: str | None = None) -> list[str]:
-    fields = [f"name: {_quoted(name)}", f"data_type: TYPE_{kind}", f"dims: {dims}"]
+    fields = [f"name: {_quoted(name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]
+    if not dims:  # One value for each sample. Triton takes no empty dims.
+        fields.append("reshape { shape: [] }")
     if labels:
         fields.append(f"label_filename: {_quoted(labels)}")
     return [f"{role} {{", *(f"  {each}" for each in fields), "}"]

@@ -9,8 +9,9 @@ from vitexport.bundle.names import Precision
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
-from vitexport.errors import MachineError
+from vitexport.errors import InputError, MachineError
 from vitexport.stages.held_out import HeldOut
+from vitexport.targets import FIRST_OPSET_WITH_FP8
 
 if TYPE_CHECKING:
     from vitexport.precision.int8.recipe import Candidate
@@ -65,6 +66,13 @@ def provide_precision(draft: Draft, precision: Precision, conversion: Conversion
 
         upgrade_int8(draft)
     return False
+
+
+def require_fp8_opset(opset: int) -> None:
+    if opset < FIRST_OPSET_WITH_FP8:
+        raise InputError(
+            f"Opset {opset} has no FP8.", f"Export with `opset={FIRST_OPSET_WITH_FP8}` or later."
+        )
 
 
 def _lacking_tools(draft: Draft, precision: Precision, cause: str, note: str = "") -> MachineError:

@@ -89,9 +89,8 @@ class Classify(Task):
         return list(map(str, prediction.top))
 
     def summary(self, output: Floats) -> str | None:
-        if not np.isfinite(output).all():
-            return "NaN or infinity"
-        return f"{'' if self.manifest.labels else 'class '}{super().summary(output)}"
+        is_index = not self.manifest.labels and bool(np.isfinite(output).all())
+        return f"{'class ' * is_index}{super().summary(output)}"
 
     def tells_apart(self, outputs: Floats) -> bool:
         logits = as_logits(outputs.astype(np.float64), self.manifest.scores == "given")

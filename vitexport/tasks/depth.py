@@ -21,7 +21,7 @@ _SHOWN_PERCENTILES = (1, 99)
 
 
 class ClosePixels(Agreement):
-    name = "pixels within a quarter of the map's spread"
+    name = "agreement of pixels within a quarter of the map's spread"
     _agreed = 0.0
 
     def add(self, got: Rows, wanted: Rows) -> None:

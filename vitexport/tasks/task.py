@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from PIL import Image
 
 from vitexport.bundle.manifest import Manifest, size_key
@@ -101,6 +102,8 @@ class Task(ABC):
         """One short line, for a report."""
         if len(output) != self.layout.width:  # A thinned row cannot be decoded.
             return None
+        if not np.isfinite(output).all():
+            return "NaN or infinity"
         lines = self.captions(self.decode(output, self.at_input_size(), 1))
         return ", ".join(lines[:4] + ["..."] * (len(lines) > 4)) or None
 

@@ -1,63 +1,14 @@
 """GELU's tanh form, spelled out in operators, becomes one Gelu.
 
-Libraries arrange the formula in many ways, so it is recognised by its values. Spelled out, its cube would
-keep it in FP32, and INT8 would not see that its output is one-sided.
+Spelled out, its cube would keep it in FP32, and INT8 would not see that its output is one-sided.
 """
 
-import math
-from collections.abc import Callable
-from typing import Any
-
-import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
 from vitexport.graph import editing
-from vitexport.graph.editing import Emitter, constant, dims, operand
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "Add": np.add,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Tanh": np.tanh,
-}
-_X = np.linspace(-6, 6, 97)
-_GELU = 0.5 * _X * (1 + np.tanh(math.sqrt(2 / math.pi) * (_X + 0.044715 * _X**3)))
-_NODES_AFTER_TANH = 3
+from vitexport.graph.gelu import fuse_gelu
 
 
 @editing.for_each("Tanh")
-def fuse_tanh_gelus(tanh: ir.Node) -> bool:
-    candidates, result = _arguments(operand(tanh)), tanh.outputs[0]
-    for _ in range(_NODES_AFTER_TANH):
-        if (reader := editing.sole_consumer(result, *_OPERATORS)) is None:
-            break
-        result = reader.outputs[0]
-        for x in candidates:
-            with np.errstate(all="ignore"):
-                values = _evaluate(result, x)
-            if values is not None and dims(x) == dims(result) and np.abs(values - _GELU).max() < 1e-6:
-                editing.replace(result, Emitter(reader).op("Gelu", x, approximate="tanh"))
-                return True
-    return False
-
-
-def _arguments(value: ir.Value, depth: int = 5) -> set[ir.Value]:
-    """What the formula may be a function of."""
-    if editing.is_constant(value):
-        return set()
-    node = editing.producer(value, *_OPERATORS) if depth else None
-    return {value}.union(*(_arguments(each, depth - 1) for each in (node.inputs if node else ()) if each))
-
-
-def _evaluate(value: ir.Value | None, x: ir.Value, depth: int = 10) -> NDArray[Any] | None:
-    """At the points `_X`. None if it depends on more than `x` and single numbers."""
-    if value is x:
-        return _X
-    if (number := constant(value)) is not None:
-        return number.astype(np.float64).reshape(()) if number.size == 1 else None
-    node = editing.producer(value, *_OPERATORS) if value is not None and depth else None
-    operands = [_evaluate(each, x, depth - 1) for each in node.inputs] if node else [None]
-    is_known = all(each is not None for each in operands)
-    return _OPERATORS[node.op_type](*operands) if node and is_known else None
+def fuse_tanh_gelus(node: ir.Node) -> bool:
+    return fuse_gelu(node)

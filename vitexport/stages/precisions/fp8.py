@@ -18,13 +18,14 @@ from vitexport.precision.sensitivity import fallbacks
 from vitexport.stages.calibration import recorded_calibration
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import require_room
-from vitexport.stages.precision import Conversion
+from vitexport.stages.precision import Conversion, require_fp8_opset
 from vitexport.stages.precisions.fp16 import range_images
 from vitexport.stages.staging import inputs_by_part, write_model
 from vitexport.verify.budgets import record_caveats
 
 
 def add(draft: Draft, conversion: Conversion) -> None:
+    require_fp8_opset(draft.manifest.opset)
     data = conversion.data or recorded_calibration(draft)
     budget = conversion.min_agreement or draft.manifest.default_agreement
     exact = load_fp32(draft, draft.manifest.exact)
