@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import vitexport
+from vitexport.bundle.names import TASKS
 
 PRECISION = """
 from vitexport.bundle.variants import Variant
@@ -58,7 +60,7 @@ def count_nodes(model):
 ADDITIONS = {
     "stages/precisions/copy.py": (PRECISION, "bundle/names.py", '"int8", "fp8"', ', "copy"'),
     "backends/reference.py": (BACKEND, "bundle/names.py", '"tensorrt", "openvino"', ', "reference"'),
-    "tasks/total.py": (TASK, "bundle/names.py", '"embed", "regress"', ', "total"'),
+    "tasks/total.py": (TASK, "bundle/names.py", '"depth", "raw"', ', "total"'),
     "graph/passes/count_nodes.py": (PASS, "graph/optimize.py", '"add_norm_biases",', ' "count_nodes",'),
 }
 USE = """
@@ -98,3 +100,16 @@ def test_one_file_and_one_line_add_each(tmp_path):
         [f"{name}.onnx, in ONNX's reference evaluator", True] for name in ("fp32", "copy")
     ]
     assert (found["nodes"] >= 2, round(found["total"], 4)) == (True, 1)
+
+
+def test_no_other_package_branches_on_a_task():
+    """Where a model comes from, its task is named. Everywhere else, the task's class says what to do."""
+    package, names = Path(vitexport.__file__).parent, "|".join(TASKS)
+    branch = re.compile(rf"""(task\w* (==|!=|in|not in) [(\[]?.*|case )["']({names})["']""")
+    files = (
+        each
+        for each in package.rglob("*.py")
+        if each.relative_to(package).parts[0] not in ("tasks", "models")
+    )
+    assert [str(each) for each in files if branch.search(each.read_text())] == []
+    assert branch.search('if manifest.task == "detect":')

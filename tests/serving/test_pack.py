@@ -3,16 +3,13 @@
 import configparser
 import json
 import random
-import runpy
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
 import pytest
-from google.protobuf import text_format
 
 import vitexport
 from tests.support.drawing import blobs
@@ -26,13 +23,6 @@ from vitexport.serving import triton
 from vitexport.serving.contents import Model
 
 RANGED = Path(__file__).parents[1] / "gpu/bundle"
-
-
-@pytest.fixture(scope="module")
-def parse():
-    # By its path, since its package would import gRPC.
-    schema = runpy.run_path(Path(find_spec("tritonclient").origin).parent / "grpc/model_config_pb2.py")
-    return lambda text: text_format.Parse(text, schema["ModelConfig"]())
 
 
 def nvinfer(pack, config="config_infer.txt"):

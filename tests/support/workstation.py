@@ -13,7 +13,7 @@ from hypothesis import settings
 from torch.onnx._internal.exporter import _registration
 
 import vitexport
-from tests.support import drawing, fakes, tiny
+from tests.support import dense, drawing, fakes, tiny
 from tests.support.optional import absent
 from tests.support.server import Server
 from vitexport.bundle.reading import open_bundle
@@ -144,6 +144,37 @@ def merging_bundle(exported_once, photos):
 def scheduled_bundle(exported_once, photos):
     options = {"batch": "1:3", "merge_schedule": "0:13,1:8", "min_agreement": 0.8, "fp8": True}
     return exported_once("scheduled", tiny.VIT, random_weights=True, calib=photos, **options)
+
+
+@pytest.fixture(scope="session")
+def dense_bundle(made_once):
+    """For a module of `dense`. These are shared too."""
+
+    def export(name, make, **options):
+        def write(folder):
+            vitexport.export(make(), size=dense.SIZE, output=folder / "bundle", **options)
+
+        return open_bundle(made_once(name, write) / "bundle")
+
+    return export
+
+
+@pytest.fixture(scope="session")
+def detector(dense_bundle, photos):
+    options = {"labels": ["cat", "dog; big", "<bus>"], "crop": "letterbox", "batch": "1:2", "opset": 17}
+    return dense_bundle(
+        "detector", dense.Detector, fp16=True, int8=True, calib=photos, min_agreement=0.9, **options
+    )
+
+
+@pytest.fixture(scope="session")
+def segmenter(dense_bundle):
+    return dense_bundle("segmenter", partial(dense.Mapper, 4), task="segment", fp16=True)
+
+
+@pytest.fixture(scope="session")
+def raw_bundle(dense_bundle):
+    return dense_bundle("raw", dense.Many, task="raw", fp16=True)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.support import tiny
 from tests.support.drawing import blobs, write_folder, write_video
 from tests.support.graphs import assert_same, in_torch, normal
 from vitexport import InputError
-from vitexport.tasks.embed import NearestNeighbour
+from vitexport.tasks.embed import NearestNeighbour, NeighbourVote
 from vitexport.verify.drift import Drift
 from vitexport.verify.gates import Budget, judge_fp16
 
@@ -119,3 +119,12 @@ def test_the_gates_of_embeddings():
     assert judge_fp16(close).passed and budget.judge_new(close).passed
     assert (far.top1_agreement, far.relative_error < 0.18, far.cosine < 0.99) == (1, True, True)
     assert not budget.judge(far).passed, "on its cosine alone"
+
+
+def test_the_vote_leaves_each_image_itself_out():
+    """Three near 0 degrees are of class 0, and three near 90 of class 1, but for one that strays."""
+    vote = NeighbourVote()
+    for degrees, truth in ((0, 0), (5, 0), (10, 0), (85, 1), (90, 1), (95, 1), (30, 1)):
+        embedding = (1 + truth) * np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
+        vote.add(vitexport.Prediction(None, [], embedding=embedding), truth)
+    assert vote.metrics() == {"knn_top1": pytest.approx(6 / 7)}

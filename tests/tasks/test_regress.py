@@ -17,9 +17,8 @@ from tests.support.loading import opened, opened_with_notes
 from vitexport import InputError
 from vitexport.bundle.writing import editing
 from vitexport.media.preprocess import preprocess
-from vitexport.media.video import annotate
 from vitexport.stages import describing
-from vitexport.tasks import task_of
+from vitexport.tasks import drawing, task_of
 from vitexport.tasks.prediction import Prediction
 
 # At the model's size, since the pipeline resizes with torchvision, which rounds otherwise than Pillow.
@@ -72,7 +71,7 @@ def test_values_are_the_pipelines(regressor, cli):
 
 def test_values_are_drawn_on_a_video(regressor, monkeypatch, tmp_path):
     drawn = []
-    monkeypatch.setattr(annotate, "_captioned", lambda image, caption: drawn.append(caption) or image)
+    monkeypatch.setattr(drawing, "captioned", lambda image, caption: drawn.append(caption) or image)
     write_video(tmp_path / "in.mp4", [IMAGE, blobs(6, (64, 64))])
     frames = list(
         vitexport.load(regressor / "bundle").stream(tmp_path / "in.mp4", annotate=tmp_path / "out.mp4")
@@ -112,7 +111,7 @@ def test_servers_get_the_tensor_and_no_classes(regressor, tmp_path):
 )
 def test_scores_are_the_pipelines(problem, names, tmp_path):
     model, notes = opened_with_notes(saved(tmp_path, names, problem_type=problem, initializer_range=0.1))
-    manifest = describing.manifest(model, model.preprocessing, range(1, 2), len(names), None)
+    manifest = describing.manifest(model, model.preprocessing, range(1, 2), np.zeros((1, len(names))), None)
     output = model.run(preprocess(IMAGE, model.preprocessing)[None])[0]
     top = task_of(manifest).decode(output, Prediction(None, []), 5).top
     assert {each.label: each.score for each in top} == pytest.approx(from_the_pipeline(tmp_path), abs=1e-5)
@@ -129,7 +128,7 @@ def test_a_training_wrapper_does_not_hide_the_problem_type(problem):
 
 def test_any_head_regresses_when_asked():
     model = opened(tiny.VIT.name, random_weights=True, task="regress")
-    manifest = describing.manifest(model, model.preprocessing, range(1, 2), 1000, None)
+    manifest = describing.manifest(model, model.preprocessing, range(1, 2), np.zeros((1, 1000)), None)
     assert (manifest.task, manifest.value_count, manifest.labels) == ("regress", 1000, None)
     with pytest.raises(InputError, match="has 2 labels"):
         describing.manifest(model, model.preprocessing, range(1, 2), 1000, ["a", "b"])

@@ -30,7 +30,6 @@ GROUPS = (
         "pin_reshapes",
         "tubelets_to_conv",
         "fuse_tanh_gelus",
-        "fuse_erf_gelus",
         "gemm_to_matmul",
         "fold_batch_norms",
         "fold_to_conv_transpose",

@@ -64,7 +64,7 @@ def contents(model: Model) -> Contents:
         settings |= {"network-type": _CLASSIFIER, "labelfile-path": LABELS, "classifier-threshold": 0}
         # A line is one output's classes, and there is no way to escape the separator.
         files[LABELS] = ";".join(labels) + "\n"
-    elif labels:
+    elif manifest.classes:
         files[LABELS] = "".join(f"{label}\n" for label in labels)
     if task.truth == "boxes":
         files |= box_parser.sources(manifest)

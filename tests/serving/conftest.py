@@ -1,0 +1,13 @@
+import runpy
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from google.protobuf import text_format
+
+
+@pytest.fixture(scope="module")
+def parse():
+    # By its path, since its package would import gRPC.
+    schema = runpy.run_path(Path(find_spec("tritonclient").origin).parent / "grpc/model_config_pb2.py")
+    return lambda text: text_format.Parse(text, schema["ModelConfig"]())

@@ -1,0 +1,141 @@
+"""Masks and depth maps: their resampling, their files, their gates and their mIoU."""
+
+import json
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+from PIL import Image
+from torch.nn import functional
+
+import vitexport
+from tests.support import dense
+from tests.support.drawing import blobs, difference, write_video
+from vitexport import InputError, Prediction
+from vitexport.bundle.outputs import Layout, Output
+from vitexport.data.masks import MaskFile
+from vitexport.media.recipes import HALF, make_recipe, uncropped
+from vitexport.media.video.reading import read_frames
+from vitexport.tasks import task_of
+from vitexport.tasks.resampling import resampled, taps_for
+from vitexport.tasks.segment import best_class
+from vitexport.verify.checks import new_drift
+from vitexport.verify.gates import Budget
+
+RECIPE = make_recipe((32, 32), None, "bilinear", HALF, HALF)
+sizes = st.tuples(st.integers(2, 12), st.integers(2, 12))
+
+
+@settings(max_examples=40)
+@given(sizes, st.tuples(st.integers(1, 60), st.integers(1, 60)), st.integers(0, 99))
+def test_resampling_is_pytorchs(grid, size, seed):
+    logits = np.random.default_rng(seed).normal(np.arange(6)[:, None, None] / 2, 1, (6, *grid)).astype("f4")
+    for kind in ("bicubic", "bilinear"):
+        wanted = functional.interpolate(torch.tensor(logits[None]), size, mode=kind)[0].numpy()
+        taps = taps_for(grid, size, RECIPE, kind)
+        np.testing.assert_allclose(resampled(logits[0], *taps), wanted[0], atol=1e-4)
+    chosen = np.take_along_axis(wanted, best_class(logits, *taps)[None].astype(int), 0)[0]
+    np.testing.assert_allclose(chosen, wanted.max(0), atol=1e-4)
+
+
+@pytest.mark.parametrize(("how", "columns"), [("letterbox", slice(8, 24)), ("letterbox-corner", slice(16))])
+def test_a_letterboxs_padding_is_left_out(how, columns):
+    values = np.random.default_rng(0).random((32, 32), np.float32)
+    found = resampled(values, *taps_for((32, 32), (32, 16), uncropped(RECIPE, how), "bilinear"))
+    np.testing.assert_allclose(found, values[:, columns], atol=1e-6)
+
+
+def test_a_large_map_is_thinned_to_whole_pixels_in_every_column():
+    layout = Layout(
+        (Output(name="few", shape=(3,)).thinned(), Output(name="map", shape=(40, 90, 120)).thinned())
+    )
+    row = np.concatenate([[1, 2, 3], np.tile(np.arange(90 * 120), 40)])
+    few, kept = layout.thinned.split(thin := layout.thin(row)).values()
+    assert few.tolist() == [1, 2, 3] and kept.size <= 1 << 17 and (kept == kept[0]).all()
+    assert len(set(kept[0] % 120)) == 120 and layout.thin(thin) is thin
+
+
+def test_masks_are_saved_at_the_images_size(cli, segmenter, tmp_path):
+    (image := blobs(7, (50, 70))).save(tmp_path / "a.png")
+    line = json.loads(
+        cli("predict", segmenter.path, "a.png", "-o", "out", "--json", "--annotate", "b.png").out
+    )
+    saved = Image.open(line["mask"])
+    assert (line["mask"], saved.mode, saved.size) == ("out/a.mask.png", "P", (50, 70))
+    np.testing.assert_array_equal(saved, vitexport.load(segmenter).predict(image).mask)
+    areas = dict(zip(*np.unique(saved, return_counts=True), strict=True))
+    assert {each["index"]: each["area"] for each in line["classes"]} == areas and len(areas) > 1
+    assert difference(Image.open("b.png"), image).mean() > 10
+    assert "is no folder" in cli("predict", segmenter.path, "a.png", "-o", "a.png").err
+
+
+def test_check_reads_label_pngs(segmenter, tmp_path):
+    (tmp_path / "images").mkdir(), (tmp_path / "masks").mkdir()
+    model, both, either = vitexport.load(segmenter), np.zeros(4), np.zeros(4)
+    for seed in range(3):
+        (image := blobs(seed)).save(tmp_path / "images" / f"{seed}.bmp")
+        truth = (mask := model.predict(image).mask).copy()
+        truth[:20], truth[-9:] = 1, 255
+        Image.fromarray(truth).save(tmp_path / "masks" / f"{seed}.png")
+        ours, theirs = (each[:-9, :, None] == np.arange(4) for each in (mask, truth))
+        both, either = both + (ours & theirs).sum((0, 1)), either + (ours | theirs).sum((0, 1))
+    report = vitexport.check(segmenter, data=tmp_path)
+    wanted = np.mean(both[either > 0] / either[either > 0])
+    assert report.samples == 3 and report.reference_metrics["miou"] == pytest.approx(wanted)
+    assert report.stages[1].metrics["miou"] == pytest.approx(wanted, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("values", "classes", "first", "read"),
+    [
+        ([0, 1, 255], 3, 0, [0, 1, -1]),
+        ([0, 1, 3], 3, 1, [-1, 0, 2]),
+        ([0, 255, 255], 2, 0, [0, 1, 1]),
+        ([0, 1, 3], 3, 0, "has the label 3"),
+        ([0, 1], 3, 0, "is 1x2, and its image is 1x3"),
+        ([[255, 0, 0]] * 3, 3, 0, "has colours"),
+    ],
+)
+def test_what_a_label_png_holds(values, classes, first, read, tmp_path):
+    Image.fromarray(np.array([values], np.uint8)).save(tmp_path / "m.png")
+    file = MaskFile(tmp_path / "m.png", classes, first)
+    if isinstance(read, str):
+        with pytest.raises(InputError, match=read):
+            file.read((1, 3))
+    else:
+        assert file.read((1, 3)).tolist() == [read]
+
+
+def test_the_gate_sees_two_classes_swapped(segmenter):
+    wanted = segmenter.references()[1]
+    for order, passes in (([0, 1, 2, 3], True), ([1, 0, 2, 3], False)):
+        drift = new_drift(segmenter)
+        drift.add(wanted.reshape(len(wanted), 4, -1)[:, order].reshape(wanted.shape), wanted)
+        assert (Budget(0.97, False).judge_new(drift).passed, drift.top1_agreement > 0.6) == (passes, passes)
+
+
+def test_a_lone_map_is_a_foreground(segmenter):
+    lone = {"outputs": (Output(name="logits", shape=(1, 2, 2)),), "classes": 2}
+    task = task_of(segmenter.manifest.model_copy(update=lone))
+    found = task.decode(np.array([-1, 2, 0.5, -3], np.float32), Prediction(None, [], size=(2, 2)), 1)
+    assert found.mask.tolist() == [[0, 1], [1, 0]]
+
+
+def test_depth_is_saved_for_each_frame_and_drawn(cli, dense_bundle, tmp_path):
+    bundle = dense_bundle("depth", partial(dense.Mapper, 1), task="depth", uint8_input=True)
+    write_video(tmp_path / "in.mp4", [blobs(1), blobs(2)])
+    printed = cli(
+        "predict", bundle.path, "in.mp4", "-o", "out", "--json", "--annotate", "out.mp4", "--decode", "exact"
+    )
+    files = [json.loads(line)["depth"] for line in printed.out.splitlines()]
+    assert files == ["out/in.00000000.depth.npy", "out/in.00000100.depth.npy"]
+    frame, drawn = (list(read_frames(tmp_path / name))[1].image for name in ("in.mp4", "out.mp4"))
+    depth = np.load(files[1])
+    assert (depth.dtype, depth.shape) == (np.float32, (80, 96))
+    np.testing.assert_array_equal(depth, vitexport.load(bundle).predict(frame).depth)
+    assert np.corrcoef(np.asarray(drawn.convert("L"))[30:].ravel(), depth[30:].ravel())[0, 1] > 0.95
+    drift, wanted = new_drift(bundle), bundle.references()[1]
+    drift.add(wanted[:, ::-1], wanted)
+    assert drift.top1_agreement < 0.6 and not Budget(0.97, False).judge(drift).passed
