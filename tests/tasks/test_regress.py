@@ -131,6 +131,6 @@ def test_any_head_regresses_when_asked():
     manifest = describing.manifest(model, model.preprocessing, range(1, 2), np.zeros((1, 1000)), None)
     assert (manifest.task, manifest.value_count, manifest.labels) == ("regress", 1000, None)
     with pytest.raises(InputError, match="has 2 labels"):
-        describing.manifest(model, model.preprocessing, range(1, 2), 1000, ["a", "b"])
+        describing.manifest(model, model.preprocessing, range(1, 2), np.zeros((1, 1000)), ["a", "b"])
     embedder = opened(tiny.VIT.name, random_weights=True, task="embed")
     assert embedder.run(np.zeros((1, 3, 64, 64), np.float32)).shape == (1, 64)

@@ -26,15 +26,18 @@ from vitexport.precision.session import (
 OutputErrors = Callable[[Site, Floats], Iterable[Floats]]
 """From a site's input, with its channels last, to the error in each of its layers' outputs."""
 
-_IMAGES, _CLIPS = 10, 3
+_IMAGES, _LARGE_SAMPLES = 10, 3
+"""A clip, or an image with boxes or maps for its outputs, says as much as several and takes as long."""
 
 
 def fallbacks(
     model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: Iterable[Pixels]
 ) -> Iterator[list[str]]:
     """More and more sites to keep in float, but never all. Those with most error for their work are first."""
-    takes_clips = len(dims(model.graph.inputs[0])) == 5
-    few = list(islice(batches, math.ceil((_CLIPS if takes_clips else _IMAGES) / batch_of(model))))
+    is_large = len(dims(model.graph.inputs[0])) == 5 or any(
+        len(dims(each)) > 2 for each in model.graph.outputs
+    )
+    few = list(islice(batches, math.ceil((_LARGE_SAMPLES if is_large else _IMAGES) / batch_of(model))))
     sensitivity = measure_sensitivity(model, sites, errors_of, few)
     ranked = sorted(sites, key=lambda name: -sensitivity[name] / sites[name].multiply_adds)
     count = 0

@@ -117,22 +117,17 @@ class Budget:
         """For a model being made. Doubt counts against it, so that it also holds on other images."""
         if self.is_smoothed:
             return self.with_agreement(self._smoothed_limits(drift, is_new=True), drift)
-        if self._rests_on_metric(drift):
-            verdict = self.with_agreement(self._backstop(drift), drift)
-            return verdict if drift.top1_agreement >= self.min_agreement else Verdict("fail", verdict.basis)
         verdict = self._limits(
             drift, drift.relative_error_bound, "relative error, at 95% confidence, up to", self.error_limit
         )
-        is_short = self.can_count_on(drift.samples) and drift.top1_agreement < self.min_agreement
+        is_short = self._can_count(drift) and drift.top1_agreement < self.min_agreement
         verdict = self.with_agreement(verdict, drift)
         return Verdict.of(False, verdict.basis) if is_short and not drift.agreement.has_many_ties else verdict
 
     def judge(self, drift: Drift) -> Verdict:
         if self.is_smoothed:
             return self.with_agreement(self._smoothed_limits(drift, is_new=False), drift)
-        if self._rests_on_metric(drift):
-            return self.with_agreement(self._backstop(drift, REFERENCE_SLACK), drift)
-        slack = REFERENCE_SLACK if self.can_count_on(drift.samples) or drift.agreement.has_many_ties else 1
+        slack = REFERENCE_SLACK if self._can_count(drift) or drift.agreement.has_many_ties else 1
         return self.with_agreement(
             self._limits(drift, drift.relative_error, "relative error", slack * self.error_limit), drift
         )
@@ -191,14 +186,8 @@ class Budget:
         basis = f"{verdict.basis}; but all are calibration images, which are no evidence"
         return Verdict("inconclusive", basis, images_to_settle(1, self.min_agreement))
 
-    def _rests_on_metric(self, drift: Drift) -> bool:
-        """mAP and mIoU see what the user does, where the error mostly sees logits that decide nothing."""
-        return drift.agreement.is_evidence and not self.random_weights
-
-    def _backstop(self, drift: Drift, slack: float = 1) -> Verdict:
-        return self._limits(
-            drift, drift.relative_error, "relative error", slack * BACKSTOP * self.error_limit
-        )
+    def _can_count(self, drift: Drift) -> bool:
+        return self.can_count_on(drift.samples) or (drift.agreement.is_evidence and not self.random_weights)
 
     def _smoothed_limits(self, drift: Drift, *, is_new: bool) -> Verdict:
         (estimate, margin), allowed = drift.smoothed_disagreement, 1 - self.min_agreement

@@ -1,0 +1,88 @@
+"""DETR with its published weights, against transformers' own post-processing."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageOps
+
+import vitexport
+from vitexport import Prediction
+from vitexport.backends.choice import open_runner
+from vitexport.backends.runner import RunSpec
+from vitexport.bundle.variants import Variant
+from vitexport.media.preprocess import preprocess
+from vitexport.tasks import task_of
+from vitexport.tasks.average_precision import CocoScorer
+from vitexport.verify.checks import rounding_runner
+
+pytestmark = pytest.mark.real_weights
+NAME = "facebook/detr-resnet-50"
+CONFIDENT = (0.5, 0.7, 0.9)
+
+
+def with_their_detections(paths, size):
+    model = transformers.DetrForObjectDetection.from_pretrained(NAME).eval()
+    processor = transformers.AutoImageProcessor.from_pretrained(NAME, backend="pil")
+    for path in paths:
+        image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        inputs = processor(image, size={"height": size[0], "width": size[1]}, return_tensors="pt")
+        with torch.no_grad():
+            (found,) = processor.post_process_object_detection(model(**inputs), 0.5, [image.size[::-1]])
+        order = found["scores"].argsort(descending=True)
+        yield image, {name: each[order].numpy() for name, each in found.items()}
+
+
+def errors(ours, theirs):
+    """The largest in a box, in pixels, and in a score."""
+    assert [each.index for each in ours.boxes] == theirs["labels"].tolist()
+    boxes = np.reshape([each.box for each in ours.boxes], (-1, 4)) - theirs["boxes"]
+    return np.abs(boxes).max(initial=0), np.abs([each.score for each in ours.boxes] - theirs["scores"]).max(
+        initial=0
+    )
+
+
+def measured(bundle, paths):
+    """FP32's errors, and each other file's mAP50 by the score from which PyTorch's boxes are the truth."""
+    task, recipe, exact = (
+        task_of(bundle.manifest).for_scoring(),
+        bundle.manifest.preprocessing,
+        vitexport.load(bundle),
+    )
+    runners = {f"{each}.onnx": rounding_runner(bundle, RunSpec(Variant(each))) for each in ("fp16", "int8")}
+    runners["int8-cpu.onnx"] = open_runner(bundle, RunSpec(Variant("int8")))
+    scorers, worst = {(name, least): CocoScorer() for name in runners for least in CONFIDENT}, np.zeros(2)
+    for image, theirs in with_their_detections(paths, recipe.size):
+        worst = np.maximum(worst, errors(exact.predict(image), theirs))
+        objects = [
+            (
+                score,
+                {"category_id": int(index), "bbox": [*box[:2], *box[2:] - box[:2]], "area": 1, "iscrowd": 0},
+            )
+            for score, index, box in zip(theirs["scores"], theirs["labels"], theirs["boxes"], strict=True)
+        ]
+        for name, runner in runners.items():
+            (row,) = runner.run(preprocess(image, recipe)[None])
+            ours = task.decode(row, Prediction(None, [], size=image.size[::-1]), 1)
+            for least in CONFIDENT:
+                scorers[name, least].add(ours, [each for score, each in objects if score > least])
+    return worst, {key: each.metrics()["map50"] for key, each in scorers.items()}
+
+
+def test_fp32_gives_transformers_boxes(shared, tmp_path):
+    model, found = vitexport.load(vitexport.export(f"hf:{NAME}", size="192x256", output=tmp_path)), []
+    for image, theirs in with_their_detections(sorted((shared / "images/eval").iterdir())[::40], (192, 256)):
+        box, score = errors(ours := model.predict(image), theirs)
+        assert box <= 1 and score <= 0.01
+        found += [each.label for each in ours.boxes]
+    assert {"dog", "person"} <= set(found)
+
+
+@pytest.mark.full_size
+def test_fp16_and_int8_keep_pytorchs_detections(shared, tmp_path):
+    options = {"size": "480x640", "fp16": True, "int8": True, "calib": shared / "images/calibration"}
+    bundle = vitexport.export(f"hf:{NAME}", output=tmp_path, **options)
+    (box, score), maps = measured(bundle, sorted((shared / "images/eval").iterdir()))
+    assert box <= 1 and score <= 0.01 and bundle.manifest.quantization.int8_share >= 0.5
+    assert {key: each for key, each in maps.items() if each < (0.99 if "fp16" in key[0] else 0.95)} == {}
+    assert vitexport.build_engine(bundle, precision="int8").layers.work["int8"] >= 0.5
