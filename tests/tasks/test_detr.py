@@ -71,7 +71,9 @@ def measured(bundle, paths):
 
 def test_fp32_gives_transformers_boxes(shared, tmp_path):
     model, found = vitexport.load(vitexport.export(f"hf:{NAME}", size="192x256", output=tmp_path)), []
-    for image, theirs in with_their_detections(sorted((shared / "images/eval").iterdir())[::40], (192, 256)):
+    for image, theirs in with_their_detections(
+        sorted((shared / "images/eval").glob("*/*"))[::40], (192, 256)
+    ):
         box, score = errors(ours := model.predict(image), theirs)
         assert box <= 1 and score <= 0.01
         found += [each.label for each in ours.boxes]
@@ -82,7 +84,7 @@ def test_fp32_gives_transformers_boxes(shared, tmp_path):
 def test_fp16_and_int8_keep_pytorchs_detections(shared, tmp_path):
     options = {"size": "480x640", "fp16": True, "int8": True, "calib": shared / "images/calibration"}
     bundle = vitexport.export(f"hf:{NAME}", output=tmp_path, **options)
-    (box, score), maps = measured(bundle, sorted((shared / "images/eval").iterdir()))
+    (box, score), maps = measured(bundle, sorted((shared / "images/eval").glob("*/*")))
     assert box <= 1 and score <= 0.01 and bundle.manifest.quantization.int8_share >= 0.5
     assert {key: each for key, each in maps.items() if each < (0.99 if "fp16" in key[0] else 0.95)} == {}
     assert vitexport.build_engine(bundle, precision="int8").layers.work["int8"] >= 0.5

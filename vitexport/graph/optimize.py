@@ -32,6 +32,7 @@ GROUPS = (
         "fuse_tanh_gelus",
         "gemm_to_matmul",
         "fold_batch_norms",
+        "fold_shifts",
         "fold_to_conv_transpose",
         "fuse_unfold_norm_linear",
         "fuse_unfold_linear",

@@ -125,3 +125,8 @@ def test_a_log_in_another_form_breaks_no_build(seed):
     layers = read_log(line[:start] + line[end:])
     assert layers.kernels == 1 and set(layers.products) <= {"fp16"}
     assert read_log().kernels is None
+
+
+def test_a_convolution_that_became_a_product_is_counted():
+    line = logged("__myl_FcAdd", "runtime_fusion", ["Half 4,4"], nodes=["conv1"]) + "__gemm_from_conv1x1"
+    assert read_log(line, multiply_adds={"conv1": 9}).work == {"fp16": 1}

@@ -15,6 +15,7 @@ from vitexport.graph.passes.drop_nan_guards import drop_nan_guards
 from vitexport.graph.passes.drop_tiles import drop_tiles
 from vitexport.graph.passes.fold_batch_norms import fold_batch_norms
 from vitexport.graph.passes.fold_scales import fold_scales
+from vitexport.graph.passes.fold_shifts import fold_shifts
 from vitexport.graph.passes.gemm_to_matmul import gemm_to_matmul
 from vitexport.graph.passes.merge_key_transposes import merge_key_transposes
 from vitexport.graph.passes.narrow_to_class_token import narrow_to_class_token
@@ -197,3 +198,11 @@ def test_all_passes_on_attention_of_which_one_token_is_read(batch, tokens, heads
     assert bool(counts["narrow_to_class_token"]) == (token < tokens - 1)
     assert counts["absorb_keys_and_values"] == (token == 0)
     assert counts["stride_heads"] == (3 if batch == 1 and token else 0)
+
+
+@FEW
+@given(st.sampled_from([(3, 1, 1), (1, 3, 1, 1), (3,), (3, 1), (3, 3, 3)]), st.booleans(), st.booleans())
+def test_a_shift_folds_only_if_it_is_by_channel(shape, has_bias, comes_first):
+    body = f"y = Conv(input, w{', b' * has_bias}) logits = Add({'s, y' if comes_first else 'y, s'})"
+    constants = {"w": normal(3, 2, 2, 2), "b": normal(3, seed=1), "s": normal(*shape, seed=2)}
+    apply(fold_shifts, body, (2, 2, 4, 4), shape[-2:] == (1, 1), **constants)

@@ -16,7 +16,8 @@ _LOG_LINE = re.compile(
 )
 _LOG_TENSOR = re.compile(r"Dimensions: \[([-\d,]*)\].*?Datatype: ([^,}]*)")
 _SUBGRAPH = re.compile(r"_myl(\d+)_\d+$")
-_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |\s*$)")
+_NODE = re.compile(r"\[ONNX Layer: (.*?)\](?:__\w+)?(?=[\x1e\x1f]|\[ONNX Layer: |\s*$)")
+"""A note may follow, such as `__gemm_from_conv1x1`."""
 
 
 @dataclass(frozen=True)
