@@ -8,7 +8,7 @@ from tests.support import outside, tiny
 from tests.support.graphs import assert_same, normal, operators, run
 from vitexport.graph.optimize import optimize
 from vitexport.graph.tensorrt_support import not_in_tensorrt
-from vitexport.models import loading
+from vitexport.models.random_weights import make_checkable
 from vitexport.models.request import Request, Source
 from vitexport.models.sources import from_module
 from vitexport.models.tracing import trace
@@ -38,7 +38,7 @@ WITH_A_RANGE = ("windows", "separate q, k and v")
 def test_rewrites_and_sites(name):
     torch.manual_seed(0)
     theirs = from_module.load(outside.MAKERS[name](), Request(Source("module", name), size=(64, 64)))
-    loading.make_checkable(theirs)
+    make_checkable(theirs)
     tiny.jitter(theirs.module)
     max_batch, (rewrites, site_count, free) = (4 if name in WITH_A_RANGE else None), EXPECTED[name]
     model, counts = optimize(trace(theirs.module, (1, 3, 64, 64), max_batch))

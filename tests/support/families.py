@@ -6,11 +6,14 @@ from functools import partial
 import torch
 import transformers as hf
 
+from tests.support.drawing import blobs
+from vitexport.models.random_weights import standardise_layers
+
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 64}
 VISION = LAYERS | {"image_size": 64, "patch_size": 16}
 TEXT = LAYERS | {"num_hidden_layers": 1, "vocab_size": 80, "max_position_embeddings": 32}
 TEXT |= {"bos_token_id": 78, "eos_token_id": 79, "pad_token_id": 0}
-QUERIES = {"num_labels": 5, "num_queries": 12, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
+QUERIES = {"num_labels": 5, "num_queries": 40, "d_model": 32, "encoder_layers": 1, "decoder_layers": 2}
 QUERIES |= {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
@@ -57,7 +60,7 @@ FAMILIES = {
     "DFineForObjectDetection": ("RTDetr", lambda: REAL_TIME | {"backbone_config": hgnet()}),
     "YolosForObjectDetection": (
         "Yolos",
-        lambda: VISION | {"image_size": [96, 96], "num_detection_tokens": 12, "num_labels": 5},
+        lambda: VISION | {"image_size": [96, 96], "num_detection_tokens": 20, "num_labels": 5},
     ),
     "SegformerForSemanticSegmentation": (
         "Segformer",
@@ -94,19 +97,18 @@ def saved(name, folder):
     (processing, settings), kind = FAMILIES[name], getattr(hf, name)
     torch.manual_seed(0)
     model = kind(kind.config_class(**settings())).eval()
+    sizes = {"size": {"shortest_edge": 64}, "crop_size": SQUARE} if name == "CLIPModel" else {"size": SQUARE}
+    processor = getattr(hf, f"{processing}ImageProcessorPil")(**sizes)
     with torch.no_grad():
         for key, weight in model.named_parameters():
             if weight.ndim > 1 and key.endswith("weight"):
                 weight.normal_(0, weight[0].numel() ** -0.5)
             elif weight.ndim:
                 weight += 0.1 * torch.randn_like(weight)
-        if name.startswith("Detr"):  # Or no query finds anything.
-            model.class_labels_classifier.bias[-1] = -3
-        if "Depth" in name:  # Or the last ReLU may leave nothing.
-            [layer for layer in model.head.modules() if isinstance(layer, torch.nn.Conv2d)][-1].bias += 5
+    if not hasattr(model.config, "text_config"):
+        pixels = processor([blobs(seed) for seed in range(4)], return_tensors="pt")["pixel_values"]
+        standardise_layers(model, lambda: model(pixels))
     model.save_pretrained(folder)
-    sizes = {"size": {"shortest_edge": 64}, "crop_size": SQUARE} if name == "CLIPModel" else {"size": SQUARE}
-    processor = getattr(hf, f"{processing}ImageProcessorPil")(**sizes)
     processor.save_pretrained(folder)
     if hasattr(model.config, "text_config"):
         tokenizer().save_pretrained(folder)

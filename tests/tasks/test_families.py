@@ -66,11 +66,11 @@ def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     model, processor = families.saved(name, tmp_path)
     loaded = opened(f"hf:{tmp_path}", **options_of(model))
     recipe = describing.preprocessing(loaded, Overrides(), uint8_input=False)
-    rows = loaded.run(np.stack([preprocess(image, recipe) for image in IMAGES[:1]]))
+    rows = loaded.run(np.stack([preprocess(image, recipe) for image in IMAGES]))
     task = task_of(describing.manifest(loaded, recipe, range(1, 2), rows, None))
     task = task.with_threshold(THRESHOLD if "Detection" in name else None)
-    for image in IMAGES:
-        (row,) = loaded.run(preprocess(image, recipe)[None])
+    assert np.abs(rows[0] - rows[1]).mean() > 0.02 * np.abs(rows).mean()
+    for image, row in zip(IMAGES, rows, strict=True):
         ours = task.decode(row, Prediction(None, [], size=image.size[::-1]), 5)
         assert_same(ours, library_result(model, processor, image))
 

@@ -8,17 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
 
 from vitexport import progress
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size
-from vitexport.data.calibration import Inputs, built_in_photos
 from vitexport.errors import InputError
 from vitexport.models import heads
 from vitexport.models.checkpoints import peft_adapters, trust
+from vitexport.models.random_weights import make_checkable
 from vitexport.models.registry import MODELS
 from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request, Source
 from vitexport.models.sources import (
@@ -31,12 +30,10 @@ from vitexport.models.sources import (
     from_timm,
     from_transformers,
 )
-from vitexport.models.torch_model import TorchModel, seeded
+from vitexport.models.torch_model import TorchModel
 
 _USUAL_PATCHES = (14, 16, 32)
 _USUAL_SIZES = (32, 64, 96, 128, 224, 256, 384)
-_NEARLY_ZERO = 1e-3
-_NORM_IMAGES = 4
 
 
 @contextmanager
@@ -148,27 +145,3 @@ def _require_size(model: TorchModel, batch: int) -> None:
     working = list(islice((format_size(each) for each in nearest if min(each) and not failure(each)), 2))
     fix = f"It works with `size` {' or '.join(working)}." if working else error.fix
     raise InputError(error.cause, fix) from error
-
-
-def make_checkable(model: TorchModel) -> None:
-    """Libraries start training from models that ignore their input, on which a drift check means nothing:
-    LayerScale at 1e-6, the head at zero, BatchNorm with no statistics.
-    """
-    with seeded(), torch.no_grad():
-        for parameter in model.module.parameters():
-            if parameter.numel() and parameter.abs().max() < _NEARLY_ZERO:
-                is_factor = parameter.ndim == 1 and bool(parameter.min() > 0)
-                parameter.normal_(0.3 if is_factor else 0, 0.02)
-    model.module.train().eval()  # LeViT and others cache tables of their parameters until the mode changes.
-
-    norms = [each for each in model.module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
-    if norms:
-        for norm in norms:
-            norm.momentum = 1.0
-            norm.train()
-        model.call(np.concatenate(list(Inputs(built_in_photos()[:_NORM_IMAGES], model.preprocessing))))
-        for norm in norms:
-            norm.eval()
-            # A few images leave some channels all but constant, and those would magnify every rounding.
-            if norm.running_var is not None and norm.running_mean is not None:
-                norm.running_var += 0.1 * (norm.running_var + norm.running_mean.square()).mean()

@@ -25,7 +25,7 @@ from vitexport.tasks.task import Fields, Shapes, Task, likeliest
 
 ENOUGH_OBJECTS = 30
 """With fewer, one miss is the whole default budget."""
-_COMPARED_QUERIES = 10
+_COMPARED_QUERIES = 11
 _LARGEST_FRACTION = 4
 """No box reaches so far beyond the image, so larger numbers are pixels."""
 
@@ -50,13 +50,19 @@ class SameBoxes(Agreement):
     def _paired(self, got: Rows, wanted: Rows) -> dict[str, tuple[Rows, Rows]]:
         ours, theirs = map(self._task.layout.split, (got, wanted))
         best = np.argsort(-self._task.scores(wanted).max(axis=1), kind="stable")[:_COMPARED_QUERIES]
+        if not np.isfinite(got).all():  # In whichever query, it must fail the gate.
+            ours = self._task.layout.split(np.full_like(got, np.nan))
         with np.errstate(invalid="ignore", over="ignore"):
             distances = sum(
                 np.array([np.square(ours[name] - query).mean(axis=1) for query in each[best]])
                 / max(each.var(axis=0).mean(), 1e-30)
                 for name, each in theirs.items()
             )
-        nearest = np.argmin(distances, axis=1)  # It takes a NaN in any query, which then fails the gate.
+        nearest = np.argmin(distances, axis=1)
+        # Where queries are chosen by a top-k, a near tie may leave one without its match.
+        if len(best) == _COMPARED_QUERIES:
+            worst = np.min(distances, axis=1).argmax()
+            best, nearest = np.delete(best, worst), np.delete(nearest, worst)
         return {name: (ours[name][nearest].ravel(), each[best].ravel()) for name, each in theirs.items()}
 
     def add(self, got: Rows, wanted: Rows) -> None:
