@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import scenic, tiny
+from tests.support import families, scenic, tiny
 from vitexport.cli import app
 from vitexport.models import registry
 from vitexport.models.registry import Release
@@ -30,7 +30,7 @@ PAGES = [
 ]
 COMMANDS = app.commands()
 NEEDS_HARDWARE = re.compile(r"rtsp://|csi://|/dev/video|--ray|--backend tensorrt")
-SMALLER = {"--size 384": "--size 48", "3:128,5:80,7:48": "1:15,2:13"}
+SMALLER = {"--size 384": "--size 48", "--size 480x640": "--size 64", "3:128,5:80,7:48": "1:15,2:13"}
 
 LAYERS = """
 from timm.models import VisionTransformer
@@ -107,6 +107,7 @@ def desk(mirror, monkeypatch, photos, videos, tmp_path):
         mirror.files[spec.weights.file] = content.getvalue()
     mirror.files[tiny.VIVITS["encoder"].weights.file] = scenic.checkpoint(scenic.parameters("encoder"))
     tiny.transformers_model("Dinov2Model").save_pretrained(tmp_path / "facebook/dinov2-small")
+    families.saved("DetrForObjectDetection", tmp_path / "facebook/detr-resnet-50")
     torch.save(tiny.module(vit, classes=10).state_dict(), tmp_path / "best.pth")
     (tmp_path / "classes.txt").write_text("\n".join("abcdefghij"))
     (tmp_path / "layers.py").write_text(LAYERS)

@@ -31,13 +31,13 @@ SQUARE = {"height": 64, "width": 64}
 
 def hgnet():
     return hf.HGNetV2Config(
-        stem_channels=[3, 8, 8],
-        stage_in_channels=[8, 8, 16, 24],
-        stage_mid_channels=[8] * 4,
-        stage_out_channels=[8, 16, 24, 32],
+        stem_channels=[3, 16, 16],
+        stage_in_channels=[16, 16, 16, 24],
+        stage_mid_channels=[16] * 4,
+        stage_out_channels=[16, 16, 24, 32],
         stage_num_blocks=[1] * 4,
         stage_numb_of_layers=[1] * 4,
-        hidden_sizes=[8, 16, 24, 32],
+        hidden_sizes=[16, 16, 24, 32],
         out_indices=[2, 3, 4],
     )
 

@@ -43,9 +43,13 @@ def make_checkable(model: TorchModel) -> None:
         run()
         for norm in norms:
             norm.eval()
-            # A few images leave some channels all but constant, and those would magnify every rounding.
-            if norm.running_var is not None and norm.running_mean is not None:
-                norm.running_var += 0.1 * (norm.running_var + norm.running_mean.square()).mean()
+            if norm.running_var is not None:
+                _steady(norm)
+
+
+def _steady(norm: Any) -> None:
+    """A few images leave some channels all but constant, and those would magnify every rounding."""
+    norm.running_var += 0.1 * (norm.running_var + norm.running_mean.square()).mean()
 
 
 def standardise_layers(module: nn.Module, run: Callable[[], object]) -> None:
@@ -67,8 +71,16 @@ def standardise_layers(module: nn.Module, run: Callable[[], object]) -> None:
             layer.bias.sub_(shift).div_(scale)
         return (output - shift) / scale
 
+    def measure(norm: Any, inputs: tuple[Tensor]) -> None:
+        rows = inputs[0].transpose(0, 1).flatten(1)
+        norm.running_mean.copy_(rows.mean(1))
+        norm.running_var.copy_(rows.var(1, correction=0))
+        _steady(norm)
+
     with ExitStack() as hooks, torch.no_grad():
         for layer in module.modules():
+            if getattr(layer, "running_var", None) is not None:  # A frozen BatchNorm has no class in common.
+                hooks.enter_context(layer.register_forward_pre_hook(measure))
             if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d):
                 hooks.enter_context(layer.register_forward_hook(standardise))
         run()

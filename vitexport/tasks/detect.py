@@ -25,7 +25,8 @@ from vitexport.tasks.task import Fields, Shapes, Task, likeliest
 
 ENOUGH_OBJECTS = 30
 """With fewer, one miss is the whole default budget."""
-_COMPARED_QUERIES = 11
+_COMPARED_QUERIES, _SPARE, _SPARE_WITH_RANDOM_WEIGHTS = 10, 1, 30
+"""Where queries are chosen by a top-k, a near tie may leave one without its match. Untrained, most tie."""
 _LARGEST_FRACTION = 4
 """No box reaches so far beyond the image, so larger numbers are pixels."""
 
@@ -49,7 +50,8 @@ class SameBoxes(Agreement):
 
     def _paired(self, got: Rows, wanted: Rows) -> dict[str, tuple[Rows, Rows]]:
         ours, theirs = map(self._task.layout.split, (got, wanted))
-        best = np.argsort(-self._task.scores(wanted).max(axis=1), kind="stable")[:_COMPARED_QUERIES]
+        spare = _SPARE_WITH_RANDOM_WEIGHTS if self._task.manifest.random_weights else _SPARE
+        best = np.argsort(-self._task.scores(wanted).max(axis=1), kind="stable")[: _COMPARED_QUERIES + spare]
         if not np.isfinite(got).all():  # In whichever query, it must fail the gate.
             ours = self._task.layout.split(np.full_like(got, np.nan))
         with np.errstate(invalid="ignore", over="ignore"):
@@ -59,10 +61,8 @@ class SameBoxes(Agreement):
                 for name, each in theirs.items()
             )
         nearest = np.argmin(distances, axis=1)
-        # Where queries are chosen by a top-k, a near tie may leave one without its match.
-        if len(best) == _COMPARED_QUERIES:
-            worst = np.min(distances, axis=1).argmax()
-            best, nearest = np.delete(best, worst), np.delete(nearest, worst)
+        matched = np.sort(np.argsort(np.min(distances, axis=1), kind="stable")[:_COMPARED_QUERIES])
+        best, nearest = best[matched], nearest[matched]
         return {name: (ours[name][nearest].ravel(), each[best].ravel()) for name, each in theirs.items()}
 
     def add(self, got: Rows, wanted: Rows) -> None:
