@@ -97,7 +97,7 @@ def test_weights_too_large_for_one_file_lie_beside_it_and_move_with_it(tmp_path,
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (nn.Identity(), "does not return logits"),
+        (nn.Identity(), "fits no task"),
         (nn.Linear(3, 3), "fails on an input of shape"),
         (Function(lambda m, x: x.flatten(1)[:, :4] * (1 if x.sum() > 0 else 2)), "cannot be traced"),
         (Function(lambda m, x: x.half() @ x), r"at line \d+ of test_export.py: .* take any \.cuda"),

@@ -80,9 +80,9 @@ def test_fields_from_a_later_release_survive_at_any_depth(bundle, photos):
         named = (content[name] for name in ("weights", "input", "preprocessing", "quantization"))
         return [content, *named, fp32, fp32["check"]]
 
-    later = {"invented_later": {"deep": [1, None]}, "task": "named as a property is"}
+    later = {"invented_later": {"deep": [1, None]}, "exact": "named as a property is"}
     edit_manifest(bundle.path, lambda content: [record.update(later) for record in records(content)])
-    assert vitexport.quantize(bundle.path, fp16=True).manifest.task == "classify"
+    assert vitexport.quantize(bundle.path, fp16=True).manifest.exact.onnx == "fp32.onnx"
     for record in records(json.loads((bundle.path / "bundle.json").read_text())):
         assert record.items() >= later.items()
     assert vitexport.load(bundle.path).predict(photos / "000.png").top

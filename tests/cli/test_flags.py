@@ -17,7 +17,7 @@ from vitexport.cli.flags import commands_and_flags, with_flags
 from vitexport.errors import InputError, warn
 
 PACKAGE = Path(vitexport.__file__).parent
-OTHER_PROGRAMS_FLAGS = {("gstreamer.py", "--verbose"), ("board.py", "-q")}
+OTHER_PROGRAMS_FLAGS = {("gstreamer.py", "--verbose"), ("board.py", "-q"), ("box_parser.py", "-o")}
 NAMES = st.lists(st.sampled_from(["`size`", "`int8=True`", *"ab $`'\"\\/(),.=犬\n\0"])).map("".join)
 
 

@@ -98,9 +98,9 @@ def test_overrides():
     ("options", "message"),
     [
         ({"mean": "123.7,116.3,103.5"}, "divide figures"),
-        ({"mean": "nan"}, "not between"),
+        ({"mean": "nan"}, "not one number"),
         ({"std": 0}, "not between"),
-        ({"std": "1,2"}, "one number or three"),
+        ({"std": "1," * 17}, "one for each channel"),
         ({"crop": "224"}, "not a fraction"),
         ({"interpolation": "area"}, "Choose from"),
     ],

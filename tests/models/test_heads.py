@@ -7,7 +7,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.graphs import Function, assert_same, in_torch, normal
 from tests.support.loading import opened, opened_with_notes
 from vitexport import InputError
@@ -118,9 +118,13 @@ def test_a_head_for_pretraining_goes_with_a_note(family, tmp_path):
         assert "left out" in notes
 
 
-def test_a_head_for_another_task_is_refused():
-    with pytest.raises(InputError, match="YolosForObjectDetection does not classify"):
-        opened(tiny.transformers_model("YolosForObjectDetection", image_size=[64, 64]))
+def test_a_head_that_has_no_task_here_is_named_with_its_outputs(tmp_path):
+    backbone = transformers.VitPoseBackboneConfig(**families.LAYERS, image_size=[64, 48], out_indices=[4])
+    config = transformers.VitPoseConfig(backbone_config=backbone, num_labels=17)
+    transformers.VitPoseForPoseEstimation(config).save_pretrained(tmp_path)
+    with pytest.raises(InputError, match=r"output\['heatmaps'\] of shape \(1, 17, 16, 12\).*`task='raw'`"):
+        opened(f"hf:{tmp_path}", size=(64, 48))
+    assert opened(f"hf:{tmp_path}", size=(64, 48), task="raw").outputs[0].name == "heatmaps"
 
 
 @pytest.mark.parametrize(
@@ -128,7 +132,7 @@ def test_a_head_for_another_task_is_refused():
     [
         ({"task": "regress"}, "has no head, so it cannot regress"),
         ({"task": "classify", "features": True}, "contradict"),
-        ({"task": "detect"}, "Choose from classify, embed, regress"),
+        ({"task": "caption"}, "Choose from classify, embed, regress"),
     ],
 )
 def test_a_task_that_cannot_be_had(options, message):
@@ -136,9 +140,8 @@ def test_a_task_that_cannot_be_had(options, message):
         opened(tiny.transformers_model("ViTModel"), **options)
 
 
-@pytest.mark.parametrize("task", ["regress", "novel"])
-def test_any_task_but_embed_leaves_the_outputs_untouched(task, monkeypatch):
-    monkeypatch.setattr("vitexport.models.request.TASKS", ("classify", "embed", "regress", "novel"))
+@pytest.mark.parametrize("task", ["regress", "raw"])
+def test_any_task_but_embed_leaves_the_outputs_untouched(task):
     theirs = with_head("test_vit", 0, "head", projection())
     model = opened(theirs, size=(64, 64), task=task)
     assert model.task == task

@@ -128,3 +128,12 @@ def test_the_vote_leaves_each_image_itself_out():
         embedding = (1 + truth) * np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
         vote.add(vitexport.Prediction(None, [], embedding=embedding), truth)
     assert vote.metrics() == {"knn_top1": pytest.approx(6 / 7)}
+
+
+def test_check_reports_that_vote_for_any_folders(embedder, tmp_path):
+    for index, name in enumerate(("mine", "yours")):
+        (tmp_path / name).mkdir()
+        for side in (60, 70, 80):
+            blobs(700 + index).crop((0, 0, side + 16, side)).save(tmp_path / name / f"{side}.png")
+    report = vitexport.check(embedder, data=tmp_path, precision="fp16")
+    assert report.reference_metrics == report.stages[0].metrics == {"knn_top1": 1}

@@ -31,6 +31,7 @@ from vitexport.models.sources import (
     from_transformers,
 )
 from vitexport.models.torch_model import TorchModel
+from vitexport.tasks import task_class
 
 _USUAL_PATCHES = (14, 16, 32)
 _USUAL_SIZES = (32, 64, 96, 128, 224, 256, 384)
@@ -91,7 +92,7 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
         if request.prompts and not model.prompts:
             raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, or leave it out.")
         if request.source.kind != "built-in":
-            _require_size(model, batch)
+            _require_size(model, batch, gives_rows=not task_class(request.task or model.task).needs)
             if request.random_weights:
                 make_checkable(model)
         random = torch.Generator().manual_seed(0)
@@ -122,12 +123,16 @@ def _load(request: Request, module: object) -> TorchModel:
             return from_module.load(module, request)
 
 
-def _require_size(model: TorchModel, batch: int) -> None:
+def _require_size(model: TorchModel, batch: int, *, gives_rows: bool) -> None:
     """Where the model fails at its size, the error names the nearest sizes at which it does not."""
 
     def failure(size: Size) -> InputError | None:
+        images = np.zeros((batch, *model.preprocessing.normalised_shape[:-2], *size), np.float32)
         try:
-            model.call(np.zeros((batch, *model.preprocessing.normalised_shape[:-2], *size), np.float32))
+            shapes = [each.shape for each in model.call(images).values()]
+            # A reshape that was written for another size may only give too many rows.
+            if gives_rows and [(len(each), each[:1] != (batch,)) for each in shapes] == [(2, True)]:
+                model.run(images)
         except InputError as error:
             return error
         return None
