@@ -19,6 +19,7 @@ from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import call, find_gpu
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
+from vitexport.bundle.outputs import joined
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.variants import Variant
 from vitexport.data.calibration import built_in_photos
@@ -31,6 +32,7 @@ PRECISIONS = ("fp32", "fp16", "int8", "fp8")
 BUNDLES = {
     "batched": Path(__file__).with_name("bundle"),
     "fixed": Path(__file__).parents[1] / "bundle/format_1",
+    "detector": Path(__file__).parents[1] / "bundle/format_3",
 }
 
 
@@ -75,7 +77,8 @@ def load(bundle):
     return vitexport.load(bundle, precision="fp32", backend="tensorrt")
 
 
-def assert_close(got, wanted):
+def assert_close(bundle, got, wanted):
+    got = bundle.manifest.layout.thin(joined(list(got.values())) if isinstance(got, dict) else got)
     assert np.abs(got - wanted).max() <= 1e-4 * np.abs(wanted).max()
 
 
@@ -100,7 +103,7 @@ def test_every_batch_size_plain_and_replayed(bundle, record_property):
         record_property("figures", model.how)
         for size in (1, 3, 4, 2, 1):
             for start in range(3):
-                assert_close(model.run(inputs[start : start + size]), wanted[start : start + size])
+                assert_close(bundle, model.run(inputs[start : start + size]), wanted[start : start + size])
         assert "CUDA graph" in model.how or library_for_building().name == RTX
 
 
@@ -112,14 +115,14 @@ def test_batches_that_overlap(bundle):
             places = [np.arange(start, start + size) % len(inputs) for start in range(20)]
             waits = [runner.start(inputs[each]) for each in places]
             for each, wait in zip(places, waits, strict=True):
-                assert_close(wait(), wanted[each])
+                assert_close(bundle, wait(), wanted[each])
 
 
 def test_eight_threads_get_the_serial_results(bundle):
     inputs, wanted = bundle.references()
     with load(bundle) as model, ThreadPoolExecutor(8) as pool:
         for outputs in pool.map(lambda _: model.run(inputs[:3]), range(16)):
-            assert_close(outputs, wanted[:3])
+            assert_close(bundle, outputs, wanted[:3])
 
 
 def test_loading_again_and_again_leaks_no_memory(bundle, record_property):
@@ -137,8 +140,8 @@ def test_a_pickle_runs_in_another_process_which_exits_cleanly(bundle):
     program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).predict(sys.argv[1]).top[0].index)"
     photo = built_in_photos()[0]
     with load(bundle) as model:
-        if model.embedding_size:
-            pytest.skip("the model has no classes")
+        if not model.predict(photo).top:
+            pytest.skip("the model is no classifier")
         child = subprocess.run(
             [sys.executable, "-c", program, photo], input=pickle.dumps(model), capture_output=True
         )

@@ -10,7 +10,7 @@ import torch
 
 import vitexport
 from tests.support import dense, tiny
-from tests.support.drawing import blobs
+from tests.support.drawing import blobs, write_video
 from tests.support.loading import opened
 from vitexport import InputError
 from vitexport.media.recipes import HALF, Overrides, make_recipe, with_channels
@@ -116,5 +116,7 @@ def test_bands_go_the_whole_way(dense_bundle, tmp_path):
     )
     with pytest.raises(InputError, match="takes 5 channels"):
         model.predict(blobs(1))
+    (refused,) = model.stream(write_video(tmp_path / "a.mp4", [blobs(1)] * 3))
+    assert "a.mp4 is read as 8-bit RGB" in refused.error
     with pytest.raises(InputError, match="grey or RGB"):
         vitexport.pack(bundle, "deepstream", output=tmp_path)

@@ -12,7 +12,6 @@ from vitexport.bundle.records import Size
 from vitexport.errors import InputError
 from vitexport.media.bands import Bands, Picture
 from vitexport.media.bit_depth import to_bytes
-from vitexport.phrases import counted
 
 _LONG_STRIP = 16
 
@@ -24,13 +23,17 @@ def preprocess(image: Picture, recipe: Preprocessing, place: float = 0.5) -> Pix
         if not recipe.normalise_in_graph:
             return _standardise(fitted.values, recipe)
         return to_bytes(np.moveaxis(fitted.values, 0, -1), 1)
-    if recipe.takes_bands:
-        raise InputError(
-            f"This is 8-bit RGB, and the model takes {counted(recipe.channels, 'channel')} from a sensor.",
-            "Pass TIFFs, .npy files or arrays.",
-        )
+    require_rgb("This video", recipe)
     pixels = np.array(fitted) if recipe.channels == 3 else np.array(fitted.convert("L"))[..., None]
     return pixels if recipe.normalise_in_graph else normalise(pixels, recipe)
+
+
+def require_rgb(video: object, recipe: Preprocessing) -> None:
+    if recipe.takes_bands:
+        raise InputError(
+            f"{video} is read as 8-bit RGB, and the model takes a sensor's own values.",
+            "Pass TIFFs, .npy files or arrays.",
+        )
 
 
 def as_sample(frames: Sequence[Pixels], recipe: Preprocessing) -> Pixels:

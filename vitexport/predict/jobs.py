@@ -25,7 +25,7 @@ from vitexport.media.frames import Frame
 from vitexport.media.images import read_for
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Feed
-from vitexport.media.preprocess import preprocess, preprocess_clip
+from vitexport.media.preprocess import preprocess, preprocess_clip, require_rgb
 from vitexport.media.samples import Footage
 from vitexport.media.video import reading
 from vitexport.redaction import without_url_passwords
@@ -144,10 +144,12 @@ class Sampler:
     def feed(
         self, camera: Camera, group: Callable[[Iterator[Frame]], Iterator[T]], timeout: float, batch: int
     ) -> Feed[T]:
+        require_rgb(camera.name, self.recipe)
         hardware = self.fast.in_hardware
         return Feed(camera, group, timeout, self.duration, self.recipe, batch=batch, in_hardware=hardware)
 
     def frames_of(self, video: Path) -> Generator[Frame, None, None]:
+        require_rgb(video, self.recipe)
         if self.fast.in_hardware:
             return jetson.read_file(video, self.recipe)
         return reading.read_frames(video, bit_depth=self.recipe.bit_depth)

@@ -33,7 +33,7 @@ def with_prompts(module: Any, request: Request) -> Call:
         texts = torch.cat(
             [_pooled(towers.get_text_features(**dict(zip(tokens, each, strict=True)))) for each in parts]
         )
-        texts, towers.text_model = functional.normalize(texts), None
+        texts, towers.text_model, towers.text_projection = functional.normalize(texts), None, None
         if detects_by_text(module):
             module.register_buffer("prompts", texts)
             return _detect
