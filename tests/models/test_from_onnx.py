@@ -52,14 +52,17 @@ def test_an_old_classifier_is_rewritten_lowered_and_checked_against_its_file(cli
     assert "has changed" in cli("check", "exports/old", "--data", "list.txt", "--precision", "fp16").err
 
 
-def test_a_detector_with_channels_last_a_mask_and_free_sides(tmp_path):
+def test_a_detector_with_channels_last_a_mask_free_sides_and_weights_beside_it(tmp_path):
     class Other(dense.Detector):
         def forward(self, pixels, mask):
             return tuple(super().forward(pixels.permute(0, 3, 1, 2) * mask[:, None]).values())
 
     free = {"input": {1: "h", 2: "w"}, "pixel_mask": {1: "h", 2: "w"}}
     examples = torch.zeros(1, 16, 16, 3), torch.ones(1, 16, 16, dtype=torch.long)
-    file = written(tmp_path / "a.onnx", Other(), *examples, input_names=list(free), dynamic_axes=free)
+    file = written(
+        tmp_path / "a.onnx", Other(), *examples, input_names=list(free), dynamic_axes=free, opset_version=20
+    )
+    onnx.save(onnx.load(file), file, save_as_external_data=True, location="a.data")
     model = vitexport.load(vitexport.export(file, size=dense.SIZE, output=tmp_path / "bundle"))
     sample = model.preprocess(blobs(1))[None]
     for ours, theirs in zip(

@@ -65,7 +65,7 @@ class OnnxFile(nn.Module):
 
     def graph(self, shape: Sequence[int], max_batch: int | None, outputs: dict[str, TensorSpec]) -> ir.Model:
         """With the input and outputs of a traced model. `outputs` are by their names in the file."""
-        model = _in_our_opset(_read(self.path), self.path)
+        model = _in_our_opset(ir.external_data.load_to_model(_read(self.path)), self.path)
         graph, batch = model.graph, "batch" if max_batch else shape[0]
         tape = ir.tape.Tape()
         results = [
@@ -206,13 +206,13 @@ def _in_our_opset(model: ir.Model, path: Path) -> ir.Model:
     if (own := model.opset_imports.get("")) == OLDEST.opset:
         return model
     try:
-        proto = ir.to_proto(ir.external_data.load_to_model(model))
-        converted = ir.from_proto(version_converter.convert_version(proto, OLDEST.opset))
+        converted = ir.from_proto(version_converter.convert_version(ir.to_proto(model), OLDEST.opset))
     except MemoryError:
         raise
     except Exception as error:  # Its errors share no base class.
+        reason = first_line(error).rpartition("failed: ")[2]  # Without its source file's name.
         raise InputError(
-            f"{path} cannot be converted from opset {own} to {OLDEST.opset}: {first_line(error)}.",
+            f"{path} cannot be converted from opset {own} to {OLDEST.opset}: {reason}.",
             f"Export it at opset {OLDEST.opset}, the newest that TensorRT {OLDEST.version} reads.",
         ) from error
     assert isinstance(converted, ir.Model)
