@@ -122,6 +122,7 @@ def test_a_head_that_has_no_task_here_is_named_with_its_outputs(tmp_path):
     backbone = transformers.VitPoseBackboneConfig(**families.LAYERS, image_size=[64, 48], out_indices=[4])
     config = transformers.VitPoseConfig(backbone_config=backbone, num_labels=17)
     transformers.VitPoseForPoseEstimation(config).save_pretrained(tmp_path)
+    transformers.VitPoseImageProcessorPil().save_pretrained(tmp_path)
     with pytest.raises(InputError, match=r"output\['heatmaps'\] of shape \(1, 17, 16, 12\).*`task='raw'`"):
         opened(f"hf:{tmp_path}", size=(64, 48))
     assert opened(f"hf:{tmp_path}", size=(64, 48), task="raw").outputs[0].name == "heatmaps"

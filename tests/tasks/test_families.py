@@ -101,3 +101,12 @@ def test_a_detector_of_words_needs_prompts_that_it_can_read(tmp_path):
         file.unlink()
     with pytest.raises(InputError, match="has no tokenizer"):
         opened(f"hf:{tmp_path}", prompts=PROMPTS)
+
+
+@pytest.mark.parametrize("name", ["YolosForObjectDetection", "SegformerForSemanticSegmentation"])
+def test_a_checkpoint_may_have_other_classes_than_its_repository(name, tmp_path):
+    model, _ = families.saved(name, tmp_path)
+    model.config.num_labels = 2
+    torch.save(type(model)(model.config).state_dict(), tmp_path / "best.pth")
+    (logits, *_) = opened(f"hf:{tmp_path}", checkpoint=tmp_path / "best.pth").outputs
+    assert logits.shape in ((20, 3), (2, 16, 16))

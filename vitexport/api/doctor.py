@@ -45,6 +45,8 @@ _EXTRAS = {
     "peft": ("peft",),
     "openvino": ("openvino",),
     "ray": ("ray",),
+    "coco": ("pycocotools",),
+    "tiff": ("tifffile", "imagecodecs"),
 }
 _GPU_PARTS = {"gpu": "GPU", "cuda": "CUDA", "tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 

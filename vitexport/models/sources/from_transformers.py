@@ -23,6 +23,7 @@ from vitexport.models.checkpoints.wrappers import plain_keys, without_prefix
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import ADAPTER_CONFIG, Request
 from vitexport.models.sources import from_timm
+from vitexport.models.sources.transformers_heads import classes_in
 from vitexport.models.sources.transformers_modules import OTHER_HEADS, PRETRAINING, describe
 from vitexport.models.sources.transformers_processors import loading_quietly
 from vitexport.models.torch_model import TorchModel, seeded
@@ -157,6 +158,7 @@ def _model_class(transformers: Any, architecture: str) -> Any:
 def _fitted_to(tensors: Tensors, transformers: Any, config: Any, kind: Any) -> Any:
     """The class that has the checkpoint's head. The config gets its number of classes."""
     if OTHER_HEADS.search(kind.__name__):
+        config.num_labels = classes_in(tensors) or config.num_labels  # Another number drops the labels.
         return kind
     heads = [len(tensor) for key, tensor in tensors.items() if _CLASSIFIER.search(key)]
     if heads and heads[-1] != config.num_labels:

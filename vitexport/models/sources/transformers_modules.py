@@ -35,20 +35,20 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     from transformers.utils.generic import ModelOutput
 
     vision = getattr(module.config, "vision_config", None) or module.config
-    processor = saved_processor(module, request)
-    task, stated = head_of(module, processor) or (None, {})
-    recipe, bgr, assumed = preprocessing(processor, vision, request, is_spatial=task is not None)
+    is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
+    architecture = module.forward.__qualname__.partition(".")[0] if is_stock else ""
+    processor, has_other_head = saved_processor(module, request), bool(OTHER_HEADS.search(architecture))
+    task, stated = head_of(architecture, processor) or (None, {})
+    recipe, bgr, assumed = preprocessing(processor, vision, request, at_one_size=has_other_head)
     recipe = _for_clips(name, module, recipe, request)
     native = pair(getattr(vision, "image_size", None))
     classifies = any(_CLASSIFIES.search(kind.__name__) for kind in type(module).__mro__)
-    is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
     if is_stock:
-        module = _without_pretraining_head(module)
+        module = _without_pretraining_head(module, architecture)
         module.config.return_dict = vision.return_dict = True  # In a tuple the outputs have no names.
     method, takes = "forward", inspect.signature(module.forward).parameters
-    has_other_head = is_stock and bool(OTHER_HEADS.search(module.forward.__qualname__.partition(".")[0]))
     by_prompts = zero_shot.with_prompts(module, request) if request.prompts else None
-    if zero_shot.detects_by_text(module) and not by_prompts:
+    if is_stock and zero_shot.detects_by_text(module) and not by_prompts:
         raise InputError(
             f"{name} finds what it is asked for in words.", "Pass `prompts=FILE`, with one a line."
         )
@@ -92,9 +92,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     )
 
 
-def _without_pretraining_head(module: Any) -> Any:
-    """Of one of transformers' own classes."""
-    architecture = module.forward.__qualname__.partition(".")[0]
+def _without_pretraining_head(module: Any, architecture: str) -> Any:
     if not re.search(f"For({PRETRAINING})", architecture):
         return module
     warn(f"The head of {architecture} served its pretraining, and is left out.")

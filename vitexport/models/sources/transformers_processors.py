@@ -1,7 +1,7 @@
 """What a transformers model's saved image processor does, as a preprocessing recipe."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from logging import CRITICAL
 from pathlib import Path
 from typing import Any
@@ -15,14 +15,13 @@ from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media.recipes import make_recipe, match_transform, resized, uncropped, with_channels
 from vitexport.models.checkpoints import layouts
 from vitexport.models.request import Request
-from vitexport.phrases import counted
 
 _PLAIN = {"do_pad": False, "keep_aspect_ratio": False, "ensure_multiple_of": 1, "do_center_crop": False}
 _STRIDE, _TEST_SIDE = 32, 128
 
 
 def preprocessing(
-    processor: Any, vision: Any, request: Request, *, is_spatial: bool
+    processor: Any, vision: Any, request: Request, *, at_one_size: bool
 ) -> tuple[Preprocessing, bool, str | None]:
     """The recipe, whether the model takes BGR, and why the recipe is only assumed, if it is."""
     channels = request.channels or getattr(vision, "num_channels", None) or 3
@@ -32,14 +31,19 @@ def preprocessing(
         recipe = with_channels(layout.preprocessing(size), channels)
         return recipe, False, "a model without a saved image processor"
     settings = processor.to_dict()
-    if channels != 3:  # Such a processor takes no test image.
+    if at_one_size and channels == 3:
+        with suppress(TypeError, ValueError):  # Some also want boxes, points or a trimap.
+            return *_at_one_size(processor, settings, request), None
+    if at_one_size or channels != 3:
         mean, std = (
-            tuple(np.ravel(settings.get(name) or 0.5).tolist()) for name in ("image_mean", "image_std")
+            tuple(np.resize(settings.get(name) or 0.5, channels).tolist())
+            for name in ("image_mean", "image_std")
         )
-        recipe = with_channels(make_recipe(size, None, "bilinear", mean, std), channels)
-        return recipe, False, f"a model of {counted(channels, 'channel')}"
-    if is_spatial or _keeps_proportions(settings):
-        return *_at_one_size(processor, settings, request), None
+        return (
+            make_recipe(size, None, "bilinear", mean, std),
+            False,
+            "a processor that takes no plain RGB image",
+        )
     lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
     fractions = (1, settings.get("crop_pct") or 1, 224 / 256)
     match = match_transform(
@@ -49,10 +53,6 @@ def preprocessing(
     if match.error > 1:
         warn(f"{type(processor).__name__} does something that we lack. The nearest is used: {match.recipe}.")
     return resized(match.recipe, request.size or match.recipe.size), match.bgr, None
-
-
-def _keeps_proportions(settings: dict[str, Any]) -> bool:
-    return bool(settings.get("keep_aspect_ratio") or dict(settings.get("size") or {}).get("longest_edge"))
 
 
 def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> tuple[Preprocessing, bool]:
