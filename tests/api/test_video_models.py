@@ -17,7 +17,13 @@ from vitexport import InputError, VitexportWarning
 from vitexport.graph import files
 
 
-@pytest.mark.parametrize("kind", ["none", "self-attention", "dot-product"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "none",
+        *(pytest.param(each, marks=pytest.mark.full_size) for each in ("self-attention", "dot-product")),
+    ],
+)
 def test_from_a_scenic_file_to_engines(kind, videos, tmp_path):
     pytest.importorskip("tensorrt_rtx")
     tree, clip = scenic.parameters(kind, depths=(2,)), normal(8, 3, 64, 64)

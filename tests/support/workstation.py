@@ -18,6 +18,7 @@ from tests.support.optional import absent
 from tests.support.server import Server
 from vitexport.bundle.reading import open_bundle
 from vitexport.cli.app import main
+from vitexport.media import images
 from vitexport.models import registry
 
 # The same examples on every run, and no time limit, which a busy machine would miss.
@@ -56,6 +57,20 @@ def _parsing_the_exporters_operators_once():
     source = _registration.onnxscript_apis
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "get_torchlib_ops", cache(source.get_torchlib_ops))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _decoding_the_built_in_photos_once():
+    """Every export reads each of them many times."""
+    read, once = images.read_image, cache(images.read_image)
+
+    def read_image(path, bit_depth=None, shrink_for=None):
+        is_built_in = path.parent == images.built_in_folder() and shrink_for is None
+        return once(path, bit_depth).copy() if is_built_in else read(path, bit_depth, shrink_for)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(images, "read_image", read_image)
         yield
 
 
