@@ -73,7 +73,8 @@ def standardise_layers(module: nn.Module, run: Callable[[], object]) -> None:
 
     def measure(norm: Any, inputs: tuple[Tensor]) -> None:
         rows = inputs[0].transpose(0, 1).flatten(1)
-        norm.running_mean.copy_(rows.mean(1))
+        # Centred on the ReLU's kink, a deep stack is chaotic, and magnifies FP16's rounding.
+        norm.running_mean.copy_(rows.mean(1) - rows.std(1, correction=0))
         norm.running_var.copy_(rows.var(1, correction=0))
         _steady(norm)
 
