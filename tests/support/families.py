@@ -108,6 +108,8 @@ def saved(name, folder):
     if not hasattr(model.config, "text_config"):
         pixels = processor([blobs(seed) for seed in range(4)], return_tensors="pt")["pixel_values"]
         standardise_layers(model, lambda: model(pixels))
+    if name.startswith("Segformer"):  # Or one class wins everywhere.
+        model.decode_head.classifier.bias.data -= model(pixels).logits.detach().mean((0, 2, 3))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     if hasattr(model.config, "text_config"):
