@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from vitexport.bundle import journal
 from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
 from vitexport.bundle.names import EXPORTS, INPUT, MANIFEST, OUTPUT, PRECISIONS, REFERENCE, Precision
+from vitexport.bundle.records import first_fault
 from vitexport.bundle.variants import Form, weights_name
 from vitexport.errors import InputError, first_line, require_choice, warn
 
@@ -177,9 +178,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = Manifest.model_validate(content)
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"])) or "its top level"
-        raise _damaged(folder, f"{MANIFEST} is wrong at {where} ({fault['msg']})") from error
+        raise _damaged(folder, f"{MANIFEST} is wrong at {first_fault(error)}") from error
     if not manifest.complete:
         raise _damaged(folder, f"{MANIFEST} does not list all of its files")
     return manifest

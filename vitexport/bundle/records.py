@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     StringConstraints,
+    ValidationError,
 )
 
 from vitexport.bundle.names import (
@@ -196,3 +197,10 @@ class Streaming(Record):
     step_frames: PositiveInt
     width: PositiveInt
     """Of the vector that a time step becomes."""
+
+
+def first_fault(error: ValidationError) -> str:
+    """Where a file's content is wrong, and how."""
+    fault = error.errors()[0]
+    where = ".".join(map(str, fault["loc"])) or "its top level"
+    return f"{where} ({fault['msg']})"

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
+from vitexport.bundle.records import first_fault
 from vitexport.data.text import plain_name
 from vitexport.errors import InputError, first_line, warn
 from vitexport.phrases import first_few
@@ -66,9 +67,7 @@ def _parsed(file: Path) -> _File:
     try:
         return _File.model_validate(json.loads(file.read_bytes()))
     except ValidationError as error:
-        fault = error.errors()[0]
-        where = ".".join(map(str, fault["loc"])) or "its top level"
-        raise InputError(f"{file} is wrong at {where} ({fault['msg']}).", _FIX) from error
+        raise InputError(f"{file} is wrong at {first_fault(error)}.", _FIX) from error
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{file} cannot be read: {first_line(error)}.", _FIX) from error
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from vitexport.bundle.names import INPUT, TASKS, TaskName
 from vitexport.bundle.outputs import Output
 from vitexport.errors import InputError, warn
-from vitexport.models.outputs import BareAdapter, Place, listed, spelled, with_batch
+from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, with_batch
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.phrases import first_few
@@ -47,9 +47,7 @@ def with_named_outputs(
 ) -> TorchModel:
     """`tensors` are what the module gives for the example."""
     places, kept = _named(tensors), request.keep_output
-    asked = {
-        name: at for name, at in places.items() if kept in (None, name, spelled(at), ".".join(map(str, at)))
-    }
+    asked = {name: at for name, at in places.items() if kept in (None, name, spelled(at), dotted(at))}
     if tensors and not asked:
         raise InputError(f"The model has no output {kept}.", f"It has {', '.join(places)}.")
     chosen = task_class(task).choose(_shapes(asked, tensors, example))
@@ -83,7 +81,7 @@ def _named(places: Iterable[Place]) -> dict[str, Place]:
     """`logits`, `aux.0.boxes`, or for a tuple `output_0`. Each is also a name in ONNX and in Triton."""
     named: dict[str, Place] = {}
     for place in places:
-        stem = re.sub(r"^\.|[^A-Za-z0-9_.]", "_", ".".join(map(str, place))) or "output"
+        stem = re.sub(r"^\.|[^A-Za-z0-9_.]", "_", dotted(place)) or "output"
         stem = f"output_{stem}" if stem == INPUT or (place and isinstance(place[0], int)) else stem
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         named[next(name for name in names if name not in named)] = place

@@ -9,7 +9,7 @@ from torch import Tensor
 from vitexport.errors import InputError, warn
 from vitexport.models.dataflow import ForwardPass, equal, with_own_weights
 from vitexport.models.named_outputs import KEEP_ALL
-from vitexport.models.outputs import BareAdapter, Place, listed, spelled, tensors_in, vectors_among
+from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, tensors_in, vectors_among
 from vitexport.models.request import Request
 from vitexport.phrases import first_few
 
@@ -43,17 +43,13 @@ def select_output(adapter: BareAdapter, seen: ForwardPass, example: Tensor, requ
     return vectors[place]
 
 
-def _name(place: Place) -> str:
-    return ".".join(map(str, place))
-
-
 def _options(vectors: Mapping[Place, Tensor]) -> str:
-    return " or ".join(f"`keep_output={_name(place)!r}`" for place in vectors)
+    return " or ".join(f"`keep_output={dotted(place)!r}`" for place in vectors)
 
 
 def _named(vectors: Mapping[Place, Tensor], outputs: Mapping[Place, Tensor], name: str) -> Place:
     for place in vectors:
-        if name in (_name(place), spelled(place)):
+        if name in (dotted(place), spelled(place)):
             return place
     raise InputError(
         f"The model has no output {name} that is one vector for each image. It gives {listed(outputs)}.",

@@ -100,6 +100,11 @@ def is_vector_batch(tensor: Tensor) -> bool:
     return tensor.ndim > 1 and all(side == 1 for side in tensor.shape[2:])
 
 
+def dotted(place: Place) -> str:
+    """As `keep_output` names it."""
+    return ".".join(map(str, place))
+
+
 def spelled(place: Place) -> str:
     """As Python would index it."""
     return "output" + "".join(f"[{key!r}]" for key in place)

@@ -61,7 +61,8 @@ def measure_sensitivity(
     sensitivity = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Measuring each layer's sensitivity"):
         clean = feed(model, batch) | no_errors
-        reference, inputs = session.run(results, clean), session.run(tensors, clean)
+        found = session.run([*results, *tensors], clean)
+        reference, inputs = found[:count], found[count:]
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
             name: dict(

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
@@ -47,7 +49,7 @@ def preprocessing(
     lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
     fractions = (1, settings.get("crop_pct") or 1, 224 / 256)
     match = match_transform(
-        lambda image: _one_image(np.asarray(processor(image, return_tensors="np")["pixel_values"])),
+        partial(_processed, processor),
         (int(side / fraction) for side in lengths for fraction in fractions),
     )
     if match.error > 1:
@@ -61,12 +63,7 @@ def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> 
     height, width = size = request.size or _usual_size(own, settings.get("ensure_multiple_of") or 1)
     options: dict[str, Any] = {name: plain for name, plain in _PLAIN.items() if settings.get(name)}
     options["size"] = {"height": _TEST_SIDE, "width": _TEST_SIDE}
-    match = match_transform(
-        lambda image: _one_image(
-            np.asarray(processor(image, return_tensors="np", **options)["pixel_values"])
-        ),
-        (),
-    )
+    match = match_transform(partial(_processed, processor, **options), ())
     pads = settings.get("do_pad") and ("max_height" in own or type(processor).__name__.startswith("Owlv2"))
     if not (request.size or own.keys() & {"height", "max_height"}):
         warn(f"Every image is stretched to {height}x{width}. Pass `size` in your camera's proportions.")
@@ -84,23 +81,29 @@ def _usual_size(own: dict[str, int], multiple: int) -> Size:
     return height, width
 
 
-def _one_image(values: Floats) -> Floats:
+def _processed(processor: Any, image: Image.Image, **options: Any) -> Floats:
     """Out of its batch and, from a video processor, out of its clip."""
+    values: Floats = np.asarray(processor(image, return_tensors="np", **options)["pixel_values"])
     return values.reshape(-1, *values.shape[-3:])[0]
+
+
+def saved_at(module: Any, request: Request) -> tuple[str, dict[str, Any]]:
+    """Where its processor and tokenizer are, if anywhere, and `from_pretrained`'s options for them."""
+    is_named = request.source.kind == "hf"
+    local = request.offline or not is_named
+    options = {"trust_remote_code": request.trust_remote_code, "local_files_only": local}
+    return request.source.name if is_named else module.name_or_path, options
 
 
 def saved_processor(module: Any, request: Request) -> Any:
     import transformers
 
-    place = request.source.name if request.source.kind == "hf" else module.name_or_path
+    place, options = saved_at(module, request)
     if not place:
         return None
-    local = request.offline or request.source.kind != "hf"
     with loading_quietly(request):
         try:
-            return transformers.AutoImageProcessor.from_pretrained(
-                place, backend="pil", trust_remote_code=request.trust_remote_code, local_files_only=local
-            )
+            return transformers.AutoImageProcessor.from_pretrained(place, backend="pil", **options)
         except OSError:
             if Path(place, "preprocessor_config.json").exists():
                 raise

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from vitexport.errors import InputError
 from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request
-from vitexport.models.sources.transformers_processors import loading_quietly
+from vitexport.models.sources.transformers_processors import loading_quietly, saved_at
 
 Call = Callable[..., Any]
 """From the module, its pixels and its options to its outputs."""
@@ -63,13 +63,10 @@ def _pooled(output: Any) -> Tensor:
 def _tokens(module: Any, request: Request) -> dict[str, Tensor]:
     import transformers
 
-    place = request.source.name if request.source.kind == "hf" else module.name_or_path
+    place, options = saved_at(module, request)
     prompts, longest = list(request.prompts or ()), module.config.text_config.max_position_embeddings
-    local = request.offline or request.source.kind != "hf"
     with loading_quietly(request):
-        tokenizer: Any = place and transformers.AutoTokenizer.from_pretrained(
-            place, trust_remote_code=request.trust_remote_code, local_files_only=local
-        )
+        tokenizer: Any = place and transformers.AutoTokenizer.from_pretrained(place, **options)
         # Without its files, a tokenizer loads with nothing but its special tokens.
         if not place or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise InputError(
