@@ -14,12 +14,19 @@ if TYPE_CHECKING:
     from vitexport.api.check import CheckReport as CheckReport, check as check
     from vitexport.api.doctor import Finding as Finding, doctor as doctor
     from vitexport.api.export import export as export
+    from vitexport.api.info import (
+        BundleInfo as BundleInfo,
+        EngineInfo as EngineInfo,
+        FileInfo as FileInfo,
+        info as info,
+    )
     from vitexport.api.inspect import Inspection as Inspection, inspect as inspect
     from vitexport.api.list_models import ModelInfo as ModelInfo, list_models as list_models
     from vitexport.api.load import load as load
     from vitexport.api.load_on_ray import ClusterPredictor as ClusterPredictor, load_on_ray as load_on_ray
     from vitexport.api.pack import Pack as Pack, pack as pack
     from vitexport.api.quantize import quantize as quantize
+    from vitexport.api.serve import Server as Server, serve as serve
     from vitexport.api.tune import TuneReport as TuneReport, tune as tune
     from vitexport.bundle.reading import Bundle as Bundle
     from vitexport.bundle.records import Check as Check
@@ -31,6 +38,7 @@ if TYPE_CHECKING:
         VitexportWarning as VitexportWarning,
     )
     from vitexport.predict.predictor import Predictor as Predictor
+    from vitexport.predict.session import Session as Session
     from vitexport.stages.frontier import Point as Point
     from vitexport.tasks.prediction import Area as Area, Box as Box, Prediction as Prediction, Score as Score
 
@@ -41,17 +49,20 @@ _PUBLIC = {
     "api.check": "check CheckReport",
     "api.doctor": "doctor Finding",
     "api.export": "export",
+    "api.info": "info BundleInfo FileInfo EngineInfo",
     "api.inspect": "inspect Inspection",
     "api.list_models": "list_models ModelInfo",
     "api.load": "load",
     "api.load_on_ray": "load_on_ray ClusterPredictor",
     "api.pack": "pack Pack",
     "api.quantize": "quantize",
+    "api.serve": "serve Server",
     "api.tune": "tune TuneReport",
     "bundle.reading": "Bundle",
     "bundle.records": "Check",
     "errors": "GateError InputError MachineError VitexportError VitexportWarning",
     "predict.predictor": "Predictor",
+    "predict.session": "Session",
     "stages.frontier": "Point",
     "tasks.prediction": "Prediction Score Box Area",
 }

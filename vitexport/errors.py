@@ -68,6 +68,13 @@ def first_line(error: BaseException) -> str:
     return (text.strip().splitlines() or [type(error).__name__])[0].rstrip(".")
 
 
+def unwritable(path: object, error: OSError, option: str) -> VitexportError:
+    cause = f"Cannot write {path}: {first_line(error)}."
+    if error.errno in DISK_FULL:
+        return MachineError(cause, "Free some disk space.")
+    return InputError(cause, f"Choose another place with `{option}`.")
+
+
 def require_choice(what: str, given: object, choices: Sequence[str]) -> None:
     if given not in choices:
         raise InputError(f"There is no {what} {given!r}.", f"Choose from {', '.join(choices)}.")

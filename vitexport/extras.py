@@ -13,6 +13,7 @@ from vitexport.errors import MachineError, first_line
 _TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
 """Both report their use over the network, unless this is set before they are imported."""
 _ONNX_TOOLING = ("onnxruntime", "onnx", "onnx_ir")
+SERVING = ("starlette", "uvicorn", "prometheus_client", "python_multipart")
 _EXPORTING = ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub")
 
 

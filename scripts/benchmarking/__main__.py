@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarking import decoding, entries, rivals, video, whole_path
+from benchmarking import cameras, decoding, entries, rivals, serving, video, whole_path
 from benchmarking.entries import DYNAMIC, FP32, INT8, ORT, PLAIN, T2T, VIT
 from benchmarking.plot import plot
 from benchmarking.race import Result, race
@@ -24,6 +24,7 @@ from benchmarking.targets import Target, show_targets
 from vitexport.bundle.reading import open_bundle
 
 TITLES = {T2T: "T2T-ViT-14", VIT: "ViT-B"}
+_TINY = "timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k"
 
 
 def _shared_or_built_in(name: str) -> Path:
@@ -40,7 +41,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=_shared_or_built_in("eval"), help="other ImageNet images, for accuracy"
     )
-    parser.add_argument("--only", choices=["images", "decoding", "video"], help="by default, all")
+    parser.add_argument("--only", choices=["images", "decoding", "video", "serving"], help="by default, all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
@@ -172,6 +173,24 @@ def image_targets(root: Path, options: argparse.Namespace, setting: str) -> list
     ]
 
 
+def serving_targets(root: Path, options: argparse.Namespace) -> Iterator[Target]:
+    """ViT-Tiny is the hardest case: the less the model takes, the more the rest shows."""
+    small = root / "tiny/bundle"
+    if not small.exists():
+        whole_path.measured("onnx", _TINY, "--batch", "1:8", "--int8", "--calib", options.calib, "-o", small)
+    for name in TITLES:
+        entries.own_bundle(name, root / name)
+        quantize(root / name, options.calib)
+    for title, bundle in (
+        *((title, root / name / "bundle") for name, title in TITLES.items()),
+        ("ViT-Tiny", small),
+    ):
+        yield from serving.rate(title, bundle, options.data, options.threads)
+    yield from serving.memory(small, options.data, options.threads)
+    for fps in (10, 30):
+        yield from cameras.targets(small, options.threads, fps)
+
+
 def main() -> None:
     options = parse_options()
     warnings.simplefilter("ignore")
@@ -186,6 +205,8 @@ def main() -> None:
             targets += decoding.targets(bundles, options.data)
         if options.only in (None, "video"):
             targets += video.targets(Path(place), options.threads)
+        if options.only in (None, "serving"):
+            targets += serving_targets(Path(place), options)
     sys.exit(0 if show_targets(targets) else 1)
 
 

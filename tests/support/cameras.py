@@ -24,14 +24,14 @@ def _has_gstreamer():
 
 
 class RtspCamera:
-    def __init__(self):
-        self.port = 0
+    def __init__(self, width=160, height=120, fps=30):
+        self.port, self._caps = 0, f"width={width},height={height},framerate={fps}/1"
         self.start()
         self.url = f"rtsp://admin:{PASSWORD}@127.0.0.1:{self.port}/camera"
 
     def start(self):
         command = [_PYTHON, "-I", Path(__file__).with_name("rtsp_server.py"), str(self.port), PASSWORD]
-        self._process = subprocess.Popen(command, stdout=subprocess.PIPE)
+        self._process = subprocess.Popen([*command, self._caps], stdout=subprocess.PIPE)
         with self._process.stdout as output:
             self.port = int(output.readline())
 

@@ -1,6 +1,6 @@
-"""GStreamer's own RTSP server on loopback: H.264 at 30 fps, behind a password.
+"""GStreamer's own RTSP server on loopback: H.264, behind a password.
 
-This runs in Debian's Python, which has the bindings. Arguments: the port, or 0 for any, and the password.
+This runs in Debian's Python, which has the bindings. Arguments: the port or 0, the password, and the caps.
 """
 
 import sys
@@ -14,7 +14,7 @@ from gi.repository import GLib, Gst, GstRtspServer  # noqa: E402
 Gst.init(None)
 factory = GstRtspServer.RTSPMediaFactory()
 factory.set_launch(
-    "videotestsrc is-live=true pattern=ball ! video/x-raw,format=I420,width=160,height=120,framerate=30/1 ! "
+    f"videotestsrc is-live=true pattern=ball ! video/x-raw,format=I420,{sys.argv[3]} ! "
     "x264enc tune=zerolatency speed-preset=ultrafast key-int-max=5 ! rtph264pay name=pay0 config-interval=1"
 )
 rights = GstRtspServer.RTSPPermissions()

@@ -235,6 +235,6 @@ def test_nothing_may_be_cropped_or_merged_away(options, says, tmp_path):
         vitexport.export(dense.Detector(), size=dense.SIZE, output=tmp_path, **options)
 
 
-def test_other_tasks_take_no_threshold(vit_bundle):
-    with pytest.raises(InputError, match="is for a detector's boxes"):
-        task_of(vit_bundle.manifest).with_threshold(0.5)
+def test_a_task_without_scores_takes_no_threshold(segmenter):
+    with pytest.raises(InputError, match="is for the scores of classes or boxes"):
+        task_of(segmenter.manifest).with_threshold(0.5)

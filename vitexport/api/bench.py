@@ -34,6 +34,7 @@ from vitexport.media.video.reading import is_video
 from vitexport.predict.batching import Batcher
 from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
+from vitexport.results import Result
 from vitexport.tasks import task_of
 from vitexport.verify.peak_memory import peak_megabytes
 from vitexport.verify.timing import Contest, contest, one_run, percentile, time_interleaved, warm_up
@@ -41,7 +42,7 @@ from vitexport.verify.whole_path import WholePath, time_whole_path
 
 
 @dataclass(frozen=True)
-class Timing:
+class Timing(Result):
     precision: Precision
     backend: str
     how: str
@@ -63,7 +64,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class BenchReport:
+class BenchReport(Result):
     batch: int
     runs: int
     threads: int | None

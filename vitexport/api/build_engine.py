@@ -1,8 +1,10 @@
 """`vitexport.build_engine`."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vitexport.api.options import parse_names
 from vitexport.backends.gpu import find_gpu
@@ -12,16 +14,18 @@ from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle.names import PRECISIONS, Precision
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.records import Check
+from vitexport.bundle.steps import conversion_step
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import editing
 from vitexport.errors import InputError, require_choice, warn
+from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.engine import EngineJob
 from vitexport.stages.precision import Conversion, provide_precision
 
 
 @dataclass(frozen=True)
-class Engine:
+class Engine(Result):
     path: Path
     bundle: Bundle
     check: Check | None
@@ -32,10 +36,17 @@ class Engine:
     """What its compiled plan holds."""
     checks: dict[str, Check | None] = field(default_factory=dict, compare=False)
     """Of every engine that was built, by its name in the bundle. A factorised ViViT has three."""
+    precision: Precision | None = None
+    seconds: float = field(default=0.0, compare=False)
+    """That building and checking took, without making its ONNX file."""
 
     @property
     def verified(self) -> bool:
         return self.check is not None
+
+    def _as_json(self) -> dict[str, Any]:
+        seconds = self.bundle.seconds | {"engine": self.seconds}
+        return vars(self) | self.bundle.outline | {"seconds": seconds, "verified": self.verified}
 
 
 def build_engine(
@@ -65,6 +76,7 @@ def build_engine(
         raise InputError(
             "This engine is built from fp32.onnx, which is all float.", "Leave out `keep_float`."
         )
+    started = time.monotonic()
     with editing(bundle) as draft:
         library, gpu = library_for_building(), find_gpu()
         library.require_precision(precision, gpu)
@@ -73,6 +85,10 @@ def build_engine(
             warn(f"TensorRT 10.3 lacks {'; '.join(lacking)}, so this build will probably fail.")
         data = None if calib is None else read_calibration(draft, Path(calib))
         added = provide_precision(draft, precision, Conversion(data, keep_float=kept))
+        if added:
+            draft.add_step(conversion_step(draft.manifest, precision, calib))
         built = EngineJob(draft, library, gpu, precision, retry).add(settings)
         name, checks = Variant(precision).engine, {name: each.check for name, each in built.items()}
-        return Engine(draft.path / name, draft.commit(), checks[name], added, built[name].layers, checks)
+        made = draft.commit()
+    seconds = time.monotonic() - started - sum(made.seconds.values())
+    return Engine(made.path / name, made, checks[name], added, built[name].layers, checks, precision, seconds)

@@ -17,6 +17,7 @@ from vitexport.data.datasets import Sample, read_dataset
 from vitexport.errors import InputError, require_choice, warn
 from vitexport.predict.cluster import Cluster, backend_for
 from vitexport.report import check_page, pages
+from vitexport.results import Result
 from vitexport.verify import verdicts
 from vitexport.verify.decoding import check_fast_decoding
 from vitexport.verify.evidence import LeftOut
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class CheckReport:
+class CheckReport(Result):
     samples: int
     reference: str
     stages: list[Check]

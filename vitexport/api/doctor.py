@@ -14,6 +14,8 @@ from pathlib import Path
 from vitexport import __version__, progress
 from vitexport.api.diagnostics import Status
 from vitexport.backends.board import Jetson, find_jetson, read_conditions
+from vitexport.extras import SERVING
+from vitexport.results import Result
 
 _TIMEOUT = 120
 _MOST_AT_ONCE = 3
@@ -44,6 +46,7 @@ _EXTRAS = {
     "hf": ("transformers",),
     "peft": ("peft",),
     "openvino": ("openvino",),
+    "serve": SERVING,
     "ray": ("ray",),
     "coco": ("pycocotools",),
     "tiff": ("tifffile", "imagecodecs"),
@@ -52,7 +55,7 @@ _GPU_PARTS = {"gpu": "GPU", "cuda": "CUDA", "tensorrt": "TensorRT", "tensorrt_rt
 
 
 @dataclass(frozen=True)
-class Finding:
+class Finding(Result):
     name: str
     status: Status
     found: str

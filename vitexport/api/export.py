@@ -24,7 +24,8 @@ from vitexport.bundle.names import (
     TaskName,
 )
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath, warn_untrained
-from vitexport.bundle.records import Merging
+from vitexport.bundle.records import Merging, Step
+from vitexport.bundle.steps import A_MODULE, step_of
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import creating, require_free
 from vitexport.data.calibration import calibration_data
@@ -138,6 +139,15 @@ class ExportOptions:
             )
         return Merging(schedule=parse_schedule(self.merge_schedule), min_agreement=budget)
 
+    def step(self) -> Step:
+        """With each path absolute, so that it can be run again from anywhere."""
+        source, own = Source.of(self.model), {each.name: vars(self)[each.name] for each in fields(self)[2:]}
+        given = {name: each for name, each in own.items() if not is_default(name, each)}
+        if self.init_from is not None:
+            start = Path(self.init_from)
+            given["init_from"] = str(start.absolute() if start.is_file() else Source.of(self.init_from))
+        return step_of("export", A_MODULE if source.kind == "module" else str(source), **given)
+
     def require_each_used(self) -> None:
         """An option that would do nothing is a mistake."""
         precisions, fix = self.precisions(), "Add `int8=True` or `fp16=True`, or leave out"
@@ -151,6 +161,11 @@ class ExportOptions:
             raise InputError("FP32 needs no calibration images.", f"{fix} `calib`.")
         if parse_names(self.keep_float) and not precisions:
             raise InputError("In FP32 every layer is float.", f"{fix} `keep_float`.")
+
+
+def is_default(name: str, value: object) -> bool:
+    """The command passes a number as its text."""
+    return str(value) == str(getattr(ExportOptions, name, None))
 
 
 def _with_arguments_of(
@@ -186,6 +201,7 @@ def export(options: ExportOptions) -> Bundle:
     require_reachable(options.min_agreement)
     merging, images = options.merging(), None if options.calib is None else Path(options.calib)
     options.require_each_used()
+    step = options.step()
     if images:
         list_images(images)
     require_free(folder := options.folder())
@@ -205,7 +221,7 @@ def export(options: ExportOptions) -> Bundle:
         manifest = describing.manifest(
             model, recipe, batches, outputs, given_labels, request.keep_output, settings
         )
-        manifest = manifest.model_copy(update={"opset": opset})
+        manifest = manifest.model_copy(update={"opset": opset}).after(step)
         warn_untrained(manifest)
         if merging:
             require_mergeable(manifest)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vitexport import extras, progress
 from vitexport.api.options import Numbers, parse_size
@@ -16,6 +16,7 @@ from vitexport.media.images import ImageLike, to_rgb
 from vitexport.models.request import Request, Source
 from vitexport.report import inspection_files
 from vitexport.report.features import InspectedModel, require_images
+from vitexport.results import Result
 
 if TYPE_CHECKING:
     from torch import nn
@@ -24,10 +25,17 @@ _MOST_MODELS = 6
 
 
 @dataclass(frozen=True)
-class Inspection:
+class Inspection(Result):
     page: Path
     figures: list[Path]
     models: list[InspectedModel]
+
+    def _as_json(self) -> dict[str, Any]:
+        found = [
+            {"name": m.name, "random_weights": m.random_weights, "prediction": m.answer, "layers": m.layers}
+            for m in self.models
+        ]
+        return vars(self) | {"models": found}
 
 
 def inspect(

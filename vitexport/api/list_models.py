@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from vitexport.models.registry import MODELS
+from vitexport.results import Result
 
 
 @dataclass(frozen=True)
-class ModelInfo:
+class ModelInfo(Result):
     name: str
     size: int
     million_parameters: float

@@ -19,6 +19,7 @@ from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
 from vitexport.predict.jobs import files_in
 from vitexport.predict.predictor import GivenViews, Loaded, Predictor
 from vitexport.predict.saving import require_savable, saving
+from vitexport.predict.table import tabulating
 from vitexport.tasks.prediction import Prediction
 
 
@@ -42,6 +43,7 @@ class ClusterPredictor(Loaded):
         duration: float | None = None,
         decode: Decode = "auto",
         threshold: float | None = None,
+        csv: StrPath | None = None,
     ) -> Generator[Prediction, None, None]:
         """What a local predictor's `stream` gives for files and folders, in the same order."""
         require_savable(output, self._task)
@@ -63,7 +65,8 @@ class ClusterPredictor(Loaded):
         start = partial(_start, self._reload, folder, options)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:
-            yield from saving((each for shard in results for each in shard), output, self._task)
+            saved = saving((each for shard in results for each in shard), output, self._task)
+            yield from tabulating(saved, csv, self._task)
 
     def close(self) -> None:
         self._cluster.close()

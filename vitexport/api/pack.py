@@ -1,6 +1,5 @@
 """`vitexport.pack`."""
 
-import re
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,17 +17,17 @@ from vitexport.bundle.names import PRECISIONS, BackendOption, PackTarget, Precis
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.variants import Variant, weights_name
 from vitexport.errors import InputError, require_choice, warn
+from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
-from vitexport.serving.contents import Model
+from vitexport.serving.contents import Model, model_name
 from vitexport.targets import STANDARD
 
-_NAME = re.compile(r"\w[\w.-]{0,99}", re.ASCII)
 _BACKENDS = {"triton": ("auto", "cpu", "cuda", "tensorrt"), "deepstream": ("auto", "tensorrt")}
 _PREFERRED = {"triton": PRECISIONS, "deepstream": (*deepstream.PREFERRED, *PRECISIONS)}
 
 
 @dataclass(frozen=True)
-class Pack:
+class Pack(Result):
     path: Path
     config: Path
     precision: Precision
@@ -58,15 +57,7 @@ def pack(
             f"{target} is not packed for {backend}.", f"Choose from {', '.join(_BACKENDS[target])}."
         )
     opened = open_bundle(bundle)
-    if name is None:
-        name = (
-            re.sub(r"[^\w.-]+", "_", opened.path.resolve().name, flags=re.ASCII).strip("_.-")[:100] or "model"
-        )
-    if not _NAME.fullmatch(name):
-        raise InputError(
-            f"{name!r} cannot be a model's name.",
-            "Use up to 100 ASCII letters, digits and _, and after the first also . and -",
-        )
+    name = model_name(name, opened.path)
 
     model = _engine(opened, target, precision, backend) or _onnx_file(opened, target, precision, backend)
     if model.precision == "fp8" and not model.engine:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitexport.api.options import parse_names
+from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import Bundle, StrPath
+from vitexport.bundle.steps import conversion_step
 from vitexport.bundle.writing import editing
 from vitexport.errors import InputError
 from vitexport.stages.calibration import read_calibration
@@ -33,9 +35,7 @@ def quantize(
         raise InputError("FP16 has a fixed gate, and no budget.", "Leave out `min_agreement`, or `fp16`.")
     with editing(bundle) as draft:
         data = None if calib is None else read_calibration(draft, Path(calib))
-        add_precision(
-            draft,
-            "fp16" if fp16 else "fp8" if fp8 else "int8",
-            Conversion(data, min_agreement, parse_names(keep_float)),
-        )
+        precision: Precision = "fp16" if fp16 else "fp8" if fp8 else "int8"
+        add_precision(draft, precision, Conversion(data, min_agreement, parse_names(keep_float)))
+        draft.add_step(conversion_step(draft.manifest, precision, calib, min_agreement))
         return draft.commit()

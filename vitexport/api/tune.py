@@ -8,13 +8,15 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from vitexport.api.export import ExportOptions, export
+from vitexport.api.export import ExportOptions, export, is_default
 from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
 from vitexport.backends.runner import USE_THE_CPU, RunSpec, require_threads
 from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.bundle.records import Step
+from vitexport.bundle.steps import step_of
 from vitexport.bundle.variants import FP32
 from vitexport.bundle.writing import Draft, creating, require_free
 from vitexport.data.calibration import CalibrationData
@@ -22,6 +24,7 @@ from vitexport.data.datasets import list_images
 from vitexport.errors import GateError, InputError, MachineError, warn
 from vitexport.extras import require, require_onnx_tooling
 from vitexport.models.registry import MODELS
+from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
@@ -39,7 +42,7 @@ _CHOSEN_BY_THE_SEARCH = ("fp16", "int8", "merge_tokens", "merge_from", "merge_sc
 
 
 @dataclass(frozen=True)
-class TuneReport:
+class TuneReport(Result):
     bundle: Bundle
     winner: Point
     frontier: list[Point]
@@ -49,6 +52,9 @@ class TuneReport:
     """How many held-out images, or crops of them, each was judged on. For a bundle, its stored photos."""
     int8_speedup: float | None
     """With no layer in float and no merging, over FP32. Each is on its faster back end."""
+
+    def _as_json(self) -> dict[str, Any]:
+        return vars(self) | self.bundle.outline
 
 
 def tune(
@@ -109,6 +115,17 @@ def tune(
     if find_gpu():
         warn(f"This times the CPU. For the GPU, then run `tune({str(folder)!r}, backend='tensorrt')`")
 
+    search = step_of(
+        "tune",
+        calib=calib,
+        min_agreement=min_agreement != DEFAULT_MIN_AGREEMENT and min_agreement,
+        backend=backend != "auto" and backend,
+        threads=threads,
+        fp8=fp8,
+    )
+    search.options.update(
+        {name: False for name, on in (("merge", merge), ("candidates", candidates)) if not on}
+    )
     require_onnx_tooling()
     from vitexport.stages.candidates import add_candidates
     from vitexport.stages.staging import exact_copy
@@ -136,7 +153,7 @@ def tune(
                         add_candidates(draft, for_board)
                     if fp8:
                         _add_fp8(draft, for_board)
-                    draft.update(tuning=winner.as_tuning(threads))
+                    draft.update(tuning=winner.as_tuning(threads), steps=_steps(base, search, bool(source)))
                     bundle = draft.commit()
                     break
             points[points.index(winner)] = replace(winner, passed=False, verdict="fail")
@@ -147,6 +164,13 @@ def tune(
     _note_caveats(winner, int8_speedup, held_out)
     worth_having = sorted({*frontier(points), points[0], winner}, key=lambda point: point.speedup)
     return TuneReport(bundle, winner, worth_having, points, len(held_out.outputs), int8_speedup)
+
+
+def _steps(base: Bundle, search: Step, is_of_a_bundle: bool) -> tuple[Step, ...]:
+    if is_of_a_bundle:
+        return base.manifest.after(search).steps
+    (exported,) = base.manifest.steps
+    return (Step(function="tune", model=exported.model, options=exported.options | search.options),)
 
 
 def _backends(backend: str) -> list[CpuBackend]:
@@ -171,7 +195,7 @@ def _is_bundle(model: StrPath, calib: StrPath | None) -> bool:
 
 def _require_defaults(options: dict[str, Any], reason: str, fix: str) -> None:
     for name, value in options.items():
-        if str(value) != str(getattr(ExportOptions, name, None)):
+        if not is_default(name, value):
             raise InputError(f"{reason}, so it takes no `{name}`.", fix)
 
 

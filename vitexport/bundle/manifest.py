@@ -33,12 +33,13 @@ from vitexport.bundle.records import (
     Merging,
     Quantization,
     Record,
+    Step,
     Streaming,
     TensorSpec,
     Tuning,
     Weights,
 )
-from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Form, Variant
+from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Form, Variant, weights_name
 from vitexport.targets import OLDEST
 
 FORMAT_VERSION = 3
@@ -95,6 +96,8 @@ class Manifest(Record):
     streaming: Streaming | None = None
     fast_decoding: dict[Medium, Check] = Field(default_factory=dict)
     """How the model's outputs after fast decoding compared with those after exact decoding."""
+    steps: tuple[Step, ...] = ()
+    """How it was made. Earlier releases did not record that."""
     files: dict[FileName, File] = Field(default_factory=dict)
 
     @model_validator(mode="wrap")
@@ -220,6 +223,30 @@ class Manifest(Record):
     @property
     def random_weights(self) -> bool:
         return self.weights.origin == "random"
+
+    @property
+    def was_a_module(self) -> bool:
+        """So its name does not say where to find it."""
+        return self.weights.origin == "module" and ".py:" not in self.model
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The file of weights, if it was named beside the model, and is not the model's own folder."""
+        weights = self.weights
+        model = weights.started_from.model if weights.started_from else self.model
+        is_own = weights.source == model.removeprefix("hf:")
+        return weights.source if weights.origin == "checkpoint" and not is_own else None
+
+    def size_of(self, name: str) -> int:
+        """With its external weights."""
+        return sum(self.files[each].size for each in (name, weights_name(name)) if each in self.files)
+
+    def check_of(self, name: str) -> Check | None:
+        """The two encoders are checked together, and the first keeps the result."""
+        return self.files[name.replace("-temporal.", "-spatial.")].check
+
+    def after(self, step: Step) -> "Manifest":
+        return self if self.steps[-1:] == (step,) else self.model_copy(update={"steps": (*self.steps, step)})
 
     @property
     def original(self) -> str:

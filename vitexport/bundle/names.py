@@ -38,11 +38,17 @@ DEFAULT_MERGING_AGREEMENT = 0.95
 """Merging is asked for in order to trade accuracy for speed, so its budget is wider."""
 DEFAULT_TIMEOUT = 10.0
 """The seconds that a live source may go without a frame."""
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+DEFAULT_MAX_BODY, DEFAULT_MAX_QUEUE = 32.0, 32
+"""A request's megabytes, and how many requests the server holds at once."""
+TOKEN_VARIABLE = "VITEXPORT_TOKEN"
 
 INPUT, OUTPUT = "input", "logits"
 """In reference.npz, and in every ONNX file but those whose outputs have names of their own."""
 MAX_CHANNELS = 16
 
+BUILT_IN = "built-in"
+"""In the place of a folder of calibration images."""
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"
 REFERENCE = "reference.npz"

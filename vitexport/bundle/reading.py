@@ -18,6 +18,7 @@ from vitexport.bundle.names import EXPORTS, INPUT, MANIFEST, OUTPUT, PRECISIONS,
 from vitexport.bundle.records import first_fault
 from vitexport.bundle.variants import Form, weights_name
 from vitexport.errors import InputError, first_line, require_choice, warn
+from vitexport.results import Result
 
 StrPath = str | PathLike[str]
 Floats = NDArray[np.float32]
@@ -36,7 +37,7 @@ def sha256(path: Path) -> str:
 
 
 @dataclass
-class Bundle:
+class Bundle(Result):
     """A bundle on disk: its `path`, and its bundle.json as `manifest`."""
 
     path: Path
@@ -53,23 +54,36 @@ class Bundle:
         """The path as it is typed in a shell."""
         return shlex.quote(str(self.path))
 
+    @property
+    def outline(self) -> dict[str, Any]:
+        """What the JSON of each command that changes it says of it."""
+        return {"bundle": self.path, "random_weights": self.manifest.random_weights, "seconds": self.seconds}
+
+    def _as_json(self) -> dict[str, Any]:
+        return self.outline | {"manifest": self.manifest}
+
     def locate(self, name: str) -> Path:
         return self.path / name
 
     def file(self, name: str) -> Path:
         """The path of a file that is whole, as are its external weights."""
-        if weights_name(name) in self.manifest.files:
-            self.file(weights_name(name))
+        if problem := self.damage(name):
+            raise _damaged(self.path, problem)
+        return self.locate(name)
+
+    def damage(self, name: str) -> str | None:
+        if weights_name(name) in self.manifest.files and (problem := self.damage(weights_name(name))):
+            return problem
         record, path = self.manifest.files.get(name), self.locate(name)
         if record is None or not path.is_file():
-            raise _damaged(self.path, f"{name} is missing")
+            return f"{name} is missing"
         if (name, record.sha256) not in self._intact:
             if (size := path.stat().st_size) != record.size:
-                raise _damaged(self.path, f"{name} has {size:,} bytes, not {record.size:,}")
+                return f"{name} has {size:,} bytes, not {record.size:,}"
             if sha256(path) != record.sha256:
-                raise _damaged(self.path, f"{name} is not the file that was checked (its hash differs)")
+                return f"{name} is not the file that was checked (its hash differs)"
             self._intact.add((name, record.sha256))
-        return path
+        return None
 
     def fingerprint(self, precision: Precision | None = None) -> str:
         """Of all that the predictions depend on, at one precision or at any."""

@@ -1,6 +1,6 @@
 """The parts of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -21,6 +21,7 @@ from vitexport.bundle.names import (
 )
 from vitexport.bundle.variants import Encoder, Form, Variant
 from vitexport.phrases import counted
+from vitexport.results import Result
 
 MAX_BATCH = 256
 MAX_FRAMES = 256
@@ -75,7 +76,7 @@ class TensorSpec(Record):
         return (size, *self.shape[1:])
 
 
-class Check(Record):
+class Check(Record, Result):
     """How one stage compared with its reference, and what the verdict rests on."""
 
     precision: Precision
@@ -197,6 +198,16 @@ class Streaming(Record):
     step_frames: PositiveInt
     width: PositiveInt
     """Of the vector that a time step becomes."""
+
+
+class Step(Record):
+    """One call that made or changed a bundle."""
+
+    function: Annotated[str, StringConstraints(pattern=r"^[a-z_]+$")]
+    model: str | None = None
+    """None where it was given the bundle itself."""
+    options: dict[Annotated[str, StringConstraints(pattern=r"^[a-z][a-z\d_]*$")], Any] = {}
+    """Those that were not left at their defaults, in forms that the command takes too."""
 
 
 def first_fault(error: ValidationError) -> str:

@@ -14,7 +14,7 @@ from vitexport.bundle import journal
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import FASTEST, MANIFEST, Precision
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
-from vitexport.bundle.records import Check, File, Record
+from vitexport.bundle.records import Check, File, Record, Step
 from vitexport.bundle.variants import ALL_PARTS, FP32, OWN_FILES, weights_name
 from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line
 
@@ -44,6 +44,9 @@ class Draft(Bundle):
 
     def update(self, **fields: Any) -> None:
         self.manifest = self.manifest.model_copy(update=fields)
+
+    def add_step(self, step: Step) -> None:
+        self.manifest = self.manifest.after(step)
 
     def keep_float(self, precision: Precision, names: Sequence[str]) -> None:
         asked = {**self.manifest.keep_float, precision: tuple(names)}

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from importlib import import_module
 from inspect import Parameter, Signature, signature
 from typing import Annotated, Any
@@ -23,8 +23,10 @@ from vitexport.cli.signals import interrupting
 from vitexport.cli.terminal import Bars, complain
 from vitexport.errors import DISK_FULL, InputError, MachineError, VitexportError, VitexportWarning, first_line
 
-_COMMANDS = "models onnx quantize tune trt predict check bench inspect pack doctor"
+_COMMANDS = "models onnx quantize tune trt info predict serve check bench inspect pack doctor"
 """Each is the function of that name, in the module of that name."""
+_NOTES_REMEMBERED = 1024
+"""Not all of them, since a server runs for months."""
 
 _log = logging.getLogger(__name__)
 
@@ -164,7 +166,7 @@ def _reporting(arguments: Sequence[str]) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", VitexportWarning)
-        note_once = cache(terminal.note)  # Calibration reads each file many times.
+        note_once = lru_cache(_NOTES_REMEMBERED)(terminal.note)  # Calibration reads each file many times.
         warnings.showwarning = lambda message, *_, **__: note_once(
             f"Note: {with_flags(str(message), arguments)}"
         )

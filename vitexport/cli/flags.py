@@ -3,9 +3,13 @@
 import ast
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import PurePath
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vitexport.bundle.records import Step
 
 _RENAMED_COMMANDS = {"export": "onnx", "build_engine": "trt", "list_models": "models"}
 _RENAMED_FLAGS = {"output": "-o", "target": "--for"}
@@ -24,31 +28,51 @@ def with_flags(message: str, paths: Iterable[str] = ()) -> str:
     return re.sub(pattern, lambda found: (found["code"] and _respelled(found["code"])) or found[0], message)
 
 
+def command_of(step: "Step", bundle: PurePath) -> str:
+    """As it is typed in a shell."""
+    place = f"./{bundle}" if str(bundle).startswith("-") else str(bundle)
+    arguments, output = ([place], {}) if step.model is None else ([step.model], {"output": place})
+    return " ".join(_call(step.function, arguments, step.options | output))
+
+
 def _respelled(code: str) -> str | None:
     try:
         match ast.parse(f"_({code})", mode="eval").body:
             case ast.Call(args=[ast.Call(func=ast.Name(name)) as call], keywords=[]):
-                command = _known(_RENAMED_COMMANDS.get(name, name))
-                arguments = [_typed(_value(each)) for each in call.args]
-                return " ".join(["vitexport", command, *arguments, *_options(call, command)])
+                words = list(_call(name, map(_value, call.args), _keywords(call)))
             case ast.Call(args=[ast.Name(name)], keywords=[]):
-                return _flag(name)
+                words = [_flag(name)]
             case ast.Call(args=[]) as call:
-                return " ".join(_options(call))
+                words = list(_options(_keywords(call)))
+            case _:
+                return None
     except (SyntaxError, ValueError, TypeError, RecursionError):
-        pass
-    return None
+        return None
+    is_known = all(word in commands_and_flags() for word in words if isinstance(word, _Name))
+    return " ".join(words) if is_known else None
 
 
-def _options(call: ast.Call, command: str | None = None) -> Iterator[str]:
-    for keyword in call.keywords:
-        name, value = str(keyword.arg), _value(keyword.value)
+class _Name(str):
+    """Of a command or a flag, and not a value."""
+
+
+def _call(function: str, arguments: Iterable[object], keywords: Mapping[str, object]) -> Iterator[str]:
+    command = _Name(_RENAMED_COMMANDS.get(function, function))
+    yield from ("vitexport", command, *map(_typed, arguments), *_options(keywords, command))
+
+
+def _options(keywords: Mapping[str, object], command: str | None = None) -> Iterator[str]:
+    for name, value in keywords.items():
         if (command, name) == ("trt", "precision"):
             yield _flag(str(value))
         elif isinstance(value, bool):
             yield _flag(name if value else f"no_{name}")
         else:
-            yield f"{_flag(name)} {_typed(value, _SEPARATORS.get(name, ','))}"
+            yield from (_flag(name), _typed(value, _SEPARATORS.get(name, ",")))
+
+
+def _keywords(call: ast.Call) -> dict[str, object]:
+    return {str(each.arg): _value(each.value) for each in call.keywords}
 
 
 def _value(node: ast.expr) -> object:
@@ -61,13 +85,7 @@ def _typed(value: object, separator: str = ",") -> str:
 
 
 def _flag(keyword: str) -> str:
-    return _known(_RENAMED_FLAGS.get(keyword) or f"--{keyword.replace('_', '-')}")
-
-
-def _known(word: str) -> str:
-    if word not in commands_and_flags():
-        raise ValueError(word)
-    return word
+    return _Name(shlex.quote(_RENAMED_FLAGS.get(keyword) or f"--{keyword.replace('_', '-')}"))
 
 
 @cache

@@ -33,11 +33,7 @@ def inspect(
             *models, image=image, output=output, merge_tokens=merge_tokens, **vars(loading)
         )
     if as_json:
-        found = [
-            {"name": m.name, "random_weights": m.random_weights, "prediction": m.answer, "layers": m.layers}
-            for m in inspection.models
-        ]
-        show_json({**vars(inspection), "models": found})
+        show_json(inspection)
         return
     rows = [
         [

@@ -47,7 +47,7 @@ def onnx(
             **vars(exporting),
         )
     if as_json:
-        show_json({**summary.bundle_json(bundle), "manifest": bundle.manifest})
+        show_json(bundle.to_dict())
         return
     summary.show_model(bundle.manifest)
     summary.show_files(bundle, summary.onnx_files(bundle), f"Wrote {bundle.path}")

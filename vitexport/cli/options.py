@@ -93,6 +93,20 @@ Ray = Annotated[
     str | None, grouped(RUNNING, "ADDRESS", "Distribute the files over this Ray cluster: HOST:PORT, or auto.")
 ]
 
+Top = Annotated[int, option("N", "How many classes to give.", min=1)]
+Threshold = Annotated[
+    float | None,
+    option("SCORE", "What a class or a box needs. For a detector, by default 0.5, or 0.1 for OWL-ViT."),
+]
+Every = Annotated[int, option("N", "Use one in N of a video's or camera's frames.", min=1)]
+Hop = Annotated[
+    int | None, option("N", "Frames between clips. By default half a clip, or one step if streaming.", min=1)
+]
+Timeout = Annotated[float, option("SECONDS", "How long a camera may give no frame, or inf.")]
+OnePrecision = Annotated[
+    Precision | None, grouped(RUNNING, None, "By default the tuned one, or else the most exact.")
+]
+
 Json = Annotated[bool, grouped(PRINTING, None, "Print the result as JSON.", "--json")]
 _VERBOSE = "Show each step, and the reasons for each verdict. -vv adds debugging detail."
 Verbose = Annotated[int, grouped(PRINTING, "", _VERBOSE, "--verbose", "-v", count=True, show_default=False)]

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,11 +8,11 @@ from typer import Argument, Exit
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import DEFAULT_TIMEOUT, Precision
+from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.cli import options, signals
 from vitexport.cli.flags import with_flags
 from vitexport.cli.options import option
-from vitexport.cli.summary import quoted
+from vitexport.cli.summary import quoted, show_cameras
 from vitexport.cli.terminal import complain, note, show, show_json
 from vitexport.errors import InputError
 from vitexport.phrases import counted
@@ -23,57 +24,56 @@ if TYPE_CHECKING:
 def predict(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")],
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT", help="Images, videos, folders of them, or one camera.")
+        list[str], Argument(metavar="INPUT", help="Images, videos, folders of them, or cameras.")
     ],
-    top: Annotated[int, option("N", "How many classes to give.", min=1)] = 5,
-    threshold: Annotated[
-        float | None, option("SCORE", "What a detector's box needs. By default 0.5, or 0.1 for OWL-ViT.")
-    ] = None,
+    top: options.Top = 5,
+    threshold: options.Threshold = None,
     output: Annotated[
         Path | None,
         options.output(
             "FILE|DIR", "A .npy file for embeddings, or a folder for masks, depths or raw outputs."
         ),
     ] = None,
-    views: Annotated[str | None, option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")] = None,
-    every: Annotated[int, option("N", "Use one in N of a video's frames.", min=1)] = 1,
-    hop: Annotated[
-        int | None,
-        option("N", "Frames between clips. By default half a clip, or one step if streaming.", min=1),
+    csv: Annotated[
+        Path | None, option("FILE", "Also write the results as a table, for a spreadsheet.")
     ] = None,
+    views: Annotated[str | None, option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")] = None,
+    every: options.Every = 1,
+    hop: options.Hop = None,
     annotate: Annotated[
         Path | None, option("FILE|DIR", "Write a copy of the video or the images, with the results drawn on.")
     ] = None,
     duration: Annotated[float | None, option("SECONDS", "Read only this much of a video or camera.")] = None,
-    timeout: Annotated[float, option("SECONDS", "How long to wait for a camera, or inf.")] = DEFAULT_TIMEOUT,
+    timeout: options.Timeout = DEFAULT_TIMEOUT,
     streaming: Annotated[
         bool, options.grouped(options.RUNNING, None, "Whether to cache a factorised ViViT's time steps.")
     ] = True,
-    precision: Annotated[
-        Precision | None,
-        options.grouped(options.RUNNING, None, "By default the tuned one, or else the most exact."),
-    ] = None,
+    precision: options.OnePrecision = None,
     backend: options.Backend = "auto",
     threads: options.Threads = None,
     decode: options.Decoding = "auto",
     ray: options.Ray = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a bundle on images, folders, videos or a camera.
+    """Run a bundle on images, folders, videos or cameras.
 
     A camera is rtsp://..., /dev/video0, csi://0, or 'gst:PIPELINE', and is read until Ctrl-C.
-    With --json, each image, frame or clip is one line.
+    Several cameras share the one model. With --json, each image, frame or clip is one line.
 
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
     from vitexport.media.live.cameras import is_live
+    from vitexport.predict.camera_stats import CameraStats
     from vitexport.predict.npy import has_content
 
-    failed, predicted, rows, dropped, live = False, 0, 0, 0, any(map(is_live, inputs))
+    failed, predicted, rows, live = False, 0, 0, any(map(is_live, inputs))
+    cameras: dict[int, CameraStats] = {}
+    is_lost = False
     streaming = streaming and views is None  # Views share no time steps.
     if ray is not None and (live or annotate):
         raise InputError("--ray distributes files, so it takes no camera or --annotate.", "Leave out --ray.")
     had_earlier = annotate is not None and annotate.exists()
+    had_table = csv is not None and csv.exists()
     had_rows = output is not None and has_content(output)
     choice: dict[str, Any] = {
         "precision": precision,
@@ -89,7 +89,6 @@ def predict(
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
             output = cleanup.enter_context(_claimed(Path("embeddings.npy")))
-        caveats = {"random_weights": model.random_weights or None, "untrained": model.untrained or None}
         local: dict[str, Any] = (
             {"annotate": annotate, "timeout": timeout, "stop": stop} if ray is None else {}
         )
@@ -103,27 +102,29 @@ def predict(
             duration=duration,
             decode=decode,
             threshold=threshold,
+            csv=csv,
             **local,
         )
         with closing(predictions):
             for prediction in predictions:
                 predicted += not prediction.error
+                is_lost = live and bool(prediction.error)
                 rows += prediction.row is not None
-                dropped += prediction.dropped or 0
+                if prediction.camera is not None:
+                    cameras.setdefault(prediction.camera, CameraStats(str(prediction.source))).add(prediction)
                 if prediction.error:
                     failed = True
                     complain(f"Error: {with_flags(prediction.error, [str(prediction.source)])}")
                 if as_json:
-                    show_json(prediction.to_dict() | caveats)
+                    show_json(prediction.to_dict() | model._caveats)
                 elif not prediction.error:
                     _show(prediction, model._task.captions(prediction))
-    if live and predicted:
-        note(
-            f"{'Clips' if model.frames else 'Frames'} predicted: {predicted}. Dropped to keep up: {dropped}."
-        )
+    if live:
+        failed = any(each.error for each in cameras.values())  # One that came back has not failed.
+        show_cameras([cameras[index] for index in sorted(cameras)], model.frames)
     # A run that was stopped leaves an earlier file, and a note has said where its own is.
     was_stopped = bool(stop and stop.is_set())
-    if rows and not (had_rows and (was_stopped or (live and failed))):
+    if rows and not (had_rows and (was_stopped or is_lost)):
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
     if predicted and model._task.suffix:
         note(
@@ -133,6 +134,8 @@ def predict(
         )
     if annotate and predicted and (annotate.is_dir() or not (had_earlier and (failed or was_stopped))):
         note(f"Wrote {annotate}.")
+    if csv and predicted and not (had_table and (was_stopped or is_lost)):
+        note(f"Wrote {csv}.")
     if failed:
         raise Exit(InputError.exit_code)
     if not as_json:
@@ -154,10 +157,13 @@ def _claimed(wanted: Path) -> Iterator[Path]:
 
 def _show(prediction: "Prediction", captions: list[str]) -> None:
     line = " | ".join(captions)
+    if prediction.timestamp:
+        clock = datetime.fromtimestamp(prediction.timestamp).time().isoformat("milliseconds")
+        line = f"{clock} +{prediction.latency_ms:.0f} ms  {line}"
     end = "" if prediction.end is None else f" to {prediction.end:.3f}"
     if prediction.row is not None:
         time = "" if prediction.time is None else f"  {prediction.time:.3f}{end} s"
-        show(f"{prediction.row}  {prediction.source}{time}")
+        show(f"{prediction.row}  {prediction.source}{time}  {line}".rstrip())
     elif prediction.time is None and prediction.boxes:
         show(str(prediction.source))
         for caption in captions:

@@ -30,7 +30,7 @@ def quantize(
             keep_float=keep_float,
         )
     if as_json:
-        show_json({**summary.bundle_json(result), "manifest": result.manifest})
+        show_json(result.to_dict())
         return
     precision, path = "fp16" if fp16 else "fp8" if fp8 else "int8", summary.quoted(result.path)
     files = summary.onnx_files(result, precision)

@@ -3,11 +3,11 @@
 import shlex
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
-from vitexport.bundle.variants import Variant, weights_name
+from vitexport.bundle.variants import Variant
 from vitexport.cli.flags import with_flags
 from vitexport.cli.terminal import complain, explain, note, show, show_table
 
@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from vitexport.bundle.manifest import Manifest
     from vitexport.bundle.reading import Bundle
     from vitexport.bundle.records import Check
+    from vitexport.predict.camera_stats import CameraStats
 
 VERDICTS = {"pass": "passed", "fail": "FAILED", "inconclusive": "inconclusive", None: "not recorded"}
+FILE_COLUMNS = ("size", "agreement", "verdict")
 
 
 class Made(NamedTuple):
@@ -40,14 +42,6 @@ def predict_command(bundle: Path, frames: int | None) -> str:
 
 def stage_name(stage: "Check | Timing | NotRun") -> str:
     return Variant(stage.precision, form=stage.form).name + " streaming" * stage.streaming
-
-
-def bundle_json(bundle: "Bundle") -> dict[str, Any]:
-    return {
-        "bundle": bundle.path,
-        "random_weights": bundle.manifest.random_weights,
-        "seconds": bundle.seconds,
-    }
 
 
 def show_model(manifest: "Manifest") -> None:
@@ -80,14 +74,12 @@ def show_model(manifest: "Manifest") -> None:
 
 
 def onnx_files(bundle: "Bundle", precision: str = "") -> list[Made]:
-    files, found = bundle.manifest.files, []
-    for name in files:
-        if name.startswith(precision) and name.endswith(".onnx"):
-            size = sum(files[each].size for each in (name, weights_name(name)) if each in files)
-            # The two encoders are checked together, and the first keeps the result.
-            check = files[name.replace("-temporal.", "-spatial.")].check
-            found.append(Made(name, size, check, bundle.seconds.get(name)))
-    return found
+    manifest = bundle.manifest
+    return [
+        Made(name, manifest.size_of(name), manifest.check_of(name), bundle.seconds.get(name))
+        for name in manifest.files
+        if name.startswith(precision) and name.endswith(".onnx")
+    ]
 
 
 def show_files(bundle: "Bundle", files: Sequence[Made], outcome: str) -> None:
@@ -101,20 +93,19 @@ def show_files(bundle: "Bundle", files: Sequence[Made], outcome: str) -> None:
             f"{len(fp8.layers)} of {total} eligible layers are FP8{', and so is attention' * fp8.attention}."
         )
     rows = [
-        [
-            name,
-            f"{size / 1e6:,.1f} MB",
-            f"{check.top1_agreement:.1%} of {check.samples}" if check else "-",
-            VERDICTS[check.verdict] if check else "not checked",
-            "" if seconds is None else f"{seconds:.1f} s",
-        ]
+        [name, *file_cells(size, check), "" if seconds is None else f"{seconds:.1f} s"]
         for name, size, check, seconds in files
     ]
-    show_table(["file", "size", "agreement", "verdict", "time" * any(row[-1] for row in rows)], rows, "<>><>")
+    show_table(["file", *FILE_COLUMNS, "time" * any(row[-1] for row in rows)], rows, "<>><>")
     show()
     show(outcome)
     if any(check.verdict == "inconclusive" for check in checks.values()):
         note("Inconclusive: within its error limits, but only more images can prove it (check --data DIR).")
+
+
+def file_cells(size: int, check: "Check | None") -> list[str]:
+    agreement = f"{check.top1_agreement:.1%} of {check.samples}" if check else "-"
+    return [f"{size / 1e6:,.1f} MB", agreement, VERDICTS[check.verdict] if check else "not checked"]
 
 
 def explain_checks(checks: Mapping[str, "Check"]) -> None:
@@ -152,3 +143,16 @@ def exit_if_not_run(not_run: Sequence["NotRun"], code: int | None = None) -> Non
         complain(with_flags(f"Error: {stage_name(each)} did not run. {each.error} {each.fix}"))
     if not_run:
         raise typer.Exit(code or not_run[0].exit_code)
+
+
+def show_cameras(cameras: Sequence["CameraStats"], frames: int | None) -> None:
+    unit = "Clips" if frames else "Frames"
+    for each in cameras:
+        if each.results:
+            note(
+                f"{each.source}: "
+                * (len(cameras) > 1)
+                + f"{unit} predicted: {each.results}, at {each.rate:.1f} a second. "
+                f"Dropped to keep up: {each.dropped}. "
+                f"Latency: median {each.latency_ms(50):.0f} ms, p95 {each.latency_ms(95):.0f} ms."
+            )

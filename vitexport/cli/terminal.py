@@ -3,14 +3,12 @@
 import errno
 import json
 import logging
-import math
 import os
 import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +16,7 @@ from vitexport.cli.flags import with_flags
 from vitexport.errors import InputError, MachineError, first_line
 from vitexport.progress import Update
 from vitexport.redaction import without_url_passwords
+from vitexport.results import plain
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -108,26 +107,19 @@ def complain(text: str) -> None:
 
 
 def show_json(content: Any) -> None:
-    show(json.dumps(_as_json(content)))
+    show(json.dumps(_with_flags(plain(content))))
 
 
-def _as_json(content: Any, key: str = "", source: str = "") -> Any:
-    """Fields that do not apply are left out, and NaN, which JSON lacks, becomes null."""
-    if is_dataclass(content):
-        content = {each.name: getattr(content, each.name) for each in fields(content)}
-    elif hasattr(content, "model_dump"):
-        content = content.model_dump()
+def _with_flags(content: Any, key: str = "", source: str = "") -> Any:
     match content:
         case dict():
             source = str(content.get("source"))
-            return {name: _as_json(each, name, source) for name, each in content.items() if each is not None}
-        case list() | tuple():
-            return [_as_json(each, key, source) for each in content]
+            return {name: _with_flags(each, name, source) for name, each in content.items()}
+        case list():
+            return [_with_flags(each, key, source) for each in content]
         case str() if key in _MESSAGES:
             return with_flags(content, [source])
-        case float() if not math.isfinite(content):
-            return None
-    return os.fspath(content) if isinstance(content, os.PathLike) else content
+    return content
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> None:

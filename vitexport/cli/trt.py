@@ -1,4 +1,3 @@
-import time
 from typing import Annotated
 
 import vitexport
@@ -37,7 +36,6 @@ def trt(
     if len(chosen) > 1:
         raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16, --int8 and --fp8.")
     precision = chosen[0] if chosen else "fp16"
-    started = time.monotonic()
     with progress.task("Making the engine"):
         engine = vitexport.build_engine(
             options.resolve(bundle),
@@ -50,17 +48,15 @@ def trt(
             retry=not no_retry,
         )
     made = engine.bundle
-    seconds = time.monotonic() - started - sum(made.seconds.values())
     if as_json:
-        fields = {**vars(engine), **summary.bundle_json(made), "seconds": {**made.seconds, "engine": seconds}}
-        show_json({**fields, "precision": precision, "verified": engine.verified})
+        show_json(engine)
         return
     show(f"Plan: {engine.layers}")
     show()
     files = summary.onnx_files(made, precision) if engine.added_precision else []
     for name, check in engine.checks.items():
         path = made.path / name
-        files.append(Made(name, path.stat().st_size, check, seconds if path == engine.path else None))
+        files.append(Made(name, path.stat().st_size, check, engine.seconds if path == engine.path else None))
     outcome = ", and verified it on this GPU" if engine.verified else ". It is not verified: there is no GPU"
     summary.show_files(made, files, f"Built {engine.path}{outcome}.")
     if not engine.verified:

@@ -54,7 +54,7 @@ def tune(
         )
     bundle = report.bundle
     if as_json:
-        show_json({**vars(report), **summary.bundle_json(bundle)})
+        show_json(report)
         return
     if calib is None:
         show(f"Each was checked on the {report.samples} stored samples, and timed in turn with the others:")

@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vitexport import progress
+from vitexport.bundle.names import BUILT_IN
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
 from vitexport.data.datasets import list_images
@@ -24,7 +25,6 @@ from vitexport.media.preprocess import sample_of
 from vitexport.media.samples import panned, read_clip
 from vitexport.media.video.reading import is_video
 
-BUILT_IN = "built-in"
 _MAX_HELD_OUT = 300
 _FEW = 32
 _TOO_FEW_TO_SPLIT = 8

@@ -1,18 +1,19 @@
 """Images that no 8-bit grey or RGB one can hold: any number of bands, from .npy files, TIFFs and arrays."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.extras import require
 from vitexport.media.bit_depth import white_of
+from vitexport.media.encoded import Encoded, File, max_pixels, too_large
+from vitexport.media.kinds import pillow_formats
 from vitexport.phrases import counted
 
 MAX_VALUES = 500_000_000
@@ -69,23 +70,28 @@ def as_rgb(picture: Picture) -> Image.Image:
     return picture.preview() if isinstance(picture, Bands) else picture
 
 
-def is_array_file(path: Path) -> bool:
+def is_array_file(path: File) -> bool:
     return path.suffix.lower() == ".npy"
 
 
-def read_bands(path: Path, recipe: Preprocessing) -> Bands:
+def read_bands(path: File, recipe: Preprocessing) -> Bands:
     try:
         if is_array_file(path):
-            return to_bands(np.lib.format.open_memmap(path, "r"), recipe, str(path))
+            return to_bands(_array(path), recipe, str(path))
         if path.suffix.lower() in (".tif", ".tiff"):
             return to_bands(_tiff(path), recipe, str(path), channels_last=True)
-        with Image.open(path) as image:
+        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
+            if image.width * image.height > max_pixels(path):
+                raise too_large(path)
             return to_bands(values_of(image), recipe, str(path), channels_last=True)
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path.") from error
-    except (OSError, ValueError, EOFError, LookupError, RuntimeError, Image.DecompressionBombError) as error:
+    except VitexportError:
+        raise
+    except Exception as error:  # Three libraries' parsers, each of which fails in its own ways.
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else first_line(error)
         raise InputError(
-            f"{path} cannot be read: {first_line(error)}.", "Use a TIFF, or a .npy file of numbers."
+            f"{path} cannot be read: {reason}.", "Use a TIFF, or a .npy file of numbers."
         ) from error
 
 
@@ -156,10 +162,20 @@ def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last
     )
 
 
-def _tiff(path: Path) -> NDArray[Any]:
+def _array(path: File) -> NDArray[Any]:
+    """Its pages are touched only once its size has been accepted."""
+    return np.load(path.open()) if isinstance(path, Encoded) else np.lib.format.open_memmap(path, "r")
+
+
+def _tiff(path: File) -> NDArray[Any]:
     """Its bands may be samples, planes or pages."""
-    with require("tifffile", extra="tiff").TiffFile(path) as file:
+    tifffile = require("tifffile", extra="tiff")
+    # These kinds of metadata may name other files, which would then be opened.
+    settings = {"is_ome": False, "is_mmstack": False, "is_ndtiff": False} if isinstance(path, Encoded) else {}
+    with path.open("rb") as stream, tifffile.TiffFile(stream, **settings) as file:
         series = file.series[0]
+        if isinstance(path, Encoded) and series.size > 4 * path.max_pixels:
+            raise too_large(path)
         if series.size > MAX_VALUES:
             raise InputError(f"{path} has more than {MAX_VALUES:,} values.", "Cut it into tiles first.")
         values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], (0, 1))

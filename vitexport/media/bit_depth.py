@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
 from vitexport.errors import InputError, warn
+from vitexport.media.encoded import File
 from vitexport.media.kinds import open_stream
 
 if TYPE_CHECKING:
@@ -25,13 +26,13 @@ _MOST_SAMPLES = 100_000
 _NEARLY_BLACK = 1 / 16
 
 
-def in_bytes(image: Image.Image, bit_depth: int | None) -> Image.Image:
-    """Any other image is returned as it is."""
+def in_bytes(image: Image.Image, bit_depth: int | None, file: File | None = None) -> Image.Image:
+    """Any other image is returned as it is. `file` is the one that it was opened from."""
     # How the file stores its pixels, which Pillow forgets once it has loaded them.
     layout = next((str(tile[3]) for tile in getattr(image, "tile", None) or ()), "")
     # It also forgets a TIFF's orientation, which it applies as it loads, and which FFmpeg does not apply.
     turn = getattr(image, "tag_v2", {}).get(ExifTags.Base.Orientation)
-    path = Path(str(getattr(getattr(image, "fp", None), "name", "")))
+    path = file or Path(str(getattr(getattr(image, "fp", None), "name", "")))
     values: NDArray[Any] | None
     if image.mode == "F" or image.mode.startswith("I"):
         values, turn = np.nan_to_num(np.asarray(image)), None
@@ -66,7 +67,7 @@ def deep_values(frame: "VideoFrame", *, with_alpha: bool = False) -> NDArray[Any
     return frame.to_ndarray(format="rgba64le" if with_alpha else "rgb48le")
 
 
-def _deep_colours(image: Image.Image, path: Path) -> NDArray[Any] | None:
+def _deep_colours(image: Image.Image, path: File) -> NDArray[Any] | None:
     """Pillow keeps only the high byte of 16-bit colour, which is 4 bits of a 12-bit image."""
     import av
 
@@ -79,7 +80,7 @@ def _deep_colours(image: Image.Image, path: Path) -> NDArray[Any] | None:
 
 
 def _stated_white(
-    image: Image.Image, path: Path, layout: str, values: NDArray[Any], highest: float
+    image: Image.Image, path: File, layout: str, values: NDArray[Any], highest: float
 ) -> int | None:
     if image.mode == "F" and highest < 512:  # Resizing overshoots a little.
         return 1 if highest < 2 else 255
@@ -102,7 +103,7 @@ def _stated_white(
     return 255 if is_widened_byte else None
 
 
-def _significant_bits(path: Path) -> int | None:
+def _significant_bits(path: File) -> int | None:
     """A PNG's sBIT chunk, which Pillow passes over."""
     if not path.is_file():
         return None

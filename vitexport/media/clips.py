@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 from vitexport.errors import InputError
 
@@ -52,16 +52,31 @@ def padded(frames: Sequence[T], length: int) -> list[T]:
     return [*frames, *[frames[-1]] * (length - len(frames))]
 
 
-def sliding(frames: Iterable[T], length: int, hop: int) -> Iterator[list[T]]:
+class Window(Generic[T]):
     """A clip every `hop` frames, and a last one that ends with the video. Only one clip's frames are held."""
-    window: deque[T] = deque(maxlen=length)
-    due, unseen = length, False
-    for count, frame in enumerate(frames, 1):
-        window.append(frame)
-        unseen = count != due
-        if count == due:
-            due += hop
-            yield list(window)
-    # A hop longer than a clip leaves frames out on purpose.
-    if unseen and (hop <= length or due == length):
-        yield padded(window, length)
+
+    def __init__(self, length: int, hop: int) -> None:
+        self._frames: deque[T] = deque(maxlen=length)
+        self._length, self._hop = length, hop
+        self._count, self._due, self._has_unseen = 0, length, False
+
+    def push(self, frame: T) -> list[T] | None:
+        self._frames.append(frame)
+        self._count += 1
+        self._has_unseen = self._count != self._due
+        if self._has_unseen:
+            return None
+        self._due += self._hop
+        return list(self._frames)
+
+    def last(self) -> list[T] | None:
+        # A hop longer than a clip leaves frames out on purpose.
+        is_wanted = self._hop <= self._length or self._due == self._length
+        return padded(list(self._frames), self._length) if self._has_unseen and is_wanted else None
+
+
+def sliding(frames: Iterable[T], length: int, hop: int) -> Iterator[list[T]]:
+    window: Window[T] = Window(length, hop)
+    yield from filter(None, map(window.push, frames))
+    if last := window.last():
+        yield last

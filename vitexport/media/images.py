@@ -3,24 +3,23 @@
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media import bands
 from vitexport.media.bands import Picture
 from vitexport.media.bit_depth import in_bytes
+from vitexport.media.encoded import Encoded, File, file_of, in_memory, max_pixels, size_of, too_large
 from vitexport.media.fast import Fast, draft_jpeg
 from vitexport.media.frames import Frame
 from vitexport.media.kinds import HEIF_SUFFIXES, is_still, kind_of, open_stream, pillow_formats
 
-ImageLike = str | PathLike[str] | Image.Image | NDArray[Any]
-
-MAX_PIXELS = 150_000_000
+ImageLike = str | PathLike[str] | Image.Image | NDArray[Any] | bytes | IO[bytes] | Encoded
 
 
 def built_in_folder() -> Path:
@@ -35,28 +34,28 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
         return _as_shown(image, bit_depth)
     if isinstance(image, np.ndarray):
         return _without_alpha(from_array(image, bgr))
-    if isinstance(image, str | PathLike):
-        return read_image(Path(image), bit_depth)
+    if file := file_of(in_memory(image)):
+        return read_image(file, bit_depth)
     raise InputError(
-        f"This {type(image).__name__} is not an image.", "Pass a path, a Pillow image or an RGB array."
+        f"This {type(image).__name__} is not an image.",
+        "Pass a path, a file's bytes, a Pillow image or an RGB array.",
     )
 
 
 def read_for(recipe: Preprocessing, fast: Fast, bgr: bool, image: ImageLike) -> Picture:
     """As `to_rgb`, but with the bands that the model takes. What is decoded fast comes out resized."""
-    if isinstance(image, str | PathLike) and (recipe.takes_bands or bands.is_array_file(Path(image))):
-        is_built_in = Path(image).parent == built_in_folder()
-        return (
-            bands.from_photo(to_rgb(image), recipe) if is_built_in else bands.read_bands(Path(image), recipe)
-        )
+    file = file_of(image)
+    if file and (recipe.takes_bands or bands.is_array_file(file)):
+        is_built_in = isinstance(file, Path) and file.parent == built_in_folder()
+        return bands.from_photo(to_rgb(file), recipe) if is_built_in else bands.read_bands(file, recipe)
     if isinstance(image, Image.Image) and recipe.takes_bands:
         return bands.to_bands(bands.values_of(image), recipe, "The image", channels_last=True)
     if isinstance(image, np.ndarray) and (
         recipe.takes_bands or (recipe.channels == 1 and image.dtype != "u1")
     ):
         return bands.to_bands(image, recipe)
-    if fast.photos and isinstance(image, str | PathLike):
-        return read_image(Path(image), recipe.bit_depth, shrink_for=recipe)
+    if fast.photos and file:
+        return read_image(file, recipe.bit_depth, shrink_for=recipe)
     if fast.arrays and isinstance(image, np.ndarray) and _is_colour(image):
         from av import VideoFrame
 
@@ -66,19 +65,19 @@ def read_for(recipe: Preprocessing, fast: Fast, bgr: bool, image: ImageLike) -> 
 
 
 def read_image(
-    path: Path, bit_depth: int | None = None, shrink_for: Preprocessing | None = None
+    path: File, bit_depth: int | None = None, shrink_for: Preprocessing | None = None
 ) -> Image.Image:
     """`bit_depth` is the preprocessing's. With `shrink_for`, a large JPEG is decoded fast."""
     try:
         # Given a name, Pillow maps a plain TIFF into memory, and scrambles it if it lies on its side.
         with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise _too_large(path)
+            if image.width * image.height > max_pixels(path):
+                raise too_large(path)
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a phone's JPEG.
                 warn(f"{path} has several frames or pages, and only the first is used.")
-            return _as_shown(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth)
+            return _as_shown(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth, path)
     except Image.DecompressionBombError as error:
-        raise _too_large(path) from error
+        raise too_large(path) from error
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path.") from error
     except IsADirectoryError as error:
@@ -89,31 +88,31 @@ def read_image(
         problem = "is not an image or video that Pillow or FFmpeg can read"
         if path.suffix.lower() in HEIF_SUFFIXES:
             problem = "is HEIC, which Pillow cannot read"
-        elif path.stat().st_size == 0:
+        elif size_of(path) == 0:
             problem = "is empty"
+        elif kind_of(path) == "video":
+            problem = "is a video, where one image is needed"
         raise InputError(f"{path} {problem}.", "Use JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF.") from error
-    except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, RuntimeError) as error:
+    except (VitexportError, MemoryError, Warning):
+        raise
+    except Exception as error:  # Each of Pillow's plugins fails in its own way.
         raise InputError(f"{path} cannot be read: {first_line(error)}.", "Copy it again.") from error
 
 
-def _too_large(path: Path) -> InputError:
-    return InputError(f"{path} has more than {MAX_PIXELS:,} pixels.", "Scale it down first.")
-
-
-def _by_ffmpeg(path: Path, bit_depth: int | None) -> Image.Image | None:
+def _by_ffmpeg(path: File, bit_depth: int | None) -> Image.Image | None:
     """For the formats that Pillow lacks."""
     import av
 
     if path.is_file() and kind_of(path) == "image":
         with suppress(av.FFmpegError, InputError), open_stream(path) as (container, stream):
-            if is_still(container) and stream.width * stream.height <= MAX_PIXELS:
+            if is_still(container) and stream.width * stream.height <= max_pixels(path):
                 for frame in container.decode(stream):
                     return Frame(frame, bit_depth=bit_depth).image
     return None
 
 
-def _as_shown(image: Image.Image, bit_depth: int | None) -> Image.Image:
-    image = in_bytes(image, bit_depth)
+def _as_shown(image: Image.Image, bit_depth: int | None, file: File | None = None) -> Image.Image:
+    image = in_bytes(image, bit_depth, file)
     return _without_alpha(ImageOps.exif_transpose(image) or image)
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from PIL import Image
 
 from vitexport.errors import InputError
+from vitexport.media.encoded import Encoded, File, max_pixels, too_large
 from vitexport.media.video.fragments import RepairedFile, damaged_ranges
 
 if TYPE_CHECKING:
@@ -35,7 +36,9 @@ _COVER_ART = 0x400
 """FFmpeg's mark on a stream that is only an audio file's cover."""
 
 
-def kind_of(path: Path) -> Kind | None:
+def kind_of(path: File) -> Kind | None:
+    if isinstance(path, Encoded):
+        return kind_by_name(f"any{path.suffix}") if path.suffix else _by_content(path, is_named=True)
     named = kind_by_name(path.name)
     if named in (
         "video",
@@ -48,7 +51,7 @@ def kind_of(path: Path) -> Kind | None:
         return named
     if not stat.S_ISREG(status.st_mode):  # Probing would use up a pipe.
         return named
-    return _by_content(path.absolute(), status.st_size, status.st_mtime_ns) or named
+    return _remembered(path.absolute(), status.st_size, status.st_mtime_ns) or named
 
 
 def kind_by_name(name: str) -> Kind | None:
@@ -66,14 +69,18 @@ def is_still(container: "InputContainer") -> bool:
 
 
 @contextmanager
-def open_stream(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+def open_stream(path: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     import av  # It loads all of FFmpeg, which most images do not need.
 
     # An absolute path cannot pass for a URL, and the list keeps a playlist from fetching one.
     options = {"protocol_whitelist": "file", "pattern_type": "none"}
-    path, ranges = path.absolute(), damaged_ranges(path)
+    if isinstance(path, Encoded):  # It may come from a stranger, so it may not name a file either.
+        options |= {"protocol_whitelist": "none", "max_pixels": str(path.max_pixels)}
+    path, ranges = path if isinstance(path, Encoded) else path.absolute(), damaged_ranges(path)
     with (
-        RepairedFile(path, ranges) if ranges else nullcontext(str(path)) as source,
+        RepairedFile(path, ranges)
+        if ranges or isinstance(path, Encoded)
+        else nullcontext(str(path)) as source,
         av.open(source, "r", options=options, metadata_errors="replace") as container,
     ):
         videos = (each for each in container.streams.video if not each.disposition.value & _COVER_ART)
@@ -81,6 +88,9 @@ def open_stream(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
             raise InputError(f"{path} has no video stream.", "Pass an image or a video.")
         if stream.codec_context is None:
             raise InputError(f"FFmpeg has no decoder for {path}.", "Convert it to H.264 or PNG.")
+        if stream.width * stream.height > max_pixels(path):
+            raise too_large(path)
+        stream.codec_context.options = {"max_pixels": str(max_pixels(path))}  # Its frames may grow.
         yield container, stream
 
 
@@ -105,17 +115,22 @@ def _by_suffix(suffix: str) -> Kind | None:
 
 
 @lru_cache(maxsize=1 << 16)
-def _by_content(path: Path, size: int, changed: int) -> Kind | None:
+def _remembered(path: Path, size: int, changed: int) -> Kind | None:
     """The size and time are there to renew the cache."""
+    return _by_content(path, is_named=kind_by_name(path.name) is not None)
+
+
+def _by_content(path: File, *, is_named: bool) -> Kind | None:
+    """Where it `is_named` as an image, what begins as a JPEG is taken for one."""
     try:
-        with Image.open(path, formats=pillow_formats()) as image:
+        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
             seen = image.format
     except Image.DecompressionBombError:
         return "image"
     except Exception:  # Each of Pillow's plugins fails in its own way on what is not its format.
         seen = None
     # Motion JPEG begins as one JPEG does.
-    if seen and (seen != "JPEG" or kind_by_name(path.name)):
+    if seen and (seen != "JPEG" or is_named):
         return "image"
     import av
 

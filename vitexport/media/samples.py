@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from vitexport.bundle.reading import Pixels
 from vitexport.errors import InputError, warn
 from vitexport.media import clips
 from vitexport.media.bands import Picture
+from vitexport.media.encoded import file_of
 from vitexport.media.fast import EXACT, Fast
 from vitexport.media.images import ImageLike, read_for
 from vitexport.media.preprocess import sample_of
@@ -48,8 +48,8 @@ def clips_of(
     """Up to `count` clips, spread along it. Those that would be the same are given once."""
     length, stride = recipe.frames or 1, recipe.frame_stride * every
     read = partial(read_for, recipe, fast, bgr)
-    if isinstance(footage, str | PathLike) and reading.is_video(Path(footage)):
-        index = reading.Index(Path(footage), silent=False, bit_depth=recipe.bit_depth)
+    if (file := file_of(footage)) and reading.is_video(file):
+        index = reading.Index(file, silent=False, bit_depth=recipe.bit_depth)
         note_if_short(footage, len(range(0, index.count, stride)), recipe)
         starts = {clips.first_frame(index.count, length, stride, at): at for at in clips.spread(count)}
         yield from (_clip_at(index, recipe, fast, stride, place) for place in starts.values())
@@ -65,8 +65,8 @@ def clips_of(
 
 def has_frames(footage: Footage) -> bool:
     """Whether it is a video, in a file or in memory."""
-    if isinstance(footage, str | PathLike):
-        return reading.is_video(Path(footage))
+    if file := file_of(footage):
+        return reading.is_video(file)
     return _frames_in(footage) is not None
 
 

@@ -49,12 +49,11 @@ def opened(request: Request, module: object = None, batch: int = 1) -> Iterator[
 def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
     """The model behind a bundle. This downloads nothing, and runs only code that was run before."""
     weights, fix = manifest.weights, "Export it again."
-    if weights.origin == "module" and ".py:" not in manifest.model:
+    if manifest.was_a_module:
         raise InputError("it was passed as a module", fix)
     source, started, recipe = Source.parse(manifest.model), weights.started_from, manifest.preprocessing
     init_from = Source.parse(started.model) if started else None
-    has_checkpoint = weights.origin == "checkpoint" and weights.source != (init_from or source).name
-    checkpoint = Path(weights.source or "") if has_checkpoint else None
+    checkpoint = Path(manifest.checkpoint) if manifest.checkpoint else None
     if checkpoint and not (checkpoint.is_file() and sha256(checkpoint) == weights.sha256):
         raise InputError(f"{checkpoint} is missing or has changed", fix)
     if source.kind == "onnx" and sha256(Path(source.name)) != weights.sha256:

@@ -15,8 +15,8 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST_WORKERS = 4
-"""Each may hold a whole decoded image."""
+WORKERS = min(max((os.cpu_count() or 1) // 2, 1), 4)
+"""For decoding. They leave cores to the model, and each may hold a whole decoded image."""
 _SECONDS_TO_FINISH = 2
 
 
@@ -26,10 +26,9 @@ def working_ahead(jobs: Generator[Callable[[], T], None, None], lead: int) -> It
 
     The generator has a thread to itself, so it may be slow too, as one that decodes a video is.
     """
-    workers = min(max((os.cpu_count() or 1) // 2, 1), _MOST_WORKERS)
     to_do: SimpleQueue[tuple[Callable[[], T], Future[T]] | None] = SimpleQueue()
     in_order: SimpleQueue[Future[T] | None] = SimpleQueue()
-    room, stopped = Semaphore(lead + workers), Event()
+    room, stopped = Semaphore(lead + WORKERS), Event()
 
     def read() -> None:
         result: Future[T]
@@ -42,7 +41,7 @@ def working_ahead(jobs: Generator[Callable[[], T], None, None], lead: int) -> It
             in_order.put(result := Future())
             result.set_exception(error)
         in_order.put(None)
-        for _ in range(workers):
+        for _ in range(WORKERS):
             to_do.put(None)
 
     def work() -> None:
@@ -60,7 +59,7 @@ def working_ahead(jobs: Generator[Callable[[], T], None, None], lead: int) -> It
 
     # In the caller's context, so that the generator's progress reaches the caller's listener.
     threads = [
-        Thread(target=copy_context().run, args=(task,), daemon=True) for task in (read, *[work] * workers)
+        Thread(target=copy_context().run, args=(task,), daemon=True) for task in (read, *[work] * WORKERS)
     ]
     for thread in threads:
         thread.start()

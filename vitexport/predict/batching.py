@@ -1,7 +1,10 @@
 """Samples through the model and into predictions, a batch at a time."""
 
+import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -21,13 +24,16 @@ _Started = tuple[list[Pending], Callable[[], Iterable[Floats]]]
 
 
 class Batcher:
-    """One call's worth: it holds that call's cache of time steps, so threads can share the runner."""
+    """One call's worth: it holds that call's caches of time steps, so threads can share the runner."""
 
     def __init__(self, task: Task, runner: Runner, top: int) -> None:
         if top < 1:
             raise InputError(f"The top {top} classes are none.", "Ask for 1 or more.")
         self.task, self._runner, self._top = task, runner, top
-        self._cache = StepCache(runner) if isinstance(runner, StreamingRunner) else None
+        self._caches: dict[int | None, StepCache] | None = None
+        """One for each camera, since a cache keeps only its last clip."""
+        if isinstance(runner, StreamingRunner):
+            self._caches = defaultdict(partial(StepCache, runner))
 
     @property
     def usual_hop(self) -> int:
@@ -37,28 +43,32 @@ class Batcher:
         return (self.task.manifest.preprocessing.frames or 1) // 2 or 1
 
     @property
+    def batch(self) -> int:
+        """The most samples that run at once."""
+        return self._runner.input.batches[-1] if self._caches is None else 1
+
+    @property
     def live_batch(self) -> int:
-        """On a CPU a batch is no quicker than its samples in turn, so it would only delay the newest."""
-        takes = self._runner.input
-        return takes.batches[-1] if self._runner.spec.on_gpu and not self._cache else 1
+        """Of one camera's frames. On a CPU a batch is hardly quicker, so it would only delay the newest."""
+        return self.batch if self._runner.spec.on_gpu else 1
 
     def run_jobs(self, jobs: Generator[Job, None, None]) -> Generator[Prediction, None, None]:
         """The next batch is read while this one runs, and on a GPU it is uploaded too."""
-        batch = 1 if self._cache else self._runner.input.batches[-1]
-        with working_ahead(jobs, batch) as pending:
-            started = map(self._start, iter(lambda: list(islice(pending, batch)), []))
+        with working_ahead(jobs, self.batch) as pending:
+            started = map(self._start, iter(lambda: list(islice(pending, self.batch)), []))
             yield from self._finish(_one_ahead(started) if self._runner.overlaps else started)
 
     def run_batches(self, batches: Iterable[list[Pending]]) -> Iterator[Prediction]:
         return self._finish(map(self._start, batches))
 
     def _start(self, batch: list[Pending]) -> _Started:
-        samples = [each.frames for each in batch if each.frames]
-        if self._cache or not samples:
-            outputs = [self._cache.run(frames) for frames in samples] if self._cache else []
+        samples, recipe = [each for each in batch if each.frames], self.task.manifest.preprocessing
+        if not samples:
+            return batch, list
+        if self._caches is not None:
+            outputs = [self._caches[each.prediction.camera].run(each.frames) for each in samples]
             return batch, lambda: outputs
-        recipe = self.task.manifest.preprocessing
-        return batch, self._runner.start(np.stack([as_sample(frames, recipe) for frames in samples]))
+        return batch, self._runner.start(np.stack([as_sample(each.frames, recipe) for each in samples]))
 
     def _finish(self, started: Iterable[_Started]) -> Iterator[Prediction]:
         views: list[Floats] = []
@@ -68,17 +78,22 @@ class Batcher:
                 if each.frames:
                     views.append(next(outputs))
                 if not each.is_view:
-                    yield each.prediction if each.prediction.error else self._decode(each, views)
+                    yield each.prediction if each.prediction.error else self.decode(each, views)
                     views = []
 
-    def _decode(self, pending: Pending, views: list[Floats]) -> Prediction:
+    def decode(self, pending: Pending, views: list[Floats]) -> Prediction:
+        """From the model's output for each of its views, of which there is usually one."""
         output = np.mean(views, axis=0) if len(views) > 1 else views[0].copy()
         prediction = replace(pending.prediction, size=pending.size if self.task.is_spatial else None)
         if not np.isfinite(output).all():
             raise GateError(
                 f"The {self._runner.spec.precision} model gave NaN or infinity.", "Use `precision='fp32'`."
             )
-        return self.task.decode(output, prediction, self._top)
+        prediction = self.task.decode(output, prediction, self._top)
+        if pending.arrival is None:
+            return prediction
+        latency = time.perf_counter() - pending.arrival
+        return replace(prediction, timestamp=time.time() - latency, latency_ms=1000 * latency)
 
 
 def _one_ahead(started: Iterator[_Started]) -> Iterator[_Started]:

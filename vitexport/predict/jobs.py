@@ -3,10 +3,9 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile
-from os import PathLike, fspath
 from pathlib import Path
 from threading import Lock
 from typing import TypeVar
@@ -20,6 +19,7 @@ from vitexport.errors import InputError, warn
 from vitexport.media import clips, jetson, samples
 from vitexport.media.bands import Picture
 from vitexport.media.clips import Views
+from vitexport.media.encoded import Encoded, file_of, source_of
 from vitexport.media.fast import EXACT, Fast, original_size
 from vitexport.media.frames import Frame
 from vitexport.media.images import read_for
@@ -44,6 +44,8 @@ class Pending:
     is_view: bool = False
     size: Size | None = None
     """The upright image's."""
+    arrival: float | None = None
+    """Of a live frame, by `perf_counter`."""
 
 
 Job = Callable[[], Pending]
@@ -52,17 +54,19 @@ Job = Callable[[], Pending]
 class SharedFrame:
     """A frame that is preprocessed once, by the first of its clips to need it."""
 
-    def __init__(self, frame: Frame, recipe: Preprocessing, fast: Fast) -> None:
-        self.time, self.arrival = frame.time, frame.arrival
-        self._recipe, self._shrink_for, self._lock = recipe, recipe if fast.frames else None, Lock()
-        self._content: Frame | Pixels = frame
+    def __init__(
+        self, read: Callable[[], Picture], recipe: Preprocessing, time: float, arrival: float
+    ) -> None:
+        self.time, self.arrival = time, arrival
+        self._recipe, self._lock = recipe, Lock()
+        self._content: Callable[[], Picture] | Pixels = read
         self.size: Size | None = None
         """Upright, once it has been preprocessed."""
 
     def pixels(self) -> Pixels:
         with self._lock:
-            if isinstance(self._content, Frame):
-                image = self._content.shrunk_for(self._shrink_for)
+            if callable(self._content):
+                image = self._content()
                 self._content, self.size = preprocess(image, self._recipe), original_size(image)
             return self._content
 
@@ -79,7 +83,7 @@ class Sampler:
 
     def whole(self, footage: Footage) -> Iterator[Job]:
         """One prediction for it: from its middle clip, or from all its views."""
-        prediction = Prediction(fspath(footage) if isinstance(footage, str | PathLike) else None, [])
+        prediction = Prediction(source_of(footage), [])
         if self.views:
             for clip in samples.clips_of(
                 footage, self.recipe, self.views.clips, every=self.every, bgr=self.bgr, fast=self.fast
@@ -87,7 +91,7 @@ class Sampler:
                 for place in clips.spread(self.views.crops):
                     yield partial(self._prepare, prediction, clip, place)
             yield partial(Pending, prediction)
-        elif prediction.source is not None:
+        elif file_of(footage):
             yield lambda: self._prepare(prediction, self.middle(footage))
         else:
             # Not left to the job: an image may be listed twice, and Pillow cannot load it from two threads.
@@ -96,12 +100,17 @@ class Sampler:
     def middle(self, footage: Footage) -> list[Picture]:
         if self.recipe.frames:
             return next(samples.clips_of(footage, self.recipe, 1, bgr=self.bgr, fast=self.fast))
-        if isinstance(footage, str | PathLike) and reading.is_video(Path(footage)):
+        if (file := file_of(footage)) and reading.is_video(file):
             raise InputError(
-                f"{fspath(footage)} is a video, and this model takes images.",
+                f"{file} is a video, and this model takes images.",
                 "stream() predicts for each frame, and predict(views=8) once for all.",
             )
         return [read_for(self.recipe, self.fast, self.bgr, footage)]  # type: ignore[arg-type]
+
+    def prepare(self, file: Encoded) -> Pending:
+        """As `whole` does without views, but an image model takes the file for an image unasked."""
+        clip = self.middle(file) if self.recipe.frames else [read_for(self.recipe, self.fast, False, file)]
+        return self._prepare(Prediction(file.source, []), clip)
 
     def files(self, paths: Iterable[str]) -> Generator[Job, None, None]:
         """Whatever is in these files and folders. An unreadable one gives a prediction with an error."""
@@ -126,20 +135,26 @@ class Sampler:
             except InputError as error:
                 yield partial(failed, source, error)
 
+    @property
+    def stride(self) -> int:
+        """One in so many frames is used."""
+        return self.every * self.recipe.frame_stride
+
+    def shared(self, frame: Frame) -> SharedFrame:
+        read = partial(frame.shrunk_for, self.recipe if self.fast.frames else None)
+        return SharedFrame(read, self.recipe, frame.time, frame.arrival)
+
     def windows(self, frames: Iterator[Frame]) -> Iterator[list[SharedFrame]]:
-        taken = islice(frames, 0, None, self.every * self.recipe.frame_stride)
-        return clips.sliding(
-            (SharedFrame(each, self.recipe, self.fast) for each in taken), self.recipe.frames or 1, self.hop
-        )
+        taken = map(self.shared, islice(frames, 0, None, self.stride))
+        return clips.sliding(taken, self.recipe.frames or 1, self.hop)
 
-    def prepare_window(self, source: str, window: list[SharedFrame], dropped: int | None = None) -> Pending:
-        samples.note_if_short(source, len(set(window)), self.recipe)
-        end = window[-1].time if self.recipe.frames else None
-        prediction = Prediction(source, [], window[0].time, end=end, dropped=dropped)
-        return Pending(prediction, [frame.pixels() for frame in window], size=window[0].size)
-
-    def prepare_newest(self, camera: str, windows: list[list[SharedFrame]], dropped: int) -> list[Pending]:
-        return [self.prepare_window(camera, each, 0 if at else dropped) for at, each in enumerate(windows)]
+    def prepare_window(
+        self, into: Prediction, window: list[SharedFrame], *, is_live: bool = False
+    ) -> Pending:
+        samples.note_if_short(into.source or "The video", len(set(window)), self.recipe)
+        into = replace(into, time=window[0].time, end=window[-1].time if self.recipe.frames else None)
+        frames = [frame.pixels() for frame in window]
+        return Pending(into, frames, size=window[0].size, arrival=window[-1].arrival if is_live else None)
 
     def feed(
         self, camera: Camera, group: Callable[[Iterator[Frame]], Iterator[T]], timeout: float, batch: int
@@ -157,7 +172,7 @@ class Sampler:
     def _sliding(self, source: str) -> Iterator[Job]:
         with closing(self.frames_of(Path(source))) as frames:
             for window in self.windows(takewhile(lambda frame: frame.time < self.duration, frames)):
-                yield partial(self.prepare_window, source, window)
+                yield partial(self.prepare_window, Prediction(source, []), window)
 
     def _prepare(self, prediction: Prediction, clip: list[Picture], place: float = 0.5) -> Pending:
         frames = preprocess_clip(clip, self.recipe, place)
@@ -176,8 +191,8 @@ def files_in(paths: Iterable[str]) -> list[tuple[str, InputError | None]]:
     return found
 
 
-def failed(source: str, error: InputError) -> Pending:
-    return Pending(Prediction(without_url_passwords(source), [], error=str(error)))
+def failed(source: str | None, error: InputError, camera: int | None = None) -> Pending:
+    return Pending(Prediction(source and without_url_passwords(source), [], error=str(error), camera=camera))
 
 
 def _guarded(source: str, job: Job) -> Pending:

@@ -1,10 +1,11 @@
 """Images, video and cameras in, predictions out."""
 
 import math
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from numbers import Integral
-from os import fspath
+from os import PathLike, fspath
 from pathlib import Path
 from threading import Event
 from typing import Any, overload
@@ -18,15 +19,19 @@ from vitexport.bundle.names import DEFAULT_TIMEOUT, Decode
 from vitexport.bundle.reading import Pixels, StrPath
 from vitexport.errors import InputError, warn
 from vitexport.media.clips import Views
+from vitexport.media.encoded import in_memory
 from vitexport.media.fast import Fast
 from vitexport.media.images import ImageLike
-from vitexport.media.live.cameras import is_live, parse_camera
+from vitexport.media.live.cameras import is_live
 from vitexport.media.preprocess import sample_of
 from vitexport.media.samples import Footage, has_frames
-from vitexport.predict import sources
+from vitexport.predict import live
 from vitexport.predict.batching import Batcher
+from vitexport.predict.files import through_files
 from vitexport.predict.jobs import Sampler
 from vitexport.predict.saving import require_savable, saving
+from vitexport.predict.session import FrameLike, Session, through_frames
+from vitexport.predict.table import tabulating
 from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 
@@ -45,6 +50,8 @@ class Loaded(Closable):
         self.random_weights, self.untrained = manifest.random_weights, manifest.untrained
         self.frames = manifest.preprocessing.frames
         """In a clip. None for an image model."""
+        self._caveats = {"random_weights": self.random_weights or None, "untrained": self.untrained or None}
+        """What each line of JSON adds to its prediction."""
 
 
 class Predictor(Loaded):
@@ -60,7 +67,8 @@ class Predictor(Loaded):
         """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
         recipe = self._manifest.preprocessing
         return sample_of(
-            Sampler(recipe, bgr=bgr, fast=Fast.choose(decode, self._manifest)).middle(picture), recipe
+            Sampler(recipe, bgr=bgr, fast=Fast.choose(decode, self._manifest)).middle(in_memory(picture)),
+            recipe,
         )
 
     def run(self, batch: ArrayLike) -> Any:
@@ -100,21 +108,22 @@ class Predictor(Loaded):
         decode: Decode = "auto",
         threshold: float | None = None,
     ) -> Prediction | list[Prediction]:
-        """The prediction for a path, a Pillow image or an RGB array, or for each of a list.
+        """The prediction for a path, a file's bytes, an open file, a Pillow image or an RGB array.
 
-        A video model takes a video's middle clip. With `views` such as "4x3", any model gives one
-        prediction for all of it. `decode="auto"` shrinks large JPEGs and videos as they are decoded, if
-        that passed the bundle's gate; "fast" always does, and shrinks arrays in the same way.
-        `threshold` is the score that a detector's box needs.
+        A list gives a list. A video model takes a video's middle clip. With `views` such as "4x3", any model
+        gives one prediction for all of it. `decode="auto"` shrinks large JPEGs and videos as they are
+        decoded, if that passed the bundle's gate; "fast" always does, and shrinks arrays in the same way.
+        `threshold` is the score that a class or a box needs.
         """
-        batcher = Batcher(self._task.with_threshold(threshold), self._runner, top)
+        batcher = self._batcher(top, threshold)
         sampler = Sampler(
             self._manifest.preprocessing,
             self._parse(views),
             bgr=bgr,
             fast=Fast.choose(decode, self._manifest),
         )
-        if not isinstance(pictures, list | tuple):
+        pictures = in_memory(pictures)
+        if not isinstance(pictures, list):
             return next(batcher.run_batches([job()] for job in sampler.whole(pictures)))
         if self.frames and len(pictures) > 1 and not any(map(has_frames, pictures)):
             warn(
@@ -125,7 +134,7 @@ class Predictor(Loaded):
 
     def stream(
         self,
-        *paths: StrPath,
+        *paths: StrPath | Iterable[FrameLike],
         top: int = 5,
         output: StrPath | None = None,
         views: GivenViews = None,
@@ -137,33 +146,52 @@ class Predictor(Loaded):
         stop: Event | None = None,
         decode: Decode = "auto",
         threshold: float | None = None,
+        csv: StrPath | None = None,
+        bgr: bool = False,
     ) -> Generator[Prediction, None, None]:
-        """Each image, and each frame or clip of each video, in files and folders; or a camera's newest.
+        """Each image, frame or clip of files and folders, or of one iterator of frames; or cameras' newest.
 
-        A bad file does not stop it. Setting `stop` ends it early. `output` is a .npy file for the
-        embeddings, which appears at the end, or a folder for masks, depths or raw outputs. The rest
-        are the predict command's options.
+        A bad file or frame does not stop it. Setting `stop` ends it early. `output` is a .npy file for the
+        embeddings, which appears at the end, or a folder for masks, depths or raw outputs. `bgr` is for an
+        iterator's arrays. The rest are the predict command's options.
         """
-        batcher = Batcher(self._task.with_threshold(threshold), self._runner, top)
-        self._require_fit(views, every, hop, duration)
+        batcher = self._batcher(top, threshold)
         # An annotated copy needs the frames at their full size.
-        fast = Fast.choose(decode, self._manifest, has_hardware=annotate is None and bool(find_jetson()))
-        recipe, hop = self._manifest.preprocessing, hop or batcher.usual_hop
-        sampler = Sampler(recipe, self._parse(views), every, hop, duration or math.inf, fast=fast)
+        sampler = self._sampler(batcher, decode, every, hop, views, duration, in_full=annotate is not None)
         require_savable(output, self._task)
         if annotate is not None and not self._task.can_be_drawn:
             raise InputError(
                 f"This model gives {self._task}, and no labels to draw.", "Leave out `annotate`."
             )
-        names, target = [fspath(path) for path in paths], None if annotate is None else Path(annotate)
-        if live := any(map(is_live, names)):
-            _require_fit_for_live(names, sampler, timeout)
-            camera = parse_camera(names[0])
-            predictions = sources.from_camera(camera, sampler, batcher, target, stop or Event(), timeout)
+        names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
+        target, stop = None if annotate is None else Path(annotate), stop or Event()
+        has_cameras = any(map(is_live, names))
+        if len(names) < len(paths):
+            frames = _frames_among(paths, sampler, target)
+            predictions = through_frames(frames, replace(sampler, bgr=bgr), batcher, stop)
+        elif not has_cameras:
+            predictions = through_files(names, sampler, batcher, target, stop)
+        elif sampler.views:
+            raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
         else:
-            predictions = sources.through_files(names, sampler, batcher, target, stop or Event())
+            running = live.parse_cameras(names, timeout), sampler, batcher, stop, timeout
+            predictions = live.recording_cameras(*running, target) if target else live.from_cameras(*running)
         with closing(predictions):
-            yield from saving(predictions, output, self._task, stop, live)
+            saved = saving(predictions, output, self._task, stop, has_cameras)
+            yield from tabulating(saved, csv, self._task, stop, has_cameras)
+
+    def session(
+        self,
+        *,
+        top: int = 5,
+        threshold: float | None = None,
+        every: int = 1,
+        hop: int | None = None,
+        decode: Decode = "auto",
+    ) -> Session:
+        """For frames that you capture yourself. The options are those of `stream`."""
+        batcher = self._batcher(top, threshold)
+        return Session(self._sampler(batcher, decode, every, hop), batcher)
 
     def close(self) -> None:
         self._runner.close()
@@ -173,6 +201,25 @@ class Predictor(Loaded):
         if self._reload is None:
             raise TypeError("Only a predictor from vitexport.load can be pickled.")
         return self._reload, ()
+
+    def _batcher(self, top: int, threshold: float | None) -> Batcher:
+        return Batcher(self._task.with_threshold(threshold), self._runner, top)
+
+    def _sampler(
+        self,
+        batcher: Batcher,
+        decode: Decode,
+        every: int = 1,
+        hop: int | None = None,
+        views: GivenViews = None,
+        duration: float | None = None,
+        *,
+        in_full: bool = False,
+    ) -> Sampler:
+        self._require_fit(views, every, hop, duration)
+        fast = Fast.choose(decode, self._manifest, has_hardware=not in_full and bool(find_jetson()))
+        recipe, hop = self._manifest.preprocessing, hop or batcher.usual_hop
+        return Sampler(recipe, self._parse(views), every, hop, duration or math.inf, fast=fast)
 
     def _parse(self, views: GivenViews) -> Views | None:
         if views is not None and self._task.is_spatial:
@@ -195,10 +242,19 @@ class Predictor(Loaded):
             )
 
 
-def _require_fit_for_live(names: Sequence[str], sampler: Sampler, timeout: float) -> None:
-    if len(names) > 1:
-        raise InputError("A live source has no end, so it must be the only input.", "Run a command for each.")
-    if sampler.views:
-        raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
-    if not timeout > 0:
-        raise InputError(f"`timeout={timeout}` waits for nothing.", "Pass seconds above 0, or inf.")
+def _frames_among(given: Sequence[Any], sampler: Sampler, annotate: Path | None) -> Iterable[FrameLike]:
+    frames = given[0]
+    if len(given) > 1:
+        raise InputError(
+            "stream() takes paths, cameras, or one iterator of frames.",
+            "Give each iterator a stream of its own.",
+        )
+    is_one = isinstance(frames, bytes | bytearray | memoryview) or hasattr(frames, "read")
+    if is_one or getattr(frames, "ndim", 4) != 4 or not isinstance(frames, Iterable):
+        raise InputError(
+            f"This {type(frames).__name__} is not a path, a camera or an iterator of frames.",
+            "For one image or one file's bytes, call predict().",
+        )
+    if sampler.views or annotate:
+        raise InputError("`views` and `annotate` are for files and cameras.", "Leave them out.")
+    return frames

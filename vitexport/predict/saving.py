@@ -12,11 +12,10 @@ from PIL import Image
 
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
-from vitexport.errors import DISK_FULL, InputError, MachineError, first_line
+from vitexport.errors import InputError, unwritable
 from vitexport.media.bands import as_rgb
 from vitexport.media.fast import EXACT
 from vitexport.media.images import read_for
-from vitexport.media.live.cameras import is_live
 from vitexport.predict import npy
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
@@ -49,7 +48,7 @@ def saving(
     for each in predictions:
         if not each.error:
             path = Path(output, names.of(each) + task.suffix)
-            _write(path, partial(task.save, each), "output")
+            _write(path, partial(_save_result, task, each), "output")
             each = replace(each, file=str(path))
         yield each
 
@@ -81,16 +80,20 @@ class _Names:
         self._taken: set[str] = set()
 
     def of(self, prediction: Prediction) -> str:
-        source = prediction.source or ""
-        stem = (
-            "camera" if is_live(source) else os.fsdecode(os.fsencode(PurePath(source).stem)[:_LONGEST_STEM])
-        )
+        stem = os.fsdecode(os.fsencode(PurePath(prediction.source or "frame").stem)[:_LONGEST_STEM])
+        if prediction.camera is not None:
+            stem = f"camera{prediction.camera}"
         if prediction.time is not None:
             stem += f".{round(1000 * prediction.time):08d}"
         names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
         name = next(each for each in names if each.casefold() not in self._taken)
         self._taken.add(name.casefold())
         return name
+
+
+def _save_result(task: Task, prediction: Prediction, path: Path) -> None:
+    with path.open("wb") as file:
+        task.save(prediction, file)
 
 
 def _save_image(image: Image.Image, path: Path) -> None:
@@ -103,7 +106,4 @@ def _write(path: Path, save: Callable[[Path], None], option: str) -> None:
         with replacing(path) as new:
             save(new)
     except OSError as error:
-        cause = f"Cannot write {path}: {first_line(error)}."
-        if error.errno in DISK_FULL:
-            raise MachineError(cause, "Free some disk space.") from error
-        raise InputError(cause, f"Choose another place with `{option}`.") from error
+        raise unwritable(path, error, option) from error

@@ -1,6 +1,7 @@
 """What a pack holds, and writing that as one folder."""
 
 import json
+import re
 import shutil
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -84,3 +85,15 @@ def _hashes(folder: Path) -> dict[str, str]:
 def _names(folder: Path) -> list[str]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
     return [path.relative_to(folder).as_posix() for path in files if path != folder / _RECORD]
+
+
+def model_name(given: str | None, bundle: Path) -> str:
+    """By which a server's clients know the model. By default it is made of the bundle's own."""
+    if given is None:
+        return re.sub(r"[^\w.-]+", "_", bundle.resolve().name, flags=re.ASCII).strip("_.-")[:100] or "model"
+    if not re.fullmatch(r"\w[\w.-]{0,99}", given, re.ASCII):
+        raise InputError(
+            f"{given!r} cannot be a model's name.",
+            "Use up to 100 ASCII letters, digits and _, and after the first also . and -",
+        )
+    return given

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import TensorSpec
 from vitexport.serving.contents import LABELS, Contents, Model
 from vitexport.tasks import task_of
 
 CONFIG = "config.pbtxt"
+DATATYPES = {"float32": "FP32", "uint8": "UINT8"}
 _KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU", "tensorrt": "KIND_GPU"}
 _GRAPHS_UP_TO = 16
 """Each graph takes memory and time to capture, and a large batch spends little of its time on launches."""
@@ -25,11 +27,9 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     file = "model.plan" if model.engine else "model.onnx"
     lines = [
         f"name: {_quoted(name)}",
-        f"platform: {_quoted('tensorrt_plan' if model.engine else 'onnxruntime_onnx')}",
+        f"platform: {_quoted(platform(bool(model.engine)))}",
         f"max_batch_size: {takes.batches[-1] if batches else 0}",
-        *_tensor(
-            "input", takes.name, "UINT8" if takes.dtype == "uint8" else "FP32", [*leading, *takes.shape[1:]]
-        ),
+        *_tensor("input", takes.name, DATATYPES[takes.dtype], [*leading, *takes.shape[1:]]),
     ]
     for each in manifest.layout.outputs:
         sides = [*leading, *each.shape]
@@ -41,10 +41,8 @@ def contents(model: Model, name: str, backend: str) -> Contents:
         lines += ["optimization {", "  cuda {", "    graphs: true", *specs, "  }", "}"]
     if backend in _KINDS:
         lines.append(f"instance_group {{ kind: {_KINDS[backend]} }}")
-    lines += _parameter("preprocessing", manifest.preprocessing.model_dump_json())
-    if manifest.postprocessing:
-        steps = {"task": manifest.task, "scores": manifest.scores, **manifest.postprocessing.model_dump()}
-        lines += _parameter("postprocessing", json.dumps(steps))
+    for key, value in parameters(manifest).items():
+        lines += _parameter(key, value)
 
     # External weights keep the name by which the ONNX file refers to them.
     files: dict[str, str | Path] = {
@@ -71,6 +69,19 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     return Contents(CONFIG, files, caveats)
 
 
+def platform(is_engine: bool) -> str:
+    return "tensorrt_plan" if is_engine else "onnxruntime_onnx"
+
+
+def parameters(manifest: Manifest) -> dict[str, str]:
+    """What a client must do before and after the model."""
+    found = {"vitexport.preprocessing": manifest.preprocessing.model_dump_json()}
+    if manifest.postprocessing:
+        steps = {"task": manifest.task, "scores": manifest.scores, **manifest.postprocessing.model_dump()}
+        found["vitexport.postprocessing"] = json.dumps(steps)
+    return found
+
+
 def _graph_specs(takes: TensorSpec) -> list[str]:
     """By itself Triton captures only batch 1 and the largest, and the dynamic batcher makes any size."""
     shape = f"input {{ key: {_quoted(takes.name)} value {{ dim: {list(takes.shape[1:])} }} }}"
@@ -81,7 +92,7 @@ def _graph_specs(takes: TensorSpec) -> list[str]:
 def _parameter(name: str, value: str) -> list[str]:
     return [
         "parameters {",
-        f'  key: "vitexport.{name}"',
+        f"  key: {_quoted(name)}",
         f"  value {{ string_value: {_quoted(value)} }}",
         "}",
     ]

@@ -8,8 +8,9 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.backends.runner import Runner
+from vitexport.bundle.names import BUILT_IN
 from vitexport.bundle.reading import Bundle, Floats
-from vitexport.data.calibration import BETTER_CALIBRATION, BUILT_IN, CalibrationData, calibration_data
+from vitexport.data.calibration import BETTER_CALIBRATION, CalibrationData, calibration_data
 from vitexport.errors import InputError, warn
 from vitexport.tasks import task_of
 

@@ -7,6 +7,7 @@ from typing import cast
 from vitexport.bundle.names import Backend, CpuBackend, Outcome, Precision
 from vitexport.bundle.records import Tuning
 from vitexport.bundle.variants import Form, Variant
+from vitexport.results import Result
 
 WORTHWHILE = 1.05
 """A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
@@ -14,7 +15,7 @@ _A_TIE = 1.02
 
 
 @dataclass(frozen=True)
-class Point:
+class Point(Result):
     precision: Precision
     backend: Backend
     float_layers: int

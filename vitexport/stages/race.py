@@ -17,6 +17,7 @@ from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle.names import FASTEST, Backend
 from vitexport.bundle.reading import Bundle, read_bundle
 from vitexport.bundle.records import Check
+from vitexport.bundle.steps import step_of
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import editing
 from vitexport.errors import GateError, InputError, warn
@@ -49,6 +50,7 @@ def race_on_cpu(bundle: Bundle, backends: Sequence[Backend], threads: int | None
     points, winner = _race(bundle, [each for each in specs if not each.is_widened])
     with editing(bundle) as draft:
         draft.update(tuning=winner.as_tuning(threads))
+        draft.add_step(step_of("tune", backend=backends[0] if len(backends) == 1 else None, threads=threads))
         return draft.commit(), points, winner
 
 

@@ -1,7 +1,9 @@
 """Classification: a score for each class. Two models agree when their top class is the same."""
 
 import math
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +75,8 @@ class Classify(Task):
     ranks_classes = has_smoothed_disagreement = True
     truth = "classes"
     settings = ("scores",)
+    columns = ("rank", "index", "label", "score")
+    threshold: float = 0
 
     def __str__(self) -> str:
         return f"{self.manifest.output_size} classes"
@@ -80,13 +84,17 @@ class Classify(Task):
     def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
         scores = as_scores(output, self.manifest.scores)
         best = np.argsort(-output, kind="stable")[:top].tolist()
+        best = [index for index in best if scores[index] >= self.threshold] if self.threshold else best
         return replace(into, top=[Score(index, self.labels[index], float(scores[index])) for index in best])
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return TopClass(anchors, probabilities=self.manifest.scores == "given")
 
     def captions(self, prediction: Prediction) -> list[str]:
-        return list(map(str, prediction.top))
+        return list(map(str, prediction.top)) or ["no class over the threshold"]
+
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        return [(rank, *astuple(each)) for rank, each in enumerate(prediction.top, 1)]
 
     def summary(self, output: Floats) -> str | None:
         is_index = not self.manifest.labels and bool(np.isfinite(output).all())

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -37,6 +36,7 @@ class Depth(Task):
     needs = "a map of shape (batch, height, width)"
     is_spatial, has_labels = True, False
     suffix = ".depth.npy"
+    columns = ("min", "max", "file")
 
     def __str__(self) -> str:
         return "a depth map of {} x {}".format(*self.layout.outputs[0].shape[-2:])
@@ -68,6 +68,10 @@ class Depth(Task):
         depth = prediction.depth
         return [] if depth is None else [f"depth from {depth.min():.4g} to {depth.max():.4g}"]
 
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        depth = prediction.depth
+        return [] if depth is None else [(float(depth.min()), float(depth.max()), prediction.file)]
+
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         """In the image's place, from dark for the lowest values to bright for the highest."""
         assert prediction.depth is not None
@@ -76,8 +80,8 @@ class Depth(Task):
         shown = ImageOps.colorize(Image.fromarray(levels), "#0b0430", "#fcf5b0", "#c4406f")
         return super().draw(prediction, shown.resize(image.size))
 
-    def save(self, prediction: Prediction, path: Path) -> None:
-        np.save(path, np.asarray(prediction.depth))
+    def save(self, prediction: Prediction, file: BinaryIO) -> None:
+        np.save(file, np.asarray(prediction.depth))
 
 
 TASK = Depth

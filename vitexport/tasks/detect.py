@@ -4,18 +4,17 @@ Two models are compared by mAP, with the reference's detections as the truth.
 """
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
 
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.outputs import Array, Layout, Output, Postprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, warn
+from vitexport.errors import warn
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Detections, Matches
@@ -89,6 +88,12 @@ class Detect(Task):
     is_unmistakable = is_spatial = True
     needs_varied_outputs = False  # Most queries find nothing in any image.
     settings, truth = ("scores", "box_format"), "boxes"
+    columns = ("index", "label", "score", "x0", "y0", "x1", "y1")
+    threshold: float
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest)
+        self.threshold = self.postprocessing.threshold
 
     def __str__(self) -> str:
         return f"up to {self.layout.outputs[0].shape[0]} boxes of {len(self.labels)} classes"
@@ -133,21 +138,6 @@ class Detect(Task):
             "postprocessing": Postprocessing.model_validate(settings),
         }
 
-    @property
-    def threshold(self) -> float:
-        return self.postprocessing.threshold
-
-    def with_threshold(self, threshold: float | None) -> Task:
-        if threshold is None:
-            return self
-        if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
-            raise InputError(
-                f"`threshold={threshold!r}` is not a score.", "Pass one from 0 to 1, such as 0.7."
-            )
-        task = copy(self)
-        task.postprocessing = self.postprocessing.model_copy(update={"threshold": threshold})
-        return task
-
     def scores(self, row: Array) -> Rows:
         """A row for each query, and a column for each class."""
         return as_scores(self.layout.split(row)["logits"], self.manifest.scores)[:, : len(self.labels)]
@@ -187,9 +177,12 @@ class Detect(Task):
 
     def captions(self, prediction: Prediction) -> list[str]:
         lines = [
-            "{} at {:.0f},{:.0f} to {:.0f},{:.0f}".format(each, *each.box) for each in prediction.boxes or ()
+            "{} at {},{} to {},{}".format(each, *map(round, each.box)) for each in prediction.boxes or ()
         ]
         return lines or ["nothing found"]
+
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        return [(each.index, each.label, each.score, *each.box) for each in prediction.boxes or ()]
 
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         assert prediction.size

@@ -1,6 +1,8 @@
 """Embedding: a vector for each image. Two models agree when an image's nearest neighbour is the same."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -76,6 +78,7 @@ class NeighbourVote(Scorer):
 class Embed(Task):
     has_labels = can_be_drawn = False
     truth = "groups"
+    columns = ("row",)
 
     def __str__(self) -> str:
         return f"an embedding of {self.manifest.output_size} values"
@@ -85,6 +88,9 @@ class Embed(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return NearestNeighbour(anchors)
+
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        return [(prediction.row,)]
 
     def scorer(self) -> Scorer:
         return NeighbourVote()

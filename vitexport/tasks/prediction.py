@@ -1,15 +1,19 @@
 """What the predictor gives for one sample."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from vitexport.bundle.outputs import Array
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
+from vitexport.results import Result
+
+_IN_PLACE_OF_TOP = ("error", "embedding", "values", "boxes", "classes", "depth", "outputs")
+_PLACES = {"time": 6, "end": 6, "timestamp": 3, "latency_ms": 2}
 
 
 @dataclass(frozen=True)
-class Score:
+class Score(Result):
     index: int
     label: str
     score: float
@@ -26,7 +30,7 @@ class Box(Score):
 
 
 @dataclass(frozen=True)
-class Area:
+class Area(Result):
     index: int
     label: str
     area: int
@@ -34,7 +38,7 @@ class Area:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Prediction(Result):
     source: str | None
     top: list[Score]
     time: float | None = None
@@ -65,11 +69,25 @@ class Prediction:
     """From a raw model: every output by its name."""
     file: str | None = None
     """Where `stream` has saved the mask, the depth or the outputs."""
+    camera: int | None = None
+    """Its camera's place among those that were named, from 0."""
+    timestamp: float | None = field(default=None, compare=False)
+    """From a live source: the Unix time at which the frame, or a clip's last, arrived."""
+    latency_ms: float | None = field(default=None, compare=False)
+    """From then until this was ready."""
 
-    def to_dict(self) -> dict[str, Any]:
-        """Its line of `predict --json`. Arrays are not in it, but the file that one was saved in is."""
-        found: dict[str, Any] = vars(self) | {"top": self.top or None, "embedding": None, "file": None}
-        found |= {name: self.file for name in ("mask", "depth", "outputs") if found[name] is not None}
-        found |= {name: round(found[name], 6) for name in ("time", "end") if found[name]}
-        found |= {name: list(map(asdict, found[name])) for name in ("top", "boxes", "classes") if found[name]}
-        return {name: each for name, each in found.items() if each is not None}
+    @property
+    def array_name(self) -> str | None:
+        """Of the field that is too large for JSON, if it has one."""
+        return next((name for name in ("mask", "depth", "outputs") if getattr(self, name) is not None), None)
+
+    def _as_json(self) -> dict[str, Any]:
+        """A large array is not in it, but the file that it was saved in is."""
+        found: dict[str, Any] = vars(self) | {"file": None}
+        if any(found[name] is not None for name in _IN_PLACE_OF_TOP):
+            found["top"] = None
+        if self.embedding is not None:
+            found["embedding"] = self.embedding.tolist() if self.row is None else None
+        if self.array_name:
+            found[self.array_name] = self.file
+        return found | {name: round(found[name], places) for name, places in _PLACES.items() if found[name]}

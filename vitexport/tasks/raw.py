@@ -1,8 +1,9 @@
 """Any tensors, by name. What they mean is not known, so each is held to its error alone."""
 
 import zipfile
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -49,6 +50,7 @@ class Raw(Task):
     needs = "any tensors"
     has_labels = can_be_drawn = needs_varied_outputs = False
     suffix = ".outputs.npz"
+    columns = ("output", "min", "max", "file")
 
     def __str__(self) -> str:
         return ", ".join(f"{each.name} {_sides(each.shape)}" for each in self.layout.outputs)
@@ -74,9 +76,13 @@ class Raw(Task):
             for name, each in (prediction.outputs or {}).items()
         ]
 
-    def save(self, prediction: Prediction, path: Path) -> None:
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        outputs = (prediction.outputs or {}).items()
+        return [(name, float(each.min()), float(each.max()), prediction.file) for name, each in outputs]
+
+    def save(self, prediction: Prediction, file: BinaryIO) -> None:
         # np.savez takes the names as keywords, and has a `file` of its own.
-        with zipfile.ZipFile(path, "w") as archive:
+        with zipfile.ZipFile(file, "w") as archive:
             for name, values in (prediction.outputs or {}).items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, values)

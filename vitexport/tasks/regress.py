@@ -1,6 +1,8 @@
 """Regression: the outputs are quantities. Two models agree when they are close, for the outputs' spread."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -39,6 +41,7 @@ class CloseValues(Agreement):
 
 class Regress(Task):
     needs_varied_outputs = False  # Its error is measured against its spread on those very images.
+    columns = ("index", "label", "value")
 
     def __str__(self) -> str:
         return counted(self.manifest.output_size, "regression value")
@@ -52,6 +55,10 @@ class Regress(Task):
     def captions(self, prediction: Prediction) -> list[str]:
         numbers = [f"{value:.7g}" for value in prediction.values or ()]
         return [" ".join(pair) for pair in zip(self.labels, numbers, strict=True)] if self.labels else numbers
+
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        values = enumerate(prediction.values or ())
+        return [(at, self.labels[at] if self.labels else None, value) for at, value in values]
 
 
 TASK = Regress

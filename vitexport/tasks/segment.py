@@ -1,10 +1,9 @@
 """Semantic segmentation: a class for each pixel. Two models are compared by the mIoU of their masks."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import reduce
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -89,6 +88,7 @@ class Segment(Task):
     needs = "logits of shape (batch, classes, height, width)"
     is_spatial = True
     truth, suffix = "masks", ".mask.png"
+    columns = ("index", "label", "area", "file")
 
     def __str__(self) -> str:
         return "a mask of {} x {} in {} classes".format(*self.layout.outputs[0].shape[1:], len(self.labels))
@@ -140,13 +140,16 @@ class Segment(Task):
         total = sum(each.area for each in classes)
         return [f"{each.label.partition(',')[0]} {each.area / total:.1%}" for each in classes[:_MOST_NAMED]]
 
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        return [(*astuple(each), prediction.file) for each in prediction.classes or ()]
+
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         colours = _with_palette(np.asarray(prediction.mask)).resize(image.size, Image.Resampling.NEAREST)
         return super().draw(prediction, Image.blend(image, colours.convert("RGB"), 0.5))
 
-    def save(self, prediction: Prediction, path: Path) -> None:
+    def save(self, prediction: Prediction, file: BinaryIO) -> None:
         mask = np.asarray(prediction.mask)
-        (_with_palette(mask) if mask.dtype == np.uint8 else Image.fromarray(mask)).save(path)
+        (_with_palette(mask) if mask.dtype == np.uint8 else Image.fromarray(mask)).save(file, "PNG")
 
 
 def best_class(logits: Floats, down: Taps, across: Taps) -> Array:

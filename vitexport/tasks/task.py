@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, Literal
+from copy import copy
+from numbers import Real
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from PIL import Image
@@ -40,6 +41,10 @@ class Task(ABC):
     """What labelled data holds for it. Groups are classes that the model need not know."""
     suffix: str | None = None
     """Of the file that one result is saved in."""
+    threshold: float | None = None
+    """The score that a result needs, for a task that has scores."""
+    columns: tuple[str, ...] = ()
+    """Of its results in a table."""
     has_smoothed_disagreement = False
     needs_varied_outputs = True
     """Whether calibration images on which the outputs hardly differ are refused."""
@@ -66,11 +71,20 @@ class Task(ABC):
         return {size_key(name): rows.shape[1]}
 
     def with_threshold(self, threshold: float | None) -> "Task":
-        if threshold is not None:
+        if threshold is None:
+            return self
+        if self.threshold is None:
             raise InputError(
-                f"`threshold` is for a detector's boxes, and this model gives {self}.", "Leave it out."
+                f"`threshold` is for the scores of classes or boxes, and this model gives {self}.",
+                "Leave it out.",
             )
-        return self
+        if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+            raise InputError(
+                f"`threshold={threshold!r}` is not a score.", "Pass one from 0 to 1, such as 0.7."
+            )
+        task = copy(self)
+        task.threshold = threshold
+        return task
 
     @abstractmethod
     def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
@@ -90,11 +104,15 @@ class Task(ABC):
         """The lines that are printed, or drawn on a video."""
         return []
 
+    def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
+        """The cells of its `columns`."""
+        return []
+
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         """It may draw on the image itself."""
         return drawing.captioned(image, self.captions(prediction))
 
-    def save(self, prediction: Prediction, path: Path) -> None:
+    def save(self, prediction: Prediction, file: BinaryIO) -> None:
         """For a task that has a `suffix`."""
         raise NotImplementedError
 

@@ -2,11 +2,10 @@
 
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Precision
+from vitexport.bundle.names import BUILT_IN, Precision
 from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import Draft
-from vitexport.data.calibration import BUILT_IN
 from vitexport.errors import warn
 from vitexport.tasks import task_of
 from vitexport.verify.gates import FLOOR_ERROR, Budget

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Literal
 
 from vitexport.bundle.manifest import Manifest
-from vitexport.data.calibration import BUILT_IN, fingerprints_in
+from vitexport.bundle.names import BUILT_IN
+from vitexport.data.calibration import fingerprints_in
 from vitexport.data.datasets import Sample
 from vitexport.data.fingerprints import Seen
 from vitexport.errors import InputError, warn

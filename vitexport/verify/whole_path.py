@@ -14,8 +14,10 @@ from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.errors import InputError
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import is_live, parse_camera
+from vitexport.media.live.round_robin import Outage, Taken, follow
 from vitexport.predict.batching import Batcher
 from vitexport.predict.jobs import Sampler, SharedFrame
+from vitexport.tasks.prediction import Prediction
 from vitexport.verify.timing import percentile
 
 Step = Literal["camera", "decode", "preprocess", "inference"]
@@ -87,7 +89,7 @@ class _Clock:
         finished: list[float] = []
         for windows in batches:
             start = time.perf_counter()
-            batch = self.sampler.prepare_newest("", windows, 0)
+            batch = [self.sampler.prepare_window(Prediction(None, []), each) for each in windows]
             prepared = time.perf_counter()
             list(self.batcher.run_batches([batch]))
             now = time.perf_counter()
@@ -110,8 +112,14 @@ def _from_camera(source: str, clock: _Clock) -> tuple[str, list[float]]:
 
     camera = parse_camera(source)
     feed = clock.sampler.feed(camera, windows, DEFAULT_TIMEOUT, clock.batcher.live_batch)
-    with closing(feed.follow(Event())) as newest:
-        return camera.name, clock.predict(batch for batch, _ in newest)
+    with closing(follow([feed], feed.batch, Event())) as newest:
+        return camera.name, clock.predict(map(_windows_of, newest))
+
+
+def _windows_of(taken: list[Taken[Window]] | Outage) -> list[Window]:
+    if isinstance(taken, Outage):
+        raise taken.error
+    return [each.item for each in taken]
 
 
 def _from_file(source: str, clock: _Clock) -> tuple[str, list[float]]:

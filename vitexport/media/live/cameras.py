@@ -21,6 +21,10 @@ _SETTINGS = {"size": r"[1-9]\d{0,3}x[1-9]\d{0,3}", "fps": r"[1-9]\d{0,2}", "form
 _EXAMPLES = "size=1280x720, fps=30, for USB format=mjpeg, and for CSI flip=2"
 
 
+class Unauthorized(ConnectionError):
+    """Cameras lock an account whose password is tried again and again."""
+
+
 @dataclass(frozen=True)
 class Camera:
     name: str

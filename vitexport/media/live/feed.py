@@ -12,16 +12,22 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import SILENT, Camera, CsiCamera, FFmpegCamera, GStreamerCamera
+from vitexport.media.live.cameras import (
+    SILENT,
+    Camera,
+    CsiCamera,
+    FFmpegCamera,
+    GStreamerCamera,
+    Unauthorized,
+)
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
 
 T = TypeVar("T")
 
 _LONGEST_SILENCE = 5.0
-_PAUSE = 0.25
-"""Between two tries at connecting, and between two looks at whether to stop."""
-_SECONDS_TO_FINISH = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 1.0
+"""Between two tries at connecting."""
 
 
 class LatestQueue(Generic[T]):
@@ -43,6 +49,10 @@ class LatestQueue(Generic[T]):
         with self._changed:
             self._closed = True
             self._changed.notify()
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._items
 
     @property
     def exhausted(self) -> bool:
@@ -73,6 +83,7 @@ class Feed(Generic[T]):
         in_hardware: bool = False,
     ) -> None:
         self._camera, self._group, self._timeout, self._duration = camera, group, timeout, duration
+        self.name, self.batch = camera.name, batch
         self._connect = self._reader(recipe, in_hardware)
         self._latest: LatestQueue[T] = LatestQueue(batch)
         self._stopped = Event()
@@ -80,50 +91,77 @@ class Feed(Generic[T]):
         self._last_frame = time.monotonic()
         self._time = 0.0
         self._fault = SILENT
+        self._refusal: InputError | None = None
         self._error: BaseException | None = None
 
-    def follow(self, stop: Event) -> Generator[tuple[list[T], int], None, None]:
-        """The newest items, up to a batch, whenever they are asked for, and how many were dropped before."""
+    def start(self, changed: Event, *, keeps_trying: bool, restarts: bool) -> Thread:
+        """It sets `changed` for each item, and as it ends.
+
+        One that `keeps_trying` waits for a camera that is off at first. One that `restarts` has no end.
+        """
+        self._changed, self._keeps_trying, self._restarts = changed, keeps_trying, restarts
         thread = Thread(target=self._read, daemon=True)
         thread.start()
-        try:
-            while not (stop.is_set() or self._latest.exhausted):
-                if taken := self._latest.take(_PAUSE):
-                    yield taken
-                # Watched from here, since a driver's read may never return.
-                elif time.monotonic() - self._last_frame > self._timeout:
-                    raise InputError(
-                        f"{self._camera.name} gave no frame for {self._timeout:g} s: {self._fault}.",
-                        "Check the camera and the network, or wait longer with `timeout`.",
-                    )
-            if self._error:
-                raise self._error
-        finally:
-            self._stopped.set()
-            thread.join(_SECONDS_TO_FINISH)
+        return thread
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def take(self) -> tuple[list[T], int]:
+        """The newest items, up to a batch, and how many were dropped before them."""
+        return self._latest.take(0) or ([], 0)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._latest.exhausted
+
+    def failure(self) -> InputError | None:
+        """Why it gives nothing at present. Its reader cannot say, since a driver's read may never return."""
+        if not self._latest.is_empty:
+            return None
+        if self.has_ended:
+            if self._error is None or isinstance(self._error, InputError):
+                return self._error
+            raise self._error
+        if self._refusal is None and time.monotonic() - self._last_frame > self._timeout:
+            return InputError(
+                f"{self.name} gave no frame for {self._timeout:g} s: {self._fault}.",
+                "Check the camera and the network, or wait longer with `timeout`.",
+            )
+        return self._refusal
 
     def _read(self) -> None:
+        pause = _FIRST_PAUSE
         try:
-            while not self._stopped.is_set() and not self._read_to_the_end():
-                self._stopped.wait(_PAUSE)
+            while not self._stopped.is_set():
+                before = self._last_frame
+                if self._read_to_the_end() and not self._restarts:
+                    break
+                pause = _FIRST_PAUSE if self._last_frame != before else min(2 * pause, _LONGEST_PAUSE)
+                self._stopped.wait(pause)
         except BaseException as error:
             self._error = error
         self._latest.close()
+        self._changed.set()
 
     def _read_to_the_end(self) -> bool:
         """Whether it ended, as a pipeline may, or only broke."""
-        before, name = self._last_frame, self._camera.name
+        before, name = self._last_frame, self.name
         try:
             with closing(self._connect(min(self._timeout / 2, _LONGEST_SILENCE))) as frames:
                 for item in self._group(self._on_one_clock(frames)):
                     self._latest.put(item)
+                    self._changed.set()
         except ConnectionError as error:
             self._fault = str(error)
             if self._first_frame is None and self._fault != SILENT:
-                raise InputError(
+                refusal = InputError(
                     f"{name} cannot be opened: {error}.",
                     "Check how it is written, and that the camera is on.",
-                ) from None
+                )
+                if isinstance(error, Unauthorized) or not self._keeps_trying:
+                    raise refusal from None
+                self._refusal = refusal
             if self._last_frame != before and not self._stopped.is_set():
                 warn(f"Lost {name} at {self._time:.1f} s: {error}. Connecting again.")
             return False
@@ -147,6 +185,7 @@ class Feed(Generic[T]):
 
     def _heard_from(self) -> None:
         self._last_frame, self._fault = time.monotonic(), SILENT
+        self._refusal = None
 
     def _on_one_clock(self, frames: Iterator[Frame]) -> Iterator[Frame]:
         """Each connection counts from zero, so the time that has passed before it is added."""

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from vitexport.errors import InputError, first_line
 from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import SILENT, FFmpegCamera
+from vitexport.media.live.cameras import SILENT, FFmpegCamera, Unauthorized
 
 _LARGEST_STEP = 5.0
 
@@ -35,6 +35,7 @@ def read_stream(
     """A camera has no end, so this always ends in a ConnectionError. `patience` is the longest silence."""
     import av
 
+    failure = ConnectionError
     try:
         with av.open(
             camera.address,
@@ -64,5 +65,6 @@ def read_stream(
         reason = SILENT
     except (av.FFmpegError, OSError) as error:
         reason = camera.hiding(first_line(error))
+        failure = Unauthorized if isinstance(error, av.HTTPUnauthorizedError) else failure
     # Not chained to FFmpeg's error, which holds the whole address.
-    raise ConnectionError(reason)
+    raise failure(reason)

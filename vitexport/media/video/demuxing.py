@@ -9,12 +9,12 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vitexport.errors import first_line
+from vitexport.media.encoded import File, size_of
 from vitexport.media.video.fragments import damaged_ranges, mapped
 
 if TYPE_CHECKING:
@@ -38,9 +38,9 @@ _AFTER_A_BLOCK = b"\x9b\xfb\xfa\x75\xec\x1c"
 
 
 class Demuxer:
-    def __init__(self, container: "InputContainer", stream: "VideoStream") -> None:
+    def __init__(self, path: File, container: "InputContainer", stream: "VideoStream") -> None:
         self.container, self.stream = container, stream
-        self.format, self._path = container.format.name, Path(container.name)
+        self.format, self._path = container.format.name, path
         self._ranges = damaged_ranges(self._path) if "mp4" in self.format else []
         self._places, self._sizes = array("q"), array("q")
         self._holes: list[int] = []
@@ -81,7 +81,7 @@ class Demuxer:
                         self._places.append(-1 if packet.pos is None else packet.pos)
                         self._sizes.append(packet.size)
                         yield packet
-                if self._ranges and self._ranges[-1].stop == self._path.stat().st_size:
+                if self._ranges and self._ranges[-1].stop == size_of(self._path):
                     self.fault = "its last fragment is not whole"
                 if not self._resynchronise():
                     return
@@ -144,7 +144,7 @@ class Demuxer:
         return False
 
 
-def _bytes_between(path: Path, start: int, end: int) -> bytes:
+def _bytes_between(path: File, start: int, end: int) -> bytes:
     if not path.is_file():  # A pipe cannot be read twice.
         return b""
     with path.open("rb") as file:
@@ -174,7 +174,7 @@ def _is_broken_flv(content: bytes) -> bool:
     return at is None
 
 
-def _next_flv_tag(path: Path, start: int) -> int | None:
+def _next_flv_tag(path: File, start: int) -> int | None:
     """The first whole one at or after `start`."""
     with mapped(path) as content:
         while found := _FLV_TAG.search(content, start):

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vitexport.media.encoded import Encoded, File
+
 _HEADER = 8
 _LEADING_FIELDS, _SAMPLE_FIELDS, _HAS_DURATIONS, _HAS_SIZES = 0x005, 0xF00, 0x100, 0x200
 
@@ -27,7 +29,7 @@ def whole_length(path: Path) -> int:
         return max((end for end in ends if end <= len(content)), default=0)
 
 
-def damaged_ranges(path: Path) -> list[range]:
+def damaged_ranges(path: File) -> list[range]:
     """Each from a box that is damaged to the next intact fragment. Any other kind of file has none."""
     ranges: list[range] = []
     with mapped(path) as content:
@@ -48,31 +50,47 @@ def damaged_ranges(path: Path) -> list[range]:
     return ranges
 
 
-class RepairedFile(io.FileIO):
+class RepairedFile(io.RawIOBase):
     """The file with each damaged range as a `free` box, which keeps every offset as it is."""
 
-    def __init__(self, path: Path, ranges: list[range]) -> None:
-        super().__init__(str(path))
+    def __init__(self, path: File, ranges: list[range]) -> None:
+        self._file = path.open("rb")
         self._headers = {
             each.start: struct.pack(">I4s", min(len(each), 2**32 - 1), b"free") for each in ranges
         }
 
     def read(self, size: Any = -1) -> bytes:
-        start, content = self.tell(), bytearray(super().read(size))
+        start, content = self.tell(), bytearray(self._file.read(size))
         for at, header in self._headers.items():
             low, high = max(at, start), min(at + _HEADER, start + len(content))
             if low < high:
                 content[low - start : high - start] = header[low - at : high - at]
         return bytes(content)
 
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError, OverflowError):  # A damaged file's offsets may be anything.
+            return -1
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
 
 @contextmanager
-def mapped(path: Path) -> Iterator[bytes | mmap.mmap]:
+def mapped(path: File) -> Iterator[bytes | mmap.mmap]:
     """Nothing for what cannot be mapped, such as an empty file or a pipe."""
-    content: bytes | mmap.mmap = b""
+    content: bytes | mmap.mmap = path.content if isinstance(path, Encoded) else b""
     with ExitStack() as cleanup:
         with suppress(OSError, ValueError):
-            if path.is_file():
+            if isinstance(path, Path) and path.is_file():
                 file = cleanup.enter_context(path.open("rb"))
                 content = cleanup.enter_context(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
         yield content

@@ -10,6 +10,7 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.errors import InputError, first_line, warn
+from vitexport.media.encoded import File
 from vitexport.media.frames import Frame
 from vitexport.media.kinds import kind_of, open_stream
 from vitexport.media.video.decoding import Decoder
@@ -21,7 +22,7 @@ _WORTH_SEEKING = 100
 """Frames. Fewer are simply decoded."""
 
 
-def is_video(path: Path) -> bool:
+def is_video(path: File) -> bool:
     return kind_of(path) in ("video", "playlist")
 
 
@@ -49,7 +50,7 @@ def read_frames(
 class Index:
     """A file's frames, counted from its packets: many files state no count, or a wrong one."""
 
-    def __init__(self, path: Path, *, silent: bool = True, bit_depth: int | None = None) -> None:
+    def __init__(self, path: File, *, silent: bool = True, bit_depth: int | None = None) -> None:
         self.path, self.count, self._bit_depth = path, 0, bit_depth
         stamps = array("q")
         with _opened(path) as decoder:
@@ -101,12 +102,12 @@ class Index:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Decoder]:
+def _opened(path: File) -> Iterator[Decoder]:
     import av
 
     try:
         with open_stream(path) as opened:
-            yield Decoder(Demuxer(*opened))
+            yield Decoder(Demuxer(path, *opened))
     except (av.FFmpegError, OSError) as error:
         raise _unreadable(path, first_line(error)) from error
 
@@ -118,7 +119,7 @@ def _frames(decoder: Decoder, bit_depth: int | None) -> Generator[Frame, None, N
         yield Frame(frame, time - start, decoder.pixel_shape, bit_depth)
 
 
-def _unreadable(path: Path, fault: str | None) -> InputError:
+def _unreadable(path: File, fault: str | None) -> InputError:
     return InputError(f"{path} cannot be read: {fault or 'it has no frames'}.", "Check that it plays.")
 
 
@@ -126,11 +127,11 @@ def _ends_early(count: int, time: float, expected: float | None) -> bool:
     return expected is not None and count > 1 and time < expected - _CUT_OFF_SECONDS - time / (count - 1)
 
 
-def _warn_cut_off(path: Path, count: int, time: float) -> None:
+def _warn_cut_off(path: File, count: int, time: float) -> None:
     warn(f"{path} breaks off after {count} frames, at {time:.2f} s.")
 
 
-def _warn_if_damaged(path: Path, decoder: Decoder) -> None:
+def _warn_if_damaged(path: File, decoder: Decoder) -> None:
     if lost := decoder.lost:
         frames = counted(lost, "frame")
         warn(f"{path} is damaged: left out {frames} that cannot be decoded. The next ones may be distorted.")

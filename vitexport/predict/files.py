@@ -1,4 +1,4 @@
-"""The two ways through a source: every sample of files, or the newest of a camera."""
+"""Every sample of files and folders."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, nullcontext
@@ -7,12 +7,10 @@ from pathlib import Path
 from threading import Event
 
 from vitexport.errors import InputError
-from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import Camera
-from vitexport.media.video.annotate import annotating_file, annotating_live
+from vitexport.media.video.annotate import annotating_file
 from vitexport.media.video.reading import is_video
 from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler, SharedFrame, failed, files_in
+from vitexport.predict.jobs import Sampler, files_in
 from vitexport.predict.saving import annotating_images
 from vitexport.tasks.prediction import Prediction
 
@@ -54,29 +52,3 @@ def _through_images(
             yield prediction
             if stop.is_set():
                 return
-
-
-def from_camera(
-    camera: Camera, sampler: Sampler, batcher: Batcher, annotate: Path | None, stop: Event, timeout: float
-) -> Generator[Prediction, None, None]:
-    """Nothing is read ahead, which would predict on an older frame than the newest.
-
-    Nor does a batch wait to fill: it is the frames that came while the last one ran.
-    """
-    with annotating_live(annotate) if annotate else nullcontext() as annotator:
-
-        def windows(frames: Iterator[Frame]) -> Iterator[list[SharedFrame]]:
-            return sampler.windows(annotator.watching(frames) if annotator else frames)
-
-        try:
-            feed = sampler.feed(camera, windows, timeout, batcher.live_batch)
-            with closing(feed.follow(stop)) as newest:
-                batches = (sampler.prepare_newest(camera.name, *taken) for taken in newest)
-                for prediction in batcher.run_batches(batches):
-                    if annotator:
-                        annotator.show(partial(batcher.task.draw, prediction))
-                    yield prediction
-            if annotator and not stop.is_set():
-                annotator.finish()
-        except InputError as error:
-            yield failed(camera.name, error).prediction

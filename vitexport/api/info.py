@@ -1,0 +1,129 @@
+"""`vitexport.info`."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vitexport import progress
+from vitexport.backends.gpu import find_gpu
+from vitexport.backends.tensorrt.manifest import fastest_engine, read_engine, require_whole, unusable
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import Outcome, Precision
+from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.bundle.records import Check, Step
+from vitexport.bundle.steps import A_FILE, A_MODULE, infer_steps, step_of
+from vitexport.bundle.variants import ALL_PARTS, Variant
+from vitexport.errors import InputError, MachineError
+from vitexport.results import Result
+
+
+@dataclass(frozen=True)
+class FileInfo(Result):
+    name: str
+    size: int
+    """In bytes, with any external weights."""
+    verdict: Outcome | None
+    """When it was made. None if it was not checked, or its release recorded none."""
+    check: Check | None
+    error: str | None
+    """Why it is no longer the file that was checked."""
+
+
+@dataclass(frozen=True)
+class EngineInfo(FileInfo):
+    precision: Precision
+    built_with: str | None = None
+    runs_here: bool = False
+    """Whether this machine has a GPU and a TensorRT that it suits."""
+    is_fastest: bool = False
+    """By `tune`."""
+
+
+@dataclass(frozen=True)
+class BundleInfo(Result):
+    bundle: Path
+    manifest: Manifest
+    files: list[FileInfo]
+    engines: list[EngineInfo]
+    steps: list[Step]
+    """The calls that make it again, in order."""
+    caveats: list[str]
+    """About those."""
+
+    @property
+    def intact(self) -> bool:
+        return not any(each.error for each in (*self.files, *self.engines))
+
+    def _as_json(self) -> dict[str, Any]:
+        manifest = self.manifest
+        about = {"model": manifest.model, "task": manifest.task, "random_weights": manifest.random_weights}
+        return about | {"intact": self.intact} | vars(self)
+
+
+def info(bundle: StrPath) -> BundleInfo:
+    """What a bundle is, and how it was made. Every file is compared with its hash, and nothing is run."""
+    opened = open_bundle(bundle)
+    manifest = opened.manifest
+    names = [name for name in manifest.files if not name.endswith(".data")]
+    files = [
+        FileInfo(name, manifest.size_of(name), check.verdict if check else None, check, opened.damage(name))
+        for name in progress.track(names, "Comparing hashes")
+        for check in [manifest.check_of(name)]
+    ]
+    found = [_engine(opened, part) for part in ALL_PARTS if opened.locate(part.engine).is_file()]
+    is_recorded = bool(manifest.steps and manifest.steps[0].model)
+    steps = [
+        *(manifest.steps if is_recorded else infer_steps(manifest)),
+        *(step for _, step in found if step),
+    ]
+    steps += [step_of("tune", backend="tensorrt")] * any(engine.is_fastest for engine, _ in found)
+    engines = [engine for engine, _ in found]
+    return BundleInfo(opened.path, manifest, files, engines, steps, list(_caveats(steps[0], is_recorded)))
+
+
+def _engine(bundle: Bundle, part: Variant) -> tuple[EngineInfo, Step | None]:
+    """With the step that builds it, unless another engine's step does."""
+    known = part.engine, bundle.locate(part.engine).stat().st_size
+    try:
+        path, built = read_engine(bundle, part)
+        require_whole(path, built, partial(unusable, bundle, part))
+    except InputError as error:
+        return EngineInfo(*known, None, None, str(error), part.precision), None
+    runs_here = False
+    with suppress(MachineError):
+        runs_here = (gpu := find_gpu()) is not None and built.fits(built.library_here(), gpu)
+    check, settings = built.check, built.settings
+    engine = EngineInfo(
+        *known,
+        check.verdict if check else None,
+        check,
+        None,
+        part.precision,
+        built.maker,
+        runs_here,
+        part == fastest_engine(bundle),
+    )
+    step = step_of(
+        "build_engine",
+        precision=part.precision,
+        weak_typing=settings.weak_typing,
+        workspace=settings.workspace_mb,
+        optimization_level=settings.optimization_level,
+    )
+    return engine, None if part.encoder or part.form else step
+
+
+def _caveats(first: Step, is_recorded: bool) -> Iterator[str]:
+    if not is_recorded:
+        yield (
+            "This bundle does not record its commands, so they are worked out from its settings. "
+            "They lack `labels`, and any other option that left no trace."
+        )
+    if first.model == A_MODULE:
+        yield f"It was exported from a module. In place of {A_MODULE}, name a function that builds that."
+    for name, value in first.options.items():
+        if value == A_FILE:
+            yield f"In place of {A_FILE}, name a file with the {name} that bundle.json lists."

@@ -1,0 +1,172 @@
+"""`vitexport.serve`."""
+
+import math
+import socket
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from threading import Event, Thread
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vitexport.api.load import load
+from vitexport.backends.runner import Closable
+from vitexport.bundle.names import (
+    DEFAULT_HOST,
+    DEFAULT_MAX_BODY,
+    DEFAULT_MAX_QUEUE,
+    DEFAULT_PORT,
+    DEFAULT_TIMEOUT,
+    BackendOption,
+    Decode,
+    Precision,
+)
+from vitexport.bundle.reading import StrPath, bundle_folder
+from vitexport.errors import InputError
+from vitexport.extras import SERVING, require
+from vitexport.media.live.cameras import Camera
+from vitexport.media.preprocess import require_rgb
+from vitexport.predict.live import parse_cameras
+from vitexport.results import Result
+from vitexport.serving.contents import model_name
+from vitexport.serving.http.access import Access, url_of
+
+if TYPE_CHECKING:
+    from vitexport.predict.jobs import Sampler
+    from vitexport.predict.predictor import Predictor
+    from vitexport.serving.http.service import Settings
+
+_SECONDS_TO_FINISH = 30
+_KEEP_ALIVE_SECONDS = 75
+_PAUSE = 0.1
+
+
+class Server(Closable, Result):
+    """It runs on threads of its own until it is closed."""
+
+    def __init__(
+        self,
+        model: "Predictor",
+        sampler: "Sampler",
+        settings: "Settings",
+        access: Access,
+        listener: socket.socket,
+        cameras: Sequence[Camera],
+        timeout: float,
+    ) -> None:
+        import uvicorn
+
+        from vitexport.serving.http.app import create_app
+        from vitexport.serving.http.cameras import Cameras
+        from vitexport.serving.http.service import Service
+
+        self.url, self.name, self.how = url_of(listener), settings.name, model.how
+        self.needs_token = access.token is not None
+        self._stop, self._errors = Event(), list[Exception]()
+        self._service = Service(model, sampler, settings, self._errors.append)
+        self._cameras = Cameras(cameras, self._service)
+        config = uvicorn.Config(
+            create_app(self._service, self._cameras, access),
+            http="h11",  # It limits the size of a request's headers, and httptools does not.
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
+        )
+        self._http = uvicorn.Server(config)
+        tasks = [
+            partial(self._http.run, [listener]),
+            *[partial(self._cameras.run, self._stop, timeout)] * bool(cameras),
+        ]
+        self._threads = [Thread(target=self._run, args=(task,), daemon=True) for task in tasks]
+        for thread in self._threads:
+            thread.start()
+        while not (self._http.started or self._errors):
+            time.sleep(0.01)
+
+    def wait(self, stop: Event | None = None) -> None:
+        """Until `stop` is set or it is closed. If the GPU or GStreamer fails, that error is raised."""
+        while not (self._errors or self._stop.is_set() or (stop and stop.is_set())):
+            time.sleep(_PAUSE)
+        if self._errors:
+            raise self._errors[0]
+
+    def close(self) -> None:
+        """It takes no more requests, and finishes those that it has."""
+        self._stop.set()
+        self._cameras.broadcast.close()
+        self._http.should_exit = True
+        for thread in self._threads:
+            thread.join()
+        self._service.close()
+        self._service.model.close()
+
+    def _as_json(self) -> dict[str, Any]:
+        about = {"url": self.url, "model": self.name, "how": self.how, "needs_token": self.needs_token}
+        return {
+            **about,
+            "cameras": [each.source for each in self._cameras.stats],
+            **self._service.model._caveats,
+        }
+
+    def _run(self, task: Callable[[], None]) -> None:
+        try:
+            task()
+        except Exception as error:
+            self._errors.append(error)
+
+
+def serve(
+    bundle: StrPath,
+    *cameras: str,
+    host: str = DEFAULT_HOST,
+    port: int = DEFAULT_PORT,
+    require_token: bool = True,
+    name: str | None = None,
+    top: int = 5,
+    threshold: float | None = None,
+    max_body: float = DEFAULT_MAX_BODY,
+    max_queue: int = DEFAULT_MAX_QUEUE,
+    every: int = 1,
+    hop: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    precision: Precision | None = None,
+    backend: BackendOption = "auto",
+    threads: int | None = None,
+    decode: Decode = "auto",
+) -> Server:
+    """Start serving a bundle over HTTP, and return once it answers. The options are the command's.
+
+    Clients need the token in VITEXPORT_TOKEN if that is set, and it must be set unless `host` is a loopback
+    address. `max_body` is in megabytes.
+    """
+    if not (0 < max_body < math.inf and max_queue >= 1):
+        raise InputError("`max_body` and `max_queue` must leave room for a request.", "Pass numbers above 0.")
+    name, sources = model_name(name, bundle_folder(bundle)), parse_cameras(cameras, timeout)
+    access = Access.settle(host, port, require_token=require_token)
+    for module in SERVING:
+        require(module, extra="serve")
+    from vitexport.serving.http.service import Settings
+
+    settings = Settings(name, top, threshold, round(max_body * 1e6), max_queue)
+    with ExitStack() as cleanup:
+        listener = cleanup.enter_context(access.listen())
+        # Uploaded clips share no time steps.
+        model = load(bundle, precision=precision, backend=backend, threads=threads, streaming=bool(cameras))
+        cleanup.enter_context(model)
+        sampler, takes = (
+            model._sampler(model._batcher(top, threshold), decode, every, hop),
+            model._manifest.input,
+        )
+        for each in sources:
+            require_rgb(each.name, sampler.recipe)
+        model.run(np.zeros(takes.shape, takes.dtype))  # The first run is the slowest.
+        server = Server(model, sampler, settings, access, listener, sources, timeout)
+        cleanup.pop_all()
+    return server

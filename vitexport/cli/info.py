@@ -1,0 +1,62 @@
+from typer import Exit
+
+import vitexport
+from vitexport.cli import options, summary
+from vitexport.cli.flags import command_of, with_flags
+from vitexport.cli.terminal import complain, note, show, show_json, show_table
+from vitexport.errors import InputError
+
+
+def info(bundle: options.BundleArgument = None, as_json: options.Json = False) -> None:
+    """Say what a bundle is, whether its files are whole, and which commands make it again.
+
+    Example: vitexport info exports/vit
+    """
+    found = vitexport.info(options.resolve(bundle))
+    commands = [command_of(step, found.bundle) for step in found.steps]
+    if as_json:
+        show_json(found.to_dict() | {"commands": commands})
+    else:
+        _show(found, commands)
+    for each in (*found.files, *found.engines):
+        if each.error:
+            complain(f"Error: {with_flags(each.error.rstrip('.'), [str(found.bundle)])}.")
+    if not found.intact:
+        raise Exit(InputError.exit_code)
+
+
+def _show(found: "vitexport.BundleInfo", commands: list[str]) -> None:
+    manifest = found.manifest
+    made = f"in format {manifest.format_version}, by vitexport {manifest.vitexport_version}"
+    show(f"Bundle   {found.bundle}, {made}")
+    show(f"Model    {manifest.model} (task {manifest.task})")
+    if tuned := manifest.tuning:
+        show(f"Tuned    {tuned.precision} in {tuned.backend}, at {tuned.speedup:.2f}x the speed of FP32")
+    summary.show_model(manifest)
+    summary.explain_checks({each.name: each.check for each in (*found.files, *found.engines) if each.check})
+    show_table(["file", *summary.FILE_COLUMNS], [_row(each) for each in found.files], "<>><")
+    show()
+    if found.engines:
+        rows = [
+            [
+                *_row(each),
+                "yes" if each.runs_here else "no",
+                (each.built_with or "-") + ", the fastest" * each.is_fastest,
+            ]
+            for each in found.engines
+        ]
+        show_table(["engine", *summary.FILE_COLUMNS, "runs here", "built with"], rows, "<>><<<")
+    else:
+        show("It has no engines.")
+    show()
+    show("To make it again:")
+    for command in commands:
+        show(f"  {command}")
+    for caveat in found.caveats:
+        note(f"Note: {with_flags(caveat)}")
+
+
+def _row(file: "vitexport.FileInfo") -> list[str]:
+    *cells, verdict = summary.file_cells(file.size, file.check)
+    is_data = file.name.endswith(".npz")
+    return [file.name, *cells, "DAMAGED" if file.error else "-" if is_data else verdict]

@@ -1,0 +1,78 @@
+"""Several live sources, served in turn. One that is fast, slow or dead takes nothing from the others."""
+
+import time
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from threading import Event
+from typing import Generic, TypeVar
+
+from vitexport.errors import InputError
+from vitexport.media.live.feed import Feed
+
+T = TypeVar("T")
+
+_PAUSE = 0.1
+"""Between two looks at whether to stop."""
+_SECONDS_TO_FINISH = 3
+
+
+@dataclass(frozen=True)
+class Taken(Generic[T]):
+    feed: int
+    item: T
+    dropped: int
+    """Since that feed's last item."""
+
+
+@dataclass(frozen=True)
+class Outage:
+    """It is given once, and not again until that feed has recovered."""
+
+    feed: int
+    error: InputError
+
+
+def follow(
+    feeds: Sequence[Feed[T]], batch: int, stop: Event, *, for_ever: bool = False
+) -> Generator[list[Taken[T]] | Outage, None, None]:
+    """A batch of the newest items whenever one is asked for, until each feed has ended or is down."""
+    changed, turns, reported = Event(), list(range(len(feeds))), set[int]()
+    keeps_trying = for_ever or len(feeds) > 1
+    threads = [feed.start(changed, keeps_trying=keeps_trying, restarts=for_ever) for feed in feeds]
+    try:
+        while not stop.is_set():
+            changed.clear()
+            if taken := _take(feeds, turns, batch):
+                reported -= {each.feed for each in taken}
+                yield taken
+            # Asked first: a feed that ends between the two questions must still have its error seen.
+            ended = [feed.has_ended for feed in feeds]
+            failures = [feed.failure() for feed in feeds]
+            for index, error in enumerate(failures):
+                if error and index not in reported:
+                    reported.add(index)
+                    yield Outage(index, error)
+            if not for_ever and all(map(any, zip(ended, failures, strict=True))):
+                return
+            if not taken:
+                changed.wait(_PAUSE)
+    finally:
+        for feed in feeds:
+            feed.stop()
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        for thread in threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _take(feeds: Sequence[Feed[T]], turns: list[int], batch: int) -> list[Taken[T]]:
+    """A feed that is served goes to the back of `turns`."""
+    taken: list[Taken[T]] = []
+    for index in list(turns):
+        if len(taken) + feeds[index].batch > batch:
+            break
+        items, dropped = feeds[index].take()
+        taken += [Taken(index, item, 0 if at else dropped) for at, item in enumerate(items)]
+        if items:
+            turns.remove(index)
+            turns.append(index)
+    return taken

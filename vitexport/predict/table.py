@@ -1,0 +1,107 @@
+"""Predictions as a CSV file, with a row for each class, box or value."""
+
+import csv
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+from vitexport.bundle.atomic import claim
+from vitexport.bundle.reading import StrPath
+from vitexport.errors import InputError, unwritable, warn
+from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.task import Task
+
+_FIRST = ("source", "time", "end")
+_LIVE = ("camera", "timestamp", "latency_ms", "dropped")
+_STARTS_A_FORMULA = re.compile(r"\s*[=+\-@#'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+_PARTS_OF_VALUES = re.compile(
+    r"(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}|[ap]m|[\d\Wetz]", re.IGNORECASE
+)
+
+
+def as_text(cell: str) -> str:
+    """With an apostrophe before what a spreadsheet would run, or turn into a number, a date or a truth value.
+
+    Text that has one already gets another, so a program gets each back by removing one.
+    """
+    has_digit = any(map(str.isdigit, cell))
+    is_value = cell.strip().lower() in ("true", "false") or (has_digit and not _PARTS_OF_VALUES.sub("", cell))
+    return f"'{cell}" if is_value or _STARTS_A_FORMULA.match(cell) else cell
+
+
+def tabulating(
+    predictions: Iterator[Prediction],
+    target: StrPath | None,
+    task: Task,
+    stop: Event | None = None,
+    is_live: bool = False,
+) -> Iterator[Prediction]:
+    """The rows are on disk as they come, since a camera's cannot be had again.
+
+    Only a whole run replaces an earlier file.
+    """
+    if target is None:
+        yield from predictions
+        return
+    target, names = Path(target), _FIRST + _LIVE * is_live
+    if target.suffix.lower() != ".csv" or target.is_dir():
+        raise InputError(f"{target} is not the name of a .csv file.", "Pass `csv='NAME.csv'`")
+    table, has_results, is_lost, is_whole = _Table(target), False, False, False
+    try:
+        table.write([[*names, *task.columns, "error"]])
+        for each in predictions:
+            line = replace(each, embedding=None).to_dict()
+            first = [_cell(name, line.get(name)) for name in names]
+            rows = [] if each.error else task.rows(each)
+            table.write([[*first, *row, each.error] for row in rows or [[None] * len(task.columns)]])
+            has_results, is_lost = has_results or not each.error, is_live and bool(each.error)
+            yield each
+        is_whole = has_results and not (is_lost or (stop and stop.is_set()))
+    finally:
+        table.close(is_whole)
+
+
+def _cell(name: str, value: Any) -> Any:
+    if name == "timestamp" and value:
+        return datetime.fromtimestamp(value).astimezone().isoformat(timespec="milliseconds")
+    return value
+
+
+class _Table:
+    def __init__(self, target: Path) -> None:
+        self._target, self._writes = target, 0
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._path = claim(target)
+            # Excel reads UTF-8 only after a byte order mark. A file's name may be no Unicode at all.
+            self._file = self._path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
+        except OSError as error:
+            raise unwritable(target, error, "csv") from error
+        self._writer = csv.writer(self._file)
+
+    def write(self, rows: list[list[Any]]) -> None:
+        try:
+            self._writer.writerows(
+                [as_text(each) if isinstance(each, str) else each for each in row] for row in rows
+            )
+            self._file.flush()
+        except OSError as error:
+            raise unwritable(self._path, error, "csv") from error
+        self._writes += 1
+
+    def close(self, is_whole: bool) -> None:
+        with suppress(OSError):  # Only a write that has failed already is left to flush.
+            self._file.close()
+        if self._writes < 2:
+            self._path.unlink(missing_ok=True)
+        elif is_whole:
+            self._path.replace(self._target)
+        elif self._path != self._target:
+            warn(
+                f"This run was not whole, so {self._target} is left as it was. Its rows are in {self._path}."
+            )

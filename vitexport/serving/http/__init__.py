@@ -1,0 +1,1 @@
+"""The HTTP server. Only `access` imports without the `serve` extra."""

@@ -1,0 +1,103 @@
+"""The server's cameras. A client knows one by its number, and sees only the name that has no password."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
+from threading import Event
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+
+from vitexport.errors import warn
+from vitexport.media.live.cameras import Camera
+from vitexport.predict.camera_stats import CameraStats
+from vitexport.predict.live import from_cameras
+from vitexport.serving.http.events import Broadcast
+from vitexport.serving.http.preview import Preview
+from vitexport.serving.http.replies import as_json
+from vitexport.serving.http.service import Service
+from vitexport.tasks.prediction import Prediction
+
+
+class Cameras:
+    def __init__(self, cameras: Sequence[Camera], service: Service) -> None:
+        self._cameras, self._service, self.broadcast = cameras, service, Broadcast()
+        self.stats = [CameraStats(each.name) for each in cameras]
+        self._previews = [Preview() for _ in cameras]
+        self._latest: dict[int, Prediction] = {}
+        for index, camera in enumerate(cameras):
+            up = service.metrics.camera_up.labels(index, camera.name)
+            up.set_function(partial(self._is_up, index))
+
+    @property
+    def up(self) -> int:
+        return sum(map(self._is_up, range(len(self.stats))))
+
+    def run(self, stop: Event, timeout: float) -> None:
+        """Until `stop` is set, however long a camera is away."""
+        service, settings = self._service, self._service.settings
+        batcher = service.model._batcher(settings.top, settings.threshold)
+        running = self._cameras, service.sampler, batcher, stop, timeout, self._previews
+        with closing(from_cameras(*running, for_ever=True)) as predictions:
+            for prediction in predictions:
+                self._publish(prediction)
+
+    def status(self) -> list[dict[str, Any]]:
+        found = []
+        for index, stats in enumerate(self.stats):
+            latest, (rate, latency) = self._latest.get(index), stats.recent()
+            found.append(
+                {
+                    "camera": index,
+                    "source": stats.source,
+                    "results": stats.results,
+                    "dropped": stats.dropped,
+                    "results_per_second": round(rate, 2),
+                    "latency_ms": latency and round(latency, 2),
+                    "captions": self._service.task.captions(latest) if latest and not latest.error else [],
+                    "error": stats.error,
+                }
+            )
+        return found
+
+    async def events(self, request: Request) -> Response:
+        asked = request.query_params.get("camera")
+        topic = None if asked is None and self.stats else self._index(asked)
+        if self.broadcast.is_full:
+            raise HTTPException(503, "Too many clients are listening. Close one.", {"Retry-After": "5"})
+        down = [each for at, each in self._latest.copy().items() if each.error and topic in (None, at)]
+        lines = self.broadcast.listen(topic, list(map(self._line, down)))
+        return StreamingResponse(lines, 200, {"X-Accel-Buffering": "no"}, "text/event-stream")
+
+    async def frame(self, request: Request) -> Response:
+        content = await self._service.aside(self._previews[self._index(request.path_params["camera"])].jpeg)
+        if content is None:
+            raise HTTPException(503, "That camera has given no frame yet.", {"Retry-After": "1"})
+        return Response(content, media_type="image/jpeg")
+
+    def _index(self, asked: str | None) -> int:
+        if not self.stats:
+            raise HTTPException(404, "This server has no cameras. Name them when you start it.")
+        if asked not in [str(index) for index in range(len(self.stats))]:
+            raise HTTPException(404, f"The cameras are numbered from 0 to {len(self.stats) - 1}.")
+        return int(str(asked))
+
+    def _is_up(self, index: int) -> bool:
+        return bool(self.stats[index].results) and not self.stats[index].error
+
+    def _publish(self, prediction: Prediction) -> None:
+        index, metrics = prediction.camera or 0, self._service.metrics
+        self._latest[index] = prediction
+        self.stats[index].add(prediction)
+        if prediction.error:
+            warn(prediction.error)
+        else:
+            metrics.dropped.labels(index, prediction.source).inc(prediction.dropped or 0)
+            metrics.latency.labels(index, prediction.source).observe((prediction.latency_ms or 0) / 1000)
+        if self.broadcast.is_heard:
+            self.broadcast.send(index, self._line(prediction))
+
+    def _line(self, prediction: Prediction) -> str:
+        return as_json(prediction.to_dict() | self._service.model._caveats)
