@@ -30,6 +30,7 @@ PAGES = [
 ]
 COMMANDS = app.commands()
 NEEDS_HARDWARE = re.compile(r"rtsp://|csi://|/dev/video|--ray|--backend tensorrt")
+NEVER_ENDS = "vitexport serve "
 SMALLER = {"--size 384": "--size 48", "--size 480x640": "--size 64", "3:128,5:80,7:48": "1:15,2:13"}
 
 LAYERS = """
@@ -125,6 +126,7 @@ def test_the_commands_and_the_program_run(desk, cli, capsys):
     """In one folder and in order, since later pages use the README's bundle."""
     pytest.importorskip("tensorrt_rtx")
     lines = [line for page in PAGES for line in commands(page) if not NEEDS_HARDWARE.search(line)]
+    lines = [line for line in lines if not line.startswith(NEVER_ENDS)]
     assert len(lines) >= 20
     for line in lines:
         for large, small in SMALLER.items():

@@ -84,4 +84,5 @@ def test_the_main_job(source, model, mirror, tmp_path):
         run(vitexport, "predict", f"exports/{model}", photo, "--precision", "int8", "--json", **there)
     )["top"]
     assert not best["label"].isdigit()
+    assert (site / "vitexport/serving/http/page.html").is_file()
     assert (photo.parent / "README.md").is_file() and (site / "vitexport/report/templates/page.css").is_file()

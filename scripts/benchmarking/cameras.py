@@ -43,9 +43,7 @@ def targets(bundle: Path, threads: int, fps: int) -> Iterator[Target]:
         for camera in found[1:]
     ]
     back = min((each["timestamp"] for each in found[0][2]), default=np.inf) - restarted
-    print(
-        f"At {fps} fps, results a second before, during and after camera 0's outage: {rates.round(1).tolist()}"
-    )
+    print(f"At {fps} fps, results a second before, during and after the outage: {rates.round(1).tolist()}")
     print(f"The others' latency has a p95 of {np.round(p95).tolist()} ms.", flush=True)
     title = f"Four cameras at {fps} fps:"
     yield f"{title} the others' lowest rate, against before", (rates[1:, 1:] / rates[1:, :1]).min(), ">=", 0.9

@@ -62,6 +62,8 @@ def test_the_fastest_within_the_budget_is_written_and_runs_by_default(clock, tun
     assert manifest.files["int8-cpu.onnx"].check.noise == pytest.approx(winner.noise)
     assert manifest.quantization.min_agreement == 0.98
     assert (vitexport.load(report.bundle).precision, vitexport.check(report.bundle).passed) == ("int8", True)
+    (step,) = vitexport.info(report.bundle).steps
+    assert (step.function, step.model, step.options["min_agreement"]) == ("tune", manifest.model, 0.98)
 
 
 @pytest.fixture
@@ -118,6 +120,10 @@ def test_on_the_board_the_fastest_engine_becomes_the_default(
     assert vitexport.pack(for_the_board, "triton").source == "engines/int8-unmerged.engine"
     outcome = cli("check", for_the_board.path, "--data", photos, "--html", "page.html")
     assert outcome.code == 0 and "int8-attention " in outcome.out
+
+    found = vitexport.info(for_the_board)
+    assert [each.name for each in found.engines if each.is_fastest] == ["engines/int8-unmerged.engine"]
+    assert cli("info", for_the_board.path).out.endswith(f"tune {for_the_board.path} --backend tensorrt\n")
 
     board_clock["fp16"] = 1
     assert vitexport.tune(for_the_board).winner.precision == "fp16" == vitexport.load(for_the_board).precision

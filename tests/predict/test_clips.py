@@ -12,6 +12,7 @@ import pytest
 import vitexport
 from tests.support import scenic
 from tests.support.cameras import need_gstreamer
+from tests.support.client import Client
 from tests.support.drawing import blobs, difference, write_video
 from tests.support.graphs import assert_same, normal
 from tests.support.plans import assert_sound_plan
@@ -230,3 +231,38 @@ def test_encoders_stream_on_the_fake_gpu(encoder, model, video, fake_gpu, cli, t
         for got, wanted in zip(on_gpu.stream(video), model.stream(video), strict=True):
             assert got.top[0].score == pytest.approx(wanted.top[0].score, abs=1e-5)
     assert fake_gpu.memory == {}
+
+
+@pytest.mark.parametrize("options", [{}, {"hop": 3}, {"every": 2}])
+def test_a_session_gives_the_files_clips_from_one_reused_buffer(options, model, video, frames):
+    def captured():
+        for frame in frames:
+            buffer[:] = frame
+            yield buffer
+
+    buffer, session, wanted = (
+        np.empty_like(frames[0]),
+        model.session(**options),
+        list(model.stream(video, **options)),
+    )
+    pushed = [session.push(frame, number / 10) for number, frame in enumerate(captured())]
+    assert not any(pushed[:14])
+    got = list(filter(None, pushed))
+    assert [each.top for each in got] == [each.top for each in wanted[:-1]]
+    assert [each.end for each in got] == pytest.approx([each.end for each in wanted[:-1]])
+    assert [each.top for each in model.stream(captured(), **options)] == [each.top for each in wanted]
+
+
+def test_each_camera_has_its_own_cache_of_time_steps(model, monkeypatch):
+    need_gstreamer()
+    spatial, steps = model._runner.spatial, []
+    monkeypatch.setattr(spatial, "run", lambda step, run=spatial.run: steps.append(1) or run(step))
+    camera = "gst:videotestsrc is-live=true num-buffers=40 ! video/x-raw,width=80,height=64,framerate=60/1"
+    assert {each.camera for each in model.stream(camera, camera)} == {0, 1}
+    assert len(steps) <= 2 * 10, "no step of four frames is encoded twice"
+
+
+def test_a_video_is_uploaded(encoder, video):
+    with vitexport.serve(encoder, port=0) as server:
+        reply = Client(server.url)("/predict?annotate=true", video.read_bytes()).json
+    assert reply["top"] == vitexport.load(encoder, streaming=False).predict(video).to_dict()["top"]

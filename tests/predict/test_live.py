@@ -1,5 +1,6 @@
 """Cameras: a real RTSP server on loopback, and real GStreamer pipelines."""
 
+import csv
 import json
 import os
 import shutil
@@ -8,9 +9,11 @@ import subprocess
 import sys
 import time
 from contextlib import closing
-from itertools import islice
+from datetime import datetime
+from itertools import islice, takewhile
 from threading import Event
 
+import av
 import numpy as np
 import pytest
 
@@ -148,3 +151,60 @@ def test_what_this_machine_lacks(model, monkeypatch):
     monkeypatch.setenv("PATH", "")
     with pytest.raises(MachineError, match="apt install gstreamer"):
         next(model.stream("csi://0"))
+
+
+def test_one_of_several_cameras_comes_back_after_its_time_out(camera, detector):
+    model, sizes = vitexport.load(detector, threads=1), []
+    start = model._runner.start
+    model._runner.start = lambda batch: sizes.append(len(batch)) or start(batch)
+    with closing(model.stream(camera.url, PATTERN.format(""), timeout=2)) as stream:
+        first = next(each for each in stream if each.camera == 0 and not each.error)
+        while max(sizes) < 2:
+            time.sleep(0.05)
+            next(stream)
+        camera.close()
+        meanwhile = list(takewhile(lambda each: not each.error, stream))
+        camera.start()
+        later = next(each for each in stream if each.camera == 0)
+    assert sum(each.camera == 1 for each in meanwhile) > 5
+    assert later.error is None and later.timestamp - first.timestamp > 2 < later.time - first.time + 1
+
+
+def test_several_cameras_by_the_command(cli, vit_bundle, tmp_path):
+    red, green = (PATTERN.format(f"pattern={colour} num-buffers=6") for colour in ("red", "green"))
+    arguments = (
+        red,
+        "/dev/v4l/by-id/absent",
+        green,
+        "--json",
+        "--annotate",
+        "out",
+        "--csv",
+        "a.csv",
+        "--top",
+        1,
+    )
+    before, outcome = time.time(), cli("predict", vit_bundle.path, *arguments)
+    lines = list(map(json.loads, outcome.out.splitlines()))
+    assert outcome.code == 2 and [each["camera"] for each in lines if "error" in each] == [1]
+    for index, source in ((0, red), (2, green)):
+        own = [each for each in lines if each["camera"] == index]
+        assert sum(1 + each["dropped"] for each in own) == 6 and len({str(each["top"]) for each in own}) == 1
+        assert all(before < each["timestamp"] < time.time() and each["latency_ms"] > 0 for each in own)
+        assert f"{source}: Frames predicted: {len(own)}, at " in outcome.err
+    frames = [list(read_frames(tmp_path / f"out/camera{index}.mp4"))[-1].image for index in (0, 2)]
+    assert [np.argmax(each.getpixel((150, 110))) for each in frames] == [0, 1]
+    rows = list(csv.DictReader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines()))
+    assert [int(row["camera"]) for row in rows] == [each["camera"] for each in lines]
+    stamps = [datetime.fromisoformat(row["timestamp"]).timestamp() for row in rows if not row["error"]]
+    assert stamps == pytest.approx([each["timestamp"] for each in lines if "top" in each], abs=0.002)
+    for wrong, message in (((red, "a.png"), "is not a camera"), ((red, green, "--annotate", "a.mp4"), "DIR")):
+        refused = cli("predict", vit_bundle.path, *wrong)
+        assert refused.code == 2 and message in refused.err
+
+
+def test_a_wrong_password_is_not_tried_again(camera, model, monkeypatch):
+    tries, open_ = [], av.open
+    monkeypatch.setattr(av, "open", lambda *a, **k: tries.append(1) or open_(*a, **k))
+    results = list(model.stream(camera.url.replace("s3cr", "wrong"), PATTERN.format("num-buffers=30")))
+    assert ["401" in each.error for each in results if each.error] == [True] and len(tries) == 1

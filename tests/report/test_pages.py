@@ -1,34 +1,29 @@
 """The pages, in a real Chromium."""
 
 import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import vitexport
+from tests.support.browser import PHONE, chromium
 from tests.support.damage import int8
 from tests.support.drawing import blobs, write_folder
-from tests.support.optional import absent
 from vitexport import InputError
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.writing import editing
 
 HOSTILE = '<script>alert(1)<script> "$x$" &amp;'
-_OFFLINE = ("--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND")
 
 
 @pytest.fixture(scope="module")
 def visit():
     """Opens a page at a phone's width, fails on what no page may do, and gives its text."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        absent("chromium is not on the PATH")
 
     def visit(path):
-        page, events = browser.new_page(viewport={"width": 360, "height": 740}), []
+        page, events = browser.new_page(viewport=PHONE), []
         page.on("request", lambda request: request.url == path.as_uri() or events.append(request.url))
         for kind in ("console", "pageerror", "dialog"):
             page.on(kind, lambda event: events.append(event))
@@ -41,10 +36,7 @@ def visit():
         assert min(page.locator("main *").evaluate_all(sizes)) >= 12
         return page.inner_text("main")
 
-    with (
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=chromium, args=_OFFLINE) as browser,
-    ):
+    with chromium() as browser:
         yield visit
 
 

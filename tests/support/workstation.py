@@ -34,6 +34,8 @@ def _isolated(tmp_path_factory):
             patch.setitem(registry.MODELS, spec.name, spec)
         patch.setenv("VITEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("VITEXPORT_WEIGHTS_URL", empty_mirror.url)
+        for name in ("VITEXPORT_TOKEN", "VITEXPORT_CAMERAS"):
+            patch.delenv(name, raising=False)
         yield
 
 
@@ -66,7 +68,7 @@ def _decoding_the_built_in_photos_once():
     read, once = images.read_image, cache(images.read_image)
 
     def read_image(path, bit_depth=None, shrink_for=None):
-        is_built_in = path.parent == images.built_in_folder() and shrink_for is None
+        is_built_in = getattr(path, "parent", None) == images.built_in_folder() and shrink_for is None
         return once(path, bit_depth).copy() if is_built_in else read(path, bit_depth, shrink_for)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -22,7 +22,13 @@ def serve(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")],
     cameras: Annotated[
         list[str] | None,
-        Argument(metavar="CAMERA", help="Cameras to run it on, as for predict.", show_default=False),
+        Argument(
+            metavar="CAMERA",
+            help="Cameras to run it on, as for predict. By default, those in VITEXPORT_CAMERAS.",
+            envvar="VITEXPORT_CAMERAS",
+            show_envvar=False,
+            show_default=False,
+        ),
     ] = None,
     host: Annotated[str, option("ADDRESS", "Where to listen. 0.0.0.0 is every network.")] = DEFAULT_HOST,
     port: Annotated[int, option("N", "The port, or 0 for any that is free.")] = DEFAULT_PORT,

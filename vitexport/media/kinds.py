@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Literal
 from PIL import Image
 
 from vitexport.errors import InputError
-from vitexport.media.encoded import Encoded, File, max_pixels, too_large
+from vitexport.media.encoded import Encoded, File, max_pixels
 from vitexport.media.video.fragments import RepairedFile, damaged_ranges
 
 if TYPE_CHECKING:
@@ -88,8 +88,6 @@ def open_stream(path: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
             raise InputError(f"{path} has no video stream.", "Pass an image or a video.")
         if stream.codec_context is None:
             raise InputError(f"FFmpeg has no decoder for {path}.", "Convert it to H.264 or PNG.")
-        if stream.width * stream.height > max_pixels(path):
-            raise too_large(path)
         stream.codec_context.options = {"max_pixels": str(max_pixels(path))}  # Its frames may grow.
         yield container, stream
 

@@ -56,9 +56,14 @@ def tabulating(
         table.write([[*names, *task.columns, "error"]])
         for each in predictions:
             line = replace(each, embedding=None).to_dict()
-            first = [_cell(name, line.get(name)) for name in names]
+            first = [
+                _time_of_day(line.get(name)) if name == "timestamp" else _cell(line.get(name))
+                for name in names
+            ]
             rows = [] if each.error else task.rows(each)
-            table.write([[*first, *row, each.error] for row in rows or [[None] * len(task.columns)]])
+            table.write(
+                [[*first, *map(_cell, (*row, each.error))] for row in rows or [[None] * len(task.columns)]]
+            )
             has_results, is_lost = has_results or not each.error, is_live and bool(each.error)
             yield each
         is_whole = has_results and not (is_lost or (stop and stop.is_set()))
@@ -66,10 +71,16 @@ def tabulating(
         table.close(is_whole)
 
 
-def _cell(name: str, value: Any) -> Any:
-    if name == "timestamp" and value:
-        return datetime.fromtimestamp(value).astimezone().isoformat(timespec="milliseconds")
-    return value
+def _cell(value: Any) -> Any:
+    return as_text(value) if isinstance(value, str) else value
+
+
+def _time_of_day(timestamp: float | None) -> str | None:
+    return (
+        datetime.fromtimestamp(timestamp).astimezone().isoformat(timespec="milliseconds")
+        if timestamp
+        else None
+    )
 
 
 class _Table:
@@ -86,9 +97,7 @@ class _Table:
 
     def write(self, rows: list[list[Any]]) -> None:
         try:
-            self._writer.writerows(
-                [as_text(each) if isinstance(each, str) else each for each in row] for row in rows
-            )
+            self._writer.writerows(rows)
             self._file.flush()
         except OSError as error:
             raise unwritable(self._path, error, "csv") from error

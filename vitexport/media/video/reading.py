@@ -10,7 +10,7 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.errors import InputError, first_line, warn
-from vitexport.media.encoded import File
+from vitexport.media.encoded import File, max_pixels, too_large
 from vitexport.media.frames import Frame
 from vitexport.media.kinds import kind_of, open_stream
 from vitexport.media.video.decoding import Decoder
@@ -106,8 +106,10 @@ def _opened(path: File) -> Iterator[Decoder]:
     import av
 
     try:
-        with open_stream(path) as opened:
-            yield Decoder(Demuxer(path, *opened))
+        with open_stream(path) as (container, stream):
+            if stream.width * stream.height > max_pixels(path):
+                raise too_large(path)
+            yield Decoder(Demuxer(path, container, stream))
     except (av.FFmpegError, OSError) as error:
         raise _unreadable(path, first_line(error)) from error
 

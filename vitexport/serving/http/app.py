@@ -20,8 +20,9 @@ from vitexport.bundle.names import TOKEN_VARIABLE
 from vitexport.errors import InputError, VitexportError
 from vitexport.serving.http import open_inference, uploads
 from vitexport.serving.http.access import Access
+from vitexport.serving.http.bodies import Refusal
 from vitexport.serving.http.cameras import Cameras
-from vitexport.serving.http.replies import json_reply
+from vitexport.serving.http.replies import as_json, json_reply
 from vitexport.serving.http.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -112,13 +113,13 @@ def _require_access(request: Request, access: Access, *, needs_token: bool) -> N
 
 
 async def _error_reply(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        return json_reply({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, ClientDisconnect):
         return Response(status_code=_CLIENT_LEFT)
     if isinstance(error, VitexportError):
-        return json_reply({"error": str(error)}, 400 if isinstance(error, InputError) else 500)
-    return json_reply({"error": "The server failed. Its log has the cause."}, 500)
+        error = HTTPException(400 if isinstance(error, InputError) else 500, str(error))
+    if not isinstance(error, HTTPException):
+        error = HTTPException(500, "The server failed. Its log has the cause.")
+    return Refusal(as_json({"error": error.detail}), error.status_code, error.headers, "application/json")
 
 
 def _policy(page: str) -> str:

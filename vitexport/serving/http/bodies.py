@@ -8,6 +8,8 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from vitexport.errors import InputError
 
@@ -30,9 +32,11 @@ async def read_body(request: Request, limit: int) -> bytes:
         with anyio.move_on_after(STALL_SECONDS) as waiting:
             chunk = await anext(stream, None)
         if waiting.cancelled_caught:
+            request.state.has_ended = True
             reason = f"The body stopped for {STALL_SECONDS:g} s. Send it again."
             raise HTTPException(408, reason, {"Connection": "close"})
         if chunk is None:
+            request.state.has_ended = True
             break
         if (size := size + len(chunk)) > limit:
             raise _too_large(limit)
@@ -65,6 +69,21 @@ async def read_file(request: Request, limit: int) -> tuple[bytes, str | None]:
     finally:
         await form.close()
     raise InputError("The form has no file.", _SEND_A_FILE)
+
+
+class Refusal(Response):
+    """It is sent at once, and what the client still sends is then thrown away for a while.
+
+    Closing on it would reset the connection, and a client that sends before it reads would never see why.
+    """
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body, "more_body": True})
+        with anyio.move_on_after(STALL_SECONDS):
+            while not scope.get("state", {}).get("has_ended") and (await receive()).get("more_body"):
+                pass
+        await send({"type": "http.response.body"})
 
 
 def _inflated(body: bytes, limit: int) -> bytes:

@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
@@ -17,8 +16,8 @@ def as_json(content: Any) -> str:
     return json.dumps(plain(content), separators=(",", ":"))
 
 
-def json_reply(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(as_json(content), status, headers, "application/json")
+def json_reply(content: Any) -> Response:
+    return Response(as_json(content), media_type="application/json")
 
 
 def as_jpeg(image: Image.Image) -> bytes:

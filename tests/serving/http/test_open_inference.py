@@ -1,0 +1,129 @@
+"""The routes under /v2, through NVIDIA's own client."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from google.protobuf.json_format import ParseDict
+from hypothesis import given, settings, strategies as st
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+import vitexport
+from tests.support.drawing import blobs
+from vitexport import InputError
+from vitexport.bundle.reading import read_bundle
+from vitexport.serving.http.tensors import read_request
+from vitexport.tasks import task_of
+
+CHECKOUT = Path(__file__).parents[3]
+BYTES = CHECKOUT / "tests/bundle/format_2"
+"""It takes uint8, and has labels."""
+
+
+def tensor(batch, name="input", binary=True):
+    return triton.InferInput(name, batch.shape, np_to_triton_dtype(batch.dtype)).set_data_from_numpy(
+        batch, binary
+    )
+
+
+def test_health_and_metadata(client, model_config):
+    with triton.InferenceServerClient(client.address) as own:
+        assert own.is_server_live() and own.is_server_ready() and own.is_model_ready("vit", "1")
+        assert not own.is_model_ready("other") and not own.is_model_ready("vit", "2")
+        assert "binary_tensor_data" in own.get_server_metadata()["extensions"]
+        assert own.get_model_repository_index() == [{"name": "vit", "version": "1", "state": "READY"}]
+        metadata, config = (
+            own.get_model_metadata("vit"),
+            ParseDict(own.get_model_config("vit"), model_config()),
+        )
+    assert metadata["inputs"] == [{"name": "input", "datatype": "FP32", "shape": [-1, 3, 64, 64]}]
+    assert metadata["outputs"] == [{"name": "logits", "datatype": "FP32", "shape": [-1, 10]}]
+    assert (config.max_batch_size, config.input[0].dims, config.output[0].dims) == (1, [3, 64, 64], [10])
+    assert json.loads(config.parameters["vitexport.preprocessing"].string_value)["size"] == [64, 64]
+
+
+def test_a_batch_in_every_encoding(serve, detector):
+    model = vitexport.load(detector, threads=1)
+    batch = np.stack([model.preprocess(blobs(seed)) for seed in range(2)])
+    mixed = [triton.InferRequestedOutput("boxes", False), triton.InferRequestedOutput("logits")]
+    with triton.InferenceServerClient(serve(detector, name="d").address) as own:
+        results = [
+            own.infer("d", [tensor(batch)], request_id="7"),
+            own.infer("d", [tensor(batch, binary=False)], "1", mixed),
+            own.async_infer("d", [tensor(batch)]).get_result(),
+            *(
+                own.infer(
+                    "d",
+                    [tensor(batch)],
+                    request_compression_algorithm=each,
+                    response_compression_algorithm=each,
+                )
+                for each in ("gzip", "deflate")
+            ),
+        ]
+    assert results[0].get_response()["id"] == "7" and "data" in results[1].get_output("boxes")
+    for name, values in model.run(batch).items():
+        for result in results:
+            np.testing.assert_allclose(result.as_numpy(name), values, atol=1e-4)
+
+
+def test_classification_of_bytes(serve):
+    model = vitexport.load(BYTES)
+    batch, top = model.preprocess(blobs(0))[None], model.predict(blobs(0), top=3).top
+    with triton.InferenceServerClient(serve(BYTES).address) as own:
+        for binary in (True, False):
+            asked = [triton.InferRequestedOutput("logits", binary, class_count=3)]
+            (row,) = own.infer("format_2", [tensor(batch, binary=binary)], outputs=asked).as_numpy("logits")
+            found = [(each.decode() if binary else each).split(":") for each in row]
+            assert [(int(index), label) for _, index, label in found] == [
+                (each.index, each.label) for each in top
+            ]
+            assert float(found[0][0]) == pytest.approx(model.run(batch).max(), abs=1e-5)
+
+
+def test_errors_reach_the_client(client):
+    good = np.zeros((1, 3, 64, 64), np.float32)
+    shared = triton.InferInput("input", good.shape, "FP32").set_shared_memory("region", good.nbytes)
+    with triton.InferenceServerClient(client.address) as own:
+        for name, given_, outputs, message in (
+            ("other", tensor(good), None, "404.* only the model vit"),
+            ("vit", tensor(good, "image"), None, "400.* takes 'input' as FP32"),
+            ("vit", tensor(good.astype(np.float16)), None, "as FP16"),
+            ("vit", tensor(good.repeat(2, 0)), None, "batches of up to 1"),
+            ("vit", tensor(good + np.nan), None, "NaN"),
+            ("vit", tensor(good.repeat(30, 0)), None, "413"),
+            ("vit", tensor(good), [triton.InferRequestedOutput("scores")], "outputs are logits"),
+            ("vit", shared, None, "no shared memory"),
+        ):
+            with pytest.raises(InferenceServerException, match=message):
+                own.infer(name, [given_], outputs=outputs)
+
+
+_TASK = task_of(read_bundle(BYTES).manifest)
+_VALUES = st.recursive(
+    st.none() | st.integers() | st.floats() | st.text("1e-a", max_size=3), st.lists, max_leaves=5
+)
+
+
+@settings(max_examples=80)
+@given(st.sampled_from(["name", "shape", "datatype", "data", "parameters", "first"]), _VALUES)
+def test_a_request_with_any_wrong_part_is_read_exactly_or_refused(key, value):
+    data = [value if key == "first" else 7, *[7] * (32 * 32 * 3 - 1)]
+    given_ = {"name": "input", "shape": [1, 32, 32, 3], "datatype": "UINT8", "data": data} | {key: value}
+    try:
+        _, batch = read_request(json.dumps({"inputs": [given_]}).encode(), None, _TASK)
+    except InputError:
+        return
+    assert key == "first" and batch.ravel().tolist() == [float(each) for each in data]
+
+
+def test_the_client_in_the_docs(client, vit_bundle, capsys, monkeypatch):
+    (program,) = re.findall(r"```python\n(.*?)```", (CHECKOUT / "docs/serve.md").read_text(), re.DOTALL)
+    monkeypatch.chdir(CHECKOUT)
+    exec(program.replace("exports/vit", str(vit_bundle.path)).replace("127.0.0.1:8000", client.address), {})
+    assert (
+        int(capsys.readouterr().out) == vitexport.load(vit_bundle).predict("calibration/cat.jpg").top[0].index
+    )
