@@ -187,8 +187,8 @@ def serving_targets(root: Path, options: argparse.Namespace) -> Iterator[Target]
     ):
         yield from serving.rate(title, bundle, options.data, options.threads)
     yield from serving.memory(small, options.data, options.threads)
-    for fps in (10, 30):
-        yield from cameras.targets(small, options.threads, fps)
+    yield from cameras.targets(small, options.threads, 10, keeps_up=True)
+    yield from cameras.targets(small, options.threads, 30, keeps_up=False)
 
 
 def main() -> None:

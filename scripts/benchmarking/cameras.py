@@ -22,7 +22,8 @@ _SECONDS = (6, 12, 6)
 Span = tuple[float, float]
 
 
-def targets(bundle: Path, threads: int, fps: int) -> Iterator[Target]:
+def targets(bundle: Path, threads: int, fps: int, *, keeps_up: bool) -> Iterator[Target]:
+    """Unless the model `keeps_up`, the rate is the machine's speed, which varies by a quarter on its own."""
     lines, phases = _run(bundle, threads, fps)
 
     def within(camera: int, *spans: Span) -> list[dict]:
@@ -44,7 +45,14 @@ def targets(bundle: Path, threads: int, fps: int) -> Iterator[Target]:
     print(f"At {fps} fps, results a second before, during and after an outage: {rates.round(1).tolist()}")
     print(f"The others' median latency is {np.median(latencies):.0f} ms.", flush=True)
     title, before = f"Four cameras at {fps} fps:", rates[:, 0]
-    yield f"{title} the others' lowest rate, against before", (rates[1:, 1:] / rates[1:, :1]).min(), ">=", 0.9
+    if keeps_up:
+        kept = (rates[1:, 1:] / rates[1:, :1]).min()
+        yield f"{title} the others' lowest rate, against before", kept, ">=", 0.9
+    whole = phases[0][0][0], phases[2][-1][1]
+    gaps = (
+        np.diff([each["timestamp"] for each in within(camera, whole)]).max() for camera in range(1, _CAMERAS)
+    )
+    yield f"{title} the others' longest wait between results, in ms", 1000 * max(gaps), "<=", 500
     yield f"{title} the slowest one's rate, against the fastest's", before.min() / before.max(), ">=", 0.9
     yield f"{title} the others' longest latency, in ms", max(latencies), "<=", 500
     yield (

@@ -213,5 +213,5 @@ class Step(Record):
 def first_fault(error: ValidationError) -> str:
     """Where a file's content is wrong, and how."""
     fault = error.errors()[0]
-    where = ".".join(map(str, fault["loc"])) or "its top level"
+    where = ".".join(map(str, fault["loc"]))[:200] or "its top level"
     return f"{where} ({fault['msg']})"

@@ -26,8 +26,11 @@ if TYPE_CHECKING:
 Kind = Literal["image", "video", "playlist", "array"]
 
 HEIF_SUFFIXES = (".heic", ".heif")
-_NOT_DECODED = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
-"""Pillow knows these by sight, but has no decoder for them, or would run another program."""
+_NOT_DECODED = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC")
+"""Pillow knows these by sight, but has no decoder for them, or would run another program.
+
+IPTC wraps any format, so one of the others too.
+"""
 _MOSTLY_AUDIO = (".m4a", ".m4b", ".wma", ".ogg")
 _PLAYLISTS = ("hls", "dash", "concat", "imf")
 _TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")

@@ -6,6 +6,7 @@ import io
 from contextlib import closing
 from itertools import islice
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -52,6 +53,16 @@ def test_events_and_a_camera_that_is_off_at_first(serve, vit_bundle):
                 assert any(each["camera"] == index for each in islice(events(own), 1000))
             client.server.close()
             own.read()  # A stream that was cut, and not ended, would raise.
+
+
+def test_a_frame_that_gives_nan_is_an_error_and_the_next_is_not(serve, vit_bundle):
+    client = serve(vit_bundle, PATTERN)
+    runner = client.server._service.model._runner
+    with client.open("/events") as own:
+        runner._infer = lambda batch: np.full((1, 10), np.nan)
+        assert "NaN" in next(each["error"] for each in events(own) if "error" in each)
+        del runner._infer
+        assert any("top" in each for each in events(own))
 
 
 def test_a_slow_listener_keeps_only_the_newest():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from threading import Event
 from typing import Any
@@ -10,15 +11,28 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from vitexport.errors import warn
+from vitexport.bundle.reading import Floats
+from vitexport.errors import GateError, warn
 from vitexport.media.live.cameras import Camera
+from vitexport.predict.batching import Batcher
 from vitexport.predict.camera_stats import CameraStats
+from vitexport.predict.jobs import Pending
 from vitexport.predict.live import from_cameras
 from vitexport.serving.http.events import Broadcast
 from vitexport.serving.http.preview import Preview
 from vitexport.serving.http.replies import as_json
 from vitexport.serving.http.service import Service
 from vitexport.tasks.prediction import Prediction
+
+
+class _Tolerant(Batcher):
+    """One frame on which the model overflows must not end the server."""
+
+    def decode(self, pending: Pending, views: list[Floats]) -> Prediction:
+        try:
+            return super().decode(pending, views)
+        except GateError as error:
+            return replace(pending.prediction, error=str(error))
 
 
 class Cameras:
@@ -38,7 +52,9 @@ class Cameras:
     def run(self, stop: Event, timeout: float) -> None:
         """Until `stop` is set, however long a camera is away."""
         service, settings = self._service, self._service.settings
-        batcher = service.model._batcher(settings.top, settings.threshold)
+        batcher = _Tolerant(
+            service.task.with_threshold(settings.threshold), service.model._runner, settings.top
+        )
         running = self._cameras, service.sampler, batcher, stop, timeout, self._previews
         with closing(from_cameras(*running, for_ever=True)) as predictions:
             for prediction in predictions:
