@@ -10,6 +10,8 @@ import av
 
 import vitexport
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 bundle, video = sys.argv[1:]
 
 with vitexport.load(bundle) as model, av.open(video) as capture:

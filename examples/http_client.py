@@ -11,13 +11,15 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+if len(sys.argv) != 3:
+    sys.exit(__doc__)
 server, image = sys.argv[1:]
 headers = {"Authorization": f"Bearer {os.environ.get('VITEXPORT_TOKEN', '')}"}
 
 
 def call(path, body=None):
     try:
-        return urlopen(Request(server + path, body, headers))
+        return urlopen(Request(server.rstrip("/") + path, body, headers))
     except HTTPError as error:
         sys.exit(f"{error.code}: {json.load(error)['error']}")
 

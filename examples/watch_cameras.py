@@ -4,11 +4,13 @@ python examples/watch_cameras.py exports/vit rtsp://door.local/stream csi://0
 """
 
 import sys
+import time
 from contextlib import suppress
-from datetime import datetime
 
 import vitexport
 
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
 bundle, *cameras = sys.argv[1:]
 last_seen = {}
 
@@ -20,5 +22,5 @@ with vitexport.load(bundle) as model, suppress(KeyboardInterrupt):
         seen = sorted({each.label for each in result.boxes or result.top})
         if seen != last_seen.get(result.camera):
             last_seen[result.camera] = seen
-            when = datetime.fromtimestamp(result.timestamp)
-            print(f"{when:%H:%M:%S} camera {result.camera}: {'; '.join(seen) or 'nothing'}", flush=True)
+            when = time.strftime("%H:%M:%S", time.localtime(result.timestamp))
+            print(f"{when} camera {result.camera}: {'; '.join(seen) or 'nothing'}", flush=True)

@@ -27,8 +27,9 @@ def reference() -> str:
     for name, command in commands().items():
         given = [each for each in command.params if options.group_of(each) == "Arguments"]
         usage = [
-            each.metavar + "..." * (each.nargs < 0) if each.required else f"[{each.metavar}]"
+            typed if each.required else f"[{typed}]"
             for each in given
+            for typed in [each.metavar + "..." * (each.nargs < 0)]
         ]
         about, _, example = inspect.cleandoc(command.help).partition("Example: ")
         parts += [

@@ -116,6 +116,6 @@ def test_what_cannot_be_exported_says_why(model, message, tmp_path, capsys):
 
 def test_the_public_names():
     assert [name for name in vitexport.__all__ if name.islower() and callable(getattr(vitexport, name))] == [
-        *("bench", "build_engine", "check", "doctor", "export", "inspect", "list_models", "load"),
-        *("load_on_ray", "pack", "quantize", "tune"),
+        *("bench", "build_engine", "check", "doctor", "export", "info", "inspect", "list_models", "load"),
+        *("load_on_ray", "pack", "quantize", "serve", "tune"),
     ]

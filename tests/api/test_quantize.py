@@ -11,6 +11,7 @@ from tests.support.drawing import blobs, write_folder
 from tests.support.folders import snapshot
 from tests.support.graphs import normal
 from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Step
 from vitexport.precision.int8.tensorrt_form import tensorrt_form
 from vitexport.stages.calibration import read_calibration, require_variety
 from vitexport.stages.precisions import int8
@@ -94,7 +95,7 @@ def test_one_clear_image_of_a_second_class_is_variety(rare, is_evidence, vit_bun
 def test_the_recorded_images_and_budget_hold_until_others_are_asked_for(bundle, photos, tmp_path):
     folder = shutil.copytree(photos, tmp_path / "own")
     first = vitexport.quantize(bundle, calib=folder, min_agreement=0.9).manifest
-    assert vitexport.quantize(bundle).manifest == first
+    assert vitexport.quantize(bundle).manifest == first.after(Step(function="quantize"))
     (folder / "000.png").unlink()
     with pytest.raises(vitexport.InputError, match=f"have changed since.*`calib='{folder}"):
         vitexport.quantize(bundle)

@@ -115,11 +115,11 @@ def test_predict_takes_bytes_and_open_files(vit_bundle, tmp_path):
     (path := tmp_path / "a.jpg").write_bytes(content)
     wanted = model.predict(path)
     with path.open("rb") as file, path.open() as text:
-        assert model.predict(file) == wanted
-        with pytest.raises(InputError, match="is empty"):
-            model.predict(file)
+        assert model.predict(file) == model.predict(file) == wanted
         with pytest.raises(InputError, match="binary mode"):
             model.predict(text)
+    with pytest.raises(InputError, match="is closed"):
+        model.predict(file)
     forms = [content, bytearray(content), memoryview(content), io.BytesIO(content)]
     assert [(each.source, each.top) for each in model.predict(forms)] == [(None, wanted.top)] * 4
     assert np.array_equal(model.preprocess(content), model.preprocess(path))

@@ -191,13 +191,13 @@ def test_several_cameras_by_the_command(cli, vit_bundle, tmp_path):
         own = [each for each in lines if each["camera"] == index]
         assert sum(1 + each["dropped"] for each in own) == 6 and len({str(each["top"]) for each in own}) == 1
         assert all(before < each["timestamp"] < time.time() and each["latency_ms"] > 0 for each in own)
-        assert f"{source}: Frames predicted: {len(own)}, at " in outcome.err
+        assert f"Camera {index}, {source}. Frames predicted: {len(own)}, at " in outcome.err
     frames = [list(read_frames(tmp_path / f"out/camera{index}.mp4"))[-1].image for index in (0, 2)]
     assert [np.argmax(each.getpixel((150, 110))) for each in frames] == [0, 1]
     rows = list(csv.DictReader((tmp_path / "a.csv").read_text("utf-8-sig").splitlines()))
     assert [int(row["camera"]) for row in rows] == [each["camera"] for each in lines]
-    stamps = [datetime.fromisoformat(row["timestamp"]).timestamp() for row in rows if not row["error"]]
-    assert stamps == pytest.approx([each["timestamp"] for each in lines if "top" in each], abs=0.002)
+    stamps = [datetime.fromisoformat(row["timestamp"]).timestamp() for row in rows]
+    assert stamps == pytest.approx([each["timestamp"] for each in lines], abs=0.002)
     for wrong, message in (((red, "a.png"), "is not a camera"), ((red, green, "--annotate", "a.mp4"), "DIR")):
         refused = cli("predict", vit_bundle.path, *wrong)
         assert refused.code == 2 and message in refused.err
@@ -208,3 +208,9 @@ def test_a_wrong_password_is_not_tried_again(camera, model, monkeypatch):
     monkeypatch.setattr(av, "open", lambda *a, **k: tries.append(1) or open_(*a, **k))
     results = list(model.stream(camera.url.replace("s3cr", "wrong"), PATTERN.format("num-buffers=30")))
     assert ["401" in each.error for each in results if each.error] == [True] and len(tries) == 1
+
+
+def test_a_second_run_keeps_the_firsts_masks(segmenter, tmp_path):
+    model, cameras = vitexport.load(segmenter), [PATTERN.format("num-buffers=1")]
+    files = [each.file for _ in range(2) for each in model.stream(cameras, output=tmp_path)]
+    assert sorted(map(str, tmp_path.iterdir())) == files and len(files) == 2

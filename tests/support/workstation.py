@@ -10,6 +10,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
+from torch._export import utils as export_utils
 from torch.onnx._internal.exporter import _registration
 
 import vitexport
@@ -54,11 +55,13 @@ def _sharing_the_cores():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _parsing_the_exporters_operators_once():
-    """PyTorch does it for every trace, and it takes longer than a tiny model."""
-    source = _registration.onnxscript_apis
+def _parsing_and_listing_operators_once():
+    """PyTorch does both for every trace, and they take longer than a tiny model."""
+    source, collect = _registration.onnxscript_apis, export_utils._collect_all_valid_cia_ops_for_namespace
+    while_unchanged = cache(lambda namespace, operators: collect(namespace))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "get_torchlib_ops", cache(source.get_torchlib_ops))
+        patch.setattr(export_utils, collect.__name__, lambda each: while_unchanged(each, tuple(each)))
         yield
 
 

@@ -64,8 +64,8 @@ class Server(Closable, Result):
 
         self.url, self.name, self.how = url_of(listener), settings.name, model.how
         self.needs_token = access.token is not None
-        self._stop, self._errors = Event(), list[Exception]()
-        self._service = Service(model, sampler, settings, self._errors.append)
+        self._stop = Event()
+        self._service = Service(model, sampler, settings)
         self._cameras = Cameras(cameras, self._service)
         config = uvicorn.Config(
             create_app(self._service, self._cameras, access),
@@ -87,15 +87,15 @@ class Server(Closable, Result):
         self._threads = [Thread(target=self._run, args=(task,), daemon=True) for task in tasks]
         for thread in self._threads:
             thread.start()
-        while not (self._http.started or self._errors):
+        while not (self._http.started or self._service.fault):
             time.sleep(0.01)
 
     def wait(self, stop: Event | None = None) -> None:
-        """Until `stop` is set or it is closed. If the GPU or GStreamer fails, that error is raised."""
-        while not (self._errors or self._stop.is_set() or (stop and stop.is_set())):
+        """Until `stop` is set or it is closed. If the GPU has failed, that error is raised."""
+        while not (self._service.fault or self._stop.is_set() or (stop and stop.is_set())):
             time.sleep(_PAUSE)
-        if self._errors:
-            raise self._errors[0]
+        if self._service.fault:
+            raise self._service.fault
 
     def close(self) -> None:
         """It takes no more requests, and finishes those that it has."""
@@ -119,7 +119,7 @@ class Server(Closable, Result):
         try:
             task()
         except Exception as error:
-            self._errors.append(error)
+            self._service.fault = self._service.fault or error
 
 
 def serve(

@@ -79,6 +79,8 @@ def infer_steps(manifest: Manifest) -> list[Step]:
         min_agreement=merging and merging.min_agreement,
         calib=merging and calib,
     )
+    if "checkpoint" in first.options:  # It may be relative, to a folder that is not known.
+        first.options["checkpoint"] = manifest.checkpoint
     budgets: dict[str, Any] = {"int8": manifest.quantization, "fp8": manifest.fp8}
     added = [
         conversion_step(manifest, each, calib, budgets.get(each) and budgets[each].min_agreement)

@@ -118,10 +118,10 @@ def predict(
                 if as_json:
                     show_json(prediction.to_dict() | model._caveats)
                 elif not prediction.error:
-                    _show(prediction, model._task.captions(prediction))
+                    _show(prediction, model._task.captions(prediction), live and len(inputs) > 1)
     if live:
         failed = any(each.error for each in cameras.values())  # One that came back has not failed.
-        show_cameras([cameras[index] for index in sorted(cameras)], model.frames)
+        show_cameras(cameras, model.frames)
     # A run that was stopped leaves an earlier file, and a note has said where its own is.
     was_stopped = bool(stop and stop.is_set())
     if rows and not (had_rows and (was_stopped or is_lost)):
@@ -155,7 +155,8 @@ def _claimed(wanted: Path) -> Iterator[Path]:
             path.unlink()
 
 
-def _show(prediction: "Prediction", captions: list[str]) -> None:
+def _show(prediction: "Prediction", captions: list[str], is_numbered: bool) -> None:
+    source = f"{prediction.camera}: " * is_numbered + str(prediction.source)
     line = " | ".join(captions)
     if prediction.timestamp:
         clock = datetime.fromtimestamp(prediction.timestamp).time().isoformat("milliseconds")
@@ -163,16 +164,16 @@ def _show(prediction: "Prediction", captions: list[str]) -> None:
     end = "" if prediction.end is None else f" to {prediction.end:.3f}"
     if prediction.row is not None:
         time = "" if prediction.time is None else f"  {prediction.time:.3f}{end} s"
-        show(f"{prediction.row}  {prediction.source}{time}  {line}".rstrip())
+        show(f"{prediction.row}  {source}{time}  {line}".rstrip())
     elif prediction.time is None and prediction.boxes:
-        show(str(prediction.source))
+        show(source)
         for caption in captions:
             show(f"  {caption}")
     elif prediction.time is None and not prediction.top:
-        show(f"{prediction.source}  {line}")
+        show(f"{source}  {line}")
     elif prediction.time is None:
-        show(str(prediction.source))
+        show(source)
         for score in prediction.top:
             show(f"  {score.score:6.1%}  {score.label}")
     else:
-        show(f"{prediction.source}  {prediction.time:8.3f}{end} s  {line}")
+        show(f"{source}  {prediction.time:8.3f}{end} s  {line}")

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -17,17 +18,16 @@ from vitexport.cli import options, signals, summary
 from vitexport.cli.options import option
 from vitexport.cli.terminal import note, show, show_json
 
+_CAMERAS = "VITEXPORT_CAMERAS"
+"""Other users can read a command line, with its passwords."""
+
 
 def serve(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")],
     cameras: Annotated[
         list[str] | None,
         Argument(
-            metavar="CAMERA",
-            help="Cameras to run it on, as for predict. By default, those in VITEXPORT_CAMERAS.",
-            envvar="VITEXPORT_CAMERAS",
-            show_envvar=False,
-            show_default=False,
+            metavar="CAMERA", help=f"As for predict. By default, those in {_CAMERAS}.", show_default=False
         ),
     ] = None,
     host: Annotated[str, option("ADDRESS", "Where to listen. 0.0.0.0 is every network.")] = DEFAULT_HOST,
@@ -57,10 +57,12 @@ def serve(
 
     Example: vitexport serve exports/vit rtsp://camera.local/stream --port 8080
     """
+    from vitexport.media.live.cameras import split_names
+
     with progress.task("Loading the model"):
         server = vitexport.serve(
             bundle,
-            *(cameras or ()),
+            *(cameras or split_names(os.environ.get(_CAMERAS, ""))),
             host=host,
             port=port,
             require_token=require_token,
@@ -87,4 +89,4 @@ def serve(
             note(f"Next: open that in a browser, or: curl{header} -F image=@IMAGE {server.url}/predict")
         server.wait(stop)
         note("Finishing the requests under way.")
-    summary.show_cameras(server._cameras.stats, server._service.model.frames)
+    summary.show_cameras(dict(enumerate(server._cameras.stats)), server._service.model.frames)

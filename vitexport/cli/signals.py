@@ -11,14 +11,16 @@ _ENDING = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGA
 _ECHO_SECONDS = 2.0
 """A closing terminal, and `timeout`, send theirs twice. The second must not break off the cleaning up."""
 
+_received: list[int] = []
+
 
 @contextmanager
 def interrupting() -> Iterator[None]:
     """The exit code is then 128 and the signal's number, whatever a library has made of the interrupt."""
-    received: list[int] = []
+    _received.clear()
 
     def interrupt(number: int) -> None:
-        received.append(number)
+        _received.append(number)
         # Through Ctrl-C's handler, which TensorRT's builder replaces while it cannot take an exception.
         if number != signal.SIGINT and callable(handler := signal.getsignal(signal.SIGINT)):
             handler(signal.SIGINT, None)
@@ -29,8 +31,8 @@ def interrupting() -> Iterator[None]:
         with _handling(interrupt):
             yield
     except BaseException:
-        if received:
-            sys.exit(128 + received[0])
+        if _received:
+            sys.exit(128 + _received[0])
         raise
 
 
@@ -46,6 +48,8 @@ def stopping() -> Iterator[threading.Event]:
 
     # A shell starts a background job with SIGINT ignored, and a script may still stop it with kill -INT.
     with _handling(ask, always=signal.SIGINT):
+        if _received:  # A library has swallowed its interrupt, and this run has no other end.
+            stop.set()
         yield stop
 
 

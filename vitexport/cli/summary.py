@@ -145,14 +145,13 @@ def exit_if_not_run(not_run: Sequence["NotRun"], code: int | None = None) -> Non
         raise typer.Exit(code or not_run[0].exit_code)
 
 
-def show_cameras(cameras: Sequence["CameraStats"], frames: int | None) -> None:
+def show_cameras(cameras: Mapping[int, "CameraStats"], frames: int | None) -> None:
     unit = "Clips" if frames else "Frames"
-    for each in cameras:
+    for index, each in sorted(cameras.items()):
         if each.results:
+            name = f"Camera {index}, {each.source}. " * (len(cameras) > 1)
             note(
-                f"{each.source}: "
-                * (len(cameras) > 1)
-                + f"{unit} predicted: {each.results}, at {each.rate:.1f} a second. "
+                f"{name}{unit} predicted: {each.results}, at {each.rate:.1f} a second. "
                 f"Dropped to keep up: {each.dropped}. "
                 f"Latency: median {each.latency_ms(50):.0f} ms, p95 {each.latency_ms(95):.0f} ms."
             )

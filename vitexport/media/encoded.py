@@ -2,6 +2,7 @@
 
 import io
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -53,6 +54,10 @@ def in_memory(given: Any) -> Any:
         return Encoded(bytes(given))
     if not callable(getattr(given, "read", None)):
         return given
+    if getattr(given, "closed", False):
+        raise InputError(f"This {type(given).__name__} is closed.", "Pass it while it is open.")
+    with suppress(AttributeError, OSError):  # From its start, as Pillow reads one. A pipe has none.
+        given.seek(0)
     if isinstance(given, io.TextIOBase) or not isinstance(content := given.read(), bytes):
         raise InputError(
             f"This {type(given).__name__} does not give bytes.", "Open the file in binary mode, with 'rb'."

@@ -191,8 +191,8 @@ def files_in(paths: Iterable[str]) -> list[tuple[str, InputError | None]]:
     return found
 
 
-def failed(source: str | None, error: InputError, camera: int | None = None) -> Pending:
-    return Pending(Prediction(source and without_url_passwords(source), [], error=str(error), camera=camera))
+def failed(source: str | None, error: InputError) -> Pending:
+    return Pending(Prediction(source and without_url_passwords(source), [], error=str(error)))
 
 
 def _guarded(source: str, job: Job) -> Pending:

@@ -1,5 +1,6 @@
 """The newest frames of one camera or of several, through one model."""
 
+import time
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -15,7 +16,7 @@ from vitexport.media.live.round_robin import Outage, Taken, follow
 from vitexport.media.video.annotate import Drawing, annotating_live
 from vitexport.predict.ahead import WORKERS
 from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Pending, Sampler, SharedFrame, failed
+from vitexport.predict.jobs import Pending, Sampler, SharedFrame
 from vitexport.tasks.prediction import Prediction
 
 MAX_CAMERAS = 32
@@ -30,10 +31,10 @@ class Viewer(Protocol):
 
 def parse_cameras(names: Sequence[str], timeout: float) -> list[Camera]:
     for name in names:
-        if not is_live(name):
+        if not (isinstance(name, str) and is_live(name)):
             raise InputError(
-                f"{name} is not a camera, and a camera has no end after which it could be read.",
-                "Pass only cameras: rtsp://..., /dev/video0, csi://0 or gst:PIPELINE.",
+                f"{name if isinstance(name, str) else f'A {type(name).__name__}'} is not a camera.",
+                "Pass only cameras, each by itself: rtsp://..., /dev/video0, csi://0 or gst:PIPELINE.",
             )
     if len(names) > MAX_CAMERAS:
         raise InputError(f"{len(names)} cameras are too many for one model.", f"Pass up to {MAX_CAMERAS}.")
@@ -66,7 +67,8 @@ def from_cameras(
 
     def batch_of(taken: list[Taken[list[SharedFrame]]] | Outage) -> list[Pending]:
         if isinstance(taken, Outage):
-            return [failed(cameras[taken.feed].name, taken.error, taken.feed)]
+            name, error = cameras[taken.feed].name, str(taken.error)
+            return [Pending(Prediction(name, [], error=error, camera=taken.feed, timestamp=time.time()))]
         # The model is idle meanwhile, so this thread does its share.
         others = pool.map(prepare, taken[1:])
         return [prepare(taken[0]), *others]

@@ -163,6 +163,8 @@ class Predictor(Loaded):
             raise InputError(
                 f"This model gives {self._task}, and no labels to draw.", "Leave out `annotate`."
             )
+        if len(paths) == 1 and _is_list_of_paths(paths[0]):
+            paths = tuple(paths[0])  # type: ignore[arg-type]
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras = any(map(is_live, names))
@@ -240,6 +242,10 @@ class Predictor(Loaded):
             raise InputError(
                 "`views` spreads its clips over the whole video.", "Leave out `hop` and `duration`."
             )
+
+
+def _is_list_of_paths(given: object) -> bool:
+    return isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given)
 
 
 def _frames_among(given: Sequence[Any], sampler: Sampler, annotate: Path | None) -> Iterable[FrameLike]:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import datetime, timezone
 from functools import partial
 from itertools import count
 from pathlib import Path, PurePath
@@ -74,7 +75,7 @@ def annotating_images(
 
 
 class _Names:
-    """After the source, with a frame's milliseconds. No two results of one run share a name."""
+    """After the source, with a frame's time. No two results of one run share a name."""
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
@@ -83,7 +84,10 @@ class _Names:
         stem = os.fsdecode(os.fsencode(PurePath(prediction.source or "frame").stem)[:_LONGEST_STEM])
         if prediction.camera is not None:
             stem = f"camera{prediction.camera}"
-        if prediction.time is not None:
+        if prediction.timestamp:  # So a later run's never replace these, which cannot be had again.
+            moment = datetime.fromtimestamp(prediction.timestamp, timezone.utc)
+            stem += f".{moment:%Y%m%dT%H%M%S}.{moment.microsecond // 1000:03}Z"
+        elif prediction.time is not None:
             stem += f".{round(1000 * prediction.time):08d}"
         names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
         name = next(each for each in names if each.casefold() not in self._taken)

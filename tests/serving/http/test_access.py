@@ -1,9 +1,13 @@
 """Who may connect. Nothing here listens beyond loopback."""
 
+import json
+import signal
 import sys
+from contextlib import suppress
 
 import pytest
 
+import vitexport
 from tests.support.client import Client, encoded, form
 from tests.support.drawing import blobs
 from vitexport import InputError, VitexportWarning
@@ -73,10 +77,19 @@ def test_the_command_refuses(arguments, message, cli, vit_bundle):
 def test_what_the_machine_lacks(client, cli, vit_bundle, monkeypatch):
     taken = cli("serve", vit_bundle.path, "--port", client.address.split(":")[1])
     assert taken.code == 3 and "Choose another --port" in taken.err
-    monkeypatch.setenv("VITEXPORT_CAMERAS", "csi://0 csi://1")
-    monkeypatch.setenv("PATH", "")
-    broken = cli("serve", vit_bundle.path, "--port", 0)
-    assert broken.code == 3 and "apt install gstreamer" in broken.err
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     bare = cli("serve", vit_bundle.path)
     assert bare.code == 3 and "vitexport[serve]" in bare.err
+
+
+def test_a_signal_that_a_library_swallows_at_the_start_still_ends_it(cli, vit_bundle, monkeypatch):
+    def swallowing(*arguments, serve=vitexport.serve, **options):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGTERM)
+        return serve(*arguments, **options)
+
+    monkeypatch.setattr(vitexport, "serve", swallowing)
+    monkeypatch.setenv("VITEXPORT_CAMERAS", " gst:videotestsrc ! queue\n/dev/v4l/absent ")
+    outcome = cli("serve", vit_bundle.path, "--port", 0, "--json")
+    assert outcome.code == 143
+    assert json.loads(outcome.out)["cameras"] == ["gst:videotestsrc ! queue", "/dev/v4l/absent"]

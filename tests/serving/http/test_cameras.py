@@ -85,7 +85,7 @@ def test_the_page_on_a_phone(serve, bundle, monkeypatch):
         bundle.manifest.model_copy(update={"labels": labels}).model_dump_json()
     )
     monkeypatch.setenv("VITEXPORT_TOKEN", TOKEN)
-    client, faults = serve(bundle.path, PATTERN, "/dev/v4l/by-id/absent", token=TOKEN), []
+    client, faults = serve(bundle.path, PATTERN, "gst:nvabsent", token=TOKEN), []
     expect.set_options(timeout=30_000)
     with chromium() as browser:
         page = browser.new_page(viewport=PHONE, is_mobile=True, has_touch=True)
@@ -102,7 +102,7 @@ def test_the_page_on_a_phone(serve, bundle, monkeypatch):
         live, absent = (page.locator("#cameras figure").nth(index) for index in range(2))
         for text in ("fps", "ms latency", HOSTILE):
             expect(live).to_contain_text(text)
-        expect(absent).to_contain_text("cannot be opened")
+        expect(absent).to_contain_text("has no element nvabsent")
         expect(live.locator("img")).to_have_js_property("naturalWidth", 480)
         expect(live.locator("img")).not_to_have_attribute("src", live.locator("img").get_attribute("src"))
 

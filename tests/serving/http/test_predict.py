@@ -74,6 +74,7 @@ def test_a_mask_and_its_drawing(serve, segmenter):
         (form(("a.png", b"text")), "a.png is not an image"),
         (form(("a.png", PNG), ("b.png", PNG)), "Too many files"),
         (form(), "form"),
+        ((form(("a.png", PNG))[0].replace(b'"image"', b'"top"'), form()[1]), "Put it in the query"),
         ((PNG, {"Content-Type": "multipart/form-data"}), "boundary"),
         ((PNG, form()[1]), "form cannot be read"),
         ((PNG, {"Content-Encoding": "gzip"}), "not compressed"),
@@ -138,7 +139,7 @@ def test_nan_fails_its_request_and_a_gpus_fault_ends_the_server(built, fake_gpu,
     assert reply.status == 500 and "NaN" in reply.json["error"]
     client.server.wait(stop)
     fake_gpu.failing.add("kernel")
-    assert client("/predict", PNG).status == 500
+    assert client("/predict", PNG).status == 500 and client("/health").status == 503
     with pytest.raises(MachineError):
         client.server.wait(stop)
     fake_gpu.failing.clear()

@@ -62,6 +62,11 @@ def is_live(text: str) -> bool:
     return is_named or re.match(r"/dev/(video\d|v4l/)", text) is not None
 
 
+def split_names(text: str) -> list[str]:
+    """At the spaces before each camera, since a pipeline has spaces of its own."""
+    return list(filter(None, re.split(r"\s+(?=\w+://|gst:|/dev/)", text.strip())))
+
+
 def parse_camera(text: str) -> Camera:
     if text.startswith("gst:"):
         return _pipeline(text)

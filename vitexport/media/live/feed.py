@@ -9,7 +9,7 @@ from threading import Condition, Event, Thread
 from typing import Generic, TypeVar
 
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, VitexportError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import (
@@ -115,12 +115,12 @@ class Feed(Generic[T]):
     def has_ended(self) -> bool:
         return self._latest.exhausted
 
-    def failure(self) -> InputError | None:
+    def failure(self) -> VitexportError | None:
         """Why it gives nothing at present. Its reader cannot say, since a driver's read may never return."""
         if not self._latest.is_empty:
             return None
         if self.has_ended:
-            if self._error is None or isinstance(self._error, InputError):
+            if self._error is None or isinstance(self._error, VitexportError):
                 return self._error
             raise self._error
         if self._refusal is None and time.monotonic() - self._last_frame > self._timeout:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from threading import Event
 from typing import Generic, TypeVar
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, VitexportError
 from vitexport.media.live.feed import Feed
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Outage:
     """It is given once, and not again until that feed has recovered."""
 
     feed: int
-    error: InputError
+    error: VitexportError
 
 
 def follow(
@@ -49,6 +49,8 @@ def follow(
             ended = [feed.has_ended for feed in feeds]
             failures = [feed.failure() for feed in feeds]
             for index, error in enumerate(failures):
+                if error and not (for_ever or isinstance(error, InputError)):
+                    raise error
                 if error and index not in reported:
                     reported.add(index)
                     yield Outage(index, error)

@@ -76,7 +76,7 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
         *open_inference.routes(service),
     ]
     guarded = [Route(each.path, _guarded(each, service, access), methods=each.methods) for each in routes]
-    handlers = {HTTPException: _error_reply, Exception: _error_reply}
+    handlers = {HTTPException: _no_such_route, Exception: _error_reply}
     return Starlette(routes=guarded, exception_handlers=handlers)
 
 
@@ -86,6 +86,8 @@ def _guarded(route: Route, service: Service, access: Access) -> Endpoint:
         try:
             try:
                 _require_access(request, access, needs_token=route.path not in _WITHOUT_TOKEN)
+                if service.fault:
+                    raise HTTPException(503, "The model has failed. Start the server again.")
                 reply = await route.endpoint(request)
             except (HTTPException, VitexportError, ClientDisconnect) as error:
                 reply = await _error_reply(request, error)
@@ -110,6 +112,14 @@ def _require_access(request: Request, access: Access, *, needs_token: bool) -> N
     if needs_token and not access.accepts(request.headers.get("authorization", "")):
         reason = "This needs the server's token. Send the header Authorization: Bearer TOKEN"
         raise HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
+
+
+async def _no_such_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    fix = "Use POST /predict, the routes under /v2, or GET /, /health, /status, /metrics or /events."
+    return await _error_reply(
+        request, HTTPException(error.status_code, f"{error.detail}. {fix}", error.headers)
+    )
 
 
 async def _error_reply(request: Request, error: Exception) -> Response:

@@ -1,7 +1,7 @@
 """A request's body, within a limit of size and of time."""
 
 import zlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 
 import anyio
 from starlette.datastructures import UploadFile
@@ -47,8 +47,8 @@ async def read_body(request: Request, limit: int) -> bytes:
     return body if encoding == "identity" else await anyio.to_thread.run_sync(_inflated, body, limit)
 
 
-async def read_file(request: Request, limit: int) -> tuple[bytes, str | None]:
-    """The body, or a form's file and its name."""
+async def read_file(request: Request, limit: int, options: Iterable[str]) -> tuple[bytes, str | None]:
+    """The body, or a form's file and its name. `options` are those that belong in the query."""
     body = await read_body(request, limit)
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
         return body, None
@@ -63,6 +63,8 @@ async def read_file(request: Request, limit: int) -> tuple[bytes, str | None]:
     except (MultiPartException, ValueError) as error:
         raise InputError(f"The form cannot be read: {str(error).rstrip('.')}.", _SEND_A_FILE) from error
     try:
+        if misplaced := next((name for name in options if name in form), None):
+            raise InputError(f"The form has {misplaced}.", f"Put it in the query: /predict?{misplaced}=...")
         for _, part in form.multi_items():
             if isinstance(part, UploadFile):
                 return await part.read(), (part.filename or "")[:_LONGEST_NAME] or None

@@ -1,5 +1,6 @@
 """The server's cameras. A client knows one by its number, and sees only the name that has no password."""
 
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -32,7 +33,7 @@ class _Tolerant(Batcher):
         try:
             return super().decode(pending, views)
         except GateError as error:
-            return replace(pending.prediction, error=str(error))
+            return replace(pending.prediction, error=str(error), timestamp=time.time())
 
 
 class Cameras:
@@ -88,9 +89,14 @@ class Cameras:
         return StreamingResponse(lines, 200, {"X-Accel-Buffering": "no"}, "text/event-stream")
 
     async def frame(self, request: Request) -> Response:
-        content = await self._service.aside(self._previews[self._index(request.path_params["camera"])].jpeg)
+        index = self._index(request.path_params["camera"])
+        content = (
+            None
+            if (error := self.stats[index].error)
+            else await self._service.aside(self._previews[index].jpeg)
+        )
         if content is None:
-            raise HTTPException(503, "That camera has given no frame yet.", {"Retry-After": "1"})
+            raise HTTPException(503, error or "That camera has given no frame yet.", {"Retry-After": "1"})
         return Response(content, media_type="image/jpeg")
 
     def _index(self, asked: str | None) -> int:

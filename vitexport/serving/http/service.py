@@ -33,11 +33,10 @@ class Settings:
 
 
 class Service:
-    def __init__(
-        self, model: Predictor, sampler: Sampler, settings: Settings, fail: Callable[[Exception], None]
-    ) -> None:
-        """`fail` is told if the model cannot run any more."""
-        self.model, self.sampler, self.settings, self._fail = model, sampler, settings, fail
+    def __init__(self, model: Predictor, sampler: Sampler, settings: Settings) -> None:
+        self.model, self.sampler, self.settings = model, sampler, settings
+        self.fault: Exception | None = None
+        """Why the model cannot run any more."""
         self.task, self.manifest = model._task, model._manifest
         about = {"name": settings.name, "precision": model.precision, "backend": model.backend}
         self.metrics = Metrics(about | {"task": self.manifest.task})
@@ -67,7 +66,7 @@ class Service:
         try:
             return await asyncio.gather(*(asyncio.wrap_future(self._queue.submit(each)) for each in samples))
         except MachineError as error:  # After a GPU's fault, only a new process can use it again.
-            self._fail(error)
+            self.fault = self.fault or error
             raise
 
     def close(self) -> None:

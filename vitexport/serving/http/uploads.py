@@ -34,7 +34,7 @@ async def predict(service: Service, request: Request) -> Response:
     query, recipe = _query(service, request), service.manifest.preprocessing
     batcher = service.model._batcher(query.top, query.threshold)
     with service.admitting(request):
-        content, name = await read_file(request, service.settings.max_body)
+        content, name = await read_file(request, service.settings.max_body, Query.model_fields)
         upload = Encoded(content, name, _MOST_IN_A_FRAME if recipe.frames else _MOST_PIXELS)
         pending = await service.aside(service.sampler.prepare, upload)
         outputs = await service.infer([as_sample(pending.frames, recipe)])
