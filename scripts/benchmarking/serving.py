@@ -17,14 +17,13 @@ from typing import TypeVar
 
 import vitexport
 from benchmarking.targets import Target
+from tests.support.client import form
 from vitexport.data.folders import find_files
 
 T = TypeVar("T")
 
 _CLIENTS, _CHUNKS = 8, 3
 _FEW, _MANY, _BAD_ONE_IN = 2_000, 20_000, 10
-_FORM = b'--x\r\nContent-Disposition: form-data; name="image"; filename="%d.jpg"\r\n\r\n%b\r\n--x--\r\n'
-_MULTIPART = {"Content-Type": "multipart/form-data; boundary=x"}
 
 
 def command(name: str, bundle: Path, threads: int, *arguments: object) -> list[str]:
@@ -96,7 +95,7 @@ def memory(bundle: Path, images: Path, threads: int) -> Iterator[Target]:
         """The status that it gets, and the one that it should."""
         body = bodies[number % len(bodies)]
         if number % _BAD_ONE_IN:
-            request = (body,) if number % 2 else (_FORM % (number, body), _MULTIPART)
+            request = (body,) if number % 2 else form((f"{number}.jpg", body))
             return _send(client, "/predict", *request)[0], 200
         return _bad_request(client, body, number // _BAD_ONE_IN)
 
@@ -123,7 +122,7 @@ def _bad_request(client: HTTPConnection, photo: bytes, number: int) -> tuple[int
         case 1:
             return _send(client, "/predict", random.Random(number).randbytes(len(photo)))[0], 400
         case 2:
-            return _send(client, "/predict", _FORM % (number, half), _MULTIPART)[0], 400
+            return _send(client, "/predict", *form((f"{number}.jpg", half)))[0], 400
         case 3:
             return _send(client, "/v2/models/model/infer", half)[0], 400
         case 4:

@@ -73,7 +73,9 @@ def info(bundle: StrPath) -> BundleInfo:
         for name in progress.track(names, "Comparing hashes")
         for check in [manifest.check_of(name)]
     ]
-    found = [_engine(opened, part) for part in ALL_PARTS if opened.locate(part.engine).is_file()]
+    parts = [part for part in ALL_PARTS if opened.locate(part.engine).is_file()]
+    fastest = fastest_engine(opened) if parts else None
+    found = [_engine(opened, part, part == fastest) for part in parts]
     is_recorded = bool(manifest.steps and manifest.steps[0].model)
     steps = [
         *(manifest.steps if is_recorded else infer_steps(manifest)),
@@ -84,7 +86,7 @@ def info(bundle: StrPath) -> BundleInfo:
     return BundleInfo(opened.path, manifest, files, engines, steps, list(_caveats(steps[0], is_recorded)))
 
 
-def _engine(bundle: Bundle, part: Variant) -> tuple[EngineInfo, Step | None]:
+def _engine(bundle: Bundle, part: Variant, is_fastest: bool) -> tuple[EngineInfo, Step | None]:
     """With the step that builds it, unless another engine's step does."""
     known = part.engine, bundle.locate(part.engine).stat().st_size
     try:
@@ -104,7 +106,7 @@ def _engine(bundle: Bundle, part: Variant) -> tuple[EngineInfo, Step | None]:
         part.precision,
         built.maker,
         runs_here,
-        part == fastest_engine(bundle),
+        is_fastest,
     )
     step = step_of(
         "build_engine",

@@ -116,7 +116,7 @@ def predict(
                     failed = True
                     complain(f"Error: {with_flags(prediction.error, [str(prediction.source)])}")
                 if as_json:
-                    show_json(prediction.to_dict() | model._caveats)
+                    show_json(model._line(prediction))
                 elif not prediction.error:
                     _show(prediction, model._task.captions(prediction), live and len(inputs) > 1)
     if live:

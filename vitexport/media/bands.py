@@ -163,7 +163,7 @@ def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last
 
 
 def _array(path: File) -> NDArray[Any]:
-    """Its pages are touched only once its size has been accepted."""
+    """One on disk is mapped, so that it is read only once its size has been accepted."""
     return np.load(path.open()) if isinstance(path, Encoded) else np.lib.format.open_memmap(path, "r")
 
 

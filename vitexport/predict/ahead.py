@@ -4,7 +4,6 @@ The threads are daemons, as an executor's cannot be: a read that never returns m
 """
 
 import os
-import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
@@ -12,6 +11,8 @@ from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Event, Semaphore, Thread
 from typing import TypeVar
+
+from vitexport.threads import join_within
 
 T = TypeVar("T")
 
@@ -68,6 +69,4 @@ def working_ahead(jobs: Generator[Callable[[], T], None, None], lead: int) -> It
     finally:
         stopped.set()
         room.release()
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        join_within(threads, _SECONDS_TO_FINISH)

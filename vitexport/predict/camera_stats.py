@@ -18,20 +18,27 @@ class CameraStats:
     source: str
     results: int = 0
     dropped: int = 0
-    error: str | None = None
-    """While it is down."""
+    last: Prediction | None = None
     _first: float = 0.0
     _latest: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_KEPT))
     """When each result came, and its latency."""
 
     def add(self, prediction: Prediction) -> None:
-        self.error = prediction.error
+        self.last = prediction
         if not prediction.error:
             now = time.monotonic()
             self._first = self._first or now
             self._latest.append((now, prediction.latency_ms or 0.0))
             self.results += 1
             self.dropped += prediction.dropped or 0
+
+    @property
+    def error(self) -> str | None:
+        """While it is down."""
+        return self.last.error if self.last else None
+
+    def is_up(self) -> bool:
+        return self.last is not None and not self.last.error
 
     @property
     def rate(self) -> float:

@@ -53,6 +53,10 @@ class Loaded(Closable):
         self._caveats = {"random_weights": self.random_weights or None, "untrained": self.untrained or None}
         """What each line of JSON adds to its prediction."""
 
+    def _line(self, prediction: Prediction) -> dict[str, Any]:
+        """Of `predict --json`, before it is made `plain`."""
+        return prediction._as_json() | self._caveats
+
 
 class Predictor(Loaded):
     """A model that is loaded in this process. Threads may share one."""

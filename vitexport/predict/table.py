@@ -4,7 +4,6 @@ import csv
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from threading import Event
@@ -55,11 +54,7 @@ def tabulating(
     try:
         table.write([[*names, *task.columns, "error"]])
         for each in predictions:
-            line = replace(each, embedding=None).to_dict()
-            first = [
-                _time_of_day(line.get(name)) if name == "timestamp" else _cell(line.get(name))
-                for name in names
-            ]
+            first = [(_time_of_day if name == "timestamp" else _cell)(each._rounded(name)) for name in names]
             rows = [] if each.error else task.rows(each)
             table.write(
                 [[*first, *map(_cell, (*row, each.error))] for row in rows or [[None] * len(task.columns)]]

@@ -1,6 +1,5 @@
 """Several live sources, served in turn. One that is fast, slow or dead takes nothing from the others."""
 
-import time
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from threading import Event
@@ -8,6 +7,7 @@ from typing import Generic, TypeVar
 
 from vitexport.errors import InputError, VitexportError
 from vitexport.media.live.feed import Feed
+from vitexport.threads import join_within
 
 T = TypeVar("T")
 
@@ -61,9 +61,7 @@ def follow(
     finally:
         for feed in feeds:
             feed.stop()
-        deadline = time.monotonic() + _SECONDS_TO_FINISH
-        for thread in threads:
-            thread.join(max(deadline - time.monotonic(), 0))
+        join_within(threads, _SECONDS_TO_FINISH)
 
 
 def _take(feeds: Sequence[Feed[T]], turns: list[int], batch: int) -> list[Taken[T]]:

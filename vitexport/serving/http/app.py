@@ -42,9 +42,10 @@ _log = logging.getLogger(__name__)
 
 def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
     text = (files(__package__) / "page.html").read_text("utf-8")
+    policy = _policy(text)
 
     async def page(request: Request) -> Response:
-        return HTMLResponse(text, headers={"Content-Security-Policy": _policy(text)})
+        return HTMLResponse(text, headers={"Content-Security-Policy": policy})
 
     async def health(request: Request) -> Response:
         count, up = len(cameras.stats), cameras.up

@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from threading import Event
 from typing import Any
 
@@ -41,14 +40,12 @@ class Cameras:
         self._cameras, self._service, self.broadcast = cameras, service, Broadcast()
         self.stats = [CameraStats(each.name) for each in cameras]
         self._previews = [Preview() for _ in cameras]
-        self._latest: dict[int, Prediction] = {}
-        for index, camera in enumerate(cameras):
-            up = service.metrics.camera_up.labels(index, camera.name)
-            up.set_function(partial(self._is_up, index))
+        for index, stats in enumerate(self.stats):
+            service.metrics.camera_up.labels(index, stats.source).set_function(stats.is_up)
 
     @property
     def up(self) -> int:
-        return sum(map(self._is_up, range(len(self.stats))))
+        return sum(each.is_up() for each in self.stats)
 
     def run(self, stop: Event, timeout: float) -> None:
         """Until `stop` is set, however long a camera is away."""
@@ -64,7 +61,7 @@ class Cameras:
     def status(self) -> list[dict[str, Any]]:
         found = []
         for index, stats in enumerate(self.stats):
-            latest, (rate, latency) = self._latest.get(index), stats.recent()
+            latest, (rate, latency) = stats.last, stats.recent()
             found.append(
                 {
                     "camera": index,
@@ -84,17 +81,15 @@ class Cameras:
         topic = None if asked is None and self.stats else self._index(asked)
         if self.broadcast.is_full:
             raise HTTPException(503, "Too many clients are listening. Close one.", {"Retry-After": "5"})
-        down = [each for at, each in self._latest.copy().items() if each.error and topic in (None, at)]
+        latest = [each.last for at, each in enumerate(self.stats) if topic in (None, at)]
+        down = [each for each in latest if each and each.error]
         lines = self.broadcast.listen(topic, list(map(self._line, down)))
         return StreamingResponse(lines, 200, {"X-Accel-Buffering": "no"}, "text/event-stream")
 
     async def frame(self, request: Request) -> Response:
         index = self._index(request.path_params["camera"])
-        content = (
-            None
-            if (error := self.stats[index].error)
-            else await self._service.aside(self._previews[index].jpeg)
-        )
+        error = self.stats[index].error
+        content = None if error else await self._service.aside(self._previews[index].jpeg)
         if content is None:
             raise HTTPException(503, error or "That camera has given no frame yet.", {"Retry-After": "1"})
         return Response(content, media_type="image/jpeg")
@@ -106,12 +101,8 @@ class Cameras:
             raise HTTPException(404, f"The cameras are numbered from 0 to {len(self.stats) - 1}.")
         return int(str(asked))
 
-    def _is_up(self, index: int) -> bool:
-        return bool(self.stats[index].results) and not self.stats[index].error
-
     def _publish(self, prediction: Prediction) -> None:
         index, metrics = prediction.camera or 0, self._service.metrics
-        self._latest[index] = prediction
         self.stats[index].add(prediction)
         if prediction.error:
             warn(prediction.error)
@@ -122,4 +113,4 @@ class Cameras:
             self.broadcast.send(index, self._line(prediction))
 
     def _line(self, prediction: Prediction) -> str:
-        return as_json(prediction.to_dict() | self._service.model._caveats)
+        return as_json(self._service.model._line(prediction))

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from vitexport import __version__
+from vitexport.bundle.manifest import Manifest
 from vitexport.serving import triton
 from vitexport.serving.http import tensors
 from vitexport.serving.http.bodies import read_body
@@ -20,7 +21,9 @@ _VERSION = "1"
 
 
 def routes(service: Service) -> list[Route]:
-    name = service.settings.name
+    name, metadata = service.settings.name, _metadata(service)
+    configuration = _configuration(service.manifest, metadata)
+    about = {"model_name": name, "model_version": _VERSION}
 
     def require_ours(request: Request) -> None:
         asked = request.path_params
@@ -37,15 +40,10 @@ def routes(service: Service) -> list[Route]:
     async def infer(request: Request) -> Response:
         require_ours(request)
         with service.admitting(request):
-            body, length = (
-                await read_body(request, service.settings.max_body),
-                request.headers.get(tensors.JSON_LENGTH),
-            )
+            body = await read_body(request, service.settings.max_body)
+            length = request.headers.get(tensors.JSON_LENGTH)
             asked, batch = await service.aside(tensors.read_request, body, length, service.task)
-            rows, about = (
-                np.stack(await service.infer(list(batch))),
-                {"model_name": name, "model_version": _VERSION},
-            )
+            rows = np.stack(await service.infer(list(batch)))
             text, binary = await service.aside(tensors.write_reply, asked, rows, service.task, about)
         if not binary:
             return Response(text, media_type="application/json")
@@ -68,8 +66,8 @@ def routes(service: Service) -> list[Route]:
     ]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         found += [
-            Route(model, saying(_metadata(service))),
-            Route(f"{model}/config", saying(_configuration(service))),
+            Route(model, saying(metadata)),
+            Route(f"{model}/config", saying(configuration)),
             Route(f"{model}/ready", saying({"name": name, "ready": True})),
             Route(f"{model}/infer", infer, methods=["POST"]),
         ]
@@ -89,9 +87,8 @@ def _metadata(service: Service) -> dict[str, Any]:
     }
 
 
-def _configuration(service: Service) -> dict[str, Any]:
+def _configuration(manifest: Manifest, metadata: dict[str, Any]) -> dict[str, Any]:
     """Triton's own form of the same, from which its example clients learn the input's layout."""
-    manifest, metadata = service.manifest, _metadata(service)
     (takes,), gives = (
         [
             {"name": each["name"], "data_type": f"TYPE_{each['datatype']}", "dims": each["shape"][1:]}

@@ -41,7 +41,7 @@ async def predict(service: Service, request: Request) -> Response:
 
         def reply() -> Response:
             prediction = batcher.decode(pending, outputs)
-            line = prediction.to_dict() | service.model._caveats
+            line = service.model._line(prediction)
             line |= _arrays(service, prediction) if query.arrays else {}
             return json_reply(line | (_annotation(service, prediction, upload) if query.annotate else {}))
 
