@@ -78,7 +78,7 @@ def test_broken_packages_stop_neither_help_nor_doctor(tmp_path):
     for name in ("numpy", "torch", "onnxruntime", "ray"):
         assert (found[name]["status"], found[name]["found"]) == ("broken", "RuntimeError: boom")
         assert found[name]["fix"].endswith(f"--force-reinstall {name}")
-    assert "ends the process" in found["av"]["found"]
+    assert found["av"]["found"] == "it ends the process (SIGABRT)"
     other = run(environment, "vitexport", "check", "anything")
     assert (other.returncode, other.stderr.splitlines()[0]) == (3, "Error: numpy cannot be imported (boom).")
 

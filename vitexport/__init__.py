@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from vitexport.api.bench import BenchReport as BenchReport, Timing as Timing, bench as bench
     from vitexport.api.build_engine import Engine as Engine, build_engine as build_engine
     from vitexport.api.check import CheckReport as CheckReport, check as check
+    from vitexport.api.check_pack import PackReport as PackReport, check_pack as check_pack
     from vitexport.api.doctor import Finding as Finding, doctor as doctor
     from vitexport.api.export import export as export
     from vitexport.api.info import (
@@ -47,6 +48,7 @@ _PUBLIC = {
     "api.bench": "bench BenchReport Timing",
     "api.build_engine": "build_engine Engine",
     "api.check": "check CheckReport",
+    "api.check_pack": "check_pack PackReport",
     "api.doctor": "doctor Finding",
     "api.export": "export",
     "api.info": "info BundleInfo FileInfo EngineInfo",

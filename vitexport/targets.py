@@ -1,6 +1,9 @@
 """What a TensorRT release, on a given GPU, can take."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from vitexport.importers import IMPORTERS, Importer
 
 STANDARD, RTX = "tensorrt", "tensorrt_rtx"
 """The two libraries, by their import names."""
@@ -9,16 +12,6 @@ TURING = "7.5"
 BLACKWELL = "12.0"
 """What TensorRT-RTX builds FP8 for where there is no GPU."""
 _FIRST_WITH_FP8 = (8, 9)
-
-# From the operator table of NVIDIA's ONNX parser 10.1. The release notes of 10.2 and 10.3 add none.
-_MISSING_IN_10_3 = frozenset(
-    """AffineGrid Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor BlackmanWindow CenterCropPad
-    Col2Im Compress ConcatFromSequence ConvInteger DFT Det DynamicQuantizeLinear HammingWindow HannWindow
-    MatMulInteger MaxRoiPool MaxUnpool MelWeightMatrix Multinomial NegativeLogLikelihoodLoss Optional
-    OptionalGetElement OptionalHasElement QLinearConv QLinearMatMul STFT SequenceAt SequenceConstruct
-    SequenceEmpty SequenceErase SequenceInsert SequenceLength SequenceMap SoftmaxCrossEntropyLoss
-    SplitToSequence Unique""".split()  # noqa: SIM905
-)
 
 
 @dataclass(frozen=True)
@@ -29,7 +22,9 @@ class Target:
     version: str
     compute_capability: str | None = None
     opset: int = 20
-    missing_operators: frozenset[str] = _MISSING_IN_10_3
+    importers: Mapping[str, Importer] = field(default_factory=lambda: IMPORTERS, repr=False, compare=False)
+    """By operator, the types and attribute values that its parser honours. It lacks any other operator."""
+    most_axes: int = 8
     largest_top_k: int = 3839
 
     def __str__(self) -> str:
@@ -52,6 +47,11 @@ class Target:
     @property
     def miscompiles_transformers(self) -> bool:
         return self.library == STANDARD and f"{self.version}.".startswith(("10.3.", "10.4."))
+
+    @property
+    def miscompiles_int8_after_attention(self) -> bool:
+        """It fuses the output projection's quantizer into FP16 attention, which then gives wrong values."""
+        return self.library == STANDARD and int(self.version.split(".")[0]) >= 11
 
     def loads_engines_of(self, builder: "Target") -> bool:
         """An RTX plan is finished on the GPU that loads it. A standard one is tied to its GPU generation."""

@@ -14,7 +14,7 @@ class Trunk(nn.Module):
 
     def forward(self, images):
         tokens = self.patches(images).flatten(2).transpose(1, 2)
-        return tokens + nn.functional.gelu(self.mix(self.norm(tokens)))
+        return tokens + nn.functional.silu(self.mix(self.norm(tokens)))
 
 
 class Detector(nn.Module):

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Literal
 
 from vitexport.errors import MachineError, VitexportError
@@ -23,7 +23,14 @@ def _package(module: str) -> Outcome:
 
 
 def _onnxruntime() -> Outcome:
+    """It also runs a model of its own, since it may crash only then."""
     ort = require("onnxruntime", extra="cpu")
+    import numpy as np
+
+    session = ort.InferenceSession(
+        import_module("onnxruntime.datasets").get_example("sigmoid.onnx"), providers=["CPUExecutionProvider"]
+    )
+    session.run(None, {each.name: np.zeros(each.shape, np.float32) for each in session.get_inputs()})
     builds = []
     for name in ("onnxruntime", "onnxruntime-gpu"):
         with suppress(metadata.PackageNotFoundError):
@@ -121,4 +128,5 @@ def _reason(error: BaseException) -> str:
 if __name__ == "__main__":
     sys.stdout.write(f"\n{json.dumps(_outcome(sys.argv[1]))}\n")
     sys.stdout.flush()
-    os._exit(0)  # Some libraries take longer to leave than to import.
+    if sys.argv[1] != "onnxruntime":  # It is reported to abort as the process exits.
+        os._exit(0)  # Some libraries take longer to leave than to import.

@@ -5,15 +5,14 @@ import os
 import platform
 import shutil
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import Path
 
 from vitexport import __version__, progress
 from vitexport.api.diagnostics import Status
 from vitexport.backends.board import Jetson, find_jetson, read_conditions
+from vitexport.crashes import BESIDE_THE_PACKAGE, ON_ORINS, PYTHON, Crash
 from vitexport.extras import SERVING
 from vitexport.results import Result
 
@@ -97,17 +96,21 @@ def _is_installed(module: str) -> bool:
 
 
 def _diagnose(subject: str, name: str) -> Finding:
-    # Started beside this package, so that it imports this very copy and nothing from the user's folder.
-    command, folder = [sys.executable, "-m", f"{__package__}.diagnostics", subject], Path(__file__).parents[2]
+    command = [*PYTHON, f"{__package__}.diagnostics", subject]
     try:
         child = subprocess.run(
-            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT
+            command, cwd=BESIDE_THE_PACKAGE, stdin=subprocess.DEVNULL, capture_output=True, timeout=_TIMEOUT
         )
+        child.check_returncode()
         status, found, fix = json.loads(child.stdout.splitlines()[-1] if child.stdout else b"")
     except subprocess.TimeoutExpired:
         status, found, fix = "broken", f"no reply in {_TIMEOUT} s", None
-    except (ValueError, TypeError):
-        status, found, fix = "broken", f"it ends the process, with code {child.returncode}", None
+    except (subprocess.CalledProcessError, ValueError, TypeError):
+        crash = Crash(child.returncode, child.stderr.decode(errors="replace"))
+        status, found, fix = "broken", f"it ends the process ({crash})", None
+        if subject == "onnxruntime" or crash.in_onnxruntime:
+            found = f"ONNX Runtime ends the process ({crash})"
+            fix = f"{ON_ORINS} Install another version, or none: engines build and run without it."
     if status == "broken" and fix is None:
         fix = f"Reinstall it: pip install --force-reinstall {_BASE.get(subject, subject)}"
         if subject in _GPU_PARTS:

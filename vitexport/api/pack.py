@@ -1,6 +1,6 @@
 """`vitexport.pack`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -20,7 +20,8 @@ from vitexport.errors import InputError, require_choice, warn
 from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
 from vitexport.serving.contents import Model, model_name
-from vitexport.targets import STANDARD
+from vitexport.serving.reference import Packed
+from vitexport.targets import OLDEST, STANDARD
 
 _BACKENDS = {"triton": ("auto", "cpu", "cuda", "tensorrt"), "deepstream": ("auto", "tensorrt")}
 _PREFERRED = {"triton": PRECISIONS, "deepstream": (*deepstream.PREFERRED, *PRECISIONS)}
@@ -50,6 +51,7 @@ def pack(
 
     It holds a verified engine if the bundle has one, and otherwise the ONNX file. Without `precision`, Triton
     gets the most exact, and DeepStream the first of FP16, INT8 and FP32, unless `tune` has chosen an engine.
+    It also holds the reference that `check_pack` needs.
     """
     require_choice("target", target, get_args(PackTarget))
     if backend not in _BACKENDS[target]:
@@ -73,6 +75,11 @@ def pack(
     if target == "triton":
         packed = triton.contents(model, name, "tensorrt" if model.engine else "cpu" if on_cpu else backend)
     else:
+        if (lacking := opened.manifest.not_in_tensorrt) and not model.engine:
+            raise InputError(
+                f"{OLDEST} lacks {'; '.join(lacking)}, so nvinfer would build no engine, or a wrong one.",
+                f"On the board, run {opened.call_to_build(model.precision)}, and pack there if it passes.",
+            )
         packed = deepstream.contents(model)
         if precision is None and model.precision == "fp32":
             warn(
@@ -82,7 +89,14 @@ def pack(
     folder = Path(target if output is None else output) / name
     if folder.resolve().is_relative_to(opened.path.resolve()):
         raise InputError(f"{folder} is the bundle, or inside it.", "Choose another place with `output`.")
-    contents.write(packed, folder)
+    served = Packed(
+        target=target,
+        precision=model.precision,
+        form=model.form,
+        for_tensorrt=target == "deepstream" or model.engine is not None,
+        manifest=opened.manifest,
+    )
+    contents.write(replace(packed, files={**packed.files, **served.files(opened)}), folder)
     source = model.files[0].relative_to(opened.path).as_posix()
     return Pack(folder, folder / packed.config, model.precision, source, packed.caveats)
 
@@ -100,7 +114,7 @@ def _engine(
         path, manifest = read_engine(bundle, each)
         if manifest.library == STANDARD and manifest.verified:
             require_whole(path, manifest, partial(unusable, bundle, each))
-            return Model(bundle.manifest, each.precision, [path], manifest)
+            return Model(bundle.manifest, each.precision, [path], manifest, each.form)
         warn(f"{path} is passed over: only an engine of TensorRT itself, verified on a GPU, is packed.")
     if backend == "tensorrt":
         raise InputError(

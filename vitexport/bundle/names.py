@@ -52,5 +52,6 @@ BUILT_IN = "built-in"
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"
 REFERENCE = "reference.npz"
+PACK_CHECK = "vitexport-check.json"
 TIMING_CACHE = "engines/timing.cache"
 FASTEST = "engines/fastest.json"

@@ -14,7 +14,16 @@ from pydantic import ValidationError
 
 from vitexport.bundle import journal
 from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
-from vitexport.bundle.names import EXPORTS, INPUT, MANIFEST, OUTPUT, PRECISIONS, REFERENCE, Precision
+from vitexport.bundle.names import (
+    EXPORTS,
+    INPUT,
+    MANIFEST,
+    OUTPUT,
+    PACK_CHECK,
+    PRECISIONS,
+    REFERENCE,
+    Precision,
+)
 from vitexport.bundle.records import first_fault
 from vitexport.bundle.variants import Form, weights_name
 from vitexport.errors import InputError, first_line, require_choice, warn
@@ -169,6 +178,10 @@ def bundle_folder(path: StrPath) -> Path:
     if folder.is_file() and folder.suffix.lower() == ".onnx":
         raise InputError(
             f"{folder} is an ONNX file, and not a bundle.", f"Make one of it: `export({str(folder)!r})`"
+        )
+    if (folder / PACK_CHECK).is_file():
+        raise InputError(
+            f"{folder} is a pack, and not a bundle.", f"Check it with `check_pack({str(folder)!r})`"
         )
     if not folder.is_absolute() and (EXPORTS / folder / MANIFEST).is_file():
         raise InputError(f"There is no bundle at {folder}.", f"Did you mean {EXPORTS / folder}?")

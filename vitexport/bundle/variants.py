@@ -18,6 +18,8 @@ class Variant:
     part: Literal["whole", "streaming", Encoder] = "whole"
     """`streaming` is both encoders, run apart. Its files are the first one's, which keeps their check."""
     form: Form | None = None
+    fallback: bool = False
+    """Another file for the same INT8 engine, in which the layers that read attention stay FP16."""
 
     @property
     def name(self) -> str:
@@ -42,7 +44,8 @@ class Variant:
 
     @property
     def onnx(self) -> str:
-        return f"{self._stem('unmerged' if self == UNMERGED else self.name)}.onnx"
+        whole = "unmerged" if self == UNMERGED else self.name + "-fallback" * self.fallback
+        return f"{self._stem(whole)}.onnx"
 
     @property
     def cpu_onnx(self) -> str:
@@ -88,7 +91,8 @@ WHOLE_MODELS = [
 ]
 """All that an engine can be built of, the most exact precision first."""
 ALL_PARTS = [*WHOLE_MODELS, *(part for each in PRECISIONS for part in Variant(each, "streaming").parts)]
-_MODELS = {name for each in (UNMERGED, *ALL_PARTS) for name in (each.onnx, each.cpu_onnx)}
+_FALLBACKS = [replace(each, fallback=True) for each in ALL_PARTS if each.name == "int8"]
+_MODELS = {name for each in (UNMERGED, *ALL_PARTS, *_FALLBACKS) for name in (each.onnx, each.cpu_onnx)}
 OWN_FILES = frozenset(
     {MANIFEST, REFERENCE, FASTEST, TIMING_CACHE, *_MODELS, *map(weights_name, _MODELS)}
     | {name for each in ALL_PARTS for name in (each.engine, each.engine_manifest)}

@@ -16,7 +16,7 @@ from vitexport.bundle.names import FASTEST, MANIFEST, Precision
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
 from vitexport.bundle.records import Check, File, Record, Step
 from vitexport.bundle.variants import ALL_PARTS, FP32, OWN_FILES, weights_name
-from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line
+from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, warn
 
 _log = logging.getLogger(__name__)
 
@@ -61,6 +61,13 @@ class Draft(Bundle):
             files[weights] = self._describe(weights)
         self.update(files=files)
 
+    def remove(self, name: str) -> None:
+        """Take a file out of the bundle, with its external weights."""
+        names = (name, weights_name(name))
+        for each in names:
+            self.stage(each).unlink(missing_ok=True)
+        self.update(files={key: file for key, file in self.manifest.files.items() if key not in names})
+
     def annotate(self, name: str, check: Check, reference_noise: float | None = None) -> None:
         file = self.manifest.files[name].model_copy(
             update={"check": check, "reference_noise": reference_noise}
@@ -83,16 +90,24 @@ class Draft(Bundle):
 
     def commit(self) -> Bundle:
         stale = {name for name in OWN_FILES if ".onnx" in name and name not in self.manifest.files}
+        lost = []
         for part in ALL_PARTS:
             if part.onnx in stale or self.is_staged(part.onnx):
                 stale |= {part.engine, part.engine_manifest}
                 if (self.path / part.engine).exists():  # The race that it ran in no longer holds.
                     stale.add(FASTEST)
+                    lost += [part] * (not self.is_staged(part.engine))
                 if not part.encoder:
                     stale.add(part.engine_log())
         self.update(format_version=max(self.manifest.format_version, self.manifest.oldest_format))
         self.write_json(MANIFEST, self.manifest)
         journal.commit(self.path, sorted(stale))
+        if lost:
+            calls = dict.fromkeys(self.call_to_build(each.precision, each.form) for each in lost)
+            warn(
+                f"Deleted {', '.join(each.engine for each in lost)}, built from the earlier ONNX files. "
+                f"Build again with: {' and '.join(calls)}"
+            )
         return Bundle(self.path, self.manifest, seconds=self.seconds)
 
     def _describe(self, name: str) -> File:

@@ -23,7 +23,7 @@ from vitexport.cli.signals import interrupting
 from vitexport.cli.terminal import Bars, complain
 from vitexport.errors import DISK_FULL, InputError, MachineError, VitexportError, VitexportWarning, first_line
 
-_COMMANDS = "models onnx quantize tune trt info predict serve check bench inspect pack doctor"
+_COMMANDS = "models onnx quantize tune trt info predict serve check bench inspect pack check_pack doctor"
 """Each is the function of that name, in the module of that name."""
 _NOTES_REMEMBERED = 1024
 """Not all of them, since a server runs for months."""

@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from vitexport.bundle.records import Step
 
-_RENAMED_COMMANDS = {"export": "onnx", "build_engine": "trt", "list_models": "models"}
+_RENAMED_COMMANDS = {
+    "export": "onnx",
+    "build_engine": "trt",
+    "list_models": "models",
+    "check_pack": "check-pack",
+}
 _RENAMED_FLAGS = {"output": "-o", "target": "--for"}
 _SEPARATORS = {"size": "x", "batch": ":"}
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""

@@ -42,5 +42,7 @@ def pack(
         show(f"  {with_flags(caveat)}")
     if target == "triton":
         note(f"Next: tritonserver --model-repository {quoted(packed.path.parent.absolute())}")
+        note(f"Then: vitexport check-pack {quoted(packed.path)} --url localhost:8000")
     else:
         note(f"Next, in your pipeline: nvinfer config-file-path={quoted(packed.config.absolute())}")
+        note(f"Then: vitexport check-pack {quoted(packed.path)}")

@@ -51,6 +51,7 @@ GROUPS = (
         "absorb_keys_and_values",
         "stride_heads",
         "add_norm_biases",
+        "avoid_parser_faults",
     ),
 )
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vitexport.errors import InputError
 from vitexport.graph.editing import layer_of
-from vitexport.precision.int8.sites import Site, layer_at
+from vitexport.precision.int8.sites import Site, in_groups, layer_at
 
 
 def module_of(node: ir.Node) -> str:
@@ -27,12 +27,13 @@ def named_nodes(model: ir.Model, names: Sequence[str]) -> set[ir.Node]:
 
 
 def named_sites(sites: dict[str, Site], names: Sequence[str]) -> list[str]:
-    """Layers that share an input, such as q, k and v, go together."""
-    return [
+    """Layers that share an input, such as q, k and v, go together. So do those of an MLP."""
+    named = {
         name
         for name, site in sites.items()
         if any(is_named(each, names) for each in (name, *(layer.name for layer in site.layers)))
-    ]
+    }
+    return [name for group in in_groups(sites) if named.intersection(group) for name in group]
 
 
 def require_known(model: ir.Model, names: Sequence[str]) -> None:

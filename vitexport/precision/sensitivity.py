@@ -13,7 +13,7 @@ import onnx_ir as ir
 from vitexport import progress
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.graph.editing import batch_of, dims
-from vitexport.precision.int8.sites import Layer, Site
+from vitexport.precision.int8.sites import Layer, Site, in_groups
 from vitexport.precision.session import (
     error_input,
     exposing,
@@ -39,12 +39,15 @@ def fallbacks(
     )
     few = list(islice(batches, math.ceil((_LARGE_SAMPLES if is_large else _IMAGES) / batch_of(model))))
     sensitivity = measure_sensitivity(model, sites, errors_of, few)
-    ranked = sorted(sites, key=lambda name: -sensitivity[name] / sites[name].multiply_adds)
-    count = 0
-    while count < len(sites) - 1:
+
+    def error_for_work(group: list[str]) -> float:
+        return sum(sensitivity[name] for name in group) / sum(sites[name].multiply_adds for name in group)
+
+    ranked, count = sorted(in_groups(sites), key=error_for_work, reverse=True), 0
+    while count < len(ranked) - 1:
         # One at a time at first, then in longer steps, so that a hopeless budget fails soon.
-        count = min(count + 1 + count // 4, len(sites) - 1)
-        yield ranked[:count]
+        count = min(count + 1 + count // 4, len(ranked) - 1)
+        yield [name for group in ranked[:count] for name in group]
 
 
 def measure_sensitivity(

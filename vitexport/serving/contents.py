@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +13,7 @@ from vitexport.bundle.atomic import replacing
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import sha256
+from vitexport.bundle.variants import Form
 from vitexport.errors import InputError
 
 LABELS = "labels.txt"
@@ -27,6 +29,7 @@ class Model:
     files: list[Path]
     """An engine, or an ONNX file and any external weights."""
     engine: EngineManifest | None
+    form: Form | None = None
 
     @property
     def labels(self) -> list[str]:
@@ -39,8 +42,8 @@ class Model:
 class Contents:
     config: str
     """Its name among the files."""
-    files: dict[str, str | Path]
-    """By name, a text or a file to copy."""
+    files: Mapping[str, str | bytes | Path]
+    """By name, the content or a file to copy."""
     caveats: list[str] = field(default_factory=list)
     cache: tuple[str, ...] = ()
     """Patterns for the files that the server adds to the folder. They go with the model they came from."""
@@ -55,7 +58,9 @@ def write(contents: Contents, folder: Path) -> None:
             if isinstance(content, Path):
                 shutil.copyfile(content, new / name)
             else:
-                (new / name).write_bytes(content.encode(errors="replace"))
+                (new / name).write_bytes(
+                    content.encode(errors="replace") if isinstance(content, str) else content
+                )
         (new / _RECORD).write_text(json.dumps(_hashes(new), indent=1) + "\n")
 
 

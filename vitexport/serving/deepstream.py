@@ -1,10 +1,13 @@
 """A configuration for DeepStream's nvinfer, which feeds a model scale * (pixel - offset)."""
 
+import re
 from pathlib import Path
 from statistics import harmonic_mean
 
+from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import TensorSpec
 from vitexport.errors import InputError
 from vitexport.serving import box_parser
 from vitexport.serving.contents import LABELS, Contents, Model
@@ -56,7 +59,9 @@ def contents(model: Model) -> Contents:
         "output-tensor-meta": 1,
         "network-type": _OTHER,
     }
-    files: dict[str, str | Path] = {each.name: each for each in model.files}
+    files: dict[str, str | bytes | Path] = {each.name: each for each in model.files}
+    if not model.engine and (edited := respelled(model.files[0])):
+        files[model.files[0].name] = edited
     task, labels, groups = task_of(manifest), [each.replace(";", ",") for each in model.labels], []
     if recipe.letterbox:
         settings["symmetric-padding"] = int(recipe.letterbox == "centre")
@@ -87,6 +92,14 @@ def contents(model: Model) -> Contents:
         ]
         files[name] = "".join(f"{' '.join(line.split())}\n" for line in lines)
     return Contents(CONFIG, files, caveats, cache=(_BUILT_ENGINES, box_parser.LIBRARY))
+
+
+def input_of(engine: Path, exported: TensorSpec) -> TensorSpec:
+    """nvinfer builds for batches up to its `batch-size`, which a user may have lowered."""
+    found = re.search(r"\.onnx_b([1-9]\d*)_gpu", engine.name)
+    if not (found and exported.max_batch):
+        return exported
+    return exported.model_copy(update={"max_batch": min(int(found[1]), exported.max_batch)})
 
 
 def _sources(model: Model) -> dict[str, dict[str, object]]:
@@ -169,6 +182,6 @@ def _model_caveats(model: Model) -> list[str]:
         )
     return [
         *caveats,
-        "There is no verified engine, so at its first start DeepStream will build one that nothing checks, "
-        f"and save it in this folder. Build the {model.precision} engine on the board, and pack there.",
+        "There is no verified engine, so at its first start DeepStream will build one and save it in this "
+        "folder. TensorRT may build it wrongly: run vitexport check-pack on the folder then.",
     ]

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vitexport import __version__
 from vitexport.backends.choice import open_runner
@@ -65,8 +65,10 @@ class EngineJob:
             self.precision == "fp16" and self.draft.manifest.keep_float.get("fp16")
         )
         may_weaken = self.library.has_weak_typing and not is_typed
-        untried, failed = first.fallbacks(may_weaken), list[FailedAttempt]()
-        settings = first
+        has_file = replace(variant, fallback=True).onnx in self.draft.manifest.files
+        settings = first = first.model_copy(update={"fallback_file": first.fallback_file and has_file})
+        target, failed = self.library.target(self.gpu), list[FailedAttempt]()
+        untried = first.fallbacks(target, may_weaken=may_weaken, has_fallback_file=has_file)
         while True:
             log(logging.INFO, f"Building {self.precision} with {settings}")
             try:

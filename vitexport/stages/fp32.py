@@ -12,12 +12,13 @@ from vitexport.bundle.writing import Draft
 from vitexport.errors import warn
 from vitexport.graph import editing
 from vitexport.graph.optimize import optimize
-from vitexport.graph.tensorrt_support import not_in_tensorrt
+from vitexport.graph.tensorrt_support import misread_in_newest_opset, not_in_tensorrt
 from vitexport.graph.uint8_input import use_uint8_input
 from vitexport.models.sources import from_onnx
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
 from vitexport.stages.staging import OUR_FAULT, check_file, write_model
+from vitexport.targets import OLDEST
 
 if TYPE_CHECKING:
     from torch import nn
@@ -50,7 +51,10 @@ def _write(draft: Draft, part: Variant, module: "nn.Module") -> None:
             use_uint8_input(graph, recipe)
         if part == FP32:
             if lacking := not_in_tensorrt(graph):
-                warn(f"TensorRT 10 lacks {'; '.join(lacking)}. The bundle will run only on the CPU.")
+                warn(f"{OLDEST} lacks {'; '.join(lacking)}. With it, the bundle will run only on the CPU.")
+            if draft.manifest.opset == OLDEST.opset and (misread := misread_in_newest_opset(graph)):
+                draft.update(opset=OLDEST.opset - 1)
+                warn(f"The files are in opset {draft.manifest.opset}: later, TensorRT misreads {misread}.")
             if editing.ends_in(graph, "Softmax", "Sigmoid"):
                 draft.update(scores="given")
             draft.update(rewrites=rewrites, not_in_tensorrt=tuple(lacking))

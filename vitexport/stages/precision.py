@@ -1,6 +1,9 @@
 """Adding a precision to a bundle, for every command that does. The work is in `precisions.NAME.add`."""
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -8,6 +11,7 @@ from vitexport import extras
 from vitexport.bundle.names import Precision
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
+from vitexport.crashes import ON_ORINS, Crash, run_apart
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, MachineError
 from vitexport.stages.held_out import HeldOut
@@ -52,20 +56,48 @@ def provide_precision(draft: Draft, precision: Precision, conversion: Conversion
     earlier = manifest.quantization if precision == "int8" else None
     same_images = data is None or (earlier is not None and earlier.calibration_sha256 == data.sha256)
     if not (precision in manifest.precisions and same_images and set(keep_float) == set(kept_before)):
-        add_precision(draft, precision, replace(conversion, keep_float=keep_float))
+        asked = replace(conversion, keep_float=keep_float)
+        _apart(draft, precision, partial(add_precision, precision=precision, conversion=asked))
         return True
     if earlier and manifest.has_fp16_scales:
-        if not extras.has_onnx_tooling():
-            raise _lacking_tools(
-                draft,
-                precision,
-                "This bundle's int8.onnx has FP16 scales, which overflow in TensorRT, "
-                "and this machine lacks the tools that rewrite it.",
-            )
-        from vitexport.stages.precisions.int8 import upgrade_int8
-
-        upgrade_int8(draft)
+        _apart(draft, precision, _widen_scales)
     return False
+
+
+def _widen_scales(draft: Draft) -> None:
+    if not extras.has_onnx_tooling():
+        raise _lacking_tools(
+            draft,
+            "int8",
+            "This bundle's int8.onnx has FP16 scales, which overflow in TensorRT, "
+            "and this machine lacks the tools that rewrite it.",
+        )
+    from vitexport.stages.precisions.int8 import upgrade_int8
+
+    upgrade_int8(draft)
+
+
+def _apart(draft: Draft, precision: Precision, change: Callable[[Draft], None]) -> None:
+    """ONNX Runtime may abort on a board, so it stays out of a process that has not loaded it already."""
+    if "onnxruntime" in sys.modules:
+        change(draft)
+        return
+    try:
+        vars(draft).update(vars(run_apart(partial(_changed, draft, change))))
+    except Crash as crash:
+        what, why = (
+            ("ONNX Runtime", ON_ORINS) if crash.in_onnxruntime else ("A process", "Memory may be short.")
+        )
+        raise MachineError(
+            f"{what} crashed while making {Variant(precision).onnx} ({crash}). Nothing was written.",
+            f"{why} Run {draft.call_to_add(precision)} on the workstation and copy the bundle again: "
+            "an engine is built without ONNX Runtime.",
+        ) from crash
+
+
+def _changed(draft: Draft, change: Callable[[Draft], None]) -> Draft:
+    change(draft)
+    return draft
 
 
 def require_fp8_opset(opset: int) -> None:

@@ -14,6 +14,7 @@ from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import Draft, creating
 from vitexport.graph import files, opsets
+from vitexport.graph.tensorrt_support import respell_attributes
 from vitexport.verify.checks import check_on_references, enforce
 
 OUR_FAULT = "This is a fault in the exporter or in vitexport: please report it."
@@ -21,7 +22,9 @@ _MOST_STEPS = 32
 
 
 def write_model(draft: Draft, name: str, model: ir.Model) -> None:
-    files.save(opsets.lowered(model, draft.manifest.opset), draft.stage(name))
+    model = opsets.lowered(model, draft.manifest.opset)
+    respell_attributes(model)
+    files.save(model, draft.stage(name))
     del model  # Validation loads a copy of its own.
     files.validate(draft.stage(name))
     draft.record(name)

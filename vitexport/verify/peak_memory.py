@@ -11,19 +11,17 @@ from vitexport.backends.choice import open_runner
 from vitexport.backends.runner import RunSpec, filled
 from vitexport.bundle.reading import Bundle, open_bundle
 from vitexport.bundle.variants import Variant
+from vitexport.crashes import BESIDE_THE_PACKAGE, PYTHON, Crash
 from vitexport.errors import warn
 
 
 def peak_megabytes(bundle: Bundle, spec: RunSpec, batch: int) -> float | None:
     """Resident host memory, over starting Python, loading the model and running a batch."""
     work = json.dumps([str(bundle.path.absolute()), batch, *astuple(spec)])
-    # Started beside this package, so that it imports this very copy and nothing from the user's folder.
-    child = subprocess.run(
-        [sys.executable, "-m", __name__, work], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
+    child = subprocess.run([*PYTHON, __name__, work], cwd=BESIDE_THE_PACKAGE, capture_output=True, text=True)
     if child.returncode:
-        reason = (child.stderr.strip().splitlines() or [f"exit code {child.returncode}"])[-1]
-        warn(f"The peak memory of {spec.precision} could not be measured: {reason}")
+        crash = Crash(child.returncode, child.stderr)
+        warn(f"The peak memory of {spec.precision} could not be measured ({crash}).")
         return None
     return int(child.stdout.split()[-1]) / 1e6
 

@@ -36,7 +36,8 @@ def test_an_engine_is_verified_before_it_is_kept(version, precision, bundle, cli
         version,
         "8.9" if version == "1.7.1" else "8.7",
     )
-    assert [(each.strong, each.flags) for each in gpu.builds] == [(True, set())], "TF32 is off too"
+    attempts = 1 + ((precision, version) == ("int8", "11.1.0"))  # It needs the fallback file.
+    assert [(each.strong, each.flags) for each in gpu.builds] == [(True, set())] * attempts, "TF32 is off too"
     gpu.assert_clean()
     assert manifest["layers"]["products"][precision] >= 3
     assert ("did not fuse" if precision == "fp32" else "fused in 3 of the model's 3") in outcome.out

@@ -118,20 +118,3 @@ def test_only_resizes_of_constants_are_done_beforehand():
     model, x = traced(module, (1, 2, 3, 3)), normal(1, 2, 3, 3)
     assert (operators(model)["Resize"], not_in_tensorrt(model)) == (1, [])
     assert_same(run(model, x), in_torch(module, x))
-
-
-@pytest.mark.parametrize(
-    ("body", "fault"),
-    [
-        ("logits = Pow(input, two)", "Pow of integers"),
-        ("logits, at = TopK<sorted = 0>(input, two)", "TopK without sorting"),
-        ("logits, at = TopK(input, many)", "TopK of more than 3839"),
-        ("axes = ArgMax<keepdims = 0>(input) logits = CumSum(input, axes)", "CumSum along a computed axis"),
-        ("logits = HannWindow(two)", "HannWindow"),
-        ("top, at = TopK(input, two) wide = Unsqueeze(top, zero) logits = Pow(wide, wide)", None),
-    ],
-)
-def test_what_tensorrt_10_3_lacks(body, fault):
-    constants = {"zero": integers(0), "two": integers(2), "many": integers(3840)}
-    model = parse(f"g (float[4000] input) => (logits) {{ {body} }}", **constants)
-    assert [each.partition(" (in ")[0] for each in not_in_tensorrt(model)] == [fault] * bool(fault)

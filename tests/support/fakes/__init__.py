@@ -1,6 +1,7 @@
 """A fake for a GPU, the CUDA runtime and TensorRT. It is no evidence about real hardware.
 
-It moves real bytes, holds work back until its stream is synchronized, and computes through ONNX Runtime.
+It moves real bytes, holds work back until its stream is synchronized, and computes through ONNX Runtime
+what NVIDIA's parser would have made of the file.
 What would crash or corrupt on a GPU raises `Misuse`, and is also recorded, since clean-up may swallow that.
 """
 

@@ -4,6 +4,11 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+try:
+    from tests.support.fakes import parsing
+except ImportError:  # The trial installs for a board have no onnx, so there a file is taken as it is.
+    parsing = None
+
 
 def fails(gpu, step, logger):
     if step in gpu.failing:
@@ -74,7 +79,7 @@ class IBuilderConfig:
 
 
 class INetworkDefinition:
-    __slots__ = ("_file", "_strong", "num_layers")
+    __slots__ = ("_file", "_model", "_strong", "num_layers")
 
     def get_layer(self, index):
         if index:
@@ -88,19 +93,27 @@ class INetworkDefinition:
 
 
 class OnnxParser:
-    __slots__ = ("_network",)
-    num_errors = 1
+    __slots__ = ("_faults", "_network")
 
     def __init__(self, network, logger):
-        self._network = network
+        self._network, self._faults = network, []
+
+    @property
+    def num_errors(self):
+        return len(self._faults)
 
     def parse_from_file(self, path):
-        self._network._file = Path(path)
-        self._network.num_layers = 1 + Path(path).read_bytes().count(b'"\x07Softmax')
-        return "parse" not in self._gpu.failing
+        return self.parse(Path(path).read_bytes(), path)
+
+    def parse(self, model, path):
+        network = self._network
+        network._file, network.num_layers = Path(path), 1 + model.count(b'"\x07Softmax')
+        network._model, self._faults = parsing.parse(model, path, self._version) if parsing else (model, [])
+        self._faults += ["fake refuses to parse"] * ("parse" in self._gpu.failing)
+        return not self._faults
 
     def get_error(self, index):
-        return "fake refuses to parse"
+        return self._faults[index]
 
 
 class Builder:
@@ -156,4 +169,4 @@ class Builder:
             "attention": "int8" if "attention" in network._file.name else "fp16",
             "detailed": config.profiling_verbosity == "DETAILED",
         }
-        return json.dumps(header).encode() + b"\n" + network._file.read_bytes()
+        return json.dumps(header).encode() + b"\n" + network._model

@@ -136,7 +136,7 @@ class IExecutionContext:
     def set_optimization_profile_async(self, index, handle):
         self._gpu.require(self._gpu.stream(handle).recording is None, "a change of profile during a capture")
         if index >= self._engine().num_optimization_profiles or fails(self._gpu, "switch", self._logger):
-            return False
+            raise RuntimeError("Error in set optimization profile async.")
         self.active_optimization_profile, self._rows, self._addresses = index, -1, {}
         return True
 

@@ -11,7 +11,9 @@ def tensorrt_module(gpu, version):
     module = ModuleType("tensorrt_rtx" if major == 1 else "tensorrt")
 
     def with_machine(kind):
-        return type(kind.__name__, (kind,), {"_gpu": gpu, "_major": major, "__slots__": ()})
+        return type(
+            kind.__name__, (kind,), {"_gpu": gpu, "_major": major, "_version": version, "__slots__": ()}
+        )
 
     vars(module).update(
         __version__=version,

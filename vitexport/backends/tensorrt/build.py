@@ -15,6 +15,7 @@ from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.kernels import LOG_HEADING, Kernel, from_log
 from vitexport.backends.tensorrt.library import Library, Listener
 from vitexport.backends.tensorrt.plan import Network
+from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle.names import Precision
 from vitexport.bundle.records import TensorSpec
@@ -59,7 +60,8 @@ def build(
     if network is None or config is None:
         raise BuildError(because())
     parser = trt.OnnxParser(network, library.logger)
-    if not parser.parse_from_file(str(onnx_file)):
+    edited, path = respelled(onnx_file), str(onnx_file)
+    if not (parser.parse_from_file(path) if edited is None else parser.parse(edited, path)):
         faults = [str(parser.get_error(index)) for index in range(min(parser.num_errors, 3))]
         raise ParseError(because(" | ".join(faults)))
 

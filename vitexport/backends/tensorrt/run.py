@@ -5,11 +5,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
-from vitexport.backends.gpu import find_gpu
+from vitexport.backends.gpu import Gpu, find_gpu
 from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec, filled
+from vitexport.backends.tensorrt.library import Library
 from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
 from vitexport.backends.tensorrt.session import EngineSession
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.errors import InputError, MachineError
 
@@ -17,32 +20,40 @@ from vitexport.errors import InputError, MachineError
 class TensorRtRunner(Runner):
     on_gpu = overlaps = True
 
-    def __init__(self, bundle: Bundle, spec: RunSpec) -> None:
-        gpu = find_gpu()
-        if gpu is None:
-            raise MachineError("TensorRT needs an NVIDIA GPU, and there is none here.", USE_THE_CPU)
-        path, built = read_engine(bundle, spec.variant)
-        super().__init__(bundle.manifest, spec, path)
-        library = built.library_here()
-        library.require_precision(spec.precision, gpu)
-        here = f"{library} on {gpu}"
-        detail = f" It was built with {built.maker}, and this is {here}."
-        refusal = partial(unusable, bundle, spec.variant, detail=detail)
-        if not built.fits(library, gpu):
-            raise refusal("is for another machine")
-        require_whole(path, built, refusal)
+    def __init__(
+        self,
+        manifest: Manifest,
+        spec: RunSpec,
+        path: Path,
+        library: Library,
+        gpu: Gpu,
+        refusal: Callable[[str], InputError],
+    ) -> None:
+        """Any plan with the model's input and outputs. `refusal` makes the error for one that is unfit."""
+        super().__init__(manifest, spec, path)
         self._session = EngineSession(library, path.read_bytes(), self.input, self.outputs, refusal)
         self._lock = threading.Lock()
         # Also at exit, while CUDA is still there, and after any thread that is still running.
         self._finalize = weakref.finalize(self, _close, self._session, self._lock)
-        self.what, self.where = spec.variant.engine, here + ", as a CUDA graph" * self._session.replays
-        # If it was built without a GPU, loading is the first chance to see its outputs.
-        rebuild = f"Rebuild it on this machine: {bundle.call_to_build(spec.precision, spec.variant.form)}"
-        self.fix_if_it_drifts = None if built.verified else rebuild
+        self.where = f"{library} on {gpu}" + ", as a CUDA graph" * self._session.replays
 
     @classmethod
     def open(cls, bundle: Bundle, spec: RunSpec) -> Runner:
-        return cls(bundle, spec)
+        gpu = require_gpu(USE_THE_CPU)
+        path, built = read_engine(bundle, spec.variant)
+        library = built.library_here()
+        library.require_precision(spec.precision, gpu)
+        detail = f" It was built with {built.maker}, and this is {library} on {gpu}."
+        refusal = partial(unusable, bundle, spec.variant, detail=detail)
+        if not built.fits(library, gpu):
+            raise refusal("is for another machine")
+        require_whole(path, built, refusal)
+        runner = cls(bundle.manifest, spec, path, library, gpu, refusal)
+        runner.what = spec.variant.engine
+        # If it was built without a GPU, loading is the first chance to see its outputs.
+        rebuild = f"Rebuild it on this machine: {bundle.call_to_build(spec.precision, spec.variant.form)}"
+        runner.fix_if_it_drifts = None if built.verified else rebuild
+        return runner
 
     def information(self) -> str | None:
         """The JSON of TensorRT's inspector."""
@@ -73,6 +84,12 @@ class TensorRtRunner(Runner):
             if not self._finalize.alive:
                 raise InputError("This model has been closed.", "Load it again.")
             yield self._session
+
+
+def require_gpu(fix: str) -> Gpu:
+    if (gpu := find_gpu()) is None:
+        raise MachineError("TensorRT needs an NVIDIA GPU, and there is none here.", fix)
+    return gpu
 
 
 def _close(session: EngineSession, lock: threading.Lock) -> None:

@@ -168,7 +168,10 @@ class EngineSession:
         """The first covers the range. A second, where there is one, is tuned for the smallest batch alone."""
         profile = int(rows == self._takes.shape[0] and self._engine.num_optimization_profiles > 1)
         if profile != self._context.active_optimization_profile:
-            switched = self._context.set_optimization_profile_async(profile, int(self._stream.handle))
+            try:
+                switched = self._context.set_optimization_profile_async(profile, int(self._stream.handle))
+            except RuntimeError:  # Alone among these calls, it raises.
+                switched = False
             self._expect(switched, f"switch to the kernels for a batch of {rows}")
             self._bind()
 

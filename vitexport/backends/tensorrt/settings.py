@@ -20,6 +20,7 @@ class Settings(Record):
     weak_typing: bool = False
     workspace_mb: int | None = None
     optimization_level: int | None = None
+    fallback_file: bool = False
 
     @classmethod
     def parse(cls, weak_typing: bool, workspace: int | str | None, level: int | None) -> "Settings":
@@ -41,32 +42,40 @@ class Settings(Record):
 
     def source(self, variant: Variant) -> Variant:
         """The file to build from. With weak typing, TensorRT itself chooses what becomes FP16."""
-        return (
-            replace(variant, precision="fp32")
-            if self.weak_typing and variant.precision == "fp16"
-            else variant
-        )
+        if self.weak_typing and variant.precision == "fp16":
+            return replace(variant, precision="fp32")
+        return replace(variant, fallback=self.fallback_file)
 
-    def fallbacks(self, may_weaken: bool) -> list["Settings"]:
+    def fallbacks(self, target: Target, *, may_weaken: bool, has_fallback_file: bool) -> list["Settings"]:
         """Each gets TensorRT to pick other kernels. Those that should cost the least speed come first."""
         level = _DEFAULT_LEVEL if self.optimization_level is None else self.optimization_level
         lower = [
             self.model_copy(update={"optimization_level": each}) for each in _LOWER_LEVELS if each < level
         ]
-        if self.weak_typing or not may_weaken:
-            return lower
-        first, *last = (each.model_copy(update={"weak_typing": True}) for each in (self, *lower[-1:]))
-        return [first, *lower, *last]
+
+        def at_both_ends(change: str) -> list[Settings]:
+            return [each.model_copy(update={change: True}) for each in (self, *lower[-1:])]
+
+        weak = at_both_ends("weak_typing") if may_weaken and not self.weak_typing else []
+        other = at_both_ends("fallback_file") if has_fallback_file and not self.fallback_file else []
+        if target.miscompiles_int8_after_attention:
+            return [*other[:1], *lower, *other[1:]]
+        return [*weak[:1], *lower, *weak[1:], *other]
 
     def __str__(self) -> str:
         changed = self.model_dump(include={"weak_typing", "optimization_level"}, exclude_defaults=True)
         keywords = ", ".join(f"{name}={value}" for name, value in changed.items())
-        return f"`{keywords}`" if keywords else "the default settings"
+        words = [Variant("int8", fallback=True).onnx] * self.fallback_file + [f"`{keywords}`"] * bool(
+            keywords
+        )
+        return " and ".join(words) or "the default settings"
 
 
 def what_to_try(target: Target, wider: str | None, untried: Sequence[Settings]) -> str:
     """`wider` is how to build the engine of the next wider precision."""
-    tries = [*map(str, untried[:2]), *filter(None, [wider])]
+    # No option asks for the fallback file: only a retry comes to it.
+    others = ("again with retries" if each.fallback_file else str(each) for each in untried[:2])
+    tries = [*dict.fromkeys(others), *filter(None, [wider])]
     advice = f"Try {', or '.join(tries)}. " if tries else ""
     newer = known_fault(target) or "A newer TensorRT may help."
     return f"{advice}If memory ran out, change `workspace`. {newer}"

@@ -32,7 +32,8 @@ def candidates(model: ir.Model, splits: Splits, keep_float: Sequence[str] = ()) 
     sites = find_sites(model)
     if not sites:
         raise InputError(
-            "INT8 would gain nothing: no linear layer or convolution has 16 or more tokens and channels.",
+            "INT8 would gain nothing: no linear layer or convolution has 16 or more tokens and channels, "
+            "other than any whose GELU feeds a float layer.",
             "Use FP16, or a larger `size`.",
         )
     asked = named_sites(sites, keep_float)

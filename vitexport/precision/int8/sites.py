@@ -1,5 +1,6 @@
 """Where INT8 applies. A site is one tensor with the layers that read it, such as q, k and v."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -11,6 +12,7 @@ from vitexport.graph import editing
 from vitexport.graph.editing import count, dims, operand
 from vitexport.graph.layers import Convolution, Linear
 from vitexport.precision import fp32_rules
+from vitexport.precision.int8.hazards import after_activation
 
 Layer = Linear | Convolution
 
@@ -79,7 +81,7 @@ def find_sites(model: ir.Model) -> dict[str, Site]:
         layers = [layer for layer in layers if isinstance(layer, Linear)]
 
     by_input: dict[tuple[ir.Value, type], list[Layer]] = {}
-    for layer in layers:
+    for layer in _without_gelus_into_float(layers):
         by_input.setdefault((layer.input, type(layer)), []).append(layer)
     sites: dict[str, Site] = {}
     for readers in by_input.values():
@@ -88,6 +90,31 @@ def find_sites(model: ir.Model) -> dict[str, Site]:
             name = f"{stem}#{sum(known.partition('#')[0] == stem for known in sites) + 1}"
         sites[name] = Site(name, readers)
     return sites
+
+
+def in_groups(sites: Mapping[str, Site]) -> list[list[str]]:
+    """The sites of an MLP are quantized, or kept in float, together. Any other is a group of its own."""
+    site_of: dict[ir.Node | None, str] = {
+        layer.node: name for name, site in sites.items() for layer in site.layers
+    }
+    groups = {name: {name} for name in sites}
+    for name, site in sites.items():
+        for layer in site.layers:
+            # Convolutions with ReLU between them are a whole backbone, and no MLP.
+            readers = after_activation(layer.output, only_gelu=bool(site.convolutions))
+            joined = groups[name].union(*(groups[site_of[each]] for each in readers if each in site_of))
+            groups |= dict.fromkeys(joined, joined)
+    different = dict.fromkeys(map(frozenset, groups.values()))
+    return [[name for name in sites if name in group] for group in different]
+
+
+def _without_gelus_into_float(layers: list[Layer]) -> list[Layer]:
+    """An MLP's first layer goes if its second cannot be INT8."""
+    kept: set[ir.Node | None] = set()
+    for layer in reversed(layers):
+        if kept.issuperset(after_activation(layer.output, only_gelu=True)):
+            kept.add(layer.node)
+    return [layer for layer in layers if layer.node in kept]
 
 
 def multiply_adds(model: ir.Model) -> int:

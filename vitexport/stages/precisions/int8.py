@@ -1,7 +1,7 @@
 """The float model to both INT8 files, with more layers kept in float until both hold the budget."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import onnx_ir as ir
 from vitexport import progress
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.reading import Bundle
+from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.bundle.records import Check, Merging, Quantization
 from vitexport.bundle.variants import Encoder, Variant
 from vitexport.bundle.writing import Draft
@@ -20,8 +20,10 @@ from vitexport.graph import files
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.int8.cpu_form import cpu_form
+from vitexport.precision.int8.hazards import reads_attention
 from vitexport.precision.int8.integer_model import IntegerModel, make_integer_model
 from vitexport.precision.int8.recipe import Candidate, candidates
+from vitexport.precision.int8.scales import Grid
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.tensorrt_form import tensorrt_form, widen_scales
 from vitexport.precision.session import open_session
@@ -37,6 +39,24 @@ from vitexport.verify.budgets import record_caveats
 INT8 = Variant("int8")
 _NARROW_ERROR, _NARROW_RATIO = 0.18, 2
 """An error on the stored photos over this, and so many times that on the user's, means narrow ranges."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """What one ONNX file is made from."""
+
+    graph: ir.Model
+    grids: dict[str, Grid]
+    inputs: list[Pixels]
+
+    def in_integers(self, bundle: Bundle) -> IntegerModel:
+        return with_merging(make_integer_model(self.graph, self.grids), bundle.manifest.merging)
+
+    def without_output_projections(self) -> "_Part":
+        sites = find_sites(self.graph)
+        projections = [name for name, site in sites.items() if reads_attention(site.input)]
+        floats = layer_names.named_sites(sites, projections)
+        return replace(self, grids={name: grid for name, grid in self.grids.items() if name not in floats})
 
 
 def add(draft: Draft, conversion: Conversion) -> None:
@@ -91,26 +111,49 @@ def _try(
     draft: Draft, held_out: HeldOut, data: CalibrationData, model: ir.Model, candidate: Candidate
 ) -> Check:
     """Stage the files of both forms, and record them if all pass. `model` is the unmerged one."""
-    images, by_encoder = range_images(draft, data), {}
+    images, by_encoder, made = range_images(draft, data), {}, []
     for variant in draft.manifest.variants("int8"):
-        inputs, integers = inputs_by_part(draft, variant, images), {}
+        inputs, parts = inputs_by_part(draft, variant, images), []
         for part in variant.parts:
             graph, grids = model, candidate.grids
             if part.encoder:  # Its layers have the whole model's names and inputs, so the same grids serve.
                 graph = load_fp32(draft, part)
                 grids = {name: grids[name] for name in find_sites(graph) if name in grids}
                 by_encoder[part.encoder] = tuple(grids)
-            integers[part] = with_merging(make_integer_model(graph, grids), draft.manifest.merging)
-            write_model(draft, part.cpu_onnx, cpu_form(integers[part]))
+            parts.append(_Part(graph, grids, inputs[part]))
+        integers = [each.in_integers(draft) for each in parts]
+        for part, each in zip(variant.parts, integers, strict=True):
+            write_model(draft, part.cpu_onnx, cpu_form(each))
         if not (check := held_out.check_files(draft, variant, for_cpu=True)).passed:
             return check
-        for part in variant.parts:
-            batches = progress.track(inputs[part], "Measuring ranges")
-            write_model(draft, part.onnx, tensorrt_form(integers[part], batches))
-        if not (check := held_out.check_files(draft, variant, for_cpu=False)).passed:
+        if not (check := _for_tensorrt(draft, held_out, variant, parts, integers)).passed:
             return check
+        made.append((variant, parts))
+        del integers
+    for variant, parts in made:
+        _add_fallback(draft, held_out, replace(variant, fallback=True), parts)
     _record(draft, held_out, data, candidate, by_encoder)
     return check
+
+
+def _for_tensorrt(
+    draft: Draft, held_out: HeldOut, variant: Variant, parts: list[_Part], integers: list[IntegerModel]
+) -> Check:
+    for part, source, each in zip(variant.parts, parts, integers, strict=True):
+        write_model(draft, part.onnx, tensorrt_form(each, progress.track(source.inputs, "Measuring ranges")))
+    return held_out.check_files(draft, variant, for_cpu=False)
+
+
+def _add_fallback(draft: Draft, held_out: HeldOut, variant: Variant, parts: list[_Part]) -> None:
+    """It is made now, since a board that turns out to need it lacks the tools."""
+    safe = [each.without_output_projections() for each in parts]
+    if any(len(new.grids) < len(old.grids) for new, old in zip(safe, parts, strict=True)) and safe[0].grids:
+        check = _for_tensorrt(draft, held_out, variant, safe, [each.in_integers(draft) for each in safe])
+        if check.passed:
+            return
+        warn(f"{variant.onnx} is left out, so TensorRT 11 may give no INT8 engine: {check.basis}.")
+    for part in variant.parts:
+        draft.remove(part.onnx)
 
 
 def with_merging(integers: IntegerModel, merging: Merging | None) -> IntegerModel:

@@ -1,0 +1,74 @@
+"""`vitexport.check_pack`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from vitexport.backends.runner import Runner, RunSpec
+from vitexport.backends.tensorrt.library import load_library
+from vitexport.backends.tensorrt.run import TensorRtRunner, require_gpu
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import Outcome, PackTarget
+from vitexport.bundle.reading import StrPath
+from vitexport.bundle.records import Check
+from vitexport.errors import InputError
+from vitexport.results import Result
+from vitexport.serving import deepstream
+from vitexport.serving.reference import read_pack
+from vitexport.serving.triton_client import TritonRunner
+from vitexport.targets import STANDARD
+from vitexport.verify.checks import check_on_references
+from vitexport.verify.verdicts import worst_of
+
+
+@dataclass(frozen=True)
+class PackReport(Result):
+    path: Path
+    target: PackTarget
+    checks: dict[str, Check]
+    """By the name of each engine, or of Triton's model."""
+    verdict: Outcome
+    """The worst of theirs."""
+
+    @property
+    def passed(self) -> bool:
+        return all(each.passed for each in self.checks.values())
+
+
+def check_pack(pack: StrPath, *, url: str | None = None) -> PackReport:
+    """Compare what a pack serves with PyTorch's stored outputs. A failed gate is reported, not raised.
+
+    For DeepStream that is each engine in the folder, so call it after nvinfer's first start. For Triton it is
+    the model in the running server at `url`.
+    """
+    packed, bundle = read_pack(folder := Path(pack))
+    spec = RunSpec(packed.variant, "tensorrt" if packed.for_tensorrt else "cpu")
+    if packed.target == "deepstream":
+        if url is not None:
+            raise InputError("A DeepStream pack is checked on this machine's GPU.", "Leave out `url`.")
+        runners = _engines(folder, packed.manifest, spec)
+    elif url is None:
+        raise InputError("A Triton pack is checked in the running server.", "Add `url='localhost:8000'`.")
+    else:
+        runners = iter([TritonRunner(packed.manifest, spec, url, folder.resolve().name)])
+    checks = {}
+    for runner in runners:
+        with runner:
+            checks[runner.what] = check_on_references(bundle, runner)
+    return PackReport(folder, packed.target, checks, worst_of([each.verdict for each in checks.values()]))
+
+
+def _engines(folder: Path, manifest: Manifest, spec: RunSpec) -> Iterator[Runner]:
+    if not (paths := sorted(folder.glob("*.engine"))):
+        raise InputError(
+            f"{folder} has no engine yet.",
+            "Start the pipeline once, with this folder writable, so that nvinfer builds and saves one.",
+        )
+    gpu, library = require_gpu("Run this where DeepStream runs."), load_library(STANDARD)
+    for path in paths:
+
+        def refusal(problem: str, path: Path = path) -> InputError:
+            return InputError(f"{path} {problem}.", "Run this with the GPU and the TensorRT that built it.")
+
+        takes = deepstream.input_of(path, manifest.input)
+        yield TensorRtRunner(manifest.model_copy(update={"input": takes}), spec, path, library, gpu, refusal)

@@ -1,0 +1,100 @@
+"""An earlier release's ONNX file, with its attributes spelled as TensorRT's parser needs them.
+
+A board has no ONNX library, so this edits the protobuf itself. All else in the file stays byte for byte.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from vitexport.importers import Value, respell
+from vitexport.targets import OLDEST
+
+_VARINT, _BYTES, _FIXED_32 = 0, 2, 5
+_FIXED_SIZES = {1: 8, _FIXED_32: 4}
+# Field numbers, from onnx.proto. For a float, an int and a string, the type's number is one less.
+_GRAPH, _NODE, _OP_TYPE, _ATTRIBUTE = 7, 1, 4, 5
+_NAME, _FLOAT, _INT, _STRING, _TYPE = 1, 2, 3, 4, 20
+
+Edit = Callable[[memoryview], bytes | None]
+"""From a message to its new form, or to None if it stays."""
+
+
+class _Field(NamedTuple):
+    number: int
+    content: memoryview
+    whole: memoryview
+
+
+def respelled(onnx_file: Path) -> bytes | None:
+    """None where the file is right as it is. The result is for TensorRT alone."""
+    model = memoryview(onnx_file.read_bytes())
+    return _with_each(model, _GRAPH, lambda graph: _with_each(graph, _NODE, _respelled_node))
+
+
+def _respelled_node(node: memoryview) -> bytes | None:
+    importer = OLDEST.importers.get(_text(node, _OP_TYPE) or "")
+    if importer is None or not (importer.spellings or importer.old_names):
+        return None
+    fields = list(_fields(node))
+    attributes = {str(_text(each.content, _NAME)): each for each in fields if each.number == _ATTRIBUTE}
+    # Only a text is ever replaced, so of any other value it is enough that it is there.
+    stated = {name: _text(each.content, _STRING) or "" for name, each in attributes.items()}
+    if not (changes := respell(importer.spellings, stated) | respell(importer.old_names, stated)):
+        return None
+    kept = [each.whole for each in fields if each.number != _ATTRIBUTE]
+    kept += [each.whole for name, each in attributes.items() if name not in changes]
+    return b"".join([*kept, *(_attribute(name, new) for name, new in changes.items() if new is not None)])
+
+
+def _attribute(name: str, value: Value) -> bytes:
+    if isinstance(value, str):
+        number, field = _STRING, _delimited(_STRING, value.encode())
+    elif isinstance(value, int):
+        number, field = _INT, _key(_INT, _VARINT) + _varint(value)
+    else:
+        number, field = _FLOAT, _key(_FLOAT, _FIXED_32) + struct.pack("<f", value)
+    kind = _key(_TYPE, _VARINT) + _varint(number - 1)
+    return _delimited(_ATTRIBUTE, _delimited(_NAME, name.encode()) + field + kind)
+
+
+def _with_each(message: memoryview, number: int, edit: Edit) -> bytes | None:
+    edits = [(each, edit(each.content) if each.number == number else None) for each in _fields(message)]
+    if all(new is None for _, new in edits):
+        return None
+    return b"".join(each.whole if new is None else _delimited(number, new) for each, new in edits)
+
+
+def _text(message: memoryview, number: int) -> str | None:
+    return next((str(each.content, "utf-8") for each in _fields(message) if each.number == number), None)
+
+
+def _fields(message: memoryview) -> Iterator[_Field]:
+    end = 0
+    while (first := end) < len(message):
+        key, start = _read_varint(message, first)
+        if key & 7 == _BYTES:
+            size, start = _read_varint(message, start)
+            end = start + size
+        else:
+            end = _read_varint(message, start)[1] if key & 7 == _VARINT else start + _FIXED_SIZES[key & 7]
+        yield _Field(key >> 3, message[start:end], message[first:end])
+
+
+def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
+    """The number, and where it ends."""
+    end = next(at for at in range(start, len(message)) if message[at] < 0x80) + 1
+    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(message[start:end])), end
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
+
+
+def _key(number: int, wire_type: int) -> bytes:
+    return _varint(number << 3 | wire_type)
+
+
+def _delimited(number: int, content: bytes) -> bytes:
+    return _key(number, _BYTES) + _varint(len(content)) + content

@@ -1,0 +1,47 @@
+"""What a pack carries so that the model can be checked where it is served, without the bundle."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import PACK_CHECK, REFERENCE, PackTarget, Precision
+from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Record, first_fault
+from vitexport.bundle.variants import Form, Variant
+from vitexport.errors import InputError
+
+
+class Packed(Record):
+    """Which of a bundle's models a pack serves. The manifest holds the limits of its gate."""
+
+    target: PackTarget
+    precision: Precision
+    form: Form | None
+    for_tensorrt: bool
+    manifest: Manifest
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.precision, form=self.form)
+
+    def files(self, bundle: Bundle) -> dict[str, str | Path]:
+        return {PACK_CHECK: self.model_dump_json(indent=1) + "\n", REFERENCE: bundle.file(REFERENCE)}
+
+
+def read_pack(folder: Path) -> tuple[Packed, Bundle]:
+    """With the pack as a bundle that has only its reference."""
+    again = "Copy it again, or write it again with `pack(BUNDLE)`."
+    try:
+        packed = Packed.model_validate_json((folder / PACK_CHECK).read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(
+            f"{folder} is not a pack with a reference: it has no {PACK_CHECK}.",
+            "Name a folder that `pack(BUNDLE)` wrote. A pack of an earlier release must be written again.",
+        ) from error
+    except ValidationError as error:
+        raise InputError(f"{folder / PACK_CHECK} is wrong at {first_fault(error)}.", again) from error
+    bundle = Bundle(folder, packed.manifest)
+    if problem := bundle.damage(REFERENCE):
+        raise InputError(f"The pack {folder} is damaged: {problem}.", again)
+    return packed, bundle
