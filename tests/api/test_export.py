@@ -48,7 +48,8 @@ def test_exporting_again_drops_what_is_stale_and_keeps_what_is_the_users(bundle,
     vitexport.build_engine(bundle, precision="fp32")
     for name in ("notes.txt", "mine.onnx", "engines/mine.engine"):
         (bundle.path / name).write_text("mine")
-    vitexport.export(own_module(), output=bundle.path)
+    with pytest.warns(vitexport.VitexportWarning, match=r"Deleted engines/fp32\.engine.* Build again with"):
+        vitexport.export(own_module(), output=bundle.path)
     assert set(snapshot(bundle.path)) == {
         *("bundle.json", "fp32.onnx", "reference.npz", "engines", "engines/timing.cache"),
         *("notes.txt", "mine.onnx", "engines/mine.engine"),
