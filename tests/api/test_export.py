@@ -26,7 +26,7 @@ def own_module(scale=1.0):
 
 
 def test_the_bundle_holds_the_fixed_files_each_with_its_check(vit_bundle):
-    models = ["fp16.onnx", "fp32.onnx", "int8-cpu.onnx", "int8.onnx"]
+    models = ["fp16.onnx", "fp32.onnx", "int8-cpu.onnx", "int8-fallback.onnx", "int8.onnx"]
     assert sorted(snapshot(vit_bundle.path)) == ["bundle.json", *models, "reference.npz"]
     assert all(vit_bundle.manifest.files[name].check.passed for name in models)
     assert (vit_bundle.manifest.classes, vit_bundle.manifest.labels) == (10, None)
@@ -117,6 +117,6 @@ def test_what_cannot_be_exported_says_why(model, message, tmp_path, capsys):
 
 def test_the_public_names():
     assert [name for name in vitexport.__all__ if name.islower() and callable(getattr(vitexport, name))] == [
-        *("bench", "build_engine", "check", "doctor", "export", "info", "inspect", "list_models", "load"),
-        *("load_on_ray", "pack", "quantize", "serve", "tune"),
+        *("bench", "build_engine", "check", "check_pack", "doctor", "export", "info", "inspect"),
+        *("list_models", "load", "load_on_ray", "pack", "quantize", "serve", "tune"),
     ]

@@ -195,6 +195,7 @@ def test_an_earlier_releases_file_is_respelled_without_onnx(body, tmp_path):
     files.save(model, path := tmp_path / "old.onnx")
     wanted, edited = run(model, X), respelled(path)
     assert (is_honoured(path.read_bytes(), wanted), is_honoured(edited, wanted)) == (False, True)
+    assert respelled(path, keep_valid=True) == (None if "cubic" in body else edited)
     before, after = (onnx.load_model_from_string(each) for each in (path.read_bytes(), edited))
     before.graph.node[0].CopyFrom(after.graph.node[0])
     assert before == after

@@ -128,4 +128,6 @@ def test_rt_detr_samples_as_it_should_from_new_and_earlier_bundles(tmp_path, fak
     start_nvinfer(pack)
     assert vitexport.check_pack(pack.path).passed
     assert vitexport.build_engine(earlier, precision="fp32", retry=False).verified
+    for_triton = vitexport.pack(earlier, "triton", output=tmp_path / "t", backend="cpu").path / "1/model.onnx"
+    assert for_triton.read_bytes() == (pack.path / "fp32.onnx").read_bytes()
     assert earlier.damage("fp32.onnx") is None

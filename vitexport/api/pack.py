@@ -13,6 +13,7 @@ from vitexport.backends.tensorrt.manifest import (
     require_whole,
     unusable,
 )
+from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.bundle.names import PRECISIONS, BackendOption, PackTarget, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.variants import Variant, weights_name
@@ -96,7 +97,11 @@ def pack(
         for_tensorrt=target == "deepstream" or model.engine is not None,
         manifest=opened.manifest,
     )
-    contents.write(replace(packed, files={**packed.files, **served.files(opened)}), folder)
+    files = {**packed.files, **served.files(opened)}
+    # Triton too can hand an ONNX file to TensorRT.
+    if not model.engine and (edited := respelled(model.files[0], keep_valid=not served.for_tensorrt)):
+        files |= {name: edited for name, content in files.items() if content == model.files[0]}
+    contents.write(replace(packed, files=files), folder)
     source = model.files[0].relative_to(opened.path).as_posix()
     return Pack(folder, folder / packed.config, model.precision, source, packed.caveats)
 

@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 from statistics import harmonic_mean
 
-from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import TensorSpec
@@ -59,9 +58,7 @@ def contents(model: Model) -> Contents:
         "output-tensor-meta": 1,
         "network-type": _OTHER,
     }
-    files: dict[str, str | bytes | Path] = {each.name: each for each in model.files}
-    if not model.engine and (edited := respelled(model.files[0])):
-        files[model.files[0].name] = edited
+    files: dict[str, str | Path] = {each.name: each for each in model.files}
     task, labels, groups = task_of(manifest), [each.replace(";", ",") for each in model.labels], []
     if recipe.letterbox:
         settings["symmetric-padding"] = int(recipe.letterbox == "centre")

@@ -65,7 +65,7 @@ class EngineJob:
             self.precision == "fp16" and self.draft.manifest.keep_float.get("fp16")
         )
         may_weaken = self.library.has_weak_typing and not is_typed
-        has_file = replace(variant, fallback=True).onnx in self.draft.manifest.files
+        has_file = self._has_fallback_file(variant)
         settings = first = first.model_copy(update={"fallback_file": first.fallback_file and has_file})
         target, failed = self.library.target(self.gpu), list[FailedAttempt]()
         untried = first.fallbacks(target, may_weaken=may_weaken, has_fallback_file=has_file)
@@ -96,10 +96,16 @@ class EngineJob:
         if self.precision != "fp32":
             wider = self.draft.call_to_build("fp32" if self.precision == "fp16" else "fp16")
         others = "; ".join(str(each.settings) for each in failed[1:])
+        fix = what_to_try(self.library.target(self.gpu), wider, untried)
+        if self._whole.name == "int8" and not self._has_fallback_file(self._whole):
+            fix += f" If an earlier release made this INT8, make it again: {self.draft.call_to_add('int8')}"
         return GateError(
             f"{failed[0].cause}{f' It also failed with: {others}.' * bool(others)} No engine was written.",
-            what_to_try(self.library.target(self.gpu), wider, untried),
+            fix,
         )
+
+    def _has_fallback_file(self, variant: Variant) -> bool:
+        return replace(variant, fallback=True).onnx in self.draft.manifest.files
 
     def _attempt(self, variant: Variant, settings: Settings) -> list[EngineManifest]:
         """One for each of its parts, which are verified together."""

@@ -91,7 +91,12 @@ def test_a_batch_ranges_plan_is_counted_once(merging_bundle, tmp_path):
 def test_settings_reach_the_real_builder(bundle, cli):
     assert cli("trt", bundle.path, "--workspace", "1.5G", "--optimization-level", 0).code == 0
     settings = json.loads((bundle.path / "engines/fp16.json").read_text())["settings"]
-    assert settings == {"weak_typing": False, "workspace_mb": 1536, "optimization_level": 0, "fallback_file": False}
+    assert settings == {
+        "weak_typing": False,
+        "workspace_mb": 1536,
+        "optimization_level": 0,
+        "fallback_file": False,
+    }
 
 
 def test_the_real_parser_shows_each_softmax_and_product(vit_bundle):

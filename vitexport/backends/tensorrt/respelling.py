@@ -5,6 +5,7 @@ A board has no ONNX library, so this edits the protobuf itself. All else in the 
 
 import struct
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,13 +28,13 @@ class _Field(NamedTuple):
     whole: memoryview
 
 
-def respelled(onnx_file: Path) -> bytes | None:
-    """None where the file is right as it is. The result is for TensorRT alone."""
-    model = memoryview(onnx_file.read_bytes())
-    return _with_each(model, _GRAPH, lambda graph: _with_each(graph, _NODE, _respelled_node))
+def respelled(onnx_file: Path, *, keep_valid: bool = False) -> bytes | None:
+    """None where the file is right as it is. Without `keep_valid`, the result is for TensorRT alone."""
+    model, edit = memoryview(onnx_file.read_bytes()), partial(_respelled_node, keep_valid=keep_valid)
+    return _with_each(model, _GRAPH, lambda graph: _with_each(graph, _NODE, edit))
 
 
-def _respelled_node(node: memoryview) -> bytes | None:
+def _respelled_node(node: memoryview, *, keep_valid: bool) -> bytes | None:
     importer = OLDEST.importers.get(_text(node, _OP_TYPE) or "")
     if importer is None or not (importer.spellings or importer.old_names):
         return None
@@ -41,7 +42,8 @@ def _respelled_node(node: memoryview) -> bytes | None:
     attributes = {str(_text(each.content, _NAME)): each for each in fields if each.number == _ATTRIBUTE}
     # Only a text is ever replaced, so of any other value it is enough that it is there.
     stated = {name: _text(each.content, _STRING) or "" for name, each in attributes.items()}
-    if not (changes := respell(importer.spellings, stated) | respell(importer.old_names, stated)):
+    changes = respell(importer.spellings, stated) | respell({} if keep_valid else importer.old_names, stated)
+    if not changes:
         return None
     kept = [each.whole for each in fields if each.number != _ATTRIBUTE]
     kept += [each.whole for name, each in attributes.items() if name not in changes]
