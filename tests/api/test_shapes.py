@@ -173,7 +173,7 @@ def test_wrong_options(options, message, tmp_path):
 
 def test_an_operator_that_tensorrt_lacks_is_named_at_export(tmp_path):
     module = Function(lambda m, x: m.pool(x).flatten(1), pool=nn.MaxPool2d(3, 8, dilation=2))
-    with pytest.warns(VitexportWarning, match=r"TensorRT 10 lacks MaxPool with dilation \(in pool\)"):
+    with pytest.warns(VitexportWarning, match=r"TensorRT 10.3 lacks MaxPool with dilations=2,2 \(in pool\)"):
         bundle = vitexport.export(module, output=tmp_path, size=16)
     inputs = bundle.references()[0]
     assert_same(vitexport.load(bundle).run(inputs), in_torch(module, inputs))

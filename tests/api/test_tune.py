@@ -160,6 +160,7 @@ def test_a_bundle_is_searched_again_from_its_exact_model(for_the_board, clock, p
     assert sorted(each.name for each in for_the_board.path.glob("*.onnx")) == [
         "fp32.onnx",
         "int8-cpu.onnx",
+        "int8-fallback.onnx",
         "int8.onnx",
     ]
 

@@ -25,10 +25,11 @@ def exported(vit_bundle, monkeypatch):
 def test_onnx_ends_in_a_row_for_each_file_and_the_next_command(exported, cli):
     outcome, files = cli("onnx", "tiny_vit"), exported.manifest.files
     rows = table(outcome)
-    assert set(rows) == {"fp32.onnx", "fp16.onnx", "int8.onnx", "int8-cpu.onnx"}
+    assert set(rows) == {"fp32.onnx", "fp16.onnx", "int8.onnx", "int8-cpu.onnx", "int8-fallback.onnx"}
     assert rows["fp32.onnx"] == [f"{files['fp32.onnx'].size / 1e6:.1f} MB", "100.0% of 12", "passed", "1.0 s"]
     assert rows["fp16.onnx"][2:] == ["passed"], "this call did not make it"
     assert sorted(rows[name][2:] for name in rows if "int8" in name) == [
+        ["inconclusive"],
         ["inconclusive"],
         ["inconclusive", "12.3 s"],
     ]

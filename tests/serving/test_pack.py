@@ -141,7 +141,7 @@ def test_nvinfers_formula_gives_our_input_within_the_stated_error(fixture, error
     theirs = float(settings["net-scale-factor"]) * (pixels - np.array(settings["offsets"].split(";"), float))
     assert np.abs(theirs / ours - 1).max() == pytest.approx(error, abs=1e-3)
     assert any("off by up to 1.3%" in each for each in pack.caveats) == bool(error)
-    assert (pack.path / settings["onnx-file"]).is_file() and "check-pack" in pack.caveats[-1]
+    assert (pack.path / settings["onnx-file"]).is_file() and "check_pack" in pack.caveats[-1]
     # The short side is scaled to 71, of which 64 are kept.
     assert "473:53:974:974" in pack.config.read_text()
 

@@ -180,5 +180,5 @@ def _model_caveats(model: Model) -> list[str]:
     return [
         *caveats,
         "There is no verified engine, so at its first start DeepStream will build one and save it in this "
-        "folder. TensorRT may build it wrongly: run vitexport check-pack on the folder then.",
+        "folder. TensorRT may build it wrongly: check it then, with `check_pack(FOLDER)`.",
     ]
