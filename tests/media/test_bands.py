@@ -71,6 +71,8 @@ def test_a_grey_model_takes_any_image(tmp_path):
         (VALUES[:4], r"shape \(4, 8, 12\), and the model takes 5 channels"),
         (VALUES[..., :5], "may be first or last"),
         (VALUES.astype(np.int64), "does not say what its range is"),
+        (VALUES.astype(np.float32), "floats far above 1"),
+        (VALUES >> 4, "`bit_depth=12`"),
         (VALUES.astype(complex), "real numbers"),
         (np.array([{}]), "cannot be read"),
     ],

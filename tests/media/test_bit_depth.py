@@ -1,5 +1,6 @@
 import struct
 import zlib
+from contextlib import suppress
 
 import av
 import numpy as np
@@ -9,9 +10,9 @@ from PIL import Image
 import vitexport
 from tests.support import tiny
 from tests.support.drawing import blobs, difference
-from vitexport import InputError, VitexportWarning
+from vitexport import InputError
 from vitexport.data.calibration import Inputs
-from vitexport.media.images import read_image
+from vitexport.media.images import read_image, to_rgb
 from vitexport.media.recipes import Overrides
 from vitexport.media.samples import read_sample
 
@@ -28,13 +29,12 @@ def assert_shows(image, pixels):
     assert difference(image, Image.fromarray(pixels).convert("RGB")).max() <= 1
 
 
-def write_png(path, values, significant=None):
-    """Pillow writes no 16-bit colour, and no sBIT."""
+def write_png(path, values):
+    """Pillow writes no 16-bit colour."""
     channels = values.shape[2] if values.ndim == 3 else 1
     header = struct.pack(">IIBB3x", *values.shape[1::-1], 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    stated = [b"sBIT" + bytes([significant] * channels)] if significant else []
-    chunks = [b"IHDR" + header, *stated, b"IDAT" + zlib.compress(rows, 1), b"IEND"]
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows, 1), b"IEND"]
     framed = (
         struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
     )
@@ -63,12 +63,12 @@ def write_pnm(path, values, white=65535):
     return path
 
 
-def write_ffv1(path, values):
+def write_ffv1(path, values, frames=1):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("ffv1", rate=10, width=96, height=80, pix_fmt="gray16le")
-        container.mux(
-            [*stream.encode(av.VideoFrame.from_ndarray(values, format="gray16le")), *stream.encode()]
-        )
+        for _ in range(frames):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(values, format="gray16le")))
+        container.mux(stream.encode())
     return path
 
 
@@ -76,38 +76,59 @@ def write_ffv1(path, values):
 @pytest.mark.parametrize("bits", [10, 12, 14])
 def test_the_depth_that_a_file_states_is_used(bits, pixels, tmp_path):
     values, white = deep(pixels, bits), 2**bits - 1
-    files = [
+    for path in (
         write_tiff(tmp_path / "maximum.tif", values, more={281: white}),
-        write_png(tmp_path / "shifted.png", values << 16 - bits, bits),
-        write_png(tmp_path / "unshifted.png", values, bits),
+        write_tiff(tmp_path / "packed.tif", values, bits),
         write_pnm(tmp_path / "a.pnm", values, white),
-    ]
-    packed = write_tiff(tmp_path / "packed.tif", values, bits)
-    if (bits, pixels.ndim) == (12, 2):
-        files.append(packed)
-    else:
-        with pytest.raises(InputError, match="that Pillow or FFmpeg can read"):
-            read_image(packed)
-    for path in files:
+    ):
         assert_shows(read_image(path), pixels)
         assert_shows(read_image(path, bit_depth=16), pixels)
 
 
 @pytest.mark.parametrize("write", [write_png, write_tiff, write_pnm])
 @pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
-@pytest.mark.parametrize("bits", [10, 12, 14])
-def test_a_depth_that_is_not_stated_gets_a_note_and_an_option(bits, pixels, write, tmp_path):
+@pytest.mark.parametrize("bits", [8, 12, 14])
+def test_a_depth_that_is_not_stated_is_refused_with_its_option(bits, pixels, write, tmp_path):
     path = write(tmp_path / "image", deep(pixels, bits))
-    with pytest.warns(VitexportWarning, match=f"`bit_depth={bits}`"):
-        assert np.asarray(read_image(path)).max() <= 256 >> 16 - bits
+    with pytest.raises(InputError, match=f"`bit_depth={bits}`.*only dark, with `bit_depth=16`"):
+        read_image(path)
     assert_shows(read_image(path, bits), pixels)
+    assert np.asarray(read_image(path, 16)).max() <= 256 >> 16 - bits
+    with Image.open(path) as opened:
+        assert_shows(to_rgb(opened, bit_depth=bits), pixels)
 
 
 def test_a_full_range_is_not_clipped_to_the_bundles_depth(tmp_path):
     path = write_png(tmp_path / "a.png", deep(COLOUR, 16))
     assert_shows(read_image(path), COLOUR)
-    with pytest.warns(VitexportWarning, match="beyond the bundle's 12 bits"):
-        assert_shows(read_image(path, 12), COLOUR)
+    with pytest.raises(InputError, match=r"white is 4,095.*`bit_depth=16`"):
+        read_image(path, 12)
+
+
+@pytest.mark.parametrize("write", [write_png, write_tiff, write_pnm])
+def test_a_deep_image_that_is_cut_off_is_refused(write, tmp_path):
+    content = write(path := tmp_path / "image", deep(COLOUR, 16)).read_bytes()
+    path.write_bytes(content[: len(content) * 9 // 10])
+    with pytest.raises(InputError, match="cannot be read"):
+        read_image(path)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_dark_image_is_never_brightened(seed):
+    """Whatever its brightness, it is on its bundle's one scale, or is refused."""
+    chance = np.random.default_rng(seed)
+    for dtype, bit_depth, white in (
+        ("u2", None, 65535),
+        ("u2", 12, 4095),
+        ("f4", None, 1),
+        ("f4", 8, 255),
+        ("f4", 12, 4095),
+    ):
+        assert_shows(to_rgb(Image.fromarray((GREY / 255 * white).astype(dtype)), bit_depth=bit_depth), GREY)
+        dimmed = GREY * 2 ** chance.uniform(-12, 0)
+        with suppress(InputError):
+            shown = to_rgb(Image.fromarray((dimmed / 255 * white).astype(dtype)), bit_depth=bit_depth)
+            assert_shows(shown, np.rint(dimmed).astype(np.uint8))
 
 
 @pytest.mark.parametrize("pixels", [GREY, COLOUR], ids=["grey", "colour"])
@@ -143,9 +164,14 @@ def test_the_bundles_depth_serves_calibration_checks_images_and_video(cli, tmp_p
     assert [each.top for each in model.stream(path, clip)] == [model.predict(GREY).top] * 2
 
 
-def test_a_folder_of_them_gets_one_note(cli, vit_bundle, tmp_path):
-    paths = [write_png(tmp_path / f"{number}.png", deep(GREY, 12)) for number in range(3)]
-    assert cli("predict", vit_bundle.path, *paths).err.count("--bit-depth 12") == 1
+def test_every_way_in_refuses_once_and_names_the_option(cli, vit_bundle, tmp_path):
+    (folder := tmp_path / "scans").mkdir()
+    write_png(folder / "a.png", deep(GREY, 12))
+    write_ffv1(folder / "b.mkv", deep(GREY, 12), frames=3)
+    np.save(array := tmp_path / "c.npy", deep(COLOUR, 12))
+    outcome = cli("predict", vit_bundle.path, folder, array)
+    assert (outcome.code, outcome.out, outcome.err.count("--bit-depth 12")) == (2, "", 3)
+    assert "--bit-depth 12" in cli("check", vit_bundle.path, "--data", folder).err
 
 
 @pytest.mark.parametrize("bits", [0, 7, 33, 11.5, "12"])
@@ -161,9 +187,8 @@ def test_a_hot_pixel_does_not_decide_the_range(tmp_path):
         floats[0, 0] = hot
         Image.fromarray(floats).save(tmp_path / "a.tif")
         assert_shows(read_image(tmp_path / "a.tif"), pixels)
-    assert_shows(read_image(write_png(tmp_path / "stated.png", counts, 12)), pixels)
     assert_shows(read_image(path := write_png(tmp_path / "a.png", counts), 12), pixels)
-    with pytest.warns(VitexportWarning, match="`bit_depth=12`"):
+    with pytest.raises(InputError, match="`bit_depth=12`"):
         read_image(path)
 
 
@@ -174,10 +199,15 @@ def test_a_few_stars_on_black_do_decide_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("values", "note"),
-    [(GREY / 50, "nearly black"), (GREY / 9000, "nearly black"), (GREY / 127.5 - 1, "below 0")],
+    ("values", "bit_depth", "says"),
+    [
+        (GREY * 0.9, None, "`bit_depth=8`"),
+        (GREY * 16.0, None, "`bit_depth=12`"),
+        (GREY / 255, 12, "without `bit_depth`"),
+        (GREY / 127.5 - 1, None, "black is 0"),
+    ],
 )
-def test_floats_that_come_out_black_get_a_note(values, note, tmp_path):
+def test_floats_that_miss_the_range_are_refused(values, bit_depth, says, tmp_path):
     Image.fromarray(values.astype(np.float32)).save(tmp_path / "a.tif")
-    with pytest.warns(VitexportWarning, match=note):
-        read_image(tmp_path / "a.tif")
+    with pytest.raises(InputError, match=says):
+        read_image(tmp_path / "a.tif", bit_depth)

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 from PIL import Image, features
@@ -5,6 +7,8 @@ from PIL import Image, features
 from tests.support.drawing import blobs, difference
 from vitexport import InputError, VitexportWarning
 from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.media import kinds
+from vitexport.media.encoded import Encoded
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.preprocess import preprocess
 from vitexport.models.checkpoints import layouts
@@ -145,6 +149,18 @@ def test_an_opencv_array_declared_as_such_is_the_file(mode):
     assert to_rgb(pixels, bgr=True).tobytes() == IMAGE.tobytes() != to_rgb(pixels).tobytes()
 
 
-def test_a_plain_grey_tiff_on_its_side(tmp_path):
-    GREY.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "a.tif", tiffinfo={0x0112: 6})
-    assert difference(read_image(tmp_path / "a.tif"), GREY.convert("RGB")).max() == 0
+def test_a_phones_heic_is_read_upright_or_its_extra_is_named(tmp_path, monkeypatch):
+    assert kinds.has_heif()
+    (exif := Image.Exif())[0x0112] = 6
+    IMAGE.transpose(Image.Transpose.ROTATE_90).save(
+        path := tmp_path / "a.HEIC", exif=exif.tobytes(), quality=90
+    )
+    forms = path, Encoded(path.read_bytes())
+    assert max(difference(read_image(each), IMAGE).mean() for each in forms) < 3
+
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
+    monkeypatch.setattr("vitexport.media.images.has_heif", kinds.has_heif.__wrapped__)
+    for each in forms:
+        with pytest.raises(InputError, match=r"pip install 'vitexport\[heic\]'"):
+            read_image(each)

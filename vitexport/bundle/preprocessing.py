@@ -44,7 +44,7 @@ class Preprocessing(Record):
     frame_stride: PositiveInt = 1
     """A clip takes one in so many of a video's frames."""
     bit_depth: Annotated[int, Field(ge=8, le=32)] | None = None
-    """How many bits are in use in images that are stored in 16 or more, and do not say."""
+    """How many bits are in use in images that are stored in 16 or more, or as floats, and do not say."""
 
     @model_validator(mode="after")
     def _one_std_for_each_mean(self) -> "Preprocessing":

@@ -185,7 +185,8 @@ class Exporting(Loading):
     ] = None
     interpolation: Annotated[Interpolation | None, grouped(IMAGES, None, "How images are resized.")] = None
     bit_depth: Annotated[
-        int | None, grouped(IMAGES, "N", "The bits in use in 16-bit images that do not say, such as 12.")
+        int | None,
+        grouped(IMAGES, "N", "The bits in use in 16-bit or float images that do not say, such as 12."),
     ] = None
     frames: Annotated[
         int | None, grouped(VIDEO, "N", "Frames in a clip; 32 for ViViT. It marks file.py as a video model.")

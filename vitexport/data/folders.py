@@ -56,7 +56,7 @@ def readable(items: Iterable[T], read: Callable[[T], R]) -> Iterator[tuple[T, R]
         try:
             result = read(item)
         except InputError as error:
-            causes.append(error.cause)
+            causes.append(str(error))
             continue
         any_read = True
         yield item, result

@@ -10,15 +10,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.errors import InputError, VitexportError, first_line, warn
-from vitexport.extras import require
+from vitexport.media import tiff
 from vitexport.media.bit_depth import white_of
-from vitexport.media.encoded import Encoded, File, max_pixels, too_large
+from vitexport.media.encoded import MAX_VALUES, Encoded, File, max_pixels, too_large, true_suffix
 from vitexport.media.kinds import pillow_formats
 from vitexport.phrases import counted
 
-MAX_VALUES = 500_000_000
 _PHOTO_MEAN, _PHOTO_STD = 0.45, 0.25
 _FAR_OVER_1 = 4
+"""Reflectances pass 1 and standardised bands go below 0, so only a far miss counts."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ def read_bands(path: File, recipe: Preprocessing) -> Bands:
     try:
         if is_array_file(path):
             return to_bands(_array(path), recipe, str(path))
-        if path.suffix.lower() in (".tif", ".tiff"):
-            return to_bands(_tiff(path), recipe, str(path), channels_last=True)
+        if true_suffix(path) == ".tif":
+            return to_bands(tiff.read_values(path), recipe, str(path), channels_last=True)
         with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
             if image.width * image.height > max_pixels(path):
                 raise too_large(path)
@@ -108,19 +108,19 @@ def to_bands(
         raise InputError(
             f"{name} holds {array.size:,} values of {array.dtype}.", f"Pass 1 to {MAX_VALUES:,} real numbers."
         )
-    values = np.array(_channels_first(array, recipe.channels, name, channels_last), np.float32, order="C")
+    planes = _channels_first(array, recipe.channels, name, channels_last)
+    values = np.array(planes, np.float32, order="C")
     if array.dtype.kind in "ui" and not recipe.own_units:
-        bits = 8 if array.dtype.itemsize == 1 else recipe.bit_depth
-        if not bits and array.dtype != np.uint16:
+        if not recipe.bit_depth and array.dtype.itemsize > 1 and array.dtype.name != "uint16":
             raise InputError(
                 f"{name} holds {array.dtype}, which does not say what its range is.",
                 "Save it as uint8, uint16 or floats, or export with `bit_depth=N`.",
             )
-        values /= white_of(values, recipe.bit_depth) if bits != 8 else 255
-    elif array.dtype.kind == "f" and not recipe.own_units and np.nanmean(np.abs(values)) > _FAR_OVER_1:
-        warn(
-            "An image has floats far above 1, and the mean and std are for 0 to 1. Scale them, or export "
-            "with `channels`, `mean` and `std` in the files' own units."
+        values /= white_of(np.moveaxis(planes, 0, -1), recipe.bit_depth, name)
+    elif not recipe.own_units and np.abs(values).mean(where=np.isfinite(values)) > _FAR_OVER_1:
+        raise InputError(
+            f"{name} has floats far above 1, and the model's mean and std are for 0 to 1.",
+            "Scale them, or export with `channels`, `mean` and `std` in the files' own units.",
         )
     if not (known := np.isfinite(values)).all():
         warn("An image has NaN or infinite values, which are read as their channel's mean.")
@@ -165,18 +165,3 @@ def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last
 def _array(path: File) -> NDArray[Any]:
     """One on disk is mapped, so that it is read only once its size has been accepted."""
     return np.load(path.open()) if isinstance(path, Encoded) else np.lib.format.open_memmap(path, "r")
-
-
-def _tiff(path: File) -> NDArray[Any]:
-    """Its bands may be samples, planes or pages."""
-    tifffile = require("tifffile", extra="tiff")
-    # These kinds of metadata may name other files, which would then be opened.
-    settings = {"is_ome": False, "is_mmstack": False, "is_ndtiff": False} if isinstance(path, Encoded) else {}
-    with path.open("rb") as stream, tifffile.TiffFile(stream, **settings) as file:
-        series = file.series[0]
-        if isinstance(path, Encoded) and series.size > 4 * path.max_pixels:
-            raise too_large(path)
-        if series.size > MAX_VALUES:
-            raise InputError(f"{path} has more than {MAX_VALUES:,} values.", "Cut it into tiles first.")
-        values = np.moveaxis(series.asarray(), [series.axes.index(axis) for axis in "YX"], (0, 1))
-    return values.reshape(*values.shape[:2], -1)

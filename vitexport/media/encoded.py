@@ -10,12 +10,15 @@ from typing import Any, BinaryIO
 from vitexport.errors import InputError
 
 MAX_PIXELS = 150_000_000
+MAX_VALUES = 500_000_000
+"""In all of an image's bands."""
 _SUFFIXES = {
     ".npy": (0, (b"\x93NUMPY",)),
     ".tif": (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
     ".heic": (4, (b"ftypheic", b"ftypheix")),
 }
-"""The formats that go by their name when they are on disk, each with where its signature is."""
+"""The formats that Pillow alone does not read, each with where its signature is."""
+_SIGNATURE_BYTES = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +80,14 @@ def source_of(given: object) -> str | None:
     if isinstance(given, str | os.PathLike):
         return os.fspath(given)
     return given.source if isinstance(given, Encoded) else None
+
+
+def true_suffix(file: File) -> str:
+    """Of those few formats, whatever it is called. A pipe is not looked at, which would use it up."""
+    if not file.is_file():
+        return ""
+    with file.open("rb") as stream:
+        return Encoded(stream.read(_SIGNATURE_BYTES)).suffix
 
 
 def size_of(file: File) -> int:

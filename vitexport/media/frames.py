@@ -1,16 +1,18 @@
 """A frame of a file or a camera. It becomes an image only when it is needed, since most are skipped."""
 
 import math
+import re
 from threading import Lock
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
-from vitexport.media.bit_depth import deep_values, to_bytes, white_of
+from vitexport.media.bit_depth import to_bytes, white_of
 from vitexport.media.fast import is_worth_shrinking, shrink_frame, shrunk_from
 from vitexport.media.preprocess import resized_size
 
@@ -20,7 +22,12 @@ if TYPE_CHECKING:
 
 class Frame:
     def __init__(
-        self, decoded: "VideoFrame", time: float = 0, pixel_shape: float = 1, bit_depth: int | None = None
+        self,
+        decoded: "VideoFrame",
+        time: float = 0,
+        pixel_shape: float = 1,
+        bit_depth: int | None = None,
+        source: object = "A frame",
     ) -> None:
         self.time = time
         """Seconds since the first frame."""
@@ -29,7 +36,9 @@ class Frame:
         """With square pixels, but not yet upright."""
         self.unscaled: Size | None = None
         """The size that it had, if the hardware has scaled it."""
-        self._decoded, self._bit_depth, self._lock = decoded, bit_depth, Lock()
+        self._decoded, self._lock, self._deep = decoded, Lock(), deep_values(decoded)
+        # Now, so that a video whose range is wrong gets one error, and not one for each frame.
+        self._white = 255 if self._deep is None else white_of(colours_of(self._deep), bit_depth, source)
 
     @property
     def is_ordinary(self) -> bool:
@@ -53,13 +62,32 @@ class Frame:
         return image if degrees % 90 or not (recipe or self.unscaled) else shrunk_from(size, image)
 
     def _in_rgb(self, recipe: Preprocessing | None, *, turned: bool) -> Image.Image:
-        if (deep := deep_values(self._decoded)) is not None:
-            image = Image.fromarray(to_bytes(deep, white_of(deep, self._bit_depth)))
+        if self._deep is not None:
+            image = Image.fromarray(to_bytes(colours_of(self._deep), self._white)).convert("RGB")
         elif recipe and is_worth_shrinking(self.size, size := resized_size(self.size, recipe, turned=turned)):
             return shrink_frame(self._decoded, size, recipe)
         else:
             image = Image.fromarray(self._decoded.to_ndarray(format="rgb24"))
         return image if image.size == self.size[::-1] else image.resize(self.size[::-1])
+
+
+def deep_values(frame: "VideoFrame") -> NDArray[Any] | None:
+    """Of a 16-bit frame, in which a sensor may have left fewer bits. Other formats state theirs.
+
+    It is grey or RGB, with any alpha last, and where possible a view of the frame's own memory.
+    """
+    if not re.fullmatch(r"((gray|ya|gbra?p)16|(rgb|bgr)(48|a64))[bl]e", frame.format.name):
+        return None
+    if frame.format.name.startswith(("gbr", "bgr")):
+        frame = frame.reformat(format="rgb48le")
+    plane, channels = frame.planes[0], len(frame.format.components)
+    shape, strides = (frame.height, frame.width, channels), (plane.line_size, 2 * channels, 2)
+    return np.ndarray(shape, ">u2" if frame.format.is_big_endian else "<u2", memoryview(plane), 0, strides)
+
+
+def colours_of(values: NDArray[Any]) -> NDArray[Any]:
+    """Without alpha. Grey has no third axis."""
+    return values[..., :3] if values.shape[2] > 2 else values[..., 0]
 
 
 def _orientation(frame: "VideoFrame") -> tuple[bool, int]:

@@ -1,25 +1,41 @@
 """Any ordinary image, as the upright 8-bit RGB image that a viewer would show."""
 
+import re
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, VitexportError, first_line, warn
-from vitexport.media import bands
+from vitexport.media import bands, tiff
 from vitexport.media.bands import Picture
-from vitexport.media.bit_depth import in_bytes
-from vitexport.media.encoded import Encoded, File, file_of, in_memory, max_pixels, size_of, too_large
+from vitexport.media.bit_depth import to_bytes, white_of
+from vitexport.media.encoded import (
+    Encoded,
+    File,
+    file_of,
+    in_memory,
+    max_pixels,
+    size_of,
+    too_large,
+    true_suffix,
+)
 from vitexport.media.fast import Fast, draft_jpeg
-from vitexport.media.frames import Frame
-from vitexport.media.kinds import HEIF_SUFFIXES, is_still, kind_of, open_stream, pillow_formats
+from vitexport.media.frames import Frame, colours_of, deep_values
+from vitexport.media.kinds import HEIF_SUFFIXES, has_heif, is_still, kind_of, open_stream, pillow_formats
+from vitexport.media.profiles import in_srgb
+
+if TYPE_CHECKING:
+    from av import VideoFrame
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any] | bytes | IO[bytes] | Encoded
+
+_TIFF_BITS = ExifTags.Base.BitsPerSample
 
 
 def built_in_folder() -> Path:
@@ -31,9 +47,14 @@ def built_in_folder() -> Path:
 def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None) -> Image.Image:
     """`bgr` says that an array is in OpenCV's order. Files and Pillow images know their own."""
     if isinstance(image, Image.Image):
-        return _as_shown(image, bit_depth)
+        # Pillow has not yet dropped the low bits of one that it has only opened, or misread its layout.
+        is_deep = _has_deep_colours(image) or np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8)) > 8
+        if is_deep and getattr(image, "tile", None) and not image.tell() and getattr(image, "filename", ""):
+            return read_image(Path(image.filename), bit_depth)  # type: ignore[attr-defined]
+        image = _in_bytes(image, bit_depth, "The image")
+        return in_srgb(_on_white(ImageOps.exif_transpose(image) or image))
     if isinstance(image, np.ndarray):
-        return _without_alpha(from_array(image, bgr))
+        return in_srgb(_on_white(from_array(image, bgr)))
     if file := file_of(in_memory(image)):
         return read_image(file, bit_depth)
     raise InputError(
@@ -69,13 +90,20 @@ def read_image(
 ) -> Image.Image:
     """`bit_depth` is the preprocessing's. With `shrink_for`, a large JPEG is decoded fast."""
     try:
-        # Given a name, Pillow maps a plain TIFF into memory, and scrambles it if it lies on its side.
+        if isinstance(path, Path) and path.is_fifo():  # Its start is read more than once.
+            path = Encoded(path.read_bytes(), str(path))
+        if true_suffix(path) == ".tif":
+            return _as_shown(tiff.read_photo(path, bit_depth))
         with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
             if image.width * image.height > max_pixels(path):
                 raise too_large(path)
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a phone's JPEG.
                 warn(f"{path} has several frames or pages, and only the first is used.")
-            return _as_shown(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth, path)
+            if _has_deep_colours(image):
+                return _as_shown(_deep_colours(image, path, bit_depth))
+            return _as_shown(
+                _in_bytes(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth, path)
+            )
     except Image.DecompressionBombError as error:
         raise too_large(path) from error
     except FileNotFoundError as error:
@@ -83,13 +111,16 @@ def read_image(
     except IsADirectoryError as error:
         raise InputError(f"{path} is a folder.", "Name one image.") from error
     except UnidentifiedImageError as error:
-        if still := _by_ffmpeg(path, bit_depth):
-            return still
+        if still := _by_ffmpeg(path):
+            return Frame(still, bit_depth=bit_depth, source=path).image
         problem = "is not an image or video that Pillow or FFmpeg can read"
-        if path.suffix.lower() in HEIF_SUFFIXES:
-            problem = "is HEIC, which Pillow cannot read"
-        elif size_of(path) == 0:
+        if size_of(path) == 0:
             problem = "is empty"
+        elif (true_suffix(path) or path.suffix.lower()) in HEIF_SUFFIXES and not has_heif():
+            raise InputError(
+                f"{path} is HEIC, which needs the heic extra.",
+                "Install it with: pip install 'vitexport[heic]'",
+            ) from error
         elif kind_of(path) == "video":
             problem = "is a video, where one image is needed"
         raise InputError(f"{path} {problem}.", "Use JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF.") from error
@@ -99,30 +130,70 @@ def read_image(
         raise InputError(f"{path} cannot be read: {first_line(error)}.", "Copy it again.") from error
 
 
-def _by_ffmpeg(path: File, bit_depth: int | None) -> Image.Image | None:
-    """For the formats that Pillow lacks."""
+def _by_ffmpeg(path: File) -> "VideoFrame | None":
+    """For what Pillow lacks."""
     import av
 
     if path.is_file() and kind_of(path) == "image":
         with suppress(av.FFmpegError, InputError), open_stream(path) as (container, stream):
             if is_still(container) and stream.width * stream.height <= max_pixels(path):
-                for frame in container.decode(stream):
-                    return Frame(frame, bit_depth=bit_depth).image
+                return next(container.decode(stream), None)
     return None
 
 
-def _as_shown(image: Image.Image, bit_depth: int | None, file: File | None = None) -> Image.Image:
-    image = in_bytes(image, bit_depth, file)
-    return _without_alpha(ImageOps.exif_transpose(image) or image)
+def _has_deep_colours(image: Image.Image) -> bool:
+    """Pillow keeps only the high byte of 16-bit colour, which is 4 bits of a 12-bit image."""
+    return image.mode in ("RGB", "RGBA") and bool(re.search(r";16[BLN]|, 65535\)", _storage(image)))
 
 
-def _without_alpha(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if not image.getchannel("A").getbbox():
-            warn("An image is wholly transparent, so it is read as white. If it is BGRx, save it as RGB.")
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _storage(image: Image.Image) -> str:
+    """How the file stores its pixels, which Pillow forgets once it has loaded them."""
+    return next((str(tile[3]) for tile in getattr(image, "tile", None) or ()), "")
+
+
+def _deep_colours(image: Image.Image, path: File, bit_depth: int | None) -> Image.Image:
+    image.verify()  # FFmpeg would make up what a cut-off file lacks.
+    if (frame := _by_ffmpeg(path)) is None or (values := deep_values(frame)) is None:
+        raise InputError(f"{path} cannot be read: FFmpeg cannot decode its 16 bits.", "Copy it again.")
+    pixels = to_bytes(values, white_of(colours_of(values), bit_depth, path))
+    del frame, values  # They are twice as large as the image.
+    return _in_place_of(image, pixels)
+
+
+def _in_bytes(image: Image.Image, bit_depth: int | None, name: object) -> Image.Image:
+    """Pillow's own conversion would clip deep grey. Any other image is returned as it is."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    is_stated = image.format == "PPM" and re.search(r", (?!65535)\d{3,}\)", _storage(image))
+    # Pillow widens these formats' 16 bits to 32, and scales a PGM by the maximum that it states.
+    values = np.asarray(image, np.uint16 if image.mode == "I" and image.format in ("PNG", "PPM") else None)
+    return _in_place_of(image, to_bytes(values, 65535 if is_stated else white_of(values, bit_depth, name)))
+
+
+def _in_place_of(image: Image.Image, pixels: NDArray[np.uint8]) -> Image.Image:
+    """With its orientation and profile. A colour that it marks as transparent is of the old depth."""
+    scaled = Image.fromarray(pixels)
+    scaled.info = {key: value for key, value in image.info.items() if key != "transparency"}
+    return scaled
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """It may change the image, since a copy of a large one is 250 MB."""
+    ImageOps.exif_transpose(image, in_place=True)
+    return in_srgb(_on_white(image))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if not image.has_transparency_data:
+        return image
+    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+    layer = image if image.mode == f"{mode}A" else image.convert(f"{mode}A")
+    if not layer.getchannel("A").getbbox():
+        warn("An image is wholly transparent, so it is read as white. If it is BGRx, save it as RGB.")
+    shown = Image.new(mode, image.size, "white")
+    shown.paste(layer, mask=layer)
+    shown.info["icc_profile"] = image.info.get("icc_profile")
+    return shown
 
 
 _NOISY_STEP = 32

@@ -8,15 +8,16 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from PIL import Image
 
-from vitexport.errors import InputError
-from vitexport.media.encoded import Encoded, File, max_pixels
+from vitexport.errors import InputError, MachineError
+from vitexport.extras import require
+from vitexport.media.encoded import Encoded, File, max_pixels, true_suffix
 from vitexport.media.video.fragments import RepairedFile, damaged_ranges
 
 if TYPE_CHECKING:
@@ -43,10 +44,8 @@ def kind_of(path: File) -> Kind | None:
     if isinstance(path, Encoded):
         return kind_by_name(f"any{path.suffix}") if path.suffix else _by_content(path, is_named=True)
     named = kind_by_name(path.name)
-    if named in (
-        "video",
-        "array",
-    ):  # FFmpeg has its say when the file is read. Probing each of a data set takes long.
+    # FFmpeg has its say when the file is read. Probing each of a data set takes long.
+    if named in ("video", "array"):
         return named
     try:
         status = path.stat()
@@ -63,7 +62,18 @@ def kind_by_name(name: str) -> Kind | None:
 
 def pillow_formats() -> list[str]:
     Image.init()
+    has_heif()
     return [name for name in Image.ID if name not in _NOT_DECODED]
+
+
+@cache
+def has_heif() -> bool:
+    """If the extra is installed, this also gives Pillow its plugin."""
+    try:
+        require("pillow_heif", extra="heic").register_heif_opener()
+    except MachineError:
+        return False
+    return True
 
 
 def is_still(container: "InputContainer") -> bool:
@@ -124,6 +134,8 @@ def _remembered(path: Path, size: int, changed: int) -> Kind | None:
 def _by_content(path: File, *, is_named: bool) -> Kind | None:
     """Where it `is_named` as an image, what begins as a JPEG is taken for one."""
     try:
+        if true_suffix(path) in (".tif", ".heic"):
+            return "image"
         with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
             seen = image.format
     except Image.DecompressionBombError:

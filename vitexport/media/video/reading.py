@@ -34,7 +34,7 @@ def read_frames(
     with _opened(path) as decoder, progress.task(None if silent else f"Reading {path.name}") as update:
         expected = decoder.demuxer.duration
         try:
-            for frame in _frames(decoder, bit_depth):
+            for frame in _frames(decoder, bit_depth, path):
                 count, time = count + 1, frame.time
                 update(round(time * 1000), round(expected * 1000) if expected else None)
                 yield frame
@@ -72,7 +72,7 @@ class Index:
         if frames := self._seek(start, count, stride):
             return frames
         taken, last = [], None
-        with _opened(self.path) as decoder, closing(_frames(decoder, self._bit_depth)) as decoded:
+        with _opened(self.path) as decoder, closing(_frames(decoder, self._bit_depth, self.path)) as decoded:
             for number, last in enumerate(islice(decoded, start + (count - 1) * stride + 1)):
                 if number >= start and (number - start) % stride == 0:
                     taken.append(last)
@@ -97,7 +97,7 @@ class Index:
             taken = list(islice(wanted, 0, (count - 1) * stride + 1, stride))
             if [each.pts for each in taken] == stamps and not decoder.is_damaged:
                 timed = zip(taken, ((stamp - first) * self._tick for stamp in stamps), strict=True)
-                return [Frame(*each, decoder.pixel_shape, self._bit_depth) for each in timed]
+                return [Frame(*each, decoder.pixel_shape, self._bit_depth, self.path) for each in timed]
         return []
 
 
@@ -114,11 +114,11 @@ def _opened(path: File) -> Iterator[Decoder]:
         raise _unreadable(path, first_line(error)) from error
 
 
-def _frames(decoder: Decoder, bit_depth: int | None) -> Generator[Frame, None, None]:
+def _frames(decoder: Decoder, bit_depth: int | None, path: File) -> Generator[Frame, None, None]:
     start = None
     for frame, time in decoder.frames():
         start = time if start is None else start
-        yield Frame(frame, time - start, decoder.pixel_shape, bit_depth)
+        yield Frame(frame, time - start, decoder.pixel_shape, bit_depth, path)
 
 
 def _unreadable(path: File, fault: str | None) -> InputError:
