@@ -76,6 +76,14 @@ def test_a_rotated_file_is_left_to_ffmpeg(tmp_path):
         assert_same_video(list(jetson.read_file(path, RECIPE)), path)
 
 
+def test_a_cut_off_file_is_left_to_ffmpeg_which_names_the_loss(video):
+    video.write_bytes(video.read_bytes()[: video.stat().st_size * 3 // 4])
+    losses = []
+    with pytest.warns(VitexportWarning, match="it is damaged"):
+        frames = list(jetson.read_file(video, RECIPE, losses.append))
+    assert f"breaks off after {len(frames)} frames" in losses[-1]
+
+
 def test_predict_uses_it_unless_told_otherwise(video, vit_bundle, monkeypatch, tmp_path):
     with vitexport.load(vit_bundle) as model:
         fast, exact = (list(model.stream(video, decode=each)) for each in ("auto", "exact"))

@@ -13,7 +13,7 @@ import vitexport
 from tests.support import scenic
 from tests.support.cameras import need_gstreamer
 from tests.support.client import Client
-from tests.support.drawing import blobs, difference, write_video
+from tests.support.drawing import blobs, difference, write_video, write_with_sound
 from tests.support.graphs import assert_same, normal
 from tests.support.plans import assert_sound_plan
 from vitexport import InputError, VitexportWarning
@@ -111,12 +111,25 @@ def test_a_short_video_holds_its_last_frame(count, model, tmp_path):
 
 def test_bad_files_among_good_ones(cli, encoder, video, tmp_path):
     (tmp_path / "empty.mp4").touch()
-    cut = write_video(tmp_path / "cut.mkv", [blobs(seed) for seed in range(80)])
+    cut = write_with_sound(tmp_path / "cut.mkv")
     cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
     outcome = cli("predict", encoder.path, "empty.mp4", "cut.mkv", video, "--json", "--views", "2")
     lines = list(map(json.loads, outcome.out.splitlines()))
-    assert [sorted(line) for line in lines] == [["error", "source"], ["source", "top"], ["source", "top"]]
-    assert outcome.code == 2 and "cut.mkv breaks off" in outcome.err
+    assert [sorted(line) for line in lines] == [["error", "source"], ["source", "top"]] * 2
+    assert outcome.code == 2 and "cut.mkv breaks off" in lines[2]["error"]
+
+
+def test_a_damaged_video_gives_its_frames_and_then_an_error(cli, vit_bundle, model, tmp_path):
+    cut = write_with_sound(tmp_path / "cut.mkv")
+    cut.write_bytes(cut.read_bytes()[: cut.stat().st_size // 2])
+    outcome = cli("predict", vit_bundle.path, cut, "--json", "--annotate", "out.mp4")
+    *frames, last = map(json.loads, outcome.out.splitlines())
+    assert outcome.code == 2 and f"breaks off after {len(frames)} frames" in last["error"]
+    assert len(list(read_frames(tmp_path / "out.mp4"))) == len(frames) > 10
+    *_, clip, last = model.stream(cut)
+    assert clip.end >= frames[-2]["time"] and "breaks off" in last.error
+    with pytest.warns(VitexportWarning, match="breaks off"):
+        assert model.predict(cut).top
 
 
 def test_memory_does_not_grow_with_the_video(model, tmp_path):

@@ -58,5 +58,23 @@ def write_clip(path, images, codec, pixels="yuv420p", container_format=None, opt
     return path
 
 
+def write_with_sound(path, video="libx264", audio="aac", frames=100, **muxer_options):
+    """At 25 frames a second. The sound goes on for 1.2 s after them."""
+    image = blobs(0, (64, 48))
+    with av.open(str(path), "w", options=muxer_options) as container:
+        picture = container.add_stream(video, rate=25, width=64, height=48, options={"g": "20"})
+        sound = container.add_stream(audio, rate=48000, layout="mono", bit_rate=32000)
+        for index in range(frames + 30):
+            if index < frames:
+                frame = av.VideoFrame.from_image(image.rotate(2 * index))
+                frame.pts = index
+                container.mux(picture.encode(frame))
+            samples = av.AudioFrame.from_ndarray(np.zeros((1, 1920), np.int16), layout="mono")
+            samples.sample_rate, samples.pts = 48000, 1920 * index
+            container.mux(sound.encode(samples))
+        container.mux([*picture.encode(), *sound.encode()])
+    return path
+
+
 def difference(first, second):
     return np.abs(np.asarray(first, float) - np.asarray(second, float))

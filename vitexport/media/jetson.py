@@ -18,7 +18,7 @@ from vitexport.media.live.cameras import RGBA, CsiCamera, FFmpegCamera, GStreame
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
 from vitexport.media.preprocess import resized_size
-from vitexport.media.video.reading import Index, read_frames
+from vitexport.media.video.reading import Index, Report, read_frames
 
 DECODER, SCALER = "nvv4l2decoder", "nvvidconv"
 BEST_FILTER = "interpolation-method=5"
@@ -30,11 +30,13 @@ _MOST_DIFFERENCE = 3.0
 _HALF_A_MILLISECOND = 0.0005
 
 
-def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]:
+def read_file(path: Path, recipe: Preprocessing, report: Report = warn) -> Generator[Frame, None, None]:
     """The hardware is trusted only if its first frame is like FFmpeg's. If it stops, FFmpeg goes on."""
     index, count, time = Index(path), 0, -1.0
-    (first,) = index.read(0, 1, 1)
+    (first,) = index.read(0, 1, 1, lambda frame: frame)
     try:
+        if not index.is_intact:
+            raise ConnectionError("it is damaged, and only FFmpeg says what is lost")
         # By its descriptor, since gst-launch would read a name as its own syntax.
         with path.open("rb") as file, progress.task(f"Reading {path.name}") as update:
             source = f"filesrc location=/proc/{os.getpid()}/fd/{file.fileno()}"
@@ -52,7 +54,7 @@ def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]
     except (ConnectionError, MachineError) as error:
         reason = _reason(error)
     _note_fallback(str(path), reason)
-    with closing(read_frames(path, bit_depth=recipe.bit_depth)) as frames:
+    with closing(read_frames(path, report=report, bit_depth=recipe.bit_depth)) as frames:
         yield from (frame for frame in frames if frame.time > time + _HALF_A_MILLISECOND)
 
 

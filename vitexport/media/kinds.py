@@ -36,6 +36,10 @@ _MOSTLY_AUDIO = (".m4a", ".m4b", ".wma", ".ogg")
 _PLAYLISTS = ("hls", "dash", "concat", "imf")
 _TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")
 """FFmpeg would play a text file as a scrolling terminal."""
+_MARGIN = 128
+"""Decoders round a frame up to whole blocks."""
+_FULL_HD = (1920 + _MARGIN) * (1080 + _MARGIN)
+"""A browser's recording starts small, and grows to this."""
 _COVER_ART = 0x400
 """FFmpeg's mark on a stream that is only an audio file's cover."""
 
@@ -101,8 +105,14 @@ def open_stream(path: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
             raise InputError(f"{path} has no video stream.", "Pass an image or a video.")
         if stream.codec_context is None:
             raise InputError(f"FFmpeg has no decoder for {path}.", "Convert it to H.264 or PNG.")
-        stream.codec_context.options = {"max_pixels": str(max_pixels(path))}  # Its frames may grow.
+        stream.codec_context.options = {"max_pixels": str(largest_frame(path, stream))}
         yield container, stream
+
+
+def largest_frame(path: File, stream: "VideoStream") -> int:
+    """In pixels. A video's frames may grow, but one in memory has been given room by its header's size."""
+    stated = (stream.width + _MARGIN) * (stream.height + _MARGIN)
+    return min(max(stated, _FULL_HD), path.max_pixels) if isinstance(path, Encoded) else max_pixels(path)
 
 
 @lru_cache(maxsize=256)

@@ -1,9 +1,9 @@
 """The frames of one sample, from whatever holds them: an image, a video file, or an array."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +13,14 @@ from vitexport.bundle.reading import Pixels
 from vitexport.errors import InputError, warn
 from vitexport.media import clips
 from vitexport.media.bands import Picture
-from vitexport.media.encoded import file_of
+from vitexport.media.encoded import File, file_of
 from vitexport.media.fast import EXACT, Fast
+from vitexport.media.frames import Frame
 from vitexport.media.images import ImageLike, read_for
 from vitexport.media.preprocess import sample_of
 from vitexport.media.video import reading
 
+T = TypeVar("T")
 Footage = ImageLike | Sequence[ImageLike]
 """A sequence, or an array with a fourth axis, is a video's frames."""
 
@@ -33,7 +35,8 @@ def read_clip(path: Path, recipe: Preprocessing, place: float = 0.5, fast: Fast 
     """A video's clip at that place, from 0 to 1. An image is held for a whole clip."""
     if not reading.is_video(path):
         return [read_for(recipe, fast, False, path)] * (recipe.frames or 1)
-    return _clip_at(reading.Index(path, bit_depth=recipe.bit_depth), recipe, fast, recipe.frame_stride, place)
+    index = reading.Index(path, bit_depth=recipe.bit_depth)
+    return _clip_at(index, recipe, recipe.frame_stride, place, partial(_image, recipe, fast))
 
 
 def clips_of(
@@ -44,15 +47,13 @@ def clips_of(
     every: int = 1,
     bgr: bool = False,
     fast: Fast = EXACT,
+    report: reading.Report = warn,
 ) -> Iterator[list[Picture]]:
     """Up to `count` clips, spread along it. Those that would be the same are given once."""
     length, stride = recipe.frames or 1, recipe.frame_stride * every
     read = partial(read_for, recipe, fast, bgr)
     if (file := file_of(footage)) and reading.is_video(file):
-        index = reading.Index(file, silent=False, bit_depth=recipe.bit_depth)
-        note_if_short(footage, len(range(0, index.count, stride)), recipe)
-        starts = {clips.first_frame(index.count, length, stride, at): at for at in clips.spread(count)}
-        yield from (_clip_at(index, recipe, fast, stride, place) for place in starts.values())
+        yield from clips_in(file, recipe, count, partial(_image, recipe, fast), every, report)
     elif (frames := _frames_in(footage)) is not None:
         stride = 1 if len(frames) == length else stride  # That many are a clip already.
         note_if_short("The video", len(frames[::stride]), recipe)
@@ -61,6 +62,22 @@ def clips_of(
             yield clips.padded(list(map(read, frames[start::stride][:length])), length)
     else:
         yield [read(footage)] * length  # type: ignore[arg-type]
+
+
+def clips_in(
+    video: File,
+    recipe: Preprocessing,
+    count: int,
+    keep: Callable[[Frame], T],
+    every: int = 1,
+    report: reading.Report = warn,
+) -> Iterator[list[T]]:
+    """As `clips_of`, with what `keep` makes of each frame as it is decoded."""
+    length, stride = recipe.frames or 1, recipe.frame_stride * every
+    index = reading.Index(video, report=report, bit_depth=recipe.bit_depth)
+    note_if_short(video, len(range(0, index.count, stride)), recipe)
+    starts = {clips.first_frame(index.count, length, stride, at): at for at in clips.spread(count)}
+    return (_clip_at(index, recipe, stride, place, keep) for place in starts.values())
 
 
 def has_frames(footage: Footage) -> bool:
@@ -86,11 +103,15 @@ def panned(image: Picture, length: int) -> list[Picture]:
 
 
 def _clip_at(
-    index: reading.Index, recipe: Preprocessing, fast: Fast, stride: int, place: float
-) -> list[Picture]:
+    index: reading.Index, recipe: Preprocessing, stride: int, place: float, keep: Callable[[Frame], T]
+) -> list[T]:
     length = recipe.frames or 1
-    frames = index.read(clips.first_frame(index.count, length, stride, place), length, stride)
-    return clips.padded([frame.shrunk_for(recipe if fast.frames else None) for frame in frames], length)
+    first = clips.first_frame(index.count, length, stride, place)
+    return clips.padded(index.read(first, length, stride, keep), length)
+
+
+def _image(recipe: Preprocessing, fast: Fast, frame: Frame) -> Picture:
+    return frame.shrunk_for(recipe if fast.frames else None)
 
 
 def _frames_in(footage: Footage) -> Sequence[ImageLike] | NDArray[Any] | None:

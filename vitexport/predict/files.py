@@ -27,15 +27,13 @@ def through_files(
         else nullcontext() as annotator,
         closing(batcher.run_jobs(sampler.files(paths))) as predictions,
     ):
-        has_failed = False
         for prediction in predictions:
-            has_failed |= bool(prediction.error)
             if annotator and not prediction.error:
                 annotator.show(partial(batcher.task.draw, prediction), prediction.time or 0.0, prediction.end)
             yield prediction
             if stop.is_set():
                 return
-        if annotator and not has_failed:
+        if annotator:
             annotator.finish()
 
 

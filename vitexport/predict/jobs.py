@@ -81,12 +81,18 @@ class Sampler:
     bgr: bool = False
     fast: Fast = EXACT
 
-    def whole(self, footage: Footage) -> Iterator[Job]:
+    def whole(self, footage: Footage, report: reading.Report = warn) -> Iterator[Job]:
         """One prediction for it: from its middle clip, or from all its views."""
         prediction = Prediction(source_of(footage), [])
         if self.views:
             for clip in samples.clips_of(
-                footage, self.recipe, self.views.clips, every=self.every, bgr=self.bgr, fast=self.fast
+                footage,
+                self.recipe,
+                self.views.clips,
+                every=self.every,
+                bgr=self.bgr,
+                fast=self.fast,
+                report=report,
             ):
                 for place in clips.spread(self.views.crops):
                     yield partial(self._prepare, prediction, clip, place)
@@ -109,11 +115,23 @@ class Sampler:
 
     def prepare(self, file: Encoded) -> Pending:
         """As `whole` does without views, but an image model takes the file for an image unasked."""
-        clip = self.middle(file) if self.recipe.frames else [read_for(self.recipe, self.fast, False, file)]
-        return self._prepare(Prediction(file.source, []), clip)
+        prediction, length = Prediction(file.source, []), self.recipe.frames
+        if not (length and reading.is_video(file)):
+            return self._prepare(prediction, [read_for(self.recipe, self.fast, False, file)] * (length or 1))
+
+        def preprocessed(frame: Frame) -> SharedFrame:
+            """At once: a clip of 4K frames would take more than a gigabyte."""
+            (shared := self.shared(frame)).pixels()
+            return shared
+
+        clip = next(samples.clips_in(file, self.recipe, 1, preprocessed))
+        return Pending(prediction, [frame.pixels() for frame in clip], size=clip[0].size)
 
     def files(self, paths: Iterable[str]) -> Generator[Job, None, None]:
-        """Whatever is in these files and folders. An unreadable one gives a prediction with an error."""
+        """Whatever is in these files and folders. An unreadable one gives a prediction with an error.
+
+        So does a damaged video, after the frames that it still has.
+        """
         found = files_in(paths)
         if (
             self.recipe.frames
@@ -128,10 +146,13 @@ class Sampler:
             if fault:
                 yield partial(failed, source, fault)
                 continue
+            losses: list[str] = []
             try:
                 is_sliding = reading.is_video(Path(source)) and not self.views
-                for job in self._sliding(source) if is_sliding else self.whole(source):
+                for job in (self._sliding if is_sliding else self.whole)(source, losses.append):
                     yield partial(_guarded, source, job)
+                if losses:
+                    raise InputError(" ".join(dict.fromkeys(losses)), "Copy it again, if a whole one exists.")
             except InputError as error:
                 yield partial(failed, source, error)
 
@@ -163,14 +184,14 @@ class Sampler:
         hardware = self.fast.in_hardware
         return Feed(camera, group, timeout, self.duration, self.recipe, batch=batch, in_hardware=hardware)
 
-    def frames_of(self, video: Path) -> Generator[Frame, None, None]:
+    def frames_of(self, video: Path, report: reading.Report = warn) -> Generator[Frame, None, None]:
         require_rgb(video, self.recipe)
         if self.fast.in_hardware:
-            return jetson.read_file(video, self.recipe)
-        return reading.read_frames(video, bit_depth=self.recipe.bit_depth)
+            return jetson.read_file(video, self.recipe, report)
+        return reading.read_frames(video, report=report, bit_depth=self.recipe.bit_depth)
 
-    def _sliding(self, source: str) -> Iterator[Job]:
-        with closing(self.frames_of(Path(source))) as frames:
+    def _sliding(self, source: str, report: reading.Report) -> Iterator[Job]:
+        with closing(self.frames_of(Path(source), report)) as frames:
             for window in self.windows(takewhile(lambda frame: frame.time < self.duration, frames)):
                 yield partial(self.prepare_window, Prediction(source, []), window)
 

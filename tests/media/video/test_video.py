@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import ImageOps
 
-from tests.support.drawing import blobs, difference, write_clip, write_video
+from tests.support.drawing import blobs, difference, write_clip, write_video, write_with_sound
 from vitexport import InputError, VitexportWarning
 from vitexport.media.video.reading import Index, read_frames
 
@@ -32,11 +32,37 @@ def test_a_phones_rotation_is_applied(degrees, tmp_path):
     assert difference(frame.image, IMAGES[0]).mean() < 4
 
 
-def test_a_cut_off_file_gives_what_it_has_with_a_warning(tmp_path):
-    path = write_video(tmp_path / "a.mkv", IMAGES * 20)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.warns(VitexportWarning, match="breaks off"):
-        assert 0 < len(list(read_frames(path))) < 80
+@pytest.mark.parametrize(
+    ("name", "codecs", "options"),
+    [
+        ("a.mkv", ("libx264", "aac"), {}),
+        ("no duration.mkv", ("libx264", "aac"), {"live": "1"}),
+        ("a.webm", ("libvpx", "libopus"), {}),
+        ("a.mp4", ("libx264", "aac"), {"movflags": "faststart"}),
+        ("fragments.mp4", ("libx264", "aac"), {"movflags": "frag_keyframe+empty_moov"}),
+        ("a.avi", ("mpeg4", "mp2"), {}),
+        ("a.flv", ("libx264", "aac"), {}),
+        ("a.ts", ("libx264", "aac"), {}),
+        ("a.m2ts", ("libx264", "aac"), {}),
+        ("a.wmv", ("wmv2", "mp2"), {}),
+        ("a.mxf", ("mpeg2video", "pcm_s16le"), {}),
+    ],
+)
+def test_a_cut_is_reported_and_a_longer_sound_track_is_not(name, codecs, options, tmp_path):
+    content = write_with_sound(path := tmp_path / name, *codecs, **options).read_bytes()
+    assert len(list(read_frames(path))) == 100 and Index(path).is_intact
+    for fraction in (0.41, 0.5):
+        path.write_bytes(content[: int(fraction * len(content)) | 1])
+        losses = []
+        assert 0 < len(list(read_frames(path, report=losses.append))) < 100
+        assert losses and not Index(path).is_intact
+    assert av.logging.get_level() is None, "PyAV's log is left as it was"
+
+
+def test_stamps_that_ffmpeg_guesses_are_no_damage(tmp_path):
+    assert (
+        len(list(read_frames(write_with_sound(tmp_path / "a.mpg", "mpeg2video", "mp2", frames=200)))) == 200
+    )
 
 
 def test_files_without_frames(tmp_path):
@@ -73,7 +99,7 @@ def test_a_clip_from_far_into_a_file_has_the_very_frames(name, tmp_path):
     frames, index = list(read_frames(path)), Index(path)
     assert index.count == len(frames) == 300
     for start in (0, 99, 120, 157, 239, 295):
-        got, wanted = index.read(start, 4, 2), frames[start : start + 8 : 2]
+        got, wanted = index.read(start, 4, 2, lambda frame: frame), frames[start : start + 8 : 2]
         assert [(each.time, each.image) for each in got] == [
             (pytest.approx(each.time), each.image) for each in wanted
         ]
@@ -97,13 +123,13 @@ def test_b_frames_in_a_container_that_stamps_them_as_stored(name, codec, tmp_pat
     path = write_clip(tmp_path / name, images, codec, options={"bf": "3", "b_strategy": "0", "g": "24"})
     frames = list(read_frames(path))
     assert [frame.time for frame in frames] == pytest.approx(np.arange(120) / 25)
-    assert [each.image for each in Index(path).read(105, 8, 1)] == [each.image for each in frames[105:113]]
+    assert Index(path).read(105, 8, 1, lambda frame: frame.image) == [each.image for each in frames[105:113]]
 
 
 def test_recordings_that_were_joined_have_rising_times(tmp_path):
     path = write_clip(tmp_path / "a.ts", IMAGES * 4, "libx264")
     path.write_bytes(path.read_bytes() * 2)
-    assert [frame.time for frame in read_frames(path, silent=True)] == pytest.approx(np.arange(32) / 25)
+    assert [frame.time for frame in read_frames(path, report=None)] == pytest.approx(np.arange(32) / 25)
 
 
 def moving(path, codec):
@@ -133,7 +159,7 @@ def test_one_damaged_packet_costs_one_frame(name, codec, tmp_path):
     assert [frame.time for frame in frames] == [frame.time for frame in whole[:23] + whole[24:]]
     assert frames[-1].image == whole[-1].image
     with pytest.warns(VitexportWarning, match="left out 1 frame that"):
-        assert len(Index(path).read(20, 8, 1)) == 8
+        assert len(Index(path).read(20, 8, 1, id)) == 8
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi", "a.ts", "a.flv"])

@@ -35,7 +35,7 @@ class FileAnnotator:
 
     def finish(self) -> None:
         self._write_until(math.inf)
-        self._writer.is_whole = True
+        self._writer.is_whole = self._drawing is not None
 
     def _write_until(self, time: float) -> None:
         while self._drawing is not None and (frame := self._waiting or next(self._frames, None)):
@@ -92,7 +92,7 @@ def annotating_file(
         raise InputError(f"{target} is the video itself.", "Give `annotate` another name.")
     with (
         recording(target) as writer,
-        closing(read_frames(source, silent=True, bit_depth=bit_depth)) as frames,
+        closing(read_frames(source, report=None, bit_depth=bit_depth)) as frames,
     ):
         yield FileAnnotator(frames, writer, duration)
 

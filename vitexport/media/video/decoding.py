@@ -69,7 +69,8 @@ class Decoder:
         lost = undecoded if self.is_damaged or not self._has_clock else min(missing, undecoded)
         is_steady = bool(np.isclose(steps, step, rtol=0.1).mean() > _STEADY)
         holes = (int(gap) for at, gap in enumerate(gaps) if gap and self._is_hole(at, int(gap), is_steady))
-        lost = max(lost, sum(holes))
+        # A stamp that FFmpeg has guessed too late leaves a gap, which a later one closes.
+        lost = max(lost, min(sum(holes), round(float(steps.sum()) / step) - len(steps)))
         if self.demuxer.format in _STAMPED_BY_COUNTING and self._is_done and len(self._times) > 1:
             lost += max(round((self._stated_end - self._last_stamp) / step) - 1, 0)
         return max(lost, self._refused)

@@ -15,6 +15,7 @@ import numpy as np
 
 from vitexport.errors import first_line
 from vitexport.media.encoded import File, size_of
+from vitexport.media.video import logs
 from vitexport.media.video.fragments import damaged_ranges, mapped
 
 if TYPE_CHECKING:
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
 _MOST_FAULTS_IN_A_ROW = 100
+_CUT_OFF_SECONDS = 1.0
+_CUT_OFF = re.compile("ended prematurely|partial file")
+"""What FFmpeg's readers of Matroska and MP4 log."""
+_NO_TIMESTAMPS = 0x80
+"""FFmpeg's mark on a raw stream, whose duration it only estimates."""
 _BLOCK_HEADER = 4
 _MOST_BYTES_WITHIN_A_CLUSTER = 12
 _MOST_BYTES_BETWEEN_BLOCKS = 128
@@ -38,7 +44,10 @@ _AFTER_A_BLOCK = b"\x9b\xfb\xfa\x75\xec\x1c"
 
 
 class Demuxer:
-    def __init__(self, path: File, container: "InputContainer", stream: "VideoStream") -> None:
+    def __init__(
+        self, path: File, container: "InputContainer", stream: "VideoStream", opening: list[logs.Log]
+    ) -> None:
+        """`opening` is what FFmpeg logged as it opened the file. It reads a short one to its end then."""
         self.container, self.stream = container, stream
         self.format, self._path = container.format.name, path
         self._ranges = damaged_ranges(self._path) if "mp4" in self.format else []
@@ -49,14 +58,34 @@ class Demuxer:
         self.is_damaged = bool(self._ranges)
         self.fault: str | None = None
         """Why the file could not be read to its end."""
+        self._is_said_to_be_cut, self._ends_in_a_part = _say_cut_off(opening), False
+        self._reached = 0.0
+        """The latest second of any picture, sound or subtitle."""
 
     @property
     def duration(self) -> float | None:
-        """As the file states it. With audio beside it, the container's need not be the video's."""
+        """As the file states it. Some state only that of their longest track."""
         container, stream = self.container, self.stream
-        if stream.duration and stream.time_base:
-            return float(stream.duration * stream.time_base)
-        return container.duration / 1e6 if container.duration and len(container.streams) == 1 else None
+        # FFmpeg shortens an AVI's duration to fit the file's size, but leaves its count of frames.
+        ticks = stream.frames if self.format == "avi" else stream.duration
+        if ticks and stream.time_base:
+            return float(ticks * stream.time_base)
+        return container.duration / 1e6 if container.duration else None
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Once it has been read to its end. Sound may outlast the picture, so every track counts."""
+        if self.fault or self._is_said_to_be_cut or self._ends_in_a_part:
+            return True
+        if self.format == "mpegts":  # It states no length, but all its packets have the same.
+            sizes = size_of(self._path), size_of(self._path) - self._place
+            return self._path.is_file() and all(size % each for size in sizes for each, _ in _TS_LAYOUTS)
+        if self.format == "asf" and not self.duration:  # FFmpeg drops it if the file's size is not as stated.
+            return self._path.is_file()
+        if not (self.duration and self._reached) or self.container.format.flags & _NO_TIMESTAMPS:
+            return False
+        # A packet need not say how long it lasts.
+        return self._reached + self._reached / max(self.count - 1, 1) < self.duration - _CUT_OFF_SECONDS
 
     @property
     def count(self) -> int:
@@ -69,9 +98,7 @@ class Demuxer:
         faults = 0
         while faults < _MOST_FAULTS_IN_A_ROW:
             try:
-                for packet in self.container.demux():
-                    if not packet.size:
-                        continue
+                for packet in self._of_all_tracks():
                     is_ours = packet.stream.index == self.stream.index
                     if self._is_after_hole(packet) or faults or (is_ours and packet.is_corrupt):
                         self._holes.append(self.count)
@@ -81,6 +108,8 @@ class Demuxer:
                         self._places.append(-1 if packet.pos is None else packet.pos)
                         self._sizes.append(packet.size)
                         yield packet
+                    elif self._sizes:  # Sound between two frames is accounted for too.
+                        self._sizes[-1] += packet.size
                 if self._ranges and self._ranges[-1].stop == size_of(self._path):
                     self.fault = "its last fragment is not whole"
                 if not self._resynchronise():
@@ -108,6 +137,23 @@ class Demuxer:
             spare = self._places[high] - self._places[low] - sum(self._sizes[low:high])
             return bool(spare >= frames * np.percentile(self._sizes, 25))
         return False
+
+    def _of_all_tracks(self) -> Iterator["Packet[Any]"]:
+        packets = self.container.demux()
+        while True:
+            with logs.listening() as heard:
+                packet = next(packets, None)
+            self._is_said_to_be_cut |= _say_cut_off(heard)
+            if packet is None:
+                return
+            if packet.size:
+                self._ends_in_a_part = packet.is_corrupt
+                # A time code is one packet at the start, which lasts as long as the whole file.
+                if (stamp := packet.pts or packet.dts) and packet.stream.type != "data":
+                    self._reached = max(
+                        self._reached, float((stamp + (packet.duration or 0)) * packet.time_base)
+                    )
+                yield packet
 
     def _is_after_hole(self, packet: "Packet[Any]") -> bool:
         """Also moves on to that packet."""
@@ -142,6 +188,10 @@ class Demuxer:
                 self.is_damaged = True
                 return True
         return False
+
+
+def _say_cut_off(heard: list[logs.Log]) -> bool:
+    return any(_CUT_OFF.search(text) for *_, text in heard)
 
 
 def _bytes_between(path: File, start: int, end: int) -> bytes:

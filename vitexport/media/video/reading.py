@@ -1,10 +1,11 @@
 """Video files, decoded one upright frame at a time."""
 
 from array import array
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,11 +14,15 @@ from vitexport.errors import InputError, first_line, warn
 from vitexport.media.encoded import File, max_pixels, too_large
 from vitexport.media.frames import Frame
 from vitexport.media.kinds import kind_of, open_stream
+from vitexport.media.video import logs
 from vitexport.media.video.decoding import Decoder
 from vitexport.media.video.demuxing import Demuxer
 from vitexport.phrases import counted
 
-_CUT_OFF_SECONDS = 1.0
+T = TypeVar("T")
+Report = Callable[[str], None]
+"""It is told in a sentence what a video has lost."""
+
 _WORTH_SEEKING = 100
 """Frames. Fewer are simply decoded."""
 
@@ -27,11 +32,11 @@ def is_video(path: File) -> bool:
 
 
 def read_frames(
-    path: Path, *, silent: bool = False, bit_depth: int | None = None
+    path: Path, *, report: Report | None = warn, bit_depth: int | None = None
 ) -> Generator[Frame, None, None]:
-    """Every frame that decodes. A warning counts the rest, unless it is a second reading."""
+    """Every frame that decodes. `report` is told of the rest, and is None for a second reading."""
     count, time = 0, 0.0
-    with _opened(path) as decoder, progress.task(None if silent else f"Reading {path.name}") as update:
+    with _opened(path) as decoder, progress.task(f"Reading {path.name}" if report else None) as update:
         expected = decoder.demuxer.duration
         try:
             for frame in _frames(decoder, bit_depth, path):
@@ -39,19 +44,20 @@ def read_frames(
                 update(round(time * 1000), round(expected * 1000) if expected else None)
                 yield frame
         finally:
-            if count and not silent:
-                _warn_if_damaged(path, decoder)
+            if count and report:
+                _report_damage(path, decoder, report)
+        if count and report and decoder.demuxer.is_cut_off:
+            report(_cut_off(path, count, time, expected))
     if count == 0:
         raise _unreadable(path, decoder.demuxer.fault)
-    if not silent and (decoder.demuxer.fault or _ends_early(count, time, expected)):
-        _warn_cut_off(path, count, time)
 
 
 class Index:
     """A file's frames, counted from its packets: many files state no count, or a wrong one."""
 
-    def __init__(self, path: File, *, silent: bool = True, bit_depth: int | None = None) -> None:
-        self.path, self.count, self._bit_depth = path, 0, bit_depth
+    def __init__(self, path: File, *, report: Report | None = None, bit_depth: int | None = None) -> None:
+        """`report` is told if it is cut off, and of damage to the frames that are read."""
+        self.path, self.count, self._bit_depth, self._report = path, 0, bit_depth, report or warn
         stamps = array("q")
         with _opened(path) as decoder:
             demuxer, expected, self._tick = decoder.demuxer, decoder.demuxer.duration, decoder.tick
@@ -59,45 +65,54 @@ class Index:
                 if not packet.is_discard:
                     self.count += 1
                     stamps.extend(() if packet.pts is None else (packet.pts,))
+            is_cut_off = demuxer.is_cut_off
         if self.count == 0:
             raise _unreadable(path, demuxer.fault)
         ordered = np.unique(stamps)
         self._stamps = ordered if len(ordered) == self.count else None
-        time = float(ordered[-1] - ordered[0]) * self._tick if len(ordered) else 0.0
-        if not silent and (demuxer.fault or (len(ordered) and _ends_early(self.count, time, expected))):
-            _warn_cut_off(path, self.count, time)
+        self.is_intact = not (is_cut_off or demuxer.has_hole(0, self.count) or demuxer.is_damaged)
+        """As far as can be seen without decoding it."""
+        if report and is_cut_off:
+            time = float(ordered[-1] - ordered[0]) * self._tick if len(ordered) else 0.0
+            report(_cut_off(path, self.count, time, expected))
 
-    def read(self, start: int, count: int, stride: int) -> list[Frame]:
-        """Up to `count` frames from that one on, and at least one."""
-        if frames := self._seek(start, count, stride):
-            return frames
-        taken, last = [], None
+    def read(self, start: int, count: int, stride: int, keep: Callable[[Frame], T]) -> list[T]:
+        """What `keep` makes of up to `count` frames from that one on, and of at least one.
+
+        It gets each as it is decoded, so a clip's frames need not all be held at their full size.
+        """
+        if kept := self._seek(start, count, stride, keep):
+            return kept
+        last = None
         with _opened(self.path) as decoder, closing(_frames(decoder, self._bit_depth, self.path)) as decoded:
             for number, last in enumerate(islice(decoded, start + (count - 1) * stride + 1)):
                 if number >= start and (number - start) % stride == 0:
-                    taken.append(last)
+                    kept.append(keep(last))
         if last is None:
             raise _unreadable(self.path, decoder.demuxer.fault)
-        _warn_if_damaged(self.path, decoder)
-        return taken or [last]  # Not every packet need give a frame.
+        _report_damage(self.path, decoder, self._report)
+        return kept or [keep(last)]  # Not every packet need give a frame.
 
-    def _seek(self, start: int, count: int, stride: int) -> list[Frame]:
+    def _seek(self, start: int, count: int, stride: int, keep: Callable[[Frame], T]) -> list[T]:
         """Nothing, unless it lands on the very frames: some containers can only seek roughly."""
         import av
 
         if self._stamps is None or start < _WORTH_SEEKING:
             return []
-        first, stamps = int(self._stamps[0]), self._stamps[start::stride][:count].tolist()
+        first, stamps, kept = int(self._stamps[0]), self._stamps[start::stride][:count].tolist(), []
         with _opened(self.path) as decoder, suppress(av.FFmpegError, OSError):
             decoder.demuxer.container.seek(stamps[0], stream=decoder.demuxer.stream)
             decoded = (frame for frame, _ in decoder.frames())
             if (landed := next(decoded, None)) is None or not landed.key_frame:
                 return []
             wanted = (each for each in chain([landed], decoded) if (each.pts or 0) >= stamps[0])
-            taken = list(islice(wanted, 0, (count - 1) * stride + 1, stride))
-            if [each.pts for each in taken] == stamps and not decoder.is_damaged:
-                timed = zip(taken, ((stamp - first) * self._tick for stamp in stamps), strict=True)
-                return [Frame(*each, decoder.pixel_shape, self._bit_depth, self.path) for each in timed]
+            for stamp, frame in zip(stamps, islice(wanted, 0, None, stride), strict=False):
+                if frame.pts != stamp:
+                    return []
+                time = (stamp - first) * self._tick
+                kept.append(keep(Frame(frame, time, decoder.pixel_shape, self._bit_depth, self.path)))
+            if len(kept) == len(stamps) and not decoder.is_damaged:
+                return kept
         return []
 
 
@@ -106,10 +121,12 @@ def _opened(path: File) -> Iterator[Decoder]:
     import av
 
     try:
-        with open_stream(path) as (container, stream):
+        with ExitStack() as stack:
+            with logs.listening() as heard:
+                container, stream = stack.enter_context(open_stream(path))
             if stream.width * stream.height > max_pixels(path):
                 raise too_large(path)
-            yield Decoder(Demuxer(path, container, stream))
+            yield Decoder(Demuxer(path, container, stream, heard))
     except (av.FFmpegError, OSError) as error:
         raise _unreadable(path, first_line(error)) from error
 
@@ -125,17 +142,16 @@ def _unreadable(path: File, fault: str | None) -> InputError:
     return InputError(f"{path} cannot be read: {fault or 'it has no frames'}.", "Check that it plays.")
 
 
-def _ends_early(count: int, time: float, expected: float | None) -> bool:
-    return expected is not None and count > 1 and time < expected - _CUT_OFF_SECONDS - time / (count - 1)
+def _cut_off(path: File, count: int, time: float, stated: float | None) -> str:
+    of_all = f" of {stated:.2f} s" if stated and stated > time + 1 else ""
+    return f"{path} breaks off after {counted(count, 'frame')}, at {time:.2f} s{of_all}."
 
 
-def _warn_cut_off(path: File, count: int, time: float) -> None:
-    warn(f"{path} breaks off after {count} frames, at {time:.2f} s.")
-
-
-def _warn_if_damaged(path: File, decoder: Decoder) -> None:
+def _report_damage(path: File, decoder: Decoder, report: Report) -> None:
     if lost := decoder.lost:
         frames = counted(lost, "frame")
-        warn(f"{path} is damaged: left out {frames} that cannot be decoded. The next ones may be distorted.")
+        report(
+            f"{path} is damaged: left out {frames} that cannot be decoded. The next ones may be distorted."
+        )
     elif decoder.is_damaged:
-        warn(f"{path} is damaged, and some of its frames may be distorted.")
+        report(f"{path} is damaged, and some of its frames may be distorted.")

@@ -98,6 +98,6 @@ def recording(target: Path) -> Iterator[Recording]:
 
 
 def _plays(path: Path) -> bool:
-    with suppress(InputError), closing(read_frames(path, silent=True)) as frames:
+    with suppress(InputError), closing(read_frames(path, report=None)) as frames:
         return any(frames)
     return False
