@@ -1,5 +1,4 @@
 import struct
-import zlib
 from contextlib import suppress
 
 import av
@@ -9,7 +8,7 @@ from PIL import Image
 
 import vitexport
 from tests.support import tiny
-from tests.support.drawing import blobs, difference
+from tests.support.drawing import blobs, difference, write_png
 from vitexport import InputError
 from vitexport.data.calibration import Inputs
 from vitexport.media.images import read_image, to_rgb
@@ -27,19 +26,6 @@ def deep(pixels, bits):
 
 def assert_shows(image, pixels):
     assert difference(image, Image.fromarray(pixels).convert("RGB")).max() <= 1
-
-
-def write_png(path, values):
-    """Pillow writes no 16-bit colour."""
-    channels = values.shape[2] if values.ndim == 3 else 1
-    header = struct.pack(">IIBB3x", *values.shape[1::-1], 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
-    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows, 1), b"IEND"]
-    framed = (
-        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
-    )
-    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
-    return path
 
 
 def write_tiff(path, values, bits=16, more=()):

@@ -1,5 +1,7 @@
 """Images and clips, made on the spot."""
 
+import struct
+import zlib
 from fractions import Fraction
 
 import av
@@ -18,6 +20,19 @@ def write_folder(folder, count, first_seed=0):
     for seed in range(first_seed, first_seed + count):
         blobs(seed).save(folder / f"{seed:03}.png")
     return folder
+
+
+def write_png(path, values):
+    """Pillow writes no 16-bit colour."""
+    channels = values.shape[2] if values.ndim == 3 else 1
+    header = struct.pack(">IIBB3x", *values.shape[1::-1], 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows, 1), b"IEND"]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return path
 
 
 def write_video(path, images, milliseconds=None, codec="libx264", pixels="yuv420p", rotation=0, options=None):

@@ -5,32 +5,48 @@ from contextlib import suppress
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.extras import require
+from vitexport.media import tiff
 from vitexport.media.encoded import Encoded
-from vitexport.media.kinds import is_still, open_stream, pillow_formats
-from vitexport.media.preprocess import resized_size
+from vitexport.media.images import has_deep_colours
+from vitexport.media.kinds import is_still, largest_frame, open_stream, pillow_formats
+from vitexport.media.preprocess import LONG_STRIP, resized_size
 
-_LEAST = 8 << 20
-"""For the decoders' own tables and strips."""
-_BYTES_A_PIXEL = {"JPEG": 8, "MPO": 8, "PNG": 8, "BMP": 8, "HEIF": 16, "WEBP": 24, "AVIF": 24}
+_LEAST = 16 << 20
+"""For the decoders' own tables, and the strips that are converted at once."""
+_BYTES_A_PIXEL = {
+    "JPEG": 8,
+    "MPO": 8,
+    "PNG": 8,
+    "BMP": 8,
+    "GIF": 8,
+    "PPM": 8,
+    "HEIF": 18,
+    "WEBP": 18,
+    "AVIF": 18,
+}
 """Of an opaque image. Pillow holds a pixel in 4, and turning it upright or converting it takes a copy."""
 _BYTES_IN_OTHER_FORMATS = 40
+_BYTES_FOR_ALPHA = 6
 _BYTES_A_BAND = 16
 """Its float32 value, and the copies that are made to check and resize it."""
-_FRAMES_IN_A_DECODER = 24
-"""H.264 and H.265 refer back to 16 at most, and each has its motion vectors beside it."""
+_BYTES_A_LINE = 64
+"""For each row and column: its pointers, and its weights in the resizing filter."""
+_FRAMES_IN_A_DECODER = 28
+"""H.264 and H.265 refer back to 16 at most, and keep motion vectors that take over half as much again."""
 
 
 def decoding_bytes(file: Encoded, preprocessing: Preprocessing) -> int:
     """An upper bound on what `Sampler.prepare(file)` adds at its peak. Little, for a file that it refuses."""
-    sample = 4 * math.prod(preprocessing.normalised_shape)
-    least = _LEAST + 3 * len(file.content) + 3 * sample
     with suppress(Exception):  # Each parser fails in its own way, and decoding will say how.
-        height, width, needed = _header(file, preprocessing)
+        height, width, reading = _header(file, preprocessing)
         if height * width <= file.max_pixels:
-            return least + needed + _resizing(height, width, preprocessing)
+            # It may lie on its side.
+            resizing = max(_resizing(height, width, preprocessing), _resizing(width, height, preprocessing))
+            sample = 4 * math.prod(preprocessing.normalised_shape)
+            return _LEAST + reading + resizing + 2 * sample
     return _LEAST
 
 
@@ -52,43 +68,49 @@ def _array(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
     shape, _, dtype = read(stream)
     values = min(math.prod(shape), len(file.content) // dtype.itemsize)
     height, width = shape[:2] if len(shape) == 2 or shape[-1] == preprocessing.channels else shape[1:]
-    return height, width, values * _BYTES_A_BAND
+    return height, width, values * (dtype.itemsize + _BYTES_A_BAND)
 
 
 def _tiff(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
-    tifffile = require("tifffile", extra="tiff")
-    with tifffile.TiffFile(file.open(), is_ome=False, is_mmstack=False, is_ndtiff=False) as tiff:
-        page = tiff.pages.first
-        read = tiff.series[0] if preprocessing.takes_bands else page
-        if read.size > 4 * file.max_pixels:
-            return 1, 1, 0
-        pixels, strips = page.imagelength * page.imagewidth, 3 * math.prod(page.chunks) * page.dtype.itemsize
-        converting = read.size * _BYTES_A_BAND if preprocessing.takes_bands else 12 * pixels
-        return page.imagelength, page.imagewidth, read.nbytes + max(strips, converting)
+    with tiff.opened(file, as_bands=preprocessing.takes_bands) as part:
+        height, width = part.keyframe.imagelength, part.keyframe.imagewidth
+        strip = math.prod(part.keyframe.chunks) * part.dtype.itemsize
+        decoding = part.nbytes + 2 * (strip + len(file.content))
+        if preprocessing.takes_bands:
+            return height, width, max(decoding, 2 * part.nbytes + part.size * _BYTES_A_BAND)
+        return height, width, max(decoding, part.nbytes + 8 * height * width, 16 * height * width)
 
 
 def _image(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
     with Image.open(file.open(), formats=pillow_formats()) as image:
         each, bands = _BYTES_A_PIXEL.get(str(image.format), _BYTES_IN_OTHER_FORMATS), len(image.getbands())
-        if image.format in ("JPEG", "MPO") or ";16" in str(image.tile):
-            # A progressive JPEG's coefficients are all held, in 16 bits each.
-            each = max(each, 2 * bands + 4 if image.format != "PNG" else 3 * bands)
-        each += 4 * image.has_transparency_data + _BYTES_A_BAND * bands * preprocessing.takes_bands
-        return image.height, image.width, math.ceil(each * image.height * image.width)
+        copies = 3
+        if isinstance(image, JpegImageFile):
+            # Unless one scan has all its colours, which the header does not say, it is held in 16 bits too.
+            shares = [across * down for _, across, down, _ in image.layer]
+            each, copies = max(each, 4 + math.ceil(2 * sum(shares) / max(shares))), 0
+        elif image.mode.startswith(("I", "F")) or has_deep_colours(image):
+            each = max(each, 9 if image.mode == "RGB" else 14)
+        each += _BYTES_FOR_ALPHA * image.has_transparency_data
+        each += _BYTES_A_BAND * bands * preprocessing.takes_bands
+        return image.height, image.width, each * image.height * image.width + copies * len(file.content)
 
 
 def _by_ffmpeg(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
     with open_stream(file) as (container, stream):
-        pixels = stream.height * stream.width
         if is_still(container):
-            return stream.height, stream.width, pixels * _BYTES_IN_OTHER_FORMATS
-        if not preprocessing.frames:
+            each, pixels = _BYTES_IN_OTHER_FORMATS, stream.height * stream.width
+        elif preprocessing.frames:
+            bits = stream.format.padded_bits_per_pixel if stream.format else 64
+            each, pixels = _FRAMES_IN_A_DECODER * bits // 8 + 16, largest_frame(file, stream)
+        else:
             return 1, 1, 0
-        held = _FRAMES_IN_A_DECODER * (stream.format.padded_bits_per_pixel if stream.format else 64) // 8
-        return stream.height, stream.width, pixels * (held + 16)
+        return stream.height, stream.width, each * pixels + 3 * len(file.content)
 
 
 def _resizing(height: int, width: int, preprocessing: Preprocessing) -> int:
-    """Pillow resizes one axis at a time, with a table of weights. The image may lie on its side."""
-    longest = min(max(resized_size((height, width), preprocessing)), 16 * max(preprocessing.size))
-    return 4 * max(preprocessing.channels // 3, 1) * (max(height, width) + longest) * (longest + 32)
+    """Pillow resizes the rows first, and then the columns. Of a long strip, only a part is resized."""
+    rows, columns = resized_size((height, width), preprocessing)
+    most = LONG_STRIP * max(preprocessing.size)
+    pixels = min(columns, most) * (height * min(most / max(rows, 1), 1) + min(rows, most))
+    return math.ceil(4 * pixels * math.ceil(preprocessing.channels / 2)) + _BYTES_A_LINE * (height + width)

@@ -48,7 +48,7 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
     """`bgr` says that an array is in OpenCV's order. Files and Pillow images know their own."""
     if isinstance(image, Image.Image):
         # Pillow has not yet dropped the low bits of one that it has only opened, or misread its layout.
-        is_deep = _has_deep_colours(image) or np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8)) > 8
+        is_deep = has_deep_colours(image) or np.max(getattr(image, "tag_v2", {}).get(_TIFF_BITS, 8)) > 8
         if is_deep and getattr(image, "tile", None) and not image.tell() and getattr(image, "filename", ""):
             return read_image(Path(image.filename), bit_depth)  # type: ignore[attr-defined]
         image = _in_bytes(image, bit_depth, "The image")
@@ -99,7 +99,7 @@ def read_image(
                 raise too_large(path)
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a phone's JPEG.
                 warn(f"{path} has several frames or pages, and only the first is used.")
-            if _has_deep_colours(image):
+            if has_deep_colours(image):
                 return _as_shown(_deep_colours(image, path, bit_depth))
             return _as_shown(
                 _in_bytes(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth, path)
@@ -141,7 +141,7 @@ def _by_ffmpeg(path: File) -> "VideoFrame | None":
     return None
 
 
-def _has_deep_colours(image: Image.Image) -> bool:
+def has_deep_colours(image: Image.Image) -> bool:
     """Pillow keeps only the high byte of 16-bit colour, which is 4 bits of a 12-bit image."""
     return image.mode in ("RGB", "RGBA") and bool(re.search(r";16[BLN]|, 65535\)", _storage(image)))
 

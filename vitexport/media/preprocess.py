@@ -13,7 +13,7 @@ from vitexport.errors import InputError
 from vitexport.media.bands import Bands, Picture
 from vitexport.media.bit_depth import to_bytes
 
-_LONG_STRIP = 16
+LONG_STRIP = 16
 
 
 def preprocess(image: Picture, recipe: Preprocessing, place: float = 0.5) -> Pixels:
@@ -88,7 +88,7 @@ def _fit(image: Picture, recipe: Preprocessing, place: float) -> Picture:
     spare_width, spare_height = full_width - width, full_height - height
     across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
     left, top = to_pixel(spare_width * across), to_pixel(spare_height * down)
-    if full_height * full_width <= _LONG_STRIP * height * width:
+    if full_height * full_width <= LONG_STRIP * height * width:
         return image.resize((full_width, full_height), resample).crop((left, top, left + width, top + height))
 
     # Enlarging all of a strip could take gigabytes, so only the part that is kept is resized.
