@@ -1,10 +1,13 @@
 """However a run ends, what it recorded plays, and no earlier file gives way to a part."""
 
+import errno
 import os
 import resource
 import signal
 import subprocess
 import sys
+from io import FileIO
+from pathlib import Path
 from threading import Event
 
 import av
@@ -16,6 +19,7 @@ from tests.support.cameras import need_gstreamer
 from tests.support.drawing import blobs, write_video
 from tests.support.folders import snapshot
 from vitexport import MachineError, VitexportWarning
+from vitexport.media.output_file import append
 from vitexport.media.video.reading import read_frames
 from vitexport.media.video.recording import recording
 from vitexport.predict.npy import saving
@@ -94,8 +98,51 @@ def test_only_a_whole_video_replaces_an_earlier_one(ending, model, tmp_path):
             assert list(stream) == []
     assert (target.read_text(), count(tmp_path / "out-2.mp4")) == ("earlier", 4)
 
-    list(model.stream(source, annotate=target))
+    list(model.stream(source, annotate=target, overwrite=True))
     assert (count(target), sorted(snapshot(tmp_path))) == (12, ["a.mp4", "out-2.mp4", "out.mp4"])
+
+
+@pytest.mark.parametrize("ending", ["kill", "full disk"])
+def test_a_cameras_rows_are_readable_however_it_ends(ending, tmp_path):
+    """It dies, or its disk fills, with no chance to tidy up. A row is 400 bytes."""
+    program = f"""
+import os, resource, numpy
+from types import SimpleNamespace
+from vitexport.predict import npy, table
+from vitexport.tasks.prediction import Prediction
+
+def camera():
+    for index in range(7):
+        yield Prediction("x" * 50, [], embedding=numpy.full(100, index, "f4"))
+    if {ending == "kill"}:
+        os.kill(os.getpid(), 9)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("e.npy") + 123,) * 2)
+    yield Prediction("a", [], embedding=numpy.ones(100, "f4"))
+
+task = SimpleNamespace(columns=["row"], rows=lambda each: [[each.row]])
+list(table.tabulating(npy.saving(camera(), "e.npy", 100, is_live=True), "t.csv", task, is_live=True))
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(vitexport.__file__).parents[1])}
+    ended = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert ended.returncode == -9 if ending == "kill" else b"Free some disk space" in ended.stderr
+    assert np.array_equal(np.load(tmp_path / "e.npy"), np.arange(7)[:, None].repeat(100, 1))
+    assert (tmp_path / "t.csv").read_bytes().count(b"\r\n") == 8
+
+
+def test_a_full_disk_leaves_no_part_of_a_row(tmp_path):
+    class FakeFullFile(FileIO):
+        def write(self, content):
+            if self.tell() >= 12:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            return super().write(content[:4])
+
+    with FakeFullFile(tmp_path / "t.csv", "w") as file:
+        append(file, b"a,0.25\r\n")
+        with pytest.raises(OSError, match="No space"):
+            append(file, b"b,0.75\r\n")
+    assert (tmp_path / "t.csv").read_bytes() == b"a,0.25\r\n"
 
 
 def test_a_run_that_records_nothing_leaves_nothing(model, tmp_path):
@@ -131,7 +178,7 @@ def test_only_a_whole_run_replaces_earlier_embeddings(earlier, ending, tmp_path,
     given = [Prediction("a", [], embedding=np.ones(4, np.float32))] * 3
     given += [Prediction("a", [], error="gone")] * (ending in ("lost camera", "bad file"))
     stop = Event()
-    for _ in saving(iter(given), target, 4, stop, is_live=ending != "bad file"):
+    for _ in saving(iter(given), target, 4, stop, is_live=ending != "bad file", overwrite=True):
         if ending == "stop":
             stop.set()
     if earlier and ending in ("stop", "lost camera"):

@@ -69,14 +69,14 @@ def test_other_tasks(name, column, wanted, request, photos, tmp_path):
 def test_only_a_whole_run_replaces_an_earlier_table(vit_bundle, photos, tmp_path, cli):
     model, path, stop = vitexport.load(vit_bundle), tmp_path / "a.csv", Event()
     path.write_text("earlier")
-    with pytest.warns(VitexportWarning, match=r"Its rows are in .*a-2\.csv"):
+    with pytest.warns(VitexportWarning, match=r"Its results are in .*a-2\.csv"):
         for _ in model.stream(photos, top=1, csv=path, stop=stop):
             assert len(read(tmp_path / "a-2.csv")) == 1, "each row is on disk at once"
             stop.set()
     assert cli("predict", vit_bundle.path, "absent.png", "--csv", path).code == 2
     assert path.read_text() == "earlier"
     assert "not the name of a .csv" in cli("predict", vit_bundle.path, photos, "--csv", "a.png").err
-    list(model.stream(photos / "000.png", top=2, csv=path))
+    list(model.stream(photos / "000.png", top=2, csv=path, overwrite=True))
     assert len(read(path)) == 2
 
 

@@ -18,7 +18,7 @@ from vitexport.phrases import counted
 from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
 from vitexport.predict.jobs import files_in
 from vitexport.predict.predictor import GivenViews, Loaded, Predictor
-from vitexport.predict.saving import require_savable, saving
+from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.table import tabulating
 from vitexport.tasks.prediction import Prediction
 
@@ -44,13 +44,14 @@ class ClusterPredictor(Loaded):
         decode: Decode = "auto",
         threshold: float | None = None,
         csv: StrPath | None = None,
+        overwrite: bool = False,
     ) -> Generator[Prediction, None, None]:
         """What a local predictor's `stream` gives for files and folders, in the same order."""
         require_savable(output, self._task)
         names = [os.fspath(path) for path in paths]
         if any(map(is_live, names)):
             raise InputError("A camera cannot be distributed over a cluster.", "Leave out `ray`.")
-        if not (files := [name for name, _ in files_in(names)]):
+        if not (files := [name for name, _ in files_in(without_own(names, output, csv))]):
             return
         folder = None if all(Path(name).is_absolute() for name in names) else Path.cwd()
         options = {
@@ -65,8 +66,10 @@ class ClusterPredictor(Loaded):
         start = partial(_start, self._reload, folder, options)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:
-            saved = saving((each for shard in results for each in shard), output, self._task)
-            yield from tabulating(saved, csv, self._task)
+            saved = saving(
+                (each for shard in results for each in shard), output, self._task, overwrite=overwrite
+            )
+            yield from tabulating(saved, csv, self._task, overwrite=overwrite)
 
     def close(self) -> None:
         self._cluster.close()

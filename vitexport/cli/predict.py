@@ -37,6 +37,9 @@ def predict(
     csv: Annotated[
         Path | None, option("FILE", "Also write the results as a table, for a spreadsheet.")
     ] = None,
+    overwrite: Annotated[
+        bool, options.switch("--overwrite", "Also replace files that vitexport did not write.")
+    ] = False,
     views: Annotated[str | None, option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")] = None,
     every: options.Every = 1,
     hop: options.Hop = None,
@@ -64,17 +67,12 @@ def predict(
     """
     from vitexport.media.live.cameras import is_live
     from vitexport.predict.camera_stats import CameraStats
-    from vitexport.predict.npy import has_content
 
     failed, predicted, rows, live = False, 0, 0, any(map(is_live, inputs))
     cameras: dict[int, CameraStats] = {}
-    is_lost = False
     streaming = streaming and views is None  # Views share no time steps.
     if ray is not None and (live or annotate):
         raise InputError("--ray distributes files, so it takes no camera or --annotate.", "Leave out --ray.")
-    had_earlier = annotate is not None and annotate.exists()
-    had_table = csv is not None and csv.exists()
-    had_rows = output is not None and has_content(output)
     choice: dict[str, Any] = {
         "precision": precision,
         "backend": backend,
@@ -89,6 +87,7 @@ def predict(
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
             output = cleanup.enter_context(_claimed(Path("embeddings.npy")))
+        earlier = {path: _version(path) for path in (output, annotate, csv) if path}
         local: dict[str, Any] = (
             {"annotate": annotate, "timeout": timeout, "stop": stop} if ray is None else {}
         )
@@ -103,12 +102,12 @@ def predict(
             decode=decode,
             threshold=threshold,
             csv=csv,
+            overwrite=overwrite,
             **local,
         )
         with closing(predictions):
             for prediction in predictions:
                 predicted += not prediction.error
-                is_lost = live and bool(prediction.error)
                 rows += prediction.row is not None
                 if prediction.camera is not None:
                     cameras.setdefault(prediction.camera, CameraStats(str(prediction.source))).add(prediction)
@@ -123,8 +122,8 @@ def predict(
         failed = any(each.error for each in cameras.values())  # One that came back has not failed.
         show_cameras(cameras, model.frames)
     # A run that was stopped leaves an earlier file, and a note has said where its own is.
-    was_stopped = bool(stop and stop.is_set())
-    if rows and not (had_rows and (was_stopped or is_lost)):
+    written = [path for path, version in earlier.items() if _version(path) != version or path.is_dir()]
+    if rows and output in written:
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
     if predicted and model._task.suffix:
         note(
@@ -132,14 +131,18 @@ def predict(
             if output
             else "To save each result, add -o DIR."
         )
-    if annotate and predicted and (annotate.is_dir() or not (had_earlier and (failed or was_stopped))):
-        note(f"Wrote {annotate}.")
-    if csv and predicted and not (had_table and (was_stopped or is_lost)):
-        note(f"Wrote {csv}.")
+    for path in (annotate, csv):
+        if predicted and path in written:
+            note(f"Wrote {path}.")
     if failed:
         raise Exit(InputError.exit_code)
     if not as_json:
         note(f"Next: vitexport bench {quoted(bundle)}, or --json for a program to read")
+
+
+def _version(path: Path) -> tuple[int, int, int] | None:
+    status = path.stat() if path.exists() else None
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from vitexport.errors import InputError, first_line, warn
+from vitexport.media.authorship import is_own
 from vitexport.media.kinds import Kind, kind_of
 
 T = TypeVar("T")
@@ -22,13 +23,20 @@ def find_files(folder: Path, kinds: tuple[Kind, ...] = ("image",)) -> list[Path]
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {problem}.", "Name a folder of images.")
     found = {path: kind_of(path) for path in _walk(folder, frozenset())}
-    files = [path for path, kind in found.items() if kind in kinds]
-    # Beside images, a .npy file is more likely their embeddings or labels.
-    files = files or [path for path, kind in found.items() if kind == "array"]
+    own = {path for path, kind in found.items() if kind and is_own(path)}
+    # Results are no inputs, unless they are all that there is.
+    files = _of_kinds({path: kind for path, kind in found.items() if path not in own}, kinds)
+    files = files or _of_kinds(found, kinds)
     if not files:
         what, formats = ("images or videos", ", PNG or MP4") if "video" in kinds else ("images", " or PNG")
         raise InputError(f"There are no {what} in {folder}.", f"Name a folder with JPEG{formats} files.")
     return files
+
+
+def _of_kinds(found: dict[Path, Kind | None], kinds: tuple[Kind, ...]) -> list[Path]:
+    """Beside images, a .npy file is more likely their embeddings or labels."""
+    files = [path for path, kind in found.items() if kind in kinds]
+    return files or [path for path, kind in found.items() if kind == "array"]
 
 
 def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:

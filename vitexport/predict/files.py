@@ -16,13 +16,13 @@ from vitexport.tasks.prediction import Prediction
 
 
 def through_files(
-    paths: list[str], sampler: Sampler, batcher: Batcher, annotate: Path | None, stop: Event
+    paths: list[str], sampler: Sampler, batcher: Batcher, annotate: Path | None, overwrite: bool, stop: Event
 ) -> Generator[Prediction, None, None]:
     if annotate and not (len(paths) == 1 and is_video(Path(paths[0])) and not Path(paths[0]).is_dir()):
-        yield from _through_images(paths, sampler, batcher, annotate, stop)
+        yield from _through_images(paths, sampler, batcher, annotate, overwrite, stop)
         return
     with (
-        annotating_file(Path(paths[0]), annotate, sampler.duration, sampler.recipe.bit_depth)
+        annotating_file(Path(paths[0]), annotate, sampler.duration, sampler.recipe.bit_depth, overwrite)
         if annotate
         else nullcontext() as annotator,
         closing(batcher.run_jobs(sampler.files(paths))) as predictions,
@@ -38,7 +38,7 @@ def through_files(
 
 
 def _through_images(
-    paths: list[str], sampler: Sampler, batcher: Batcher, annotate: Path, stop: Event
+    paths: list[str], sampler: Sampler, batcher: Batcher, annotate: Path, overwrite: bool, stop: Event
 ) -> Iterator[Prediction]:
     files = [name for name, _ in files_in(paths)]
     if any(is_video(Path(name)) for name in files):
@@ -46,7 +46,7 @@ def _through_images(
             "`annotate` draws on one video, or on images.", "Pass one video file or camera, or leave it out."
         )
     with closing(batcher.run_jobs(sampler.files(paths))) as predictions:
-        for prediction in annotating_images(predictions, files, annotate, batcher.task):
+        for prediction in annotating_images(predictions, files, annotate, batcher.task, overwrite):
             yield prediction
             if stop.is_set():
                 return

@@ -86,7 +86,13 @@ def from_cameras(
 
 
 def recording_cameras(
-    cameras: Sequence[Camera], sampler: Sampler, batcher: Batcher, stop: Event, timeout: float, target: Path
+    cameras: Sequence[Camera],
+    sampler: Sampler,
+    batcher: Batcher,
+    stop: Event,
+    timeout: float,
+    target: Path,
+    overwrite: bool,
 ) -> Generator[Prediction, None, None]:
     """`target` is the file for one camera, or a folder."""
     is_file = bool(target.suffix) and not target.is_dir()
@@ -96,7 +102,7 @@ def recording_cameras(
         )
     paths = [target] if is_file else [target / f"camera{index}.mp4" for index in range(len(cameras))]
     with ExitStack() as stack:
-        annotators = [stack.enter_context(annotating_live(path)) for path in paths]
+        annotators = [stack.enter_context(annotating_live(path, overwrite)) for path in paths]
         errors = {}
         with closing(from_cameras(cameras, sampler, batcher, stop, timeout, annotators)) as predictions:
             for prediction in predictions:

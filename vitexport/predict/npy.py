@@ -1,22 +1,19 @@
 """Embeddings into a .npy file, a row at a time, so that memory does not grow with it."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
+from io import BytesIO, FileIO
 from pathlib import Path
 from threading import Event
-from typing import BinaryIO
 
 from numpy.lib.format import write_array_header_1_0
 
-from vitexport.bundle.atomic import claim, replacing
+from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
-from vitexport.errors import InputError, MachineError, first_line, warn
+from vitexport.errors import InputError, unwritable
+from vitexport.media.authorship import marked
+from vitexport.media.output_file import OutputFile, append
 from vitexport.tasks.prediction import Prediction
-
-
-def has_content(path: Path) -> bool:
-    """An empty file only holds the name."""
-    return path.is_file() and path.stat().st_size > 0
 
 
 def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:
@@ -33,40 +30,56 @@ def saving(
     width: int | None,
     stop: Event | None = None,
     is_live: bool = False,
-) -> Iterator[Prediction]:
-    """With an `output`, each embedding is given its row there. Only a whole run replaces an earlier file."""
+    overwrite: bool = False,
+) -> Generator[Prediction, None, None]:
+    """With an `output`, each embedding is given its row there.
+
+    A camera's rows cannot be had again, so they are in a readable file at every moment. Those of files
+    appear at the end, so that a part is not taken for the whole.
+    """
     if output is None or width is None:
         yield from predictions
         return
-    path, rows, is_lost, file = Path(output), 0, False, None
-    if path.suffix != ".npy" or path.is_dir():
-        raise InputError(f"{path} is not the name of a .npy file.", "Pass `output='NAME.npy'`")
+    target, stop = Path(output), stop or Event()
+    if target.suffix != ".npy" or target.is_dir():
+        raise InputError(f"{target} is not the name of a .npy file.", "Pass `output='NAME.npy'`")
+    rows, is_whole = _Rows(width), False
     try:
-        with replacing(path) as partial:
-            with partial.open("wb") as file:
-                _write_header(file, rows, width)
-                for each in predictions:
-                    is_lost = is_live and each.error is not None  # Only a camera's error ends the run.
-                    if each.embedding is not None:
-                        file.write(each.embedding.astype("<f4").tobytes())
-                        each, rows = replace(each, row=rows), rows + 1
-                    yield each
-                _write_header(file, rows, width)
-            if not rows:
-                partial.unlink()
-            elif (is_lost or (stop and stop.is_set())) and has_content(path):
-                partial.replace(own := claim(path))
-                warn(
-                    f"This run was stopped, so {path} is left as it was. Its {rows} embeddings are in {own}."
-                )
+        if is_live:
+            file = OutputFile(target, "output", overwrite, takes_empty=True)
+            try:
+                yield from rows.written(predictions, file.path)
+                is_whole = not (rows.ends_in_error or stop.is_set())
+            finally:
+                file.settle(has_results=rows.count > 0, is_whole=is_whole)
+        else:
+            with replacing(target) as partial:
+                yield from rows.written(predictions, partial)
+                file = OutputFile(target, "output", overwrite, takes_empty=True)
+                partial.replace(file.path)
+            file.settle(has_results=rows.count > 0, is_whole=not stop.is_set())
     except OSError as error:
-        cause = f"Cannot write {path}: {first_line(error)}."
-        if file is None:
-            raise InputError(cause, "Choose another place with `output`.") from error
-        raise MachineError(cause, "Free some disk space.") from error
+        raise unwritable(target, error, "output") from error
 
 
-def _write_header(file: BinaryIO, rows: int, width: int) -> None:
-    """numpy pads it so that the first axis can grow in place."""
-    file.seek(0)
-    write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": (rows, width)})
+class _Rows:
+    def __init__(self, width: int) -> None:
+        self._width, self.count, self.ends_in_error = width, 0, False
+
+    def written(self, predictions: Iterator[Prediction], path: Path) -> Iterator[Prediction]:
+        """The header counts a row only once it is there. numpy passes over any bytes after the last."""
+        with FileIO(path, "w") as file:
+            append(file, self._header())
+            for each in predictions:
+                self.ends_in_error = each.error is not None
+                if each.embedding is not None:
+                    append(file, each.embedding.astype("<f4").tobytes())
+                    each, self.count = replace(each, row=self.count), self.count + 1
+                    file.seek(0)
+                    file.write(self._header())
+                yield each
+
+    def _header(self) -> bytes:
+        shape = self.count, self._width
+        write_array_header_1_0(header := BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape})
+        return marked(header.getvalue())

@@ -29,7 +29,7 @@ from vitexport.predict import live
 from vitexport.predict.batching import Batcher
 from vitexport.predict.files import through_files
 from vitexport.predict.jobs import Sampler
-from vitexport.predict.saving import require_savable, saving
+from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.session import FrameLike, Session, through_frames
 from vitexport.predict.table import tabulating
 from vitexport.tasks import task_of
@@ -152,12 +152,13 @@ class Predictor(Loaded):
         threshold: float | None = None,
         csv: StrPath | None = None,
         bgr: bool = False,
+        overwrite: bool = False,
     ) -> Generator[Prediction, None, None]:
         """Each image, frame or clip of files and folders, or of one iterator of frames; or cameras' newest.
 
         A bad file or frame does not stop it. Setting `stop` ends it early. `output` is a .npy file for the
-        embeddings, which appears at the end, or a folder for masks, depths or raw outputs. `bgr` is for an
-        iterator's arrays. The rest are the predict command's options.
+        embeddings, or a folder for masks, depths or raw outputs. `bgr` is for an iterator's arrays. The rest
+        are the predict command's options.
         """
         batcher = self._batcher(top, threshold)
         # An annotated copy needs the frames at their full size.
@@ -171,20 +172,23 @@ class Predictor(Loaded):
             paths = tuple(paths[0])  # type: ignore[arg-type]
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
         target, stop = None if annotate is None else Path(annotate), stop or Event()
-        has_cameras = any(map(is_live, names))
-        if len(names) < len(paths):
+        has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
+        if has_iterator:
             frames = _frames_among(paths, sampler, target)
             predictions = through_frames(frames, replace(sampler, bgr=bgr), batcher, stop)
         elif not has_cameras:
-            predictions = through_files(names, sampler, batcher, target, stop)
+            files = without_own(names, output, annotate, csv)
+            predictions = through_files(files, sampler, batcher, target, overwrite, stop)
         elif sampler.views:
             raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
         else:
             running = live.parse_cameras(names, timeout), sampler, batcher, stop, timeout
-            predictions = live.recording_cameras(*running, target) if target else live.from_cameras(*running)
-        with closing(predictions):
-            saved = saving(predictions, output, self._task, stop, has_cameras)
-            yield from tabulating(saved, csv, self._task, stop, has_cameras)
+            predictions = (
+                live.recording_cameras(*running, target, overwrite) if target else live.from_cameras(*running)
+            )
+        saved = saving(predictions, output, self._task, stop, has_cameras or has_iterator, overwrite)
+        with closing(predictions), closing(saved):
+            yield from tabulating(saved, csv, self._task, stop, has_cameras, overwrite)
 
     def session(
         self,

@@ -1,19 +1,22 @@
 """What `stream` writes: each image's mask, depth or outputs, or a copy of the image with its result on it."""
 
 import os
-from collections.abc import Callable, Iterator
+import re
+from collections import Counter
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from datetime import datetime, timezone
-from functools import partial
+from io import BytesIO
 from itertools import count
 from pathlib import Path, PurePath
 from threading import Event
 
-from PIL import Image
+from PIL import ExifTags, Image
 
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, unwritable
+from vitexport.media.authorship import MARK, in_the_way, is_free, is_own, marked
 from vitexport.media.bands import as_rgb
 from vitexport.media.fast import EXACT
 from vitexport.media.images import read_for
@@ -35,30 +38,43 @@ def require_savable(output: StrPath | None, task: Task) -> None:
         )
 
 
+def without_own(names: list[str], *targets: StrPath | None) -> list[str]:
+    """A shell's `photos/*` also names what an earlier run has written to the same place."""
+    places = {Path(os.path.realpath(each)) for each in targets if each is not None}
+
+    def is_result(name: str) -> bool:
+        path = Path(os.path.realpath(name))
+        return not places.isdisjoint((path, path.parent)) and path.is_file() and is_own(path)
+
+    return [name for name in names if not (places and is_result(name))] or names
+
+
 def saving(
     predictions: Iterator[Prediction],
     output: StrPath | None,
     task: Task,
     stop: Event | None = None,
     is_live: bool = False,
-) -> Iterator[Prediction]:
+    overwrite: bool = False,
+) -> Generator[Prediction, None, None]:
     if output is None or task.suffix is None:
-        yield from npy.saving(predictions, output, task.manifest.embedding_size, stop, is_live)
+        yield from npy.saving(predictions, output, task.manifest.embedding_size, stop, is_live, overwrite)
         return
-    names = _Names()
+    names = _Names(Path(output), task.suffix)
     for each in predictions:
         if not each.error:
-            path = Path(output, names.of(each) + task.suffix)
-            _write(path, partial(_save_result, task, each), "output")
+            task.save(each, content := BytesIO())
+            _write(path := names.of(each), content.getvalue(), "output", overwrite)
             each = replace(each, file=str(path))
         yield each
 
 
 def annotating_images(
-    predictions: Iterator[Prediction], sources: list[str], target: Path, task: Task
+    predictions: Iterator[Prediction], sources: list[str], target: Path, task: Task, overwrite: bool
 ) -> Iterator[Prediction]:
     """`target` is the file for one image, or a folder."""
-    is_file, names = target.suffix.lower() in _IMAGE_FORMATS and not target.is_dir(), _Names()
+    is_file = target.suffix.lower() in _IMAGE_FORMATS and not target.is_dir()
+    names = _Names(target, ".annotated.jpg")
     if (is_file and len(sources) > 1) or (not is_file and target.suffix and not target.is_dir()):
         raise InputError(
             f"`annotate` draws on one video or image, or puts images in a folder. {target} fits neither.",
@@ -69,45 +85,74 @@ def annotating_images(
     for each in predictions:
         if each.source and not each.error:
             image = as_rgb(read_for(task.manifest.preprocessing, EXACT, False, each.source))
-            path = target if is_file else target / f"{names.of(each)}.annotated.jpg"
-            _write(path, partial(_save_image, task.draw(each, image)), "annotate")
+            path = target if is_file else names.of(each)
+            _write(path, _encoded(task.draw(each, image), path.suffix.lower()), "annotate", overwrite)
         yield each
 
 
 class _Names:
-    """After the source, with a frame's time. No two results of one run share a name."""
+    """After the source, with a frame's time. No two results of a run share one, and no frame's is kept."""
 
-    def __init__(self) -> None:
-        self._taken: set[str] = set()
+    def __init__(self, folder: Path, suffix: str) -> None:
+        self._folder, self._suffix = folder, suffix
+        self._images: Counter[str] = Counter()
+        """For each name that an image has had or wanted, the last number that was tried for it."""
+        self._videos: Counter[str] = Counter()
+        """How many have had each stem."""
+        self._last_frame: tuple[str | None, int] | None = None
 
-    def of(self, prediction: Prediction) -> str:
+    def of(self, prediction: Prediction) -> Path:
         stem = os.fsdecode(os.fsencode(PurePath(prediction.source or "frame").stem)[:_LONGEST_STEM])
-        if prediction.camera is not None:
-            stem = f"camera{prediction.camera}"
-        if prediction.timestamp:  # So a later run's never replace these, which cannot be had again.
-            moment = datetime.fromtimestamp(prediction.timestamp, timezone.utc)
-            stem += f".{moment:%Y%m%dT%H%M%S}.{moment.microsecond // 1000:03}Z"
-        elif prediction.time is not None:
-            stem += f".{round(1000 * prediction.time):08d}"
-        names = (stem if number == 1 else f"{stem}-{number}" for number in count(1))
-        name = next(each for each in names if each.casefold() not in self._taken)
-        self._taken.add(name.casefold())
+        if prediction.timestamp:
+            stem = stem if prediction.camera is None else f"camera{prediction.camera}"
+            return self._of_moment(stem, datetime.fromtimestamp(prediction.timestamp, timezone.utc))
+        if prediction.time is not None:
+            return self._path(self._of_frame(stem, prediction.source, round(1000 * prediction.time)))
+        return self._path(self._of_image(stem))
+
+    def _of_moment(self, stem: str, moment: datetime) -> Path:
+        """A live frame cannot be had again, so none is replaced, even if the clock is set back."""
+        stem += f".{moment:%Y%m%dT%H%M%S}.{moment.microsecond // 1000:03}Z"
+        paths = (self._path(_numbered(stem, number)) for number in count(1))
+        return next(path for path in paths if not path.exists())
+
+    def _of_frame(self, stem: str, source: str | None, milliseconds: int) -> str:
+        """Under one number, a stem's times only rise."""
+        last, self._last_frame = self._last_frame, (source, milliseconds)
+        self._videos[key := stem.casefold()] += last is None or last[0] != source or last[1] >= milliseconds
+        while (name := _numbered(f"{stem}.{milliseconds:08d}", self._videos[key])).casefold() in self._images:
+            self._videos[key] += 1
         return name
 
+    def _of_image(self, stem: str) -> str:
+        for number in count(self._images[stem.casefold()] + 1):
+            key = (name := _numbered(stem, number)).casefold()
+            frame = re.fullmatch(r"(.*)\.\d{8,}(?:-(\d+))?", key, re.DOTALL)
+            if key not in self._images and not (frame and int(frame[2] or 1) <= self._videos[frame[1]]):
+                break
+        self._images[key], self._images[stem.casefold()] = 1, number
+        return name
 
-def _save_result(task: Task, prediction: Prediction, path: Path) -> None:
-    with path.open("wb") as file:
-        task.save(prediction, file)
+    def _path(self, name: str) -> Path:
+        return self._folder / (name + self._suffix)
 
 
-def _save_image(image: Image.Image, path: Path) -> None:
-    is_lossy = path.suffix.lower() in (".jpg", ".jpeg", ".webp")
-    image.save(path, None, **{"quality": 90} if is_lossy else {})
+def _numbered(stem: str, number: int) -> str:
+    return stem if number == 1 else f"{stem}-{number}"
 
 
-def _write(path: Path, save: Callable[[Path], None], option: str) -> None:
+def _encoded(image: Image.Image, suffix: str) -> bytes:
+    (exif := Image.Exif())[ExifTags.Base.Software] = MARK
+    quality = {"quality": 90} if suffix in (".jpg", ".jpeg", ".webp") else {}
+    image.save(content := BytesIO(), Image.registered_extensions()[suffix], exif=exif, **quality)
+    return content.getvalue()
+
+
+def _write(path: Path, content: bytes, option: str, overwrite: bool) -> None:
     try:
+        if not (overwrite or is_free(path)):
+            raise in_the_way(path)
         with replacing(path) as new:
-            save(new)
+            new.write_bytes(marked(content))
     except OSError as error:
         raise unwritable(path, error, option) from error

@@ -1,17 +1,18 @@
 """Predictions as a CSV file, with a row for each class, box or value."""
 
+import codecs
 import csv
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import datetime
+from io import FileIO, StringIO
 from pathlib import Path
 from threading import Event
 from typing import Any
 
-from vitexport.bundle.atomic import claim
 from vitexport.bundle.reading import StrPath
-from vitexport.errors import InputError, unwritable, warn
+from vitexport.errors import InputError, unwritable
+from vitexport.media.output_file import OutputFile, append
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
@@ -39,18 +40,16 @@ def tabulating(
     task: Task,
     stop: Event | None = None,
     is_live: bool = False,
+    overwrite: bool = False,
 ) -> Iterator[Prediction]:
-    """The rows are on disk as they come, since a camera's cannot be had again.
-
-    Only a whole run replaces an earlier file.
-    """
+    """The rows are on disk as they come, since a camera's cannot be had again."""
     if target is None:
         yield from predictions
         return
     target, names = Path(target), _FIRST + _LIVE * is_live
     if target.suffix.lower() != ".csv" or target.is_dir():
         raise InputError(f"{target} is not the name of a .csv file.", "Pass `csv='NAME.csv'`")
-    table, has_results, is_lost, is_whole = _Table(target), False, False, False
+    table, has_results, is_lost, is_whole = _Table(target, overwrite), False, False, False
     try:
         table.write([[*names, *task.columns, "error"]])
         for each in predictions:
@@ -79,33 +78,20 @@ def _time_of_day(timestamp: float | None) -> str | None:
 
 
 class _Table:
-    def __init__(self, target: Path) -> None:
-        self._target, self._writes = target, 0
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            self._path = claim(target)
-            # Excel reads UTF-8 only after a byte order mark. A file's name may be no Unicode at all.
-            self._file = self._path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="")
-        except OSError as error:
-            raise unwritable(target, error, "csv") from error
-        self._writer = csv.writer(self._file)
+    def __init__(self, target: Path, overwrite: bool) -> None:
+        self._output, self._writes = OutputFile(target, "csv", overwrite), 0
+        self._file = FileIO(self._output.path, "w")
 
     def write(self, rows: list[list[Any]]) -> None:
+        csv.writer(text := StringIO()).writerows(rows)
+        # Excel reads UTF-8 only after a byte order mark. A file's name may be no Unicode at all.
+        start = b"" if self._writes else codecs.BOM_UTF8
         try:
-            self._writer.writerows(rows)
-            self._file.flush()
+            append(self._file, start + text.getvalue().encode(errors="backslashreplace"))
         except OSError as error:
-            raise unwritable(self._path, error, "csv") from error
+            raise unwritable(self._output.path, error, "csv") from error
         self._writes += 1
 
     def close(self, is_whole: bool) -> None:
-        with suppress(OSError):  # Only a write that has failed already is left to flush.
-            self._file.close()
-        if self._writes < 2:
-            self._path.unlink(missing_ok=True)
-        elif is_whole:
-            self._path.replace(self._target)
-        elif self._path != self._target:
-            warn(
-                f"This run was not whole, so {self._target} is left as it was. Its rows are in {self._path}."
-            )
+        self._file.close()
+        self._output.settle(has_results=self._writes > 1, is_whole=is_whole)

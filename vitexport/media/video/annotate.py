@@ -86,18 +86,18 @@ class LiveAnnotator:
 
 @contextmanager
 def annotating_file(
-    source: Path, target: Path, duration: float, bit_depth: int | None
+    source: Path, target: Path, duration: float, bit_depth: int | None, overwrite: bool
 ) -> Iterator[FileAnnotator]:
     if target.exists() and source.exists() and target.samefile(source):
         raise InputError(f"{target} is the video itself.", "Give `annotate` another name.")
     with (
-        recording(target) as writer,
+        recording(target, overwrite) as writer,
         closing(read_frames(source, report=None, bit_depth=bit_depth)) as frames,
     ):
         yield FileAnnotator(frames, writer, duration)
 
 
 @contextmanager
-def annotating_live(target: Path) -> Iterator[LiveAnnotator]:
-    with recording(target) as writer, closing(LiveAnnotator(writer)) as annotator:
+def annotating_live(target: Path, overwrite: bool) -> Iterator[LiveAnnotator]:
+    with recording(target, overwrite) as writer, closing(LiveAnnotator(writer)) as annotator:
         yield annotator

@@ -9,8 +9,9 @@ from typing import Any
 
 from PIL import Image
 
-from vitexport.bundle.atomic import claim
 from vitexport.errors import InputError, MachineError, first_line, warn
+from vitexport.media.authorship import MARK
+from vitexport.media.output_file import OutputFile
 from vitexport.media.video.fragments import whole_length
 from vitexport.media.video.reading import read_frames
 
@@ -58,26 +59,20 @@ class Recording:
 
 
 @contextmanager
-def recording(target: Path) -> Iterator[Recording]:
-    """However the run ends, the frames so far are kept: a camera's cannot be had again.
-
-    They go under a visible name from the start, since nothing can be renamed after a kill.
-    """
+def recording(target: Path, overwrite: bool = False) -> Iterator[Recording]:
+    """However the run ends, the frames so far are kept: a camera's cannot be had again."""
     import av
 
     if target.suffix.lower() not in _FORMATS or target.is_dir():
         raise InputError(
             f"{target} is not the name of an MP4, MOV or MKV file.", "Pass `annotate='NAME.mp4'`"
         )
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        path = claim(target)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {first_line(error)}.", "Choose another place.") from error
-    is_whole, is_broken_off = False, True
+    output = OutputFile(target, "annotate", overwrite)
+    path, is_whole, is_broken_off = output.path, False, True
     try:
         kind = _FORMATS[target.suffix.lower()]
         container = av.open(str(path.absolute()), "w", format=kind, container_options=dict(_MUXER_OPTIONS))
+        container.metadata["comment"] = MARK
         with closing(Recording(container)) as written:
             yield written
         is_whole, is_broken_off = written.is_whole, False
@@ -87,13 +82,8 @@ def recording(target: Path) -> Iterator[Recording]:
         if whole := whole_length(path):
             with suppress(OSError):  # A full disk may have cut a fragment short, which players refuse.
                 os.truncate(path, whole)
-        if not (whole or _plays(path)):
-            path.unlink(missing_ok=True)
-        elif is_whole:
-            path.replace(target)
-        elif path != target:
-            warn(f"This run was stopped, so {target} is left as it was. What it recorded is in {path}.")
-        elif is_broken_off:
+        output.settle(has_results=bool(whole) or _plays(path), is_whole=is_whole)
+        if is_broken_off and path == target and path.exists():
             warn(f"This run was stopped. What it recorded is in {path}.")
 
 
