@@ -24,6 +24,8 @@ from vitexport.bundle.names import (
 )
 from vitexport.cli.terminal import note
 
+CAMERAS = "VITEXPORT_CAMERAS"
+"""The variable that keeps their passwords out of a command line and a shell's history."""
 WEIGHTS, SHAPES, IMAGES, VIDEO = "Weights", "Input and output", "Preprocessing", "Video models"
 RUNNING, PRINTING = "What runs", "What is printed"
 GROUPS = ("Arguments", "Options", WEIGHTS, SHAPES, IMAGES, VIDEO, RUNNING, PRINTING)

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import datetime
@@ -24,8 +25,13 @@ if TYPE_CHECKING:
 def predict(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")],
     inputs: Annotated[
-        list[str], Argument(metavar="INPUT", help="Images, videos, folders of them, or cameras.")
-    ],
+        list[str] | None,
+        Argument(
+            metavar="INPUT",
+            help=f"Images, videos, folders of them, or cameras. By default, those in {options.CAMERAS}.",
+            show_default=False,
+        ),
+    ] = None,
     top: options.Top = 5,
     threshold: options.Threshold = None,
     output: Annotated[
@@ -65,9 +71,14 @@ def predict(
 
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
-    from vitexport.media.live.cameras import is_live
+    from vitexport.media.live.cameras import is_live, split_names
     from vitexport.predict.camera_stats import CameraStats
 
+    inputs = inputs or split_names(os.environ.get(options.CAMERAS, ""))
+    if not inputs:
+        raise InputError(
+            "There is no INPUT.", f"Name an image, a video, a folder or a camera, or set {options.CAMERAS}."
+        )
     failed, predicted, rows, live = False, 0, 0, any(map(is_live, inputs))
     cameras: dict[int, CameraStats] = {}
     streaming = streaming and views is None  # Views share no time steps.

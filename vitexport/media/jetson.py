@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 from urllib.parse import quote
 
 import numpy as np
@@ -66,7 +67,7 @@ class RtspReader:
         self._camera, self._recipe, self._is_alive = camera, recipe, is_alive
         self._works: bool | None = None
 
-    def connect(self, patience: float) -> Generator[Frame, None, None]:
+    def connect(self, patience: float, stopped: Event | None = None) -> Generator[Frame, None, None]:
         camera, depth = self._camera, self._recipe.bit_depth
         if self._works is not False:
             with closing(read_stream(camera, patience, depth)) as frames:
@@ -83,13 +84,13 @@ class RtspReader:
                     "max-size-buffers=1",
                 )
                 pipeline = GStreamerCamera(camera.name, camera.secrets, words)
-                with closing(read_pipeline(pipeline, patience if self._works else patience / 2)) as frames:
+                silence = patience if self._works else patience / 2
+                with closing(read_pipeline(pipeline, silence, stopped=stopped)) as frames:
                     for frame in frames:
                         self._works, frame.unscaled = True, first.size
                         yield frame
-                raise ConnectionError("it ended")
             except (ConnectionError, MachineError) as error:
-                if self._works:
+                if self._works or (stopped and stopped.is_set()):
                     raise
                 self._works = False
                 _note_fallback(camera.name, _reason(error))
@@ -105,8 +106,10 @@ def scaled(camera: CsiCamera, recipe: Preprocessing) -> CsiCamera:
     )
 
 
-def read_scaled(camera: CsiCamera, recipe: Preprocessing, patience: float) -> Generator[Frame, None, None]:
-    with closing(read_pipeline(scaled(camera, recipe), patience)) as frames:
+def read_scaled(
+    camera: CsiCamera, recipe: Preprocessing, patience: float, stopped: Event
+) -> Generator[Frame, None, None]:
+    with closing(read_pipeline(scaled(camera, recipe), patience, stopped=stopped)) as frames:
         for frame in frames:
             frame.unscaled = camera.size
             yield frame

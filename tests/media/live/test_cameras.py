@@ -49,6 +49,20 @@ def test_bad_names(text):
         parse_camera(text)
 
 
+@pytest.mark.parametrize(
+    ("text", "is_endless"),
+    [
+        ("csi://0", True),
+        ("gst:nvarguscamerasrc sensor-id=1 ! nvvidconv", True),
+        ("gst:rtspsrc location=rtsp://camera.invalid timeout=5 ! decodebin", True),
+        ("gst:nvarguscamerasrc num-buffers=30 ! nvvidconv", False),
+        ("gst:filesrc location=v4l2src.mp4 ! decodebin", False),
+    ],
+)
+def test_a_camera_has_no_normal_end_unless_it_is_given_one(text, is_endless):
+    assert parse_camera(text).is_endless == is_endless
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_any_password_is_hidden_and_still_sent(seed):
     password = f"Qz{''.join(random.Random(seed).choices('ab1@/:?#&=!$ é', k=6))}Xw"

@@ -12,7 +12,7 @@ from vitexport.media.live.round_robin import Outage, follow
 
 
 class FakeFeed:
-    batch, has_ended, error = 1, False, None
+    batch, has_ended, has_child, error = 1, False, False, None
 
     def __init__(self, is_ready=lambda: True):
         self._is_ready = is_ready

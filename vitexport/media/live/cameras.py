@@ -17,12 +17,18 @@ SILENT = "it is silent"
 RGBA = "video/x-raw,format=RGBA"
 _URL = re.compile(r"([a-z][a-z\d+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _CREDENTIALS = re.compile(rf"(\w+://[^:/]*:)((?:{IN_PASSWORD}.)*)(@.*)", re.DOTALL)
+_CAMERA_ELEMENT = re.compile(r"(?:^|[\s!])(nvarguscamera|nvv4l2camera|v4l2|rtsp)src\b")
+_SET_END = re.compile(r"(num-buffers|eos-after|nvarguscamerasrc[^!]*\btimeout)\s*=\s*[1-9]")
 _SETTINGS = {"size": r"[1-9]\d{0,3}x[1-9]\d{0,3}", "fps": r"[1-9]\d{0,2}", "format": r"\w+", "flip": "[0-7]"}
 _EXAMPLES = "size=1280x720, fps=30, for USB format=mjpeg, and for CSI flip=2"
 
 
 class Unauthorized(ConnectionError):
     """Cameras lock an account whose password is tried again and again."""
+
+
+class Busy(ConnectionError):
+    """Argus cannot give a CSI camera at present: its daemon is starting, or another program still has it."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +55,12 @@ class FFmpegCamera(Camera):
 class GStreamerCamera(Camera):
     pipeline: tuple[str, ...] = field(default=(), repr=False)
     """gst-launch's arguments, up to raw video in ordinary memory."""
+
+    @property
+    def is_endless(self) -> bool:
+        """A camera has no normal end, unless the pipeline sets it one. Its element ends when it fails."""
+        words = " ".join(self.pipeline)
+        return bool(_CAMERA_ELEMENT.search(words)) and not _SET_END.search(words)
 
 
 @dataclass(frozen=True)
@@ -124,6 +136,8 @@ def _csi(text: str, rest: str) -> Camera:
 
 
 def _pipeline(text: str) -> Camera:
+    # GStreamer allows spaces round a property's =, where they would keep its password from being seen.
+    text = re.sub(r"""("[^"]*"|'[^']*')|(?<=\w)\s+=\s*""", lambda found: found[1] or "=", text)
     name = without_url_passwords(text)
     # One copied from OpenCV or from a shell ends in a sink of its own.
     description = re.sub(r"^gst:(//)?\s*(gst-launch-1\.0\s)?|!\s*\w*sink\b[^!]*$", "", text)
@@ -133,7 +147,8 @@ def _pipeline(text: str) -> Camera:
         raise InputError(f"{name} has a quote that is not closed.", "Close it.") from None
     if not words:
         raise InputError(f"{name} has no elements.", "Write it as 'gst:videotestsrc is-live=true'.")
-    secrets = tuple(secret for word in words for secret in _without_secrets(word.partition("=")[2])[1])
+    values = (re.sub(r"^[\w:-]*=", "", word) for word in words)
+    secrets = tuple(secret for value in values for secret in _without_secrets(value)[1])
     named = tuple(secret for word in words for secret in split_secrets(word)[1])
     return GStreamerCamera(name, tuple(filter(None, secrets + named)), tuple(words))
 

@@ -14,6 +14,7 @@ from vitexport.media import jetson
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import (
     SILENT,
+    Busy,
     Camera,
     CsiCamera,
     FFmpegCamera,
@@ -28,6 +29,11 @@ T = TypeVar("T")
 _LONGEST_SILENCE = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 1.0
 """Between two tries at connecting."""
+_PAUSES_AFTER_REJECTIONS = (10, 60, 300, 900, 3600)
+"""Cameras lock an account after about five wrong passwords, often for half an hour."""
+_GRACE = 0.2
+"""After `duration`, for a camera that is giving frames to end its own last clip."""
+_NOTABLE_SILENCE = 2.0
 
 
 class LatestQueue(Generic[T]):
@@ -84,12 +90,16 @@ class Feed(Generic[T]):
     ) -> None:
         self._camera, self._group, self._timeout, self._duration = camera, group, timeout, duration
         self.name, self.batch = camera.name, batch
+        self._stopped = Event()
+        self.has_child = in_hardware or isinstance(camera, GStreamerCamera)
+        """Whether it may have a process to stop."""
         self._connect = self._reader(recipe, in_hardware)
         self._latest: LatestQueue[T] = LatestQueue(batch)
-        self._stopped = Event()
         self._first_frame: float | None = None
         self._last_frame = time.monotonic()
-        self._time = 0.0
+        # A camera takes some seconds to open, which a short `duration` does not allow for.
+        self._deadline = self._last_frame + max(duration, _LONGEST_SILENCE)
+        self._time, self._rejections, self._is_rejected = 0.0, 0, False
         self._fault = SILENT
         self._refusal: InputError | None = None
         self._error: BaseException | None = None
@@ -113,32 +123,48 @@ class Feed(Generic[T]):
 
     @property
     def has_ended(self) -> bool:
+        """Its reader is not waited for past `duration`, since a camera may have stalled."""
+        if not self._stopped.is_set() and not self._latest.exhausted and time.monotonic() > self._deadline:
+            self._give_up()
         return self._latest.exhausted
 
     def failure(self) -> VitexportError | None:
         """Why it gives nothing at present. Its reader cannot say, since a driver's read may never return."""
         if not self._latest.is_empty:
             return None
-        if self.has_ended:
+        if self._latest.exhausted:
             if self._error is None or isinstance(self._error, VitexportError):
                 return self._error
             raise self._error
         if self._refusal is None and time.monotonic() - self._last_frame > self._timeout:
-            return InputError(
-                f"{self.name} gave no frame for {self._timeout:g} s: {self._fault}.",
-                "Check the camera and the network, or wait longer with `timeout`.",
-            )
+            return self._no_frame(self._timeout, "timeout")
         return self._refusal
+
+    def _no_frame(self, seconds: float, option: str) -> InputError:
+        return InputError(
+            f"{self.name} gave no frame for {seconds:g} s: {self._fault}.",
+            f"Check the camera and the network, or wait longer with `{option}`.",
+        )
+
+    def _give_up(self) -> None:
+        silence = time.monotonic() - self._last_frame
+        if self._first_frame is None:
+            self._error = self._refusal or self._no_frame(round(silence), "duration")
+        elif silence > _NOTABLE_SILENCE:
+            warn(f"{self.name} gave no frame in its last {silence:.0f} s: {self._fault}.")
+        self.stop()
+        self._latest.close()
 
     def _read(self) -> None:
         pause = _FIRST_PAUSE
         try:
             while not self._stopped.is_set():
-                before = self._last_frame
+                before, self._is_rejected = self._last_frame, False
                 if self._read_to_the_end() and not self._restarts:
                     break
                 pause = _FIRST_PAUSE if self._last_frame != before else min(2 * pause, _LONGEST_PAUSE)
-                self._stopped.wait(pause)
+                waits = _PAUSES_AFTER_REJECTIONS[: self._rejections] if self._is_rejected else [pause]
+                self._stopped.wait(waits[-1])
         except BaseException as error:
             self._error = error
         self._latest.close()
@@ -146,28 +172,40 @@ class Feed(Generic[T]):
 
     def _read_to_the_end(self) -> bool:
         """Whether it ended, as a pipeline may, or only broke."""
-        before, name = self._last_frame, self.name
+        before = self._last_frame
         try:
             with closing(self._connect(min(self._timeout / 2, _LONGEST_SILENCE))) as frames:
-                for item in self._group(self._on_one_clock(frames)):
+                for item in self._group(self._timed(frames)):
                     self._latest.put(item)
                     self._changed.set()
+            if self._first_frame is None:
+                raise ConnectionError("it ended without a frame")
         except ConnectionError as error:
-            self._fault = str(error)
-            if self._first_frame is None and self._fault != SILENT:
-                refusal = InputError(
-                    f"{name} cannot be opened: {error}.",
-                    "Check how it is written, and that the camera is on.",
-                )
-                if isinstance(error, Unauthorized) or not self._keeps_trying:
-                    raise refusal from None
-                self._refusal = refusal
-            if self._last_frame != before and not self._stopped.is_set():
-                warn(f"Lost {name} at {self._time:.1f} s: {error}. Connecting again.")
+            if not self._stopped.is_set():
+                self._broke(error, had_frames=self._last_frame != before)
             return False
-        if self._first_frame is None and not self._stopped.is_set():
-            raise InputError(f"{name} ended without a frame.", "Check it with gst-launch-1.0.")
         return True
+
+    def _broke(self, error: ConnectionError, *, had_frames: bool) -> None:
+        is_new, self._fault = str(error) != self._fault, str(error)
+        self._is_rejected = isinstance(error, Unauthorized)
+        self._rejections += self._is_rejected
+        if had_frames:
+            warn(f"Lost {self.name} at {self._time:.1f} s: {error}. Connecting again.")
+        if self._first_frame is not None or self._fault == SILENT:
+            return
+        if isinstance(error, Busy) and not self._restarts:  # It has until `timeout`.
+            if is_new:
+                warn(f"{self.name} cannot be opened: {error}. Trying again.")
+            return
+        self._refusal = InputError(
+            f"{self.name} cannot be opened: {error}.",
+            "Close any other program that has it, or run: sudo systemctl restart nvargus-daemon"
+            if isinstance(error, Busy)
+            else "Check how it is written, and that the camera is on.",
+        )
+        if not self._keeps_trying:
+            raise self._refusal from None
 
     def _reader(
         self, recipe: Preprocessing, in_hardware: bool
@@ -175,27 +213,27 @@ class Feed(Generic[T]):
         """It makes one connection, given the longest silence to bear."""
         camera = self._camera
         if isinstance(camera, CsiCamera) and in_hardware:
-            return partial(jetson.read_scaled, camera, recipe)
+            return partial(jetson.read_scaled, camera, recipe, stopped=self._stopped)
         if isinstance(camera, GStreamerCamera):
-            return partial(read_pipeline, camera)
+            return partial(read_pipeline, camera, stopped=self._stopped)
         assert isinstance(camera, FFmpegCamera)
         if in_hardware and camera.address.startswith("rtsp"):
-            return jetson.RtspReader(camera, recipe, self._heard_from).connect
+            return partial(jetson.RtspReader(camera, recipe, self._heard_from).connect, stopped=self._stopped)
         return partial(read_stream, camera, bit_depth=recipe.bit_depth)
 
     def _heard_from(self) -> None:
         self._last_frame, self._fault = time.monotonic(), SILENT
         self._refusal = None
 
-    def _on_one_clock(self, frames: Iterator[Frame]) -> Iterator[Frame]:
-        """Each connection counts from zero, so the time that has passed before it is added."""
-        offset = None
+    def _timed(self, frames: Iterator[Frame]) -> Iterator[Frame]:
+        """By their arrival. A stream's own stamps may be false: FFmpeg counts Motion JPEG at 25 fps."""
         for frame in frames:
             self._heard_from()
-            self._first_frame = self._first_frame or self._last_frame
-            if offset is None:
-                offset = max(self._last_frame - self._first_frame, self._time)
-            frame.time = self._time = frame.time + offset
+            if self._first_frame is None:
+                self._first_frame = self._last_frame
+                self._deadline = self._first_frame + self._duration + _GRACE
+            frame.time = self._time = self._last_frame - self._first_frame
+            self._rejections = 0
             if self._stopped.is_set() or frame.time >= self._duration:
                 return
             yield frame

@@ -9,10 +9,12 @@ import select
 import shutil
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from fractions import Fraction
 from io import FileIO
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Event, Thread
 from typing import IO
@@ -21,11 +23,16 @@ import numpy as np
 
 from vitexport.errors import MachineError
 from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import SILENT, GStreamerCamera
+from vitexport.media.live.cameras import SILENT, Busy, GStreamerCamera, Unauthorized
 
 _LAUNCHER = "gst-launch-1.0"
 _REPORTER = "vitexport_identity"
 _SECONDS_TO_EXIT = 2
+_PAUSE = 0.1
+"""Between two looks at whether to stop."""
+_ARGUS_ERROR = re.compile(r"Error generated\.\s*(?:\S+, \w+:\d+\s*)?(.*)")
+"""After a place in its source. Argus only prints it, and then ends the stream as if all were well."""
+_REJECTED = re.compile(r"Unauthorized|Not authorized|Forbidden")
 _ERROR = re.compile(r"(?:ERROR: (?:from element \S+ )?|WARNING: erroneous pipeline: )(.+)")
 # Not from a pad's own `caps =` line: of two threads that announce one property at once, GLib drops one.
 _CAPS = re.compile(rf"{_REPORTER}: last-message = event .*?type: caps (.+)")
@@ -33,11 +40,11 @@ _STAMP = re.compile(rf"{_REPORTER}: last-message = chain .*? pts: (\d+):(\d+):([
 
 
 def read_pipeline(
-    camera: GStreamerCamera, patience: float, *, live: bool = True
+    camera: GStreamerCamera, patience: float, *, live: bool = True, stopped: Event | None = None
 ) -> Generator[Frame, None, None]:
     """Until the pipeline ends. A failure, or a silence longer than `patience`, is a ConnectionError.
 
-    Live frames are timed as they arrive. Others come as fast as they are read, with their own times.
+    So is a camera's end. Frames that are not `live` come as fast as they are read, with their own times.
     """
     if shutil.which(_LAUNCHER) is None:
         raise MachineError(
@@ -52,24 +59,39 @@ def read_pipeline(
     )
     with FileIO(reading) as pipe:
         with FileIO(writing, "w"):
-            child = subprocess.Popen(
-                [_LAUNCHER, "--verbose", "--no-fault", "--", *camera.pipeline, *tail.split()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=(writing,),
-                env=os.environ | {"LC_ALL": "C.UTF-8"},
-                start_new_session=True,  # Ctrl-C is for us, and we then stop it.
-            )
+            child = _start([*camera.pipeline, *tail.split()], writing, is_secret=bool(camera.secrets))
         assert child.stdout is not None
         log = _Log(child.stdout, keep_times=not live)
         try:
-            yield from _frames(pipe, log, patience, live)
-            if _stop(child, ending=True):
-                raise _failure(camera, log.finish() or f"{_LAUNCHER} exited with {child.returncode}")
+            yield from _frames(pipe, log, patience, live, stopped or Event())
+            code, error = _stop(child, ending=True), log.finish()
+            if code or log.argus_error or camera.is_endless:
+                raise _failure(camera, error or (f"GStreamer exited with {code}" if code else "it ended"))
+        except ConnectionError:
+            if log.argus_error:
+                raise Busy(f'Argus says "{log.argus_error}"') from None
+            raise
         finally:
             pipe.close()
             _stop(child, ending=False)
+
+
+def _start(words: list[str], descriptor: int, *, is_secret: bool) -> "subprocess.Popen[bytes]":
+    """A pipeline with a password goes on stdin, since every user can read a command line."""
+    own = [sys.executable, "-I", "-S", str(Path(__file__).with_name("launcher.py"))]
+    child = subprocess.Popen(
+        own if is_secret else [_LAUNCHER, "--verbose", "--no-fault", "--", *words],
+        stdin=subprocess.PIPE if is_secret else subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        pass_fds=(descriptor,),
+        env=os.environ | {"LC_ALL": "C.UTF-8"},
+        start_new_session=True,  # Ctrl-C is for us, and we then stop it.
+    )
+    if child.stdin:
+        with child.stdin:
+            child.stdin.write(b"\0".join(map(os.fsencode, words)))
+    return child
 
 
 class _Log:
@@ -81,6 +103,7 @@ class _Log:
         self.settled = Event()
         self._stamps: SimpleQueue[float] = SimpleQueue()
         self._error: str | None = None
+        self.argus_error: str | None = None
         self._thread = Thread(target=self._read, args=(output,), daemon=True)
         self._thread.start()
 
@@ -104,35 +127,45 @@ class _Log:
                     self.settled.set()
                 elif self._keep_times and (found := _STAMP.search(line)):
                     self._stamps.put(3600 * int(found[1]) + 60 * int(found[2]) + float(found[3]))
+                elif found := _ARGUS_ERROR.search(line):
+                    self.argus_error = self.argus_error or found[1].rstrip(".") or "it failed"
                 elif found := _ERROR.match(line):
                     self._error = self._error or found[1].rstrip(".")
         self.settled.set()
 
 
-def _frames(pipe: FileIO, log: _Log, patience: float, live: bool) -> Generator[Frame, None, None]:
+def _frames(
+    pipe: FileIO, log: _Log, patience: float, live: bool, stopped: Event
+) -> Generator[Frame, None, None]:
     from av import VideoFrame
 
-    if not log.settled.wait(2 * patience):
-        raise ConnectionError(SILENT)
+    _wait_for(log.settled.wait, 2 * patience, stopped)
     shape, start = log.shape, None
-    while shape and (data := _read_exactly(pipe, 4 * shape[0] * shape[1], patience)):
+    while shape and (data := _read_exactly(pipe, 4 * shape[0] * shape[1], patience, stopped)):
         if log.shape != shape:
             raise ConnectionError("its frames changed in size")
-        now = time.monotonic() if live else log.next_stamp(patience)
+        now = 0.0 if live else log.next_stamp(patience)
         start = now if start is None else start
         pixels = np.frombuffer(data, np.uint8).reshape(shape[1], shape[0], 4)
         yield Frame(VideoFrame.from_numpy_buffer(pixels, "rgba"), now - start, shape[2])
 
 
-def _read_exactly(pipe: FileIO, size: int, patience: float) -> bytearray | None:
+def _read_exactly(pipe: FileIO, size: int, patience: float, stopped: Event) -> bytearray | None:
     data, filled = bytearray(size), 0
     while filled < size:
-        if not select.select([pipe], [], [], patience)[0]:
-            raise ConnectionError(SILENT)
+        _wait_for(lambda seconds: select.select([pipe], [], [], seconds)[0], patience, stopped)
         if not (count := pipe.readinto(memoryview(data)[filled:])):
             return None
         filled += count
     return data
+
+
+def _wait_for(is_ready: Callable[[float], object], patience: float, stopped: Event) -> None:
+    """Not past a stop, or a pipeline that has stalled would outlive us and keep its camera."""
+    deadline = time.monotonic() + patience
+    while not is_ready(_PAUSE):
+        if stopped.is_set() or time.monotonic() > deadline:
+            raise ConnectionError(SILENT)
 
 
 def _stop(child: "subprocess.Popen[bytes]", *, ending: bool) -> int:
@@ -153,4 +186,4 @@ def _failure(camera: GStreamerCamera, reason: str) -> Exception:
             f"GStreamer has no element {camera.hiding(lacking[1])} here.",
             fix if lacking[1].startswith("nv") else "Check its spelling, or install the plugin that has it.",
         )
-    return ConnectionError(camera.hiding(reason))
+    return (Unauthorized if _REJECTED.search(reason) else ConnectionError)(camera.hiding(reason))

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 _PAUSE = 0.1
 """Between two looks at whether to stop."""
-_SECONDS_TO_FINISH = 3
+_SECONDS_TO_FINISH, _SECONDS_FOR_A_FRAME = 3, 0.3
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ def follow(
     finally:
         for feed in feeds:
             feed.stop()
-        join_within(threads, _SECONDS_TO_FINISH)
+        with_children = (thread for feed, thread in zip(feeds, threads, strict=True) if feed.has_child)
+        join_within(with_children, _SECONDS_TO_FINISH)
+        # FFmpeg's read of a stalled camera cannot be interrupted, and ends by itself.
+        join_within(threads, _SECONDS_FOR_A_FRAME)
 
 
 def _take(feeds: Sequence[Feed[T]], turns: list[int], batch: int) -> list[Taken[T]]:
