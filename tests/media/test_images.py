@@ -78,6 +78,12 @@ def test_colours_under_full_transparency_do_not_matter():
         assert shown[:, 48:].min() == 255 and np.array_equal(shown[:, :48], pixels[:, :48, :3])
 
 
+@pytest.mark.parametrize(("mode", "key"), [("L", 7), ("P", 7), ("RGB", (7, 7, 7))])
+def test_a_colour_that_is_marked_transparent_is_white(mode, key, tmp_path):
+    Image.fromarray(np.array([[7, 90]], np.uint8)).convert(mode).save(tmp_path / "a.png", transparency=key)
+    assert np.asarray(read_image(tmp_path / "a.png")).tolist() == [[[255] * 3, [90] * 3]]
+
+
 @pytest.mark.parametrize("bgr", [False, True])
 @pytest.mark.parametrize("padding", [0, 1, 128, 255, "random", "stale"])
 def test_a_cameras_fourth_byte_is_padding(padding, bgr):

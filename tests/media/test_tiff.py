@@ -1,5 +1,6 @@
 """However a TIFF stores a photo, it reads as that photo."""
 
+import shutil
 import sys
 
 import numpy as np
@@ -39,7 +40,7 @@ def test_any_type_in_any_layout(dtype, white, planes, tmp_path):
 @pytest.mark.parametrize(
     ("mode", "options"),
     [(mode, {}) for mode in ("1", "L", "LA", "P", "RGBA", "CMYK", "YCbCr", "LAB")]
-    + [("1", {"compression": "group4"})]
+    + [("1", {"compression": "group4"})] * (sys.version_info >= (3, 11))
     + [(mode, {"compression": "jpeg"}) for mode in ("L", "RGB", "CMYK", "YCbCr")],
 )
 def test_what_pillow_writes(mode, options, tmp_path):
@@ -79,6 +80,10 @@ def test_what_is_left_out_is_said(tmp_path):
     with pytest.raises(InputError, match="`channels=5`"):
         read_image(path)
     tifffile.imwrite(path, PIXELS, rowsperstrip=8)
+    with tifffile.TiffFile(shutil.copy(path, odd := tmp_path / "odd.tif"), mode="r+b") as file:
+        file.pages[0].tags["Compression"].overwrite(32809)
+    with pytest.raises(InputError, match="compressed as THUNDERSCAN"):
+        read_image(odd)
     path.write_bytes(path.read_bytes()[:9000])
     with pytest.raises(InputError, match="cut off"):
         read_image(path)

@@ -186,11 +186,10 @@ def _as_shown(image: Image.Image) -> Image.Image:
 def _on_white(image: Image.Image) -> Image.Image:
     if not image.has_transparency_data:
         return image
-    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    layer = image if image.mode == f"{mode}A" else image.convert(f"{mode}A")
+    layer = image if image.mode in ("LA", "RGBA") else image.convert("LA" if image.mode == "La" else "RGBA")
     if not layer.getchannel("A").getbbox():
         warn("An image is wholly transparent, so it is read as white. If it is BGRx, save it as RGB.")
-    shown = Image.new(mode, image.size, "white")
+    shown = Image.new("L" if Image.getmodebase(image.mode) == "L" else "RGB", image.size, "white")
     shown.paste(layer, mask=layer)
     shown.info["icc_profile"] = image.info.get("icc_profile")
     return shown

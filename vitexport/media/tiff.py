@@ -50,6 +50,12 @@ def opened(path: File, *, as_bands: bool) -> Iterator[Any]:
             raise InputError(f"{path} has more than {MAX_VALUES:,} values.", "Cut it into tiles first.")
         if max(map(sum, zip(page.dataoffsets, page.databytecounts, strict=True))) > file.filehandle.size:
             raise InputError(f"{path} cannot be read: it is cut off.", "Copy it again.")
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            raise InputError(
+                f"{path} is compressed as {getattr(page.compression, 'name', page.compression)}, "
+                "which the installed imagecodecs cannot decode.",
+                "Save it with LZW or Deflate. Fax compression needs Python 3.11 and imagecodecs 2026.3.",
+            )
         yield part
 
 

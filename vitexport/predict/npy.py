@@ -43,12 +43,12 @@ def saving(
     target, stop = Path(output), stop or Event()
     if target.suffix != ".npy" or target.is_dir():
         raise InputError(f"{target} is not the name of a .npy file.", "Pass `output='NAME.npy'`")
-    rows, is_whole = _Rows(width), False
+    rows, is_whole, path = _Rows(width), False, target
     try:
         if is_live:
             file = OutputFile(target, "output", overwrite, takes_empty=True)
             try:
-                yield from rows.written(predictions, file.path)
+                yield from rows.written(predictions, path := file.path)
                 is_whole = not (rows.ends_in_error or stop.is_set())
             finally:
                 file.settle(has_results=rows.count > 0, is_whole=is_whole)
@@ -59,7 +59,7 @@ def saving(
                 partial.replace(file.path)
             file.settle(has_results=rows.count > 0, is_whole=not stop.is_set())
     except OSError as error:
-        raise unwritable(target, error, "output") from error
+        raise unwritable(path, error, "output") from error
 
 
 class _Rows:
