@@ -1,5 +1,7 @@
 """Images and clips, made on the spot."""
 
+import struct
+import zlib
 from fractions import Fraction
 
 import av
@@ -18,6 +20,19 @@ def write_folder(folder, count, first_seed=0):
     for seed in range(first_seed, first_seed + count):
         blobs(seed).save(folder / f"{seed:03}.png")
     return folder
+
+
+def write_png(path, values):
+    """Pillow writes no 16-bit colour."""
+    channels = values.shape[2] if values.ndim == 3 else 1
+    header = struct.pack(">IIBB3x", *values.shape[1::-1], 16, {1: 0, 2: 4, 3: 2, 4: 6}[channels])
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(rows, 1), b"IEND"]
+    framed = (
+        struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks
+    )
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return path
 
 
 def write_video(path, images, milliseconds=None, codec="libx264", pixels="yuv420p", rotation=0, options=None):
@@ -55,6 +70,24 @@ def write_clip(path, images, codec, pixels="yuv420p", container_format=None, opt
             frame.pts = index
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
+    return path
+
+
+def write_with_sound(path, video="libx264", audio="aac", frames=100, **muxer_options):
+    """At 25 frames a second. The sound goes on for 1.2 s after them."""
+    image = blobs(0, (64, 48))
+    with av.open(str(path), "w", options=muxer_options) as container:
+        picture = container.add_stream(video, rate=25, width=64, height=48, options={"g": "20"})
+        sound = container.add_stream(audio, rate=48000, layout="mono", bit_rate=32000)
+        for index in range(frames + 30):
+            if index < frames:
+                frame = av.VideoFrame.from_image(image.rotate(2 * index))
+                frame.pts = index
+                container.mux(picture.encode(frame))
+            samples = av.AudioFrame.from_ndarray(np.zeros((1, 1920), np.int16), layout="mono")
+            samples.sample_rate, samples.pts = 48000, 1920 * index
+            container.mux(sound.encode(samples))
+        container.mux([*picture.encode(), *sound.encode()])
     return path
 
 

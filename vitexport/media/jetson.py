@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from threading import Event
 from urllib.parse import quote
 
 import numpy as np
@@ -18,7 +19,7 @@ from vitexport.media.live.cameras import RGBA, CsiCamera, FFmpegCamera, GStreame
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
 from vitexport.media.preprocess import resized_size
-from vitexport.media.video.reading import Index, read_frames
+from vitexport.media.video.reading import Index, Report, read_frames
 
 DECODER, SCALER = "nvv4l2decoder", "nvvidconv"
 BEST_FILTER = "interpolation-method=5"
@@ -30,11 +31,13 @@ _MOST_DIFFERENCE = 3.0
 _HALF_A_MILLISECOND = 0.0005
 
 
-def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]:
+def read_file(path: Path, recipe: Preprocessing, report: Report = warn) -> Generator[Frame, None, None]:
     """The hardware is trusted only if its first frame is like FFmpeg's. If it stops, FFmpeg goes on."""
     index, count, time = Index(path), 0, -1.0
-    (first,) = index.read(0, 1, 1)
+    (first,) = index.read(0, 1, 1, lambda frame: frame)
     try:
+        if not index.is_intact:
+            raise ConnectionError("it is damaged, and only FFmpeg says what is lost")
         # By its descriptor, since gst-launch would read a name as its own syntax.
         with path.open("rb") as file, progress.task(f"Reading {path.name}") as update:
             source = f"filesrc location=/proc/{os.getpid()}/fd/{file.fileno()}"
@@ -52,7 +55,7 @@ def read_file(path: Path, recipe: Preprocessing) -> Generator[Frame, None, None]
     except (ConnectionError, MachineError) as error:
         reason = _reason(error)
     _note_fallback(str(path), reason)
-    with closing(read_frames(path, bit_depth=recipe.bit_depth)) as frames:
+    with closing(read_frames(path, report=report, bit_depth=recipe.bit_depth)) as frames:
         yield from (frame for frame in frames if frame.time > time + _HALF_A_MILLISECOND)
 
 
@@ -64,7 +67,7 @@ class RtspReader:
         self._camera, self._recipe, self._is_alive = camera, recipe, is_alive
         self._works: bool | None = None
 
-    def connect(self, patience: float) -> Generator[Frame, None, None]:
+    def connect(self, patience: float, stopped: Event | None = None) -> Generator[Frame, None, None]:
         camera, depth = self._camera, self._recipe.bit_depth
         if self._works is not False:
             with closing(read_stream(camera, patience, depth)) as frames:
@@ -81,13 +84,13 @@ class RtspReader:
                     "max-size-buffers=1",
                 )
                 pipeline = GStreamerCamera(camera.name, camera.secrets, words)
-                with closing(read_pipeline(pipeline, patience if self._works else patience / 2)) as frames:
+                silence = patience if self._works else patience / 2
+                with closing(read_pipeline(pipeline, silence, stopped=stopped)) as frames:
                     for frame in frames:
                         self._works, frame.unscaled = True, first.size
                         yield frame
-                raise ConnectionError("it ended")
             except (ConnectionError, MachineError) as error:
-                if self._works:
+                if self._works or (stopped and stopped.is_set()):
                     raise
                 self._works = False
                 _note_fallback(camera.name, _reason(error))
@@ -103,8 +106,10 @@ def scaled(camera: CsiCamera, recipe: Preprocessing) -> CsiCamera:
     )
 
 
-def read_scaled(camera: CsiCamera, recipe: Preprocessing, patience: float) -> Generator[Frame, None, None]:
-    with closing(read_pipeline(scaled(camera, recipe), patience)) as frames:
+def read_scaled(
+    camera: CsiCamera, recipe: Preprocessing, patience: float, stopped: Event
+) -> Generator[Frame, None, None]:
+    with closing(read_pipeline(scaled(camera, recipe), patience, stopped=stopped)) as frames:
         for frame in frames:
             frame.unscaled = camera.size
             yield frame

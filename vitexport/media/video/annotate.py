@@ -35,7 +35,7 @@ class FileAnnotator:
 
     def finish(self) -> None:
         self._write_until(math.inf)
-        self._writer.is_whole = True
+        self._writer.is_whole = self._drawing is not None
 
     def _write_until(self, time: float) -> None:
         while self._drawing is not None and (frame := self._waiting or next(self._frames, None)):
@@ -86,18 +86,18 @@ class LiveAnnotator:
 
 @contextmanager
 def annotating_file(
-    source: Path, target: Path, duration: float, bit_depth: int | None
+    source: Path, target: Path, duration: float, bit_depth: int | None, overwrite: bool
 ) -> Iterator[FileAnnotator]:
     if target.exists() and source.exists() and target.samefile(source):
         raise InputError(f"{target} is the video itself.", "Give `annotate` another name.")
     with (
-        recording(target) as writer,
-        closing(read_frames(source, silent=True, bit_depth=bit_depth)) as frames,
+        recording(target, overwrite) as writer,
+        closing(read_frames(source, report=None, bit_depth=bit_depth)) as frames,
     ):
         yield FileAnnotator(frames, writer, duration)
 
 
 @contextmanager
-def annotating_live(target: Path) -> Iterator[LiveAnnotator]:
-    with recording(target) as writer, closing(LiveAnnotator(writer)) as annotator:
+def annotating_live(target: Path, overwrite: bool) -> Iterator[LiveAnnotator]:
+    with recording(target, overwrite) as writer, closing(LiveAnnotator(writer)) as annotator:
         yield annotator
