@@ -25,6 +25,7 @@ CHECKOUT = Path(__file__).parents[1]
 PAGES = [
     CHECKOUT / "README.md",
     CHECKOUT / "CONTRIBUTING.md",
+    CHECKOUT / "CHANGELOG.md",
     CHECKOUT / "calibration/README.md",
     *sorted(CHECKOUT.glob("docs/*.md")),
 ]

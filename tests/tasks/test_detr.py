@@ -26,6 +26,7 @@ def with_their_detections(paths, size):
     processor = transformers.AutoImageProcessor.from_pretrained(NAME, backend="pil")
     for path in paths:
         image = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+        image.info.pop("icc_profile", None)  # transformers would ignore it, and we would not.
         inputs = processor(image, size={"height": size[0], "width": size[1]}, return_tensors="pt")
         with torch.no_grad():
             (found,) = processor.post_process_object_detection(model(**inputs), 0.5, [image.size[::-1]])
