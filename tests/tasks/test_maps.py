@@ -1,18 +1,20 @@
 """Masks and depth maps: their resampling, their files, their gates and their mIoU."""
 
+import io
 import json
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings, strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 from PIL import Image
 from torch.nn import functional
 
 import vitexport
 from tests.support import dense
 from tests.support.drawing import blobs, difference, write_video
+from tests.support.memory import traced_peak
 from vitexport import InputError, Prediction
 from vitexport.bundle.outputs import Layout, Output
 from vitexport.data.masks import MaskFile
@@ -28,8 +30,14 @@ RECIPE = make_recipe((32, 32), None, "bilinear", HALF, HALF)
 sizes = st.tuples(st.integers(2, 12), st.integers(2, 12))
 
 
-@settings(max_examples=40)
+@pytest.fixture
+def narrow_bands(monkeypatch):
+    monkeypatch.setattr("vitexport.tasks.resampling._PIXELS_AT_ONCE", 200)
+
+
+@settings(max_examples=40, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(sizes, st.tuples(st.integers(1, 60), st.integers(1, 60)), st.integers(0, 99))
+@pytest.mark.usefixtures("narrow_bands")
 def test_resampling_is_pytorchs(grid, size, seed):
     logits = np.random.default_rng(seed).normal(np.arange(6)[:, None, None] / 2, 1, (6, *grid)).astype("f4")
     for kind in ("bicubic", "bilinear"):
@@ -139,3 +147,20 @@ def test_depth_is_saved_for_each_frame_and_drawn(cli, dense_bundle, tmp_path):
     drift, wanted = new_drift(bundle), bundle.references()[1]
     drift.add(wanted[:, ::-1], wanted)
     assert drift.top1_agreement < 0.6 and not Budget(0.97, False).judge(drift).passed
+
+
+@pytest.mark.parametrize("size", [(2000, 1500), (1, 100_000), (100_000, 1)])
+@pytest.mark.parametrize("name", ["segment", "depth"])
+def test_a_large_map_takes_little_more_memory_than_itself_and_no_more_than_it_states(name, size, segmenter):
+    (output,) = segmenter.manifest.outputs
+    outputs = (output.model_copy(update={"shape": output.shape[name == "depth" :]}),)
+    task = task_of(segmenter.manifest.model_copy(update={"task": name, "outputs": outputs}))
+    row = np.random.default_rng(0).normal(size=task.layout.width).astype(np.float32)
+    for saved in (False, True):
+        with traced_peak() as peak:
+            prediction = task.decode(row, Prediction(None, [], size=size), 1)
+            task.draw(prediction, Image.new("RGB", (96, 80)))
+            if saved:
+                task.save(prediction, io.BytesIO())
+        assert peak() < task.result_bytes(size, saved=saved)
+    assert task.result_bytes((8000, 8000), saved=False) < 300e6

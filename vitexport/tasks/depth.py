@@ -10,10 +10,11 @@ from PIL import Image, ImageOps
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.outputs import Output, Postprocessing
 from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Size
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE
-from vitexport.tasks.resampling import resampled, taps_for
+from vitexport.tasks.resampling import resampled, taps_for, working_bytes
 from vitexport.tasks.task import Fields, Shapes, Task, likeliest
 
 _SHOWN_PERCENTILES = (1, 99)
@@ -61,6 +62,12 @@ class Depth(Task):
         )
         return replace(into, depth=resampled(values, *taps))
 
+    def result_bytes(self, size: Size, *, saved: bool) -> int:
+        whole, widened = 4 * size[0] * size[1], 4 * self.layout.outputs[0].shape[-2] * size[1]
+        # numpy saves through two buffers.
+        saving = whole + whole // 8 + 2 * min(whole, 1 << 24) if saved else 0
+        return super().result_bytes(size, saved=saved) + working_bytes(size) + 4 * widened + whole + saving
+
     def agreement(self, anchors: Floats | None) -> Agreement:
         return ClosePixels(anchors)
 
@@ -75,8 +82,10 @@ class Depth(Task):
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         """In the image's place, from dark for the lowest values to bright for the highest."""
         assert prediction.depth is not None
-        low, high = np.percentile(prediction.depth[::4, ::4], _SHOWN_PERCENTILES)
-        levels = (255 * (prediction.depth - low) / max(high - low, 1e-30)).clip(0, 255).astype(np.uint8)
+        height, width = prediction.depth.shape
+        depth = prediction.depth[:: -(-height // image.height), :: -(-width // image.width)]
+        low, high = np.percentile(depth[::4, ::4], _SHOWN_PERCENTILES).tolist()
+        levels = (255 * (depth - low) / max(high - low, 1e-30)).clip(0, 255).astype(np.uint8)
         shown = ImageOps.colorize(Image.fromarray(levels), "#0b0430", "#fcf5b0", "#c4406f")
         return super().draw(prediction, shown.resize(image.size))
 

@@ -4,6 +4,7 @@ The numbers are those of PyTorch's `interpolate` without `align_corners`, which 
 Pillow's differ: its cubic is another, and it blurs whatever it shrinks.
 """
 
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from vitexport.bundle.records import Size
 
 Filter = Literal["bilinear", "bicubic"]
 _CUBIC = -0.75
+_PIXELS_AT_ONCE = 1 << 18
 
 
 class Taps(NamedTuple):
@@ -36,11 +38,25 @@ def taps_for(grid: tuple[int, ...], image: Size, recipe: Preprocessing, kind: Fi
     return down, across
 
 
+def bands_of(size: Size) -> Iterator[slice]:
+    """An image's rows, so few at a time that what is computed for them takes little memory."""
+    rows = max(_PIXELS_AT_ONCE // size[1], 1)
+    return (slice(top, top + rows) for top in range(0, size[0], rows))
+
+
+def working_bytes(size: Size) -> int:
+    """The most that an image's taps take, with the work on one of its bands."""
+    return 256 * sum(size) + 32 * min(size[0] * size[1], _PIXELS_AT_ONCE)
+
+
 def resampled(values: Floats, down: Taps, across: Taps) -> Floats:
-    wide = sum(values[:, cells] * weights for cells, weights in zip(*across, strict=True))
-    return np.asarray(
-        sum(np.asarray(wide)[cells] * weights[:, None] for cells, weights in zip(*down, strict=True))
-    )
+    wide = np.asarray(sum(values[:, cells] * weights for cells, weights in zip(*across, strict=True)))
+    whole = np.empty(size := (down.cells.shape[1], wide.shape[1]), wide.dtype)
+    for band in bands_of(size):
+        whole[band] = sum(
+            wide[cells[band]] * weights[band, None] for cells, weights in zip(*down, strict=True)
+        )
+    return whole
 
 
 def _taps(places: Array, count: int, kind: Filter) -> Taps:

@@ -11,17 +11,18 @@ from PIL import Image
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.outputs import Array, Output, Postprocessing
 from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
 from vitexport.tasks.prediction import Area, Prediction
-from vitexport.tasks.resampling import Taps, taps_for
+from vitexport.tasks.resampling import Taps, bands_of, taps_for, working_bytes
 from vitexport.tasks.task import Fields, Shapes, Task, likeliest
 
 RARE = 1e-3
 """Of the pixels. A class with fewer has a handful, whose IoU would sway the mean by chance."""
 _MOST_CLASSES, _PALETTE = 1 << 16, 256
-_VALUES_AT_ONCE = 1 << 22
+_VALUES_AT_ONCE = 1 << 18
 _MOST_NAMED = 5
 
 
@@ -125,9 +126,17 @@ class Segment(Task):
         mask = best_class(
             logits, *taps_for(logits.shape[1:], into.size, self.manifest.preprocessing, "bilinear")
         )
-        areas = np.bincount(mask.ravel())
+        areas = np.zeros(len(logits), np.int64)
+        for band in bands_of(into.size):  # It counts in a copy that has eight bytes for each pixel.
+            areas += np.bincount(mask[band].ravel(), minlength=len(areas))
         present = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist()
         return replace(into, mask=mask, classes=[Area(at, self.labels[at], int(areas[at])) for at in present])
+
+    def result_bytes(self, size: Size, *, saved: bool) -> int:
+        mask = size[0] * size[1] * (1 if len(self.labels) <= _PALETTE else 2)
+        # Beside the mask are Pillow's copy of it, and a PNG that may be as large.
+        masks, mixing = (4 if saved else 2) * mask, 48 * _VALUES_AT_ONCE
+        return 2 * super().result_bytes(size, saved=saved) + working_bytes(size) + mixing + masks
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return SameMask(anchors, self)
@@ -159,19 +168,24 @@ def best_class(logits: Floats, down: Taps, across: Taps) -> Array:
     classes that are somewhere near the best.
     """
     best = logits.argmax(axis=0).astype(np.uint8 if len(logits) <= _PALETTE else np.uint16)
-    mask, *corners = (best[rows][:, columns] for rows in down.cells for columns in across.cells)
-    ys, xs = np.nonzero((mask != corners[0]) | (mask != corners[1]) | (mask != corners[2]))
     rivals = _rivals(logits)
     table, step = np.ascontiguousarray(np.moveaxis(logits[rivals], 0, -1)), _VALUES_AT_ONCE // len(rivals)
-    for start in range(0, len(ys), step):
-        y, x = ys[start : start + step], xs[start : start + step]
-        mixed = sum(
-            table[rows[y], columns[x]] * (height[y] * width[x])[:, None]
-            for rows, height in zip(*down, strict=True)
-            for columns, width in zip(*across, strict=True)
+    whole = np.empty(size := (down.cells.shape[1], across.cells.shape[1]), best.dtype)
+    for band in bands_of(size):
+        whole[band], *corners = (
+            best[rows[band]][:, columns] for rows in down.cells for columns in across.cells
         )
-        mask[y, x] = rivals[np.argmax(mixed, axis=1)]
-    return mask
+        mask = whole[band]
+        ys, xs = np.nonzero((mask != corners[0]) | (mask != corners[1]) | (mask != corners[2]))
+        for start in range(0, len(ys), step):
+            y, x = ys[start : start + step] + band.start, xs[start : start + step]
+            mixed = sum(
+                table[rows[y], columns[x]] * (height[y] * width[x])[:, None]
+                for rows, height in zip(*down, strict=True)
+                for columns, width in zip(*across, strict=True)
+            )
+            whole[y, x] = rivals[np.argmax(mixed, axis=1)]
+    return whole
 
 
 def _rivals(logits: Floats) -> Array:
@@ -182,7 +196,7 @@ def _rivals(logits: Floats) -> Array:
 
 
 def _with_palette(mask: Array) -> Image.Image:
-    image = Image.fromarray(mask.astype(np.uint8))
+    image = Image.fromarray(mask.astype(np.uint8, copy=False))
     image.putpalette([level for index in range(_PALETTE) for level in colour_of(index)])
     return image
 

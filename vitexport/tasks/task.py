@@ -13,6 +13,7 @@ from vitexport.bundle.manifest import Manifest, size_key
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.outputs import Output, Postprocessing
 from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Scorer
@@ -89,6 +90,10 @@ class Task(ABC):
     @abstractmethod
     def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
         """`into` already has the sample's source and time, and for a spatial task its size."""
+
+    def result_bytes(self, size: Size, *, saved: bool) -> int:
+        """The most memory that it takes to decode, draw and perhaps save the result for such an image."""
+        return 4 * 4 * self.layout.width
 
     @abstractmethod
     def agreement(self, anchors: Floats | None) -> Agreement: ...
