@@ -36,14 +36,16 @@ class Client:
         with closing(self.open(path, body, headers)) as reply:
             return Reply(reply.status, reply.headers, reply.read())
 
-    def begin(self, length, first=b""):
-        """A socket on which a request to /predict has been started."""
+    def connect(self, first=b""):
         host, port = self.address.split(":")
         own = socket.create_connection((host, port), 30)
-        own.sendall(
-            b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % length + first
-        )
+        own.sendall(first)
         return own
+
+    def begin(self, length, first=b"", path="/predict"):
+        """A socket on which a request has been started."""
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        return self.connect(head.encode() + first)
 
     def metric(self, name):
         found = re.search(rf"^{re.escape(name)} (.*)", self("/metrics").content.decode(), re.MULTILINE)

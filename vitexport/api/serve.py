@@ -9,8 +9,6 @@ from functools import partial
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from vitexport.api.load import load
 from vitexport.backends.runner import Closable
 from vitexport.bundle.names import (
@@ -38,8 +36,6 @@ if TYPE_CHECKING:
     from vitexport.predict.predictor import Predictor
     from vitexport.serving.http.service import Settings
 
-_SECONDS_TO_FINISH = 30
-_KEEP_ALIVE_SECONDS = 75
 _PAUSE = 0.1
 
 
@@ -56,10 +52,9 @@ class Server(Closable, Result):
         cameras: Sequence[Camera],
         timeout: float,
     ) -> None:
-        import uvicorn
-
         from vitexport.serving.http.app import create_app
         from vitexport.serving.http.cameras import Cameras
+        from vitexport.serving.http.connections import HttpServer
         from vitexport.serving.http.service import Service
 
         self.url, self.name, self.how = url_of(listener), settings.name, model.how
@@ -67,23 +62,8 @@ class Server(Closable, Result):
         self._stop = Event()
         self._service = Service(model, sampler, settings)
         self._cameras = Cameras(cameras, self._service)
-        config = uvicorn.Config(
-            create_app(self._service, self._cameras, access),
-            http="h11",  # It limits the size of a request's headers, and httptools does not.
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_SECONDS_TO_FINISH,
-        )
-        self._http = uvicorn.Server(config)
-        tasks = [
-            partial(self._http.run, [listener]),
-            *[partial(self._cameras.run, self._stop, timeout)] * bool(cameras),
-        ]
+        self._http = HttpServer(create_app(self._service, self._cameras, access), listener)
+        tasks = [self._http.run, *[partial(self._cameras.run, self._stop, timeout)] * bool(cameras)]
         self._threads = [Thread(target=self._run, args=(task,), daemon=True) for task in tasks]
         for thread in self._threads:
             thread.start()
@@ -160,13 +140,9 @@ def serve(
         # Uploaded clips share no time steps.
         model = load(bundle, precision=precision, backend=backend, threads=threads, streaming=bool(cameras))
         cleanup.enter_context(model)
-        sampler, takes = (
-            model._sampler(model._batcher(top, threshold), decode, every, hop),
-            model._manifest.input,
-        )
+        sampler = model._sampler(model._batcher(top, threshold), decode, every, hop)
         for each in sources:
             require_rgb(each.name, sampler.recipe)
-        model.run(np.zeros(takes.shape, takes.dtype))  # The first run is the slowest.
         server = Server(model, sampler, settings, access, listener, sources, timeout)
         cleanup.pop_all()
     return server

@@ -1,4 +1,6 @@
+import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -17,6 +19,13 @@ def _start(stack, *arguments, token=None, **options):
 def serve():
     with ExitStack() as stack:
         yield lambda *arguments, **options: _start(stack, *arguments, **options)
+
+
+@pytest.fixture
+def built(fake_gpu, tmp_path):
+    """For batches of 1 to 4."""
+    bundle = shutil.copytree(Path(__file__).parents[2] / "gpu/bundle", tmp_path / "copy")
+    return vitexport.build_engine(bundle, precision="fp32").bundle
 
 
 @pytest.fixture(scope="module")

@@ -34,7 +34,7 @@ def test_the_token_guards_every_route_but_the_page_and_the_probes(serve, vit_bun
     monkeypatch.setenv("VITEXPORT_TOKEN", TOKEN)
     client = serve(vit_bundle, token=TOKEN)
     stranger, let_in = Client(client.url), set()
-    for route in client.server._http.config.app.routes:
+    for route in client.server._http.app.routes:
         if stranger(route.path, b"" if "POST" in route.methods else None).status != 401:
             let_in.add(route.path)
     assert let_in == {"/", "/health", "/v2/health/live", "/v2/health/ready"}

@@ -72,7 +72,9 @@ def test_a_slow_listener_keeps_only_the_newest():
         assert await anext(lines) == "data: first\n\n"
         for number in range(2000):
             broadcast.send(number % 2, str(number))
-        numbers = (await anext(lines)).split()[1::2]
+        numbers = []
+        while "1999" not in numbers:
+            numbers += (await anext(lines)).split()[1::2]
         await lines.aclose()
         return numbers, broadcast.is_heard
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,16 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import vitexport
 from tests.support.drawing import blobs
+from tests.support.memory import traced_peak
 from vitexport import InputError
 from vitexport.bundle.reading import read_bundle
-from vitexport.serving.http.tensors import read_request
+from vitexport.serving.http.tensors import (
+    InferRequest,
+    read_request,
+    reading_bytes,
+    replying_bytes,
+    write_reply,
+)
 from vitexport.tasks import task_of
 
 CHECKOUT = Path(__file__).parents[3]
@@ -100,6 +108,47 @@ def test_errors_reach_the_client(client):
         ):
             with pytest.raises(InferenceServerException, match=message):
                 own.infer(name, [given_], outputs=outputs)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_an_overflow_is_an_error_and_never_null(binary, client):
+    huge, asked = np.full((1, 3, 64, 64), 3e38, np.float32), [triton.InferRequestedOutput("logits", binary)]
+    with (
+        triton.InferenceServerClient(client.address) as own,
+        pytest.raises(InferenceServerException, match=r"500.* gave NaN or infinity"),
+    ):
+        own.infer("vit", [tensor(huge, binary=binary)], outputs=asked)
+
+
+@pytest.mark.parametrize("item", ["0.5", "[0.5]", "[[]]", '1e9,"\U0001f600' + "a" * 20 + '"', "{}"])
+def test_json_takes_no_more_memory_than_is_claimed_for_it(item, segmenter):
+    shape = (1, 3, 256, 256)
+    takes = segmenter.manifest.input.model_copy(update={"shape": shape})
+    task = task_of(segmenter.manifest.model_copy(update={"input": takes}))
+    head = json.dumps({"name": takes.name, "shape": shape, "datatype": "FP32"})[:-1]
+    body = f'{{"inputs": [{head}, "data": [{",".join([item] * np.prod(shape))}]}}]}}'.encode()
+    if item[-1] in '"}':
+        with pytest.raises(InputError, match="more in it than the 196,608 numbers"):
+            reading_bytes(body, None, task)
+    else:
+        with traced_peak() as peak, suppress(InputError):
+            read_request(body, None, task)
+        assert peak() < reading_bytes(body, None, task) < 4 * peak()
+
+
+@pytest.mark.parametrize("parameters", [{}, {"binary_data": True}, {"classification": 10**9}])
+def test_nor_does_a_reply(parameters, segmenter):
+    (output,) = segmenter.manifest.outputs
+    output = output.model_copy(update={"shape": (4, 64, 48)})
+    task = task_of(segmenter.manifest.model_copy(update={"outputs": (output,)}))
+    given_ = {"name": "input", "shape": [1], "datatype": "FP32"}
+    request = InferRequest(inputs=[given_], outputs=[{"name": output.name, "parameters": parameters}])
+    rows = list(np.random.default_rng(0).normal(0, 1e-9, (4, task.layout.width)).astype(np.float32))
+    with traced_peak() as peak:
+        text, binary = write_reply(request, rows, task, {})
+    assert peak() < replying_bytes(request, np.zeros(4), task)
+    if not parameters:
+        assert json.loads(b"".join(text))["outputs"][0]["data"] == np.ravel(rows).tolist() and not binary
 
 
 _TASK = task_of(read_bundle(BYTES).manifest)

@@ -4,13 +4,11 @@ import base64
 import gzip
 import io
 import json
-import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from threading import Event
 
 import numpy as np
@@ -22,16 +20,8 @@ import vitexport
 from tests.support.client import Client, encoded, form, status_on, wait_until
 from tests.support.drawing import blobs
 from vitexport import MachineError
-from vitexport.serving.http import bodies
 
 PNG = encoded(blobs(0))
-
-
-@pytest.fixture
-def built(fake_gpu, tmp_path):
-    """For batches of 1 to 4."""
-    bundle = shutil.copytree(Path(__file__).parents[2] / "gpu/bundle", tmp_path / "copy")
-    return vitexport.build_engine(bundle, precision="fp32").bundle
 
 
 @pytest.mark.parametrize("name", ["vit_bundle", "detector", "segmenter"])
@@ -98,21 +88,6 @@ def test_a_large_body_gets_413(client):
     assert reply.status == 413 and "over 1 MB" in reply.json["error"]
 
 
-def test_a_full_queue_gets_503_until_its_requests_end(serve, vit_bundle, monkeypatch):
-    client = serve(vit_bundle, max_queue=2)
-    leaving, finishing = (client.begin(len(PNG), PNG[:9]) for _ in range(2))
-    wait_until(lambda: client.metric("vitexport_queue_requests") == 2)
-    full = client("/predict", PNG)
-    assert (full.status, full.headers["Retry-After"], client("/health").status) == (503, "1", 200)
-    leaving.close()
-    finishing.sendall(PNG[9:])
-    assert status_on(finishing) == 200
-    wait_until(lambda: client.metric('vitexport_requests_total{route="/predict",status="499"}') == 1)
-    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.05)
-    assert status_on(client.begin(len(PNG))) == 408
-    assert client.metric("vitexport_queue_requests") == 0
-
-
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt"])
 def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, built, serve):
     client, sizes, go = serve(built, backend=backend), [], Event()
@@ -175,7 +150,7 @@ def test_sigterm_finishes_the_request_in_flight(vit_bundle):
             client = Client(json.loads(server.stdout.readline())["url"])
             assert client.url.startswith("http://127.0.0.1:")
             under_way = client.begin(len(PNG), PNG[:9])
-            wait_until(lambda: client.metric("vitexport_queue_requests") == 1)
+            wait_until(lambda: client.metric("vitexport_claimed_bytes") == 9)
         finally:
             server.send_signal(signal.SIGTERM)
         wait_until(is_closed)

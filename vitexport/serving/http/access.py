@@ -15,6 +15,8 @@ from vitexport.bundle.names import TOKEN_VARIABLE
 from vitexport.errors import InputError, MachineError, first_line, warn
 
 _SHORTEST_SAFE_TOKEN = 16
+_SEND_BUFFER = 1 << 18
+_BACKLOG = 2048
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Access:
 
     def listen(self) -> socket.socket:
         try:
-            listener = socket.create_server(self.address, family=self.family, backlog=1024)
+            listener = socket.create_server(self.address, family=self.family, backlog=_BACKLOG)
         except OSError as error:
             kind = MachineError if error.errno == errno.EADDRINUSE else InputError
             (host, port, *_), reason = self.address, os.strerror(error.errno or 0)
@@ -60,6 +62,8 @@ class Access:
             ) from error
         # A reply is two writes, and Nagle's algorithm would hold the second back for 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # The kernel would otherwise keep megabytes for each slow reader, outside the server's budget.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         return listener
 
     def accepts(self, authorization: str) -> bool:

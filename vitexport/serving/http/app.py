@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from vitexport.bundle.names import TOKEN_VARIABLE
 from vitexport.errors import InputError, VitexportError
-from vitexport.serving.http import open_inference, uploads
+from vitexport.serving.http import heap, open_inference, uploads
 from vitexport.serving.http.access import Access
 from vitexport.serving.http.bodies import Refusal
 from vitexport.serving.http.cameras import Cameras
@@ -49,7 +49,8 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
 
     async def health(request: Request) -> Response:
         count, up = len(cameras.stats), cameras.up
-        return json_reply({"status": "ok" if up == count else "degraded", "cameras": count, "cameras_up": up})
+        state = "busy" if service.is_busy else "ok" if up == count else "degraded"
+        return json_reply({"status": state, "cameras": count, "cameras_up": up})
 
     async def status(request: Request) -> Response:
         model, settings = service.model, service.settings
@@ -87,11 +88,12 @@ def _guarded(route: Route, service: Service, access: Access) -> Endpoint:
         try:
             try:
                 _require_access(request, access, needs_token=route.path not in _WITHOUT_TOKEN)
-                if service.fault:
-                    raise HTTPException(503, "The model has failed. Start the server again.")
+                if route.path != "/":  # The page shows what is wrong.
+                    _require_model(service, tells_why=route.path not in _WITHOUT_TOKEN)
                 reply = await route.endpoint(request)
             except (HTTPException, VitexportError, ClientDisconnect) as error:
                 reply = await _error_reply(request, error)
+                heap.forget_locals(error)
             status = reply.status_code
             reply.headers.update(_HEADERS)
             return reply
@@ -113,6 +115,14 @@ def _require_access(request: Request, access: Access, *, needs_token: bool) -> N
     if needs_token and not access.accepts(request.headers.get("authorization", "")):
         reason = "This needs the server's token. Send the header Authorization: Bearer TOKEN"
         raise HTTPException(401, reason, {"WWW-Authenticate": "Bearer"})
+
+
+def _require_model(service: Service, *, tells_why: bool) -> None:
+    if fault := service.fault:
+        why = f" {fault.cause}" if tells_why and isinstance(fault, VitexportError) else ""
+        raise HTTPException(503, f"The model has failed.{why} Start the server again.")
+    if service.is_stuck:
+        raise HTTPException(503, "The model has stopped answering. Start the server again.")
 
 
 async def _no_such_route(request: Request, error: Exception) -> Response:

@@ -1,9 +1,11 @@
-"""A request's body, within a limit of size and of time."""
+"""A request's body, within limits of size, time and memory."""
 
+import asyncio
+import io
 import zlib
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing, suppress
 
-import anyio
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -12,56 +14,43 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from vitexport.errors import InputError
+from vitexport.serving.http.budget import Claim
+from vitexport.serving.http.connections import PACE, TooSlow, connection_of
 
-STALL_SECONDS = 10.0
 _MOST_FIELDS = 16
 _LONGEST_NAME = 255
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
+_BEST_COMPRESSION = 1032
+"""Of deflate."""
+_INFLATED_AT_ONCE = 1 << 18
 _SEND_A_FILE = "Send one image as the body, or as a form's one file: curl -F image=@cat.jpg"
 
-
-def require_within(request: Request, limit: int) -> None:
-    """By what it states, so before any of it is read."""
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise _too_large(limit)
+_Chunks = AsyncGenerator[bytes, None]
 
 
-async def read_body(request: Request, limit: int) -> bytes:
-    chunks, size, stream = [], 0, request.stream()
-    while True:
-        with anyio.move_on_after(STALL_SECONDS) as waiting:
-            chunk = await anext(stream, None)
-        if waiting.cancelled_caught:
-            request.state.has_ended = True
-            reason = f"The body stopped for {STALL_SECONDS:g} s. Send it again."
-            raise HTTPException(408, reason, {"Connection": "close"})
-        if chunk is None:
-            request.state.has_ended = True
-            break
-        if (size := size + len(chunk)) > limit:
-            raise _too_large(limit)
-        chunks.append(chunk)
-    body, encoding = b"".join(chunks), request.headers.get("content-encoding", "identity").lower()
-    if encoding not in ("identity", "gzip", "deflate"):
-        raise HTTPException(415, "That Content-Encoding cannot be read. Use gzip, deflate or none.")
-    return body if encoding == "identity" else await anyio.to_thread.run_sync(_inflated, body, limit)
+async def read_body(request: Request, limit: int, claim: Claim) -> bytes:
+    body = io.BytesIO()  # Joining the chunks would hold them twice.
+    async with aclosing(_claimed(request, limit, claim)) as chunks:
+        async for chunk in chunks:
+            body.write(chunk)
+    return body.getvalue()
 
 
-async def read_file(request: Request, limit: int, options: Iterable[str]) -> tuple[bytes, str | None]:
+async def read_file(
+    request: Request, limit: int, claim: Claim, options: Iterable[str]
+) -> tuple[bytes, str | None]:
     """The body, or a form's file and its name. `options` are those that belong in the query."""
-    body = await read_body(request, limit)
     if not request.headers.get("content-type", "").lower().startswith("multipart/"):
-        return body, None
-
-    async def whole() -> AsyncGenerator[bytes, None]:
-        yield body
-
-    parser = MultiPartParser(request.headers, whole(), max_files=1, max_fields=_MOST_FIELDS)
-    parser.spool_max_size = limit  # Or it would go to a temporary file, and wear a board's flash.
-    try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError) as error:
-        raise InputError(f"The form cannot be read: {str(error).rstrip('.')}.", _SEND_A_FILE) from error
+        return await read_body(request, limit, claim), None
+    async with aclosing(_claimed(request, limit, claim)) as chunks:
+        parser = MultiPartParser(request.headers, chunks, max_files=1, max_fields=_MOST_FIELDS)
+        parser.spool_max_size = limit  # Or it would go to a temporary file, and wear a board's flash.
+        try:
+            form = await parser.parse()
+        except (MultiPartException, ValueError) as error:
+            raise InputError(f"The form cannot be read: {str(error).rstrip('.')}.", _SEND_A_FILE) from error
+        finally:
+            vars(parser).clear()  # Its callbacks refer back to it, which would keep the fields.
     try:
         if misplaced := next((name for name in options if name in form), None):
             raise InputError(f"The form has {misplaced}.", f"Put it in the query: /predict?{misplaced}=...")
@@ -82,23 +71,66 @@ class Refusal(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": self.body, "more_body": True})
-        with anyio.move_on_after(STALL_SECONDS):
-            while not scope.get("state", {}).get("has_ended") and (await receive()).get("more_body"):
+        with suppress(TooSlow), connection_of(scope).waiting():
+            while not scope["state"].get("has_ended") and (await receive()).get("more_body"):
                 pass
         await send({"type": "http.response.body"})
 
 
-def _inflated(body: bytes, limit: int) -> bytes:
+async def _claimed(request: Request, limit: int, claim: Claim) -> _Chunks:
+    """Only what has arrived is claimed, so that a slow upload holds next to nothing."""
+    is_stated = "transfer-encoding" not in request.headers
+    stated = int(request.headers.get("content-length", 0)) if is_stated else limit
+    if stated > limit:
+        raise _too_large(limit)
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", "gzip", "deflate"):
+        raise HTTPException(415, "That Content-Encoding cannot be read. Use gzip, deflate or none.")
+    chunks, most = _received(request, limit), stated
+    if encoding != "identity":
+        chunks, most = _inflated(chunks), min(_BEST_COMPRESSION * stated, limit)
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if claim.held + len(chunk) > limit:
+                raise _too_large(limit)
+            if chunk:
+                await claim.take(len(chunk), of=most)
+                yield chunk
+
+
+async def _received(request: Request, limit: int) -> _Chunks:
+    connection, size = connection_of(request.scope), 0
+    async with aclosing(request.stream()) as stream:
+        while True:
+            try:
+                with connection.waiting():
+                    chunk = await anext(stream, None)
+            except TooSlow:
+                request.state.has_ended = True
+                reason = f"The body came too slowly. Send it again, at {PACE // 1000} kB a second or more."
+                raise HTTPException(408, reason, {"Connection": "close"}) from None
+            if chunk is None:
+                request.state.has_ended = True
+                return
+            if (size := size + len(chunk)) > limit:
+                raise _too_large(limit)
+            connection.moved(len(chunk))
+            yield chunk
+
+
+async def _inflated(chunks: _Chunks) -> _Chunks:
     inflater = zlib.decompressobj(_GZIP_OR_ZLIB)
     try:
-        content = inflater.decompress(body, limit + 1)
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                while not inflater.eof and (part := inflater.decompress(chunk, _INFLATED_AT_ONCE)):
+                    chunk = inflater.unconsumed_tail
+                    yield part
+                    await asyncio.sleep(0)  # One chunk may hold megabytes.
     except zlib.error as error:
         raise InputError("The body is not compressed as it says.", "Check its Content-Encoding.") from error
-    if len(content) > limit:
-        raise _too_large(limit)
     if not inflater.eof:
         raise InputError("The compressed body is cut off.", "Send it again.")
-    return content
 
 
 def _too_large(limit: int) -> HTTPException:

@@ -9,6 +9,8 @@ import anyio
 
 _MOST_LISTENERS = 64
 _BACKLOG = 256
+_SENT_AT_ONCE = 8
+"""Listeners share the lines that wait, but each has its own copy of those that are being sent."""
 _HEARTBEAT_SECONDS = 15.0
 """Proxies close a connection that is silent."""
 
@@ -48,9 +50,9 @@ class Broadcast:
         try:
             while not self._is_closed:
                 listener.has_news.clear()
-                lines = [listener.lines.popleft() for _ in range(len(listener.lines))]
+                lines = [listener.lines.popleft() for _ in range(min(len(listener.lines), _SENT_AT_ONCE))]
                 yield "".join(f"data: {line}\n\n" for line in lines) or ":\n\n"
-                with anyio.move_on_after(_HEARTBEAT_SECONDS):
+                with anyio.move_on_after(0 if listener.lines else _HEARTBEAT_SECONDS):
                     await listener.has_news.wait()
         finally:
             self._listeners.remove(listener)

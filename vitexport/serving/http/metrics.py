@@ -23,6 +23,7 @@ class Metrics:
         self.queue = Gauge(
             "vitexport_queue_requests", "Requests for the model, not yet answered.", registry=own
         )
+        self.claimed = Gauge("vitexport_claimed_bytes", "Of the requests' memory budget.", registry=own)
         self.batches = Histogram(
             "vitexport_batch_size", "Requests' samples run at once.", buckets=_BATCHES, registry=own
         )

@@ -3,7 +3,6 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import numpy as np
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,6 +17,7 @@ from vitexport.serving.http.replies import json_reply
 from vitexport.serving.http.service import Service
 
 _VERSION = "1"
+_TOO_LARGE = "This request", "Use binary tensors, in and out, or send a smaller batch."
 
 
 def routes(service: Service) -> list[Route]:
@@ -39,15 +39,21 @@ def routes(service: Service) -> list[Route]:
 
     async def infer(request: Request) -> Response:
         require_ours(request)
-        with service.admitting(request):
-            body = await read_body(request, service.settings.max_body)
+        task = service.task
+        with service.ticket(request) as ticket:
+            body = await read_body(request, service.settings.max_body, ticket.body)
             length = request.headers.get(tensors.JSON_LENGTH)
-            asked, batch = await service.aside(tensors.read_request, body, length, service.task)
-            rows = np.stack(await service.infer(list(batch)))
-            text, binary = await service.aside(tensors.write_reply, asked, rows, service.task, about)
-        if not binary:
-            return Response(text, media_type="application/json")
-        return Response(text + binary, 200, {tensors.JSON_LENGTH: str(len(text))}, "application/octet-stream")
+            await ticket.reserve(await service.aside(tensors.reading_bytes, body, length, task), *_TOO_LARGE)
+            asked, batch = await ticket.aside(tensors.read_request, body, length, task)
+            ticket.body.hold(batch.nbytes)
+            del body
+            await ticket.reserve(tensors.replying_bytes(asked, batch, task), *_TOO_LARGE)
+            rows = await service.infer(list(batch))
+            text, binary = await ticket.aside(tensors.write_reply, asked, rows, task, about)
+            if not binary:
+                return ticket.reply(text)
+            headers = {tensors.JSON_LENGTH: str(sum(map(len, text)))}
+            return ticket.reply(text + binary, "application/octet-stream", headers)
 
     server = {
         "name": "vitexport",

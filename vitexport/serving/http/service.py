@@ -1,25 +1,37 @@
 """The model behind the routes. The event loop only moves bytes: decoding and inference have their threads."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, TypeVar
 
-from starlette.exceptions import HTTPException
+import numpy as np
 from starlette.requests import Request
 
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.errors import MachineError
+from vitexport.errors import InputError, MachineError
 from vitexport.predict.ahead import WORKERS
 from vitexport.predict.batch_queue import BatchQueue
 from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
-from vitexport.serving.http.bodies import require_within
+from vitexport.serving.http import budget, heap
+from vitexport.serving.http.budget import Busy, Claim, Share
+from vitexport.serving.http.connections import connection_of
 from vitexport.serving.http.metrics import Metrics
+from vitexport.serving.http.replies import JSON, Part, Reply
 
 T = TypeVar("T")
+
+STUCK_SECONDS = 30.0
+_LANES = (30_000_000, 90_000_000, 270_000_000)
+"""Requests are sorted by the memory that they need, which also tells how long they take. Each lane has its
+own threads, and leaves an eighth of the queue to the one before, so small images never wait for huge ones."""
+_BUSY_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -38,37 +50,116 @@ class Service:
         self.fault: Exception | None = None
         """Why the model cannot run any more."""
         self.task, self.manifest = model._task, model._manifest
+        takes = self.manifest.input
+        self.sample_bytes = math.prod(takes.shape[1:]) * np.dtype(takes.dtype).itemsize
+        # The first run is the slowest, and the largest batch takes all the memory that the model will.
+        started = monotonic()
+        model.run(np.zeros((takes.batches[-1], *takes.shape[1:]), takes.dtype))
+        self._first_run = monotonic() - started
+        heap.map_large_blocks()
+
+        self.bodies, self.work = Share(max(budget.BODIES, 2 * settings.max_body)), Share(budget.WORK)
+        self.admitted = self._inferring = 0
+        self._refused = self._answered = -math.inf
         about = {"name": settings.name, "precision": model.precision, "backend": model.backend}
         self.metrics = Metrics(about | {"task": self.manifest.task})
-        self._admitted = 0
-        self.metrics.queue.set_function(lambda: self._admitted)
+        self.metrics.queue.set_function(lambda: self.admitted)
+        self.metrics.claimed.set_function(lambda: self.bodies.used + self.work.used)
         self._queue = BatchQueue(model._runner, self.metrics.batches.observe)
         # One more than a folder gets, so that a slow image does not hold up the others.
-        self._pool = ThreadPoolExecutor(WORKERS + 1)
+        self._lanes = [ThreadPoolExecutor(WORKERS + 1), *(ThreadPoolExecutor(WORKERS) for _ in _LANES)]
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is turning requests away."""
+        return self.admitted >= self.settings.max_queue or monotonic() - self._refused < _BUSY_SECONDS
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether requests have waited far longer for the model than any batch takes."""
+        return bool(self._inferring) and monotonic() - self._answered > STUCK_SECONDS + 10 * self._first_run
 
     @contextmanager
-    def admitting(self, request: Request) -> Iterator[None]:
-        """A request counts from before its body is read, which bounds the memory that bodies take."""
-        require_within(request, self.settings.max_body)
-        if self._admitted >= self.settings.max_queue:
-            reason = f"The queue of {self.settings.max_queue} is full. Try again shortly."
-            raise HTTPException(503, reason, {"Retry-After": "1"})
-        self._admitted += 1
+    def ticket(self, request: Request) -> Iterator["Ticket"]:
+        ticket = Ticket(self, request)
         try:
-            yield
+            self.require_place(0)  # It may as well be told before it sends its body.
+            yield ticket
+        except Busy:
+            self._refused = monotonic()
+            raise
         finally:
-            self._admitted -= 1
+            ticket.close()
 
-    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._pool.submit(work, *arguments))
+    def require_place(self, lane: int) -> None:
+        places = self.settings.max_queue
+        if self.admitted >= places - lane * places // 8:
+            raise Busy(
+                f"The queue of {places} {'has no place for so large a request' if lane else 'is full'}."
+            )
+
+    async def aside(self, work: Callable[..., T], *arguments: Any, lane: int = 0) -> T:
+        def run() -> T:
+            try:
+                return work(*arguments)
+            except Exception as error:
+                heap.forget_locals(error)
+                raise
+            finally:
+                if lane:
+                    heap.trim()
+
+        return await asyncio.wrap_future(self._lanes[lane].submit(run))
 
     async def infer(self, samples: Sequence[Pixels]) -> list[Floats]:
+        self._answered = self._answered if self._inferring else monotonic()
+        self._inferring += 1
         try:
             return await asyncio.gather(*(asyncio.wrap_future(self._queue.submit(each)) for each in samples))
         except MachineError as error:  # After a GPU's fault, only a new process can use it again.
             self.fault = self.fault or error
             raise
+        finally:
+            self._inferring, self._answered = self._inferring - 1, monotonic()
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        for lane in self._lanes:
+            lane.shutdown(cancel_futures=True)
         self._queue.close()
+
+
+class Ticket:
+    """What one request for the model holds: its memory, and once its body is whole, a place in the queue."""
+
+    def __init__(self, service: Service, request: Request) -> None:
+        connection = connection_of(request.scope)
+        self.body, self._work = Claim(service.bodies, connection), Claim(service.work, connection)
+        self._service, self._lane, self._has_place, self._has_reply = service, 0, False, False
+
+    async def reserve(self, size: int, what: str, fix: str) -> None:
+        """Memory for its next step, in place of the last one's. Waiting with that in hand could deadlock."""
+        service, lane = self._service, bisect_left(_LANES, size + self.body.held)
+        if size > service.work.largest:
+            needed, limit = math.ceil(size / 1e6), service.work.largest // 10**6
+            raise InputError(f"{what} needs {needed:,} MB of memory, and a request may have {limit} MB.", fix)
+        if not self._has_place:
+            service.require_place(lane)
+            service.admitted, self._has_place = service.admitted + 1, True
+        self._lane = lane
+        self._work.hold(0)
+        await self._work.take(size, of=size)
+
+    async def aside(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await self._service.aside(work, *arguments, lane=self._lane)
+
+    def reply(
+        self, parts: Sequence[Part], kind: str = JSON, headers: Mapping[str, str] | None = None
+    ) -> Reply:
+        self._has_reply = True
+        return Reply(parts, self._work, kind, headers or {})
+
+    def close(self) -> None:
+        self._service.admitted -= self._has_place
+        self.body.hold(0)
+        if not self._has_reply:
+            self._work.hold(0)

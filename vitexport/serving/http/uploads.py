@@ -1,26 +1,33 @@
 """POST /predict: an image or a video in, and the line of `predict --json` out."""
 
 import io
-from typing import Any
+from contextlib import suppress
 
+from PIL import Image
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from vitexport.bundle.records import first_fault
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size, first_fault
 from vitexport.errors import InputError
+from vitexport.media import cost
 from vitexport.media.bands import as_rgb
 from vitexport.media.encoded import Encoded
 from vitexport.media.preprocess import as_sample
 from vitexport.media.samples import clips_of
 from vitexport.serving.http.bodies import read_file
-from vitexport.serving.http.replies import as_base64, as_jpeg, json_reply
+from vitexport.serving.http.replies import Part, as_base64, as_jpeg, json_with
 from vitexport.serving.http.service import Service
 from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.task import Task
 
 _MOST_PIXELS, _MOST_IN_A_FRAME = 65_000_000, 9_000_000
-"""A phone's largest photos, and 4K. A clip's frames are all decoded at once."""
-_DRAWN_SIZE = (960, 960)
+"""A phone's largest photos, and 4K."""
+_DRAWN_SIZE, _DRAWING_BYTES = (960, 960), 20_000_000
+_LINE_BYTES = 1000
+"""For each of the model's values, any of which may become a labelled score in the reply."""
+_FEW_CLASSES = 100
 
 
 class Query(BaseModel, extra="forbid"):
@@ -31,22 +38,32 @@ class Query(BaseModel, extra="forbid"):
 
 
 async def predict(service: Service, request: Request) -> Response:
-    query, recipe = _query(service, request), service.manifest.preprocessing
+    query, recipe, task = _query(service, request), service.manifest.preprocessing, service.task
     batcher = service.model._batcher(query.top, query.threshold)
-    with service.admitting(request):
-        content, name = await read_file(request, service.settings.max_body, Query.model_fields)
+    with service.ticket(request) as ticket:
+        content, name = await read_file(request, service.settings.max_body, ticket.body, Query.model_fields)
         upload = Encoded(content, name, _MOST_IN_A_FRAME if recipe.frames else _MOST_PIXELS)
-        pending = await service.aside(service.sampler.prepare, upload)
+        fix = "Scale it down first" + ", or leave out arrays" * query.arrays
+        await ticket.reserve(
+            await service.aside(_needed_bytes, service, upload, query), str(upload), f"{fix}."
+        )
+        pending = await ticket.aside(service.sampler.prepare, upload)
+        shown = await ticket.aside(_thumbnail, upload, recipe) if query.annotate else None
+        del content, upload
+        ticket.body.hold(0)
         outputs = await service.infer([as_sample(pending.frames, recipe)])
 
-        def reply() -> Response:
+        def write() -> list[Part]:
             prediction = batcher.decode(pending, outputs)
-            line = service.model._line(prediction)
-            line |= _arrays(service, prediction) if query.arrays else {}
-            return json_reply(line | (_annotation(service, prediction, upload) if query.annotate else {}))
+            line, files = service.model._line(prediction), _arrays(task, prediction) if query.arrays else {}
+            if shown:
+                line["captions"] = task.captions(prediction)
+                files["annotated"] = as_jpeg(task.draw(prediction, shown))
+            return json_with(line, {key: as_base64(file) for key, file in files.items()})
 
-        # Ranking classes takes less time than handing it to a thread.
-        return await service.aside(reply) if query.annotate or service.task.suffix else reply()
+        # Ranking a few classes takes less time than handing it to a thread.
+        is_quick = not (shown or task.suffix or query.top > _FEW_CLASSES)
+        return ticket.reply(write() if is_quick else await ticket.aside(write))
 
 
 def _query(service: Service, request: Request) -> Query:
@@ -60,17 +77,34 @@ def _query(service: Service, request: Request) -> Query:
         ) from error
 
 
-def _arrays(service: Service, prediction: Prediction) -> dict[str, str]:
+def _needed_bytes(service: Service, upload: Encoded, query: Query) -> int:
+    """From its header. The image has been let go by the time that its result is made."""
+    task, recipe = service.task, service.manifest.preprocessing
+    size = _stated_size(upload, recipe) if task.is_spatial and task.suffix else (1, 1)
+    # It may lie on its side.
+    result = max(task.result_bytes(each, saved=query.arrays) for each in (size, size[::-1]))
+    line = 0 if task.suffix else _LINE_BYTES * task.layout.width
+    replying = result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes
+    return max(cost.decoding_bytes(upload, recipe), replying)
+
+
+def _stated_size(upload: Encoded, recipe: Preprocessing) -> Size:
+    with suppress(Exception):  # Decoding will say what is wrong with it.
+        height, width, _ = cost._header(upload, recipe)
+        if height * width <= upload.max_pixels:
+            return height, width
+    return 1, 1
+
+
+def _arrays(task: Task, prediction: Prediction) -> dict[str, bytes]:
     """The file that `predict -o` would write, under the key that would have its name."""
     if (key := prediction.array_name) is None:
         return {}
-    service.task.save(prediction, content := io.BytesIO())
-    return {key: as_base64(content.getvalue())}
+    task.save(prediction, content := io.BytesIO())
+    return {key: content.getvalue()}
 
 
-def _annotation(service: Service, prediction: Prediction, upload: Encoded) -> dict[str, Any]:
-    one_frame = service.manifest.preprocessing.model_copy(update={"frames": None})
-    image = as_rgb(next(clips_of(upload, one_frame, 1))[0])
+def _thumbnail(upload: Encoded, recipe: Preprocessing) -> Image.Image:
+    image = as_rgb(next(clips_of(upload, recipe.model_copy(update={"frames": None}), 1))[0])
     image.thumbnail(_DRAWN_SIZE)
-    drawn = service.task.draw(prediction, image)
-    return {"annotated": as_base64(as_jpeg(drawn)), "captions": service.task.captions(prediction)}
+    return image

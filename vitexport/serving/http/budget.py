@@ -1,0 +1,115 @@
+"""The memory of all the requests under way. Each claims what it will need, and waits until there is room.
+
+It is in two shares, since a request keeps its body while it waits for room to decode it. Only the event loop
+uses them.
+"""
+
+import asyncio
+from dataclasses import dataclass
+from time import monotonic
+
+from starlette.exceptions import HTTPException
+
+from vitexport.serving.http.connections import Connection
+
+BODIES, WORK = 120_000_000, 750_000_000
+"""In bytes. What is left of a gigabyte is for the connections' buffers."""
+SECONDS_TO_WAIT = 30.0
+_SMALLER = 4
+"""A claim leaves room for one that is so many times smaller, so large requests cannot shut out small ones."""
+_STALLED_SECONDS = 1.0
+_MOST_WAITING = 64
+_PAUSE = 0.1
+_IN_USE = "The memory for requests is in use."
+
+
+class Busy(HTTPException):
+    def __init__(self, reason: str) -> None:
+        super().__init__(503, f"{reason} Try again shortly.", {"Retry-After": "1"})
+
+
+@dataclass(eq=False)
+class _Waiting:
+    claim: "Claim"
+    amount: int
+    granted: "asyncio.Future[None]"
+
+
+class Share:
+    def __init__(self, size: int) -> None:
+        self.size, self.used = size, 0
+        self.largest = size * _SMALLER // (_SMALLER + 1)
+        """That one claim can be."""
+        self._holders: set[Claim] = set()
+        self._waiting: list[_Waiting] = []
+
+    async def take(self, claim: "Claim", amount: int) -> None:
+        """Only once there is room for the rest of the claim, so that some claim can always be finished."""
+        if self._lacking(claim) <= 0:
+            self._add(claim, amount)
+            return
+        if len(self._waiting) >= _MOST_WAITING:
+            raise Busy(_IN_USE)
+        self._waiting.append(own := _Waiting(claim, amount, asyncio.get_running_loop().create_future()))
+        try:
+            while not own.granted.done():
+                if claim.waited > SECONDS_TO_WAIT:
+                    raise Busy(_IN_USE)
+                self._make_room(claim)
+                started = monotonic()
+                await asyncio.wait([own.granted], timeout=_PAUSE)
+                claim.waited += monotonic() - started
+        finally:
+            self._waiting.remove(own)
+
+    def hold(self, claim: "Claim", amount: int) -> None:
+        """What it has from now on. It never waits."""
+        self._add(claim, amount - claim.held)
+        claim.since = monotonic()
+        for each in self._waiting:
+            if not each.granted.done() and self._lacking(each.claim) <= 0:
+                self._add(each.claim, each.amount)
+                each.granted.set_result(None)
+
+    def _add(self, claim: "Claim", amount: int) -> None:
+        self.used += amount
+        claim.held += amount
+        (self._holders.add if claim.held else self._holders.discard)(claim)
+
+    def _lacking(self, claim: "Claim") -> int:
+        return self.used + claim.most - claim.held + claim.most // _SMALLER - self.size
+
+    def _make_room(self, claim: "Claim") -> None:
+        """At the cost of transfers that have stalled, and of far larger ones that have had their time."""
+
+        def gives_way(other: Claim) -> bool:
+            if (lag := other.connection.lag) is None:
+                return False
+            is_larger = other.held > _SMALLER * claim.most
+            return max(lag, is_larger * (monotonic() - other.since)) >= _STALLED_SECONDS
+
+        others, lacking = (
+            sorted(filter(gives_way, self._holders), key=lambda each: each.held),
+            self._lacking(claim),
+        )
+        if sum(each.held for each in others) >= lacking:
+            while lacking > 0:
+                lacking -= others[-1].held
+                others.pop().connection.stop_waiting()
+
+
+class Claim:
+    """One request's part of a share."""
+
+    def __init__(self, share: Share, connection: Connection) -> None:
+        self._share, self.connection = share, connection
+        self.held = self.most = 0
+        self.since, self.waited = monotonic(), 0.0
+
+    async def take(self, amount: int, *, of: int) -> None:
+        """More, `of` the most that it will come to."""
+        self.most = of
+        await self._share.take(self, amount)
+
+    def hold(self, amount: int) -> None:
+        self._share.hold(self, amount)
