@@ -9,6 +9,7 @@ import math
 import multiprocessing
 import platform
 import re
+import shutil
 import sys
 import tempfile
 import warnings
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarking import cameras, decoding, entries, rivals, serving, video, whole_path
+from benchmarking import cameras, decoding, entries, limits, mediamtx, rivals, serving, video, whole_path
 from benchmarking.entries import DYNAMIC, FP32, INT8, ORT, PLAIN, T2T, VIT
 from benchmarking.plot import plot
 from benchmarking.race import Result, race
@@ -41,7 +42,8 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=_shared_or_built_in("eval"), help="other ImageNet images, for accuracy"
     )
-    parser.add_argument("--only", choices=["images", "decoding", "video", "serving"], help="by default, all")
+    parts = ["images", "decoding", "video", "serving", "limits"]
+    parser.add_argument("--only", choices=parts, help="by default, all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
@@ -54,7 +56,9 @@ def parse_options() -> argparse.Namespace:
             parser.error(f"{getattr(options, name)} is not a folder: pass --{name} DIR")
     if min(options.threads, options.runs) < 1 or not options.plot.absolute().parent.is_dir():
         parser.error("--threads and --runs must be 1 or more, and --plot must be in a folder that exists")
-    if options.calib.resolve() == options.data.resolve():
+    if options.only in (None, "limits") and not shutil.which("mediamtx"):
+        parser.error(f"{mediamtx.HOW_TO_GET_IT} Or choose another part with --only.")
+    if options.only != "limits" and options.calib.resolve() == options.data.resolve():
         print("Accuracy is measured on the calibration images, which flatters it. Pass --data DIR.")
     return options
 
@@ -207,6 +211,8 @@ def main() -> None:
             targets += video.targets(Path(place), options.threads)
         if options.only in (None, "serving"):
             targets += serving_targets(Path(place), options)
+        if options.only in (None, "limits"):
+            targets += limits.targets(Path(place, "limits"), _TINY, options.threads)
     sys.exit(0 if show_targets(targets) else 1)
 
 

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from vitexport.predict.predictor import Predictor
     from vitexport.serving.http.service import Settings
 
+_SPARE_DESCRIPTORS, _DESCRIPTORS_A_CAMERA = 96, 16
+"""Clients never get these. A connection that has been dropped keeps its own for a moment."""
 _PAUSE = 0.1
 
 
@@ -62,7 +64,8 @@ class Server(Closable, Result):
         self._stop = Event()
         self._service = Service(model, sampler, settings)
         self._cameras = Cameras(cameras, self._service)
-        self._http = HttpServer(create_app(self._service, self._cameras, access), listener)
+        spare = _SPARE_DESCRIPTORS + _DESCRIPTORS_A_CAMERA * len(cameras)
+        self._http = HttpServer(create_app(self._service, self._cameras, access), listener, spare=spare)
         tasks = [self._http.run, *[partial(self._cameras.run, self._stop, timeout)] * bool(cameras)]
         self._threads = [Thread(target=self._run, args=(task,), daemon=True) for task in tasks]
         for thread in self._threads:

@@ -1,9 +1,10 @@
 """Samples from any number of callers, batched for one model."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from queue import SimpleQueue
-from threading import Thread
+from itertools import cycle
+from threading import Condition, Thread
 
 import numpy as np
 
@@ -19,31 +20,46 @@ class BatchQueue:
     def __init__(self, runner: Runner, count: Callable[[int], None]) -> None:
         """`count` is told each batch's size."""
         self._runner, self._count, self._batch = runner, count, runner.input.batches[-1]
-        self._waiting: SimpleQueue[_Waiting | None] = SimpleQueue()
+        self._alone, self._together = deque[_Waiting](), deque[_Waiting]()
+        self._changed, self._is_closed = Condition(), False
         self._thread = Thread(target=self._work, daemon=True)
         self._thread.start()
 
-    def submit(self, sample: Pixels) -> Future[Floats]:
-        output: Future[Floats] = Future()
-        self._waiting.put((sample, output))
-        return output
+    def __len__(self) -> int:
+        return len(self._alone) + len(self._together)
+
+    def submit(self, samples: Sequence[Pixels]) -> list[Future[Floats]]:
+        waiting = [(sample, Future[Floats]()) for sample in samples]
+        with self._changed:
+            (self._together if len(waiting) > 1 else self._alone).extend(waiting)
+            self._changed.notify()
+        return [output for _, output in waiting]
 
     def close(self) -> None:
         """Once those that wait are done."""
-        self._waiting.put(None)
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
         self._thread.join()
 
+    def _batches(self) -> Iterator[list[_Waiting]]:
+        """Lone samples and callers' own batches take turns, so that one never waits for hundreds."""
+        for queue in cycle((self._alone, self._together)):
+            with self._changed:
+                self._changed.wait_for(lambda: len(self) or self._is_closed)
+                if not len(self):
+                    return
+                taken = [queue.popleft() for _ in range(min(len(queue), self._batch))]
+            if taken:
+                yield taken
+
     def _work(self) -> None:
-        finish_last, is_closed = _nothing, False
-        while not is_closed:
-            taken = [self._waiting.get()]
-            while len(taken) < self._batch and not self._waiting.empty():
-                taken.append(self._waiting.get())
-            is_closed = None in taken
-            finish = self._start([each for each in taken if each and each[1].set_running_or_notify_cancel()])
+        finish_last = _nothing
+        for taken in self._batches():
+            finish = self._start([each for each in taken if each[1].set_running_or_notify_cancel()])
             finish_last()
             # Only a full batch is uploaded while the last one runs. A smaller one gains by waiting.
-            if self._runner.overlaps and self._waiting.qsize() >= self._batch:
+            if self._runner.overlaps and len(self) >= self._batch:
                 finish_last = finish
             else:
                 finish_last = _nothing

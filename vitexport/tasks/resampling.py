@@ -46,7 +46,7 @@ def bands_of(size: Size) -> Iterator[slice]:
 
 def working_bytes(size: Size) -> int:
     """The most that an image's taps take, with the work on one of its bands."""
-    return 256 * sum(size) + 32 * min(size[0] * size[1], _PIXELS_AT_ONCE)
+    return 256 * sum(size) + 48 * min(size[0] * size[1], _PIXELS_AT_ONCE)
 
 
 def resampled(values: Floats, down: Taps, across: Taps) -> Floats:

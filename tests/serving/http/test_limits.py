@@ -75,12 +75,15 @@ def test_slow_uploads_hold_no_place_and_only_what_they_have_sent(serve, vit_bund
 
 def test_headers_and_bodies_have_deadlines_that_a_trickle_does_not_extend(client, monkeypatch):
     monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.4)
-    silent, answered = client.connect(), client.connect(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    silent, answered = (
+        client.connect(b"G"),
+        client.connect(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"),
+    )
     reply = b""
     while not reply.endswith(b"}"):
         reply += answered.recv(999)
     with ThreadPoolExecutor(4) as pool:
-        headers = [pool.submit(trickle, each, b"G") for each in (client.connect(), answered)]
+        headers = [pool.submit(trickle, each, b"G") for each in (client.connect(b"G"), answered)]
         body = pool.submit(trickle, client.begin(1000), b"1")
         steady = client.begin(900_000)
         for _ in range(30):
@@ -92,17 +95,17 @@ def test_headers_and_bodies_have_deadlines_that_a_trickle_does_not_extend(client
 
 def test_more_idle_connections_than_descriptors(vit_bundle):
     command = [sys.executable, "-m", "vitexport", "serve", vit_bundle.path, "--port", "0", "--json"]
-    limited = ["sh", "-c", 'ulimit -n 128 && exec "$@"', "sh", *command]
+    limited = ["sh", "-c", 'ulimit -n 200 && exec "$@"', "sh", *command]
     with (
         subprocess.Popen(limited, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as server,
         ExitStack() as stack,
     ):
         try:
             client = Client(json.loads(server.stdout.readline())["url"])
-            idle = [stack.enter_context(client.connect()) for _ in range(140)]
+            idle = [stack.enter_context(client.connect(b"G")) for _ in range(220)]
             assert client("/predict", PNG).status == 200
             assert not select.select(idle[-1:], [], [], 0)[0], "it did not wait for them to time out"
-            assert is_closed(idle[0]) and client.metric("process_open_fds") < 64 + 20
+            assert is_closed(idle[0]) and client.metric("process_open_fds") <= 200 - 90
         finally:
             server.terminate()
         assert b"Traceback" not in server.communicate(timeout=30)[1]
@@ -132,7 +135,7 @@ def test_large_images_wait_for_memory_and_leave_some_for_a_small_one(serve, vit_
         assert "no place for so large a request" in client("/predict", LARGE).json["error"]
         assert client("/predict", PNG).status == 200
         never = client("/predict", encoded(Image.new("1", (4000, 4000))))
-        assert never.status == 400 and "a request may have 80 MB" in never.json["error"]
+        assert never.status == 400 and "a request may have 87 MB" in never.json["error"]
     assert list(map(status_on, waiting)) == [200] * 7
     wait_until(lambda: client.metric(CLAIMED) == 0)
 

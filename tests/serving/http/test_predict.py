@@ -20,6 +20,7 @@ import vitexport
 from tests.support.client import Client, encoded, form, status_on, wait_until
 from tests.support.drawing import blobs
 from vitexport import MachineError
+from vitexport.predict.batch_queue import BatchQueue
 
 PNG = encoded(blobs(0))
 
@@ -99,11 +100,23 @@ def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, bu
         replies = [pool.submit(client, "/predict", images[0])]
         wait_until(lambda: sizes)
         replies += [pool.submit(client, "/predict", each) for each in images[1:]]
-        wait_until(lambda: service._queue._waiting.qsize() == 10)
+        wait_until(lambda: len(service._queue) == 10)
         go.set()
     assert sizes == [1, 4, 4, 2] and client.metric("vitexport_batch_size_count") == 4
     assert [each.result().json["top"][0]["score"] for each in replies] == pytest.approx(wanted, abs=1e-5)
     assert np.diff(sorted(wanted)).min() > 2e-5
+
+
+def test_a_lone_sample_does_not_wait_for_every_callers_batch(built):
+    with vitexport.load(built, backend="cpu", threads=1) as model:
+        sample, sizes, go = model.preprocess(PNG), [], Event()
+        queue = BatchQueue(model._runner, lambda size: (sizes.append(size), go.wait(30)))
+        outputs = [each for _ in range(3) for each in queue.submit([sample] * 4)]
+        wait_until(lambda: sizes)
+        outputs += queue.submit([sample])
+        go.set()
+        queue.close()
+    assert sizes == [4, 1, 4, 4] and all(each.result(0).shape == (10,) for each in outputs)
 
 
 def test_nan_fails_its_request_and_a_gpus_fault_ends_the_server(built, fake_gpu, serve):

@@ -16,7 +16,7 @@ from vitexport.errors import InputError, MachineError, first_line, warn
 
 _SHORTEST_SAFE_TOKEN = 16
 _SEND_BUFFER = 1 << 18
-_BACKLOG = 2048
+_BACKLOG, _SILENT_SECONDS = 2048, 7
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,8 @@ class Access:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The kernel would otherwise keep megabytes for each slow reader, outside the server's budget.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
+        if hasattr(socket, "TCP_DEFER_ACCEPT"):  # Linux then keeps a silent client, at no cost to the server.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_DEFER_ACCEPT, _SILENT_SECONDS)
         return listener
 
     def accepts(self, authorization: str) -> bool:

@@ -71,7 +71,7 @@ class Refusal(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         await send({"type": "http.response.body", "body": self.body, "more_body": True})
-        with suppress(TooSlow), connection_of(scope).waiting():
+        with suppress(TooSlow), connection_of(scope).waiting(for_a_body=True):
             while not scope["state"].get("has_ended") and (await receive()).get("more_body"):
                 pass
         await send({"type": "http.response.body"})
@@ -103,7 +103,7 @@ async def _received(request: Request, limit: int) -> _Chunks:
     async with aclosing(request.stream()) as stream:
         while True:
             try:
-                with connection.waiting():
+                with connection.waiting(for_a_body=True):
                     chunk = await anext(stream, None)
             except TooSlow:
                 request.state.has_ended = True

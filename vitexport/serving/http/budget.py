@@ -6,17 +6,18 @@ uses them.
 
 import asyncio
 from dataclasses import dataclass
+from itertools import takewhile
 from time import monotonic
 
 from starlette.exceptions import HTTPException
 
 from vitexport.serving.http.connections import Connection
 
-BODIES, WORK = 120_000_000, 750_000_000
+BODIES, WORK = 100_000_000, 780_000_000
 """In bytes. What is left of a gigabyte is for the connections' buffers."""
 SECONDS_TO_WAIT = 30.0
-_SMALLER = 4
-"""A claim leaves room for one that is so many times smaller, so large requests cannot shut out small ones."""
+_SMALLER, _LEFT_FREE = 4, 8
+"""A claim leaves free a quarter of its size, up to an eighth of the share, for the small ones."""
 _STALLED_SECONDS = 1.0
 _MOST_WAITING = 64
 _PAUSE = 0.1
@@ -38,14 +39,14 @@ class _Waiting:
 class Share:
     def __init__(self, size: int) -> None:
         self.size, self.used = size, 0
-        self.largest = size * _SMALLER // (_SMALLER + 1)
+        self.largest = size - size // _LEFT_FREE
         """That one claim can be."""
         self._holders: set[Claim] = set()
         self._waiting: list[_Waiting] = []
 
     async def take(self, claim: "Claim", amount: int) -> None:
         """Only once there is room for the rest of the claim, so that some claim can always be finished."""
-        if self._lacking(claim) <= 0:
+        if self._may_take(claim):
             self._add(claim, amount)
             return
         if len(self._waiting) >= _MOST_WAITING:
@@ -67,7 +68,7 @@ class Share:
         self._add(claim, amount - claim.held)
         claim.since = monotonic()
         for each in self._waiting:
-            if not each.granted.done() and self._lacking(each.claim) <= 0:
+            if not each.granted.done() and self._may_take(each.claim):
                 self._add(each.claim, each.amount)
                 each.granted.set_result(None)
 
@@ -76,8 +77,17 @@ class Share:
         claim.held += amount
         (self._holders.add if claim.held else self._holders.discard)(claim)
 
+    def _may_take(self, claim: "Claim") -> bool:
+        """One that has not begun may overtake only those that are far larger."""
+        earlier = takewhile(lambda each: each.claim is not claim, self._waiting)
+        return self._lacking(claim) <= 0 and (
+            claim.held > 0
+            or all(each.granted.done() or each.claim.most > _SMALLER * claim.most for each in earlier)
+        )
+
     def _lacking(self, claim: "Claim") -> int:
-        return self.used + claim.most - claim.held + claim.most // _SMALLER - self.size
+        left_free = min(claim.most // _SMALLER, self.size // _LEFT_FREE)
+        return self.used + claim.most - claim.held + left_free - self.size
 
     def _make_room(self, claim: "Claim") -> None:
         """At the cost of transfers that have stalled, and of far larger ones that have had their time."""

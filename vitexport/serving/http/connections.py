@@ -8,6 +8,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -23,9 +24,10 @@ PATIENCE_SECONDS = 10.0
 PACE = 32_000
 """Bytes a second."""
 _KEEP_ALIVE_SECONDS, _SECONDS_TO_FINISH = 75, 30
-_GRACE_SECONDS = 0.5
-"""A new client has so long to speak, however many others want its place."""
-_MOST_CONNECTIONS, _ACCEPTED_AT_ONCE = 512, 64
+_GRACE_SECONDS, _GRACE_IN_A_REQUEST = 1.0, 3.0
+"""A client may keep the server waiting for so long, however many others want its place."""
+_MOST_CONNECTIONS, _ACCEPTED_AT_ONCE = 1000, 64
+_HEADERS_READ, _BODY_READ = 1 << 14, 1 << 18
 _PAUSE = 0.05
 
 
@@ -49,8 +51,14 @@ class Connection(H11Protocol):
         """In seconds. None while it is the server's turn."""
         return None if self._since is None else self._lag + monotonic() - self._since
 
+    @property
+    def overdue(self) -> float:
+        """By how much its lag has passed its grace."""
+        return (self.lag or 0) - (_GRACE_IN_A_REQUEST if self._requests else _GRACE_SECONDS)
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._read_at_once(_HEADERS_READ)
         self._close_after(PATIENCE_SECONDS)
 
     def data_received(self, data: bytes) -> None:
@@ -79,15 +87,17 @@ class Connection(H11Protocol):
                 self._is_resting = True
 
     @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """For the client to send or to read. What it then has `moved` makes up for the time."""
+    def waiting(self, *, for_a_body: bool) -> Iterator[None]:
+        """For the client to send, or else to read. What it then has `moved` makes up for the time."""
         self._since = monotonic()
+        self._read_at_once(_BODY_READ if for_a_body else _HEADERS_READ)
         try:
             with anyio.move_on_after(PATIENCE_SECONDS - self._lag) as scope:
                 self._waiting = scope
                 yield
         finally:
             self._lag, self._since, self._waiting = self.lag or 0, None, None
+            self._read_at_once(_HEADERS_READ)
         if scope.cancelled_caught:
             self._lag = 0
             raise TooSlow
@@ -104,6 +114,10 @@ class Connection(H11Protocol):
         self._open.discard(self)
         self.transport.abort()
 
+    def _read_at_once(self, size: int) -> None:
+        """What a client sends unasked stays in memory. asyncio would read 256 kB of it on each connection."""
+        vars(self.transport)["max_size"] = size
+
     def _close_after(self, seconds: float | None) -> None:
         if self._timer:
             self._timer.cancel()
@@ -119,7 +133,8 @@ def connection_of(scope: Scope) -> Connection:
 class HttpServer(uvicorn.Server):
     """At its limit, the connection that is furthest behind makes way for a new one."""
 
-    def __init__(self, app: ASGIApp, listener: socket.socket) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket, *, spare: int) -> None:
+        """So many file descriptors are left `spare`, beside those that are in use."""
         config = uvicorn.Config(
             self._answer,
             interface="asgi3",
@@ -135,7 +150,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=_SECONDS_TO_FINISH,
         )
         super().__init__(config)
-        self.app, self._listener, self._most = app, listener, most_connections()
+        self.app, self._listener, self._most = app, listener, _most_connections(spare)
         self.open: set[Connection] = set()
         self._slowest: list[Connection] = []
         self._connecting: set[asyncio.Task[None]] = set()
@@ -180,10 +195,9 @@ class HttpServer(uvicorn.Server):
 
     def _make_way(self) -> bool:
         if not self._slowest:
-            behind = (each for each in self.open if (each.lag or 0) >= _GRACE_SECONDS)
-            self._slowest = sorted(behind, key=lambda each: each.lag or 0)[-_ACCEPTED_AT_ONCE:]
+            self._slowest = sorted(self.open, key=lambda each: each.overdue)[-_ACCEPTED_AT_ONCE:]
         while self._slowest:
-            if (connection := self._slowest.pop()) in self.open and (connection.lag or 0) >= _GRACE_SECONDS:
+            if (connection := self._slowest.pop()) in self.open and connection.overdue > 0:
                 connection.abort()
                 return True
         return False
@@ -193,7 +207,7 @@ class HttpServer(uvicorn.Server):
 
         async def send_in_time(message: Message) -> None:
             try:
-                with connection.waiting():
+                with connection.waiting(for_a_body=False):
                     await send(message)
             except TooSlow:
                 connection.abort()
@@ -204,11 +218,13 @@ class HttpServer(uvicorn.Server):
             await self.app(scope, receive, send_in_time)
 
 
-def most_connections() -> int:
-    """Half of the descriptors are left to the cameras and the model."""
-    if sys.platform != "win32":
-        import resource
+def _most_connections(spare: int) -> int:
+    if sys.platform == "win32":
+        return _MOST_CONNECTIONS
+    import resource
 
-        if (allowed := resource.getrlimit(resource.RLIMIT_NOFILE)[0]) != resource.RLIM_INFINITY:
-            return min(allowed // 2, _MOST_CONNECTIONS)
-    return _MOST_CONNECTIONS
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if allowed == resource.RLIM_INFINITY:
+        return _MOST_CONNECTIONS
+    in_use = sum(1 for _ in Path("/dev/fd").iterdir())
+    return min(max(allowed - in_use - spare, allowed // 4), _MOST_CONNECTIONS)

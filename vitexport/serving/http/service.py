@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,7 @@ _LANES = (30_000_000, 90_000_000, 270_000_000)
 """Requests are sorted by the memory that they need, which also tells how long they take. Each lane has its
 own threads, and leaves an eighth of the queue to the one before, so small images never wait for huge ones."""
 _BUSY_SECONDS = 5.0
+_SWITCH_SECONDS = 0.0005
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Service:
         model.run(np.zeros((takes.batches[-1], *takes.shape[1:]), takes.dtype))
         self._first_run = monotonic() - started
         heap.map_large_blocks()
+        # The event loop waits so long after each system call, while a thread parses or writes JSON.
+        sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
 
         self.bodies, self.work = Share(max(budget.BODIES, 2 * settings.max_body)), Share(budget.WORK)
         self.admitted = self._inferring = 0
@@ -115,7 +119,7 @@ class Service:
         self._answered = self._answered if self._inferring else monotonic()
         self._inferring += 1
         try:
-            return await asyncio.gather(*(asyncio.wrap_future(self._queue.submit(each)) for each in samples))
+            return await asyncio.gather(*map(asyncio.wrap_future, self._queue.submit(samples)))
         except MachineError as error:  # After a GPU's fault, only a new process can use it again.
             self.fault = self.fault or error
             raise

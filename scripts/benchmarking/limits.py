@@ -1,0 +1,154 @@
+"""`serve` on its defaults, under a memory cap and with 1,024 descriptors, among its worst clients."""
+
+import asyncio
+import json
+import math
+import re
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+import vitexport
+from benchmarking import crowd, mediamtx
+from benchmarking.crowd import Habit
+from benchmarking.targets import Target
+from tests.support.client import Client, wait_until
+from vitexport.bundle.reading import open_bundle
+from vitexport.media.images import built_in_folder
+
+_ALLOWED, _DESCRIPTORS = 1_000_000_000, 1024
+_SETTLING, _JUDGED = 30, 15
+"""In seconds."""
+_PHOTOS_A_SECOND = 2
+
+
+def targets(root: Path, model: str, threads: int) -> Iterator[Target]:
+    """The segmenter and the depth model are two layers: it is their full-size maps that take the memory."""
+    exports = {
+        "ViT-Tiny": partial(vitexport.export, model, batch="1:8"),
+        "A segmenter": partial(vitexport.export, _mapper(19), task="segment", size=256),
+        "A depth model": partial(vitexport.export, _mapper(1), task="depth", size=256),
+    }
+    for title, export in exports.items():
+        if not (root / title).exists():
+            export(output=root / title)
+    # For this side's own sockets.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    with closing(mediamtx.Camera(root)) as camera:
+        talking = [Habit("half a header", 1100, b"POST /predict HTTP/1.1\r\nHost: "), *crowd.slow()]
+        yield from _run("ViT-Tiny, slow clients", root / "ViT-Tiny", threads, camera, talking)
+        for title in exports:
+            habits = [
+                Habit("idle", 1100, b""),
+                *crowd.slow(),
+                *crowd.huge(open_bundle(root / title).manifest.input),
+            ]
+            yield from _run(f"{title}, all clients", root / title, threads, camera, habits)
+
+
+def _mapper(maps: int) -> nn.Module:
+    return nn.Sequential(nn.Conv2d(3, 16, 4, 4), nn.GELU(), nn.Conv2d(16, maps, 1))
+
+
+def _run(
+    title: str, bundle: Path, threads: int, camera: mediamtx.Camera, habits: list[Habit]
+) -> Iterator[Target]:
+    options = "--port", 0, "--name", "model", "--no-require-token", "--threads", threads, "--json"
+    command = [sys.executable, "-m", "vitexport", "serve", *map(str, (bundle, camera.url, *options))]
+    with ExitStack() as stack:
+        log = stack.enter_context(tempfile.TemporaryFile())
+        limited = ["sh", "-c", f'ulimit -n {_DESCRIPTORS} && exec "$@"', "sh", *command]
+        server = stack.enter_context(subprocess.Popen(limited, stdout=subprocess.PIPE, stderr=log))
+        stack.callback(server.kill)
+        client = Client(json.loads(server.stdout.readline())["url"])
+        wait_until(lambda: client("/health").json["cameras_up"])
+        idle = _bytes(server.pid, "VmRSS")
+        usual = median(_seconds(client) for _ in range(9))
+        # The kernel then refuses it any more private memory, whether or not it would have been touched.
+        resource.prlimit(server.pid, resource.RLIMIT_DATA, (_bytes(server.pid, "VmData") + _ALLOWED,) * 2)
+        statuses = Counter[tuple[str, int]]()
+        times, rate = asyncio.run(
+            _among(
+                habits, client, statuses, partial(_photos, client), partial(_restarted_rate, client, camera)
+            )
+        )
+        peak = _bytes(server.pid, "VmHWM") - idle
+        log.seek(0)
+        faults = log.read().count(b"Traceback") + sum(n for (_, code), n in statuses.items() if code == 500)
+
+    before, late = np.split(np.subtract(times, usual), [_SETTLING * _PHOTOS_A_SECOND])
+    print(f"{title}: {idle / 1e6:.0f} MB when idle, and a photo usually takes {1000 * usual:.0f} ms.")
+    print(f"  Its median delay is {median(late):.2f} s, and the longest at first {max(before):.2f} s.")
+    for name in dict.fromkeys(name for name, _ in sorted(statuses)):
+        counts = (f"{n} x {code or 'dropped'}" for (own, code), n in sorted(statuses.items()) if own == name)
+        print(f"  {name}: {', '.join(counts)}", flush=True)
+    yield f"{title}: peak MB above idle", peak / 1e6, "<=", _ALLOWED // 10**6
+    yield f"{title}: a photo's longest delay after {_SETTLING} s, in s", max(late), "<=", 2
+    yield f"{title}: the restarted camera's rate, against its own", rate / mediamtx.FPS, ">=", 0.5
+    yield f"{title}: tracebacks, and replies of 500", faults, "<=", 0
+
+
+async def _among(
+    habits: list[Habit], client: Client, statuses: Counter[tuple[str, int]], *tasks: Callable[[], Any]
+) -> list[Any]:
+    """The tasks have threads, so that they do not wait for the crowd's turn."""
+    address = "127.0.0.1", int(client.address.rpartition(":")[2])
+    others = [
+        asyncio.create_task(crowd.keep_coming(address, each, statuses))
+        for each in habits
+        for _ in range(each.clients)
+    ]
+    results = await asyncio.gather(*map(asyncio.to_thread, tasks))
+    for each in filter(asyncio.Task.done, others):
+        each.result()
+    return results
+
+
+def _photos(client: Client) -> list[float]:
+    """Each is sent on time, whether or not the last has been answered."""
+    with ThreadPoolExecutor(32) as pool:
+        sent, begun = [], time.monotonic()
+        for index in range((_SETTLING + _JUDGED) * _PHOTOS_A_SECOND):
+            time.sleep(max(begun + index / _PHOTOS_A_SECOND - time.monotonic(), 0))
+            sent.append(pool.submit(_seconds, client))
+    return [each.result() for each in sent]
+
+
+def _seconds(client: Client) -> float:
+    """On a new connection. Infinite unless it is answered with 200."""
+    photo, started = (built_in_folder() / "cat.jpg").read_bytes(), time.monotonic()
+    with suppress(OSError):
+        if client("/predict", photo).status == 200:
+            return time.monotonic() - started
+    return math.inf
+
+
+def _restarted_rate(client: Client, camera: mediamtx.Camera) -> float:
+    """To come back, the camera needs a new descriptor."""
+    begun = time.monotonic()
+    time.sleep(_SETTLING / 3)
+    camera.close()
+    camera.start()
+    counts = []
+    for seconds in (_SETTLING, _SETTLING + _JUDGED):
+        time.sleep(max(begun + seconds - time.monotonic(), 0))
+        counts.append((client("/status").json["cameras"][0]["results"], time.monotonic()))
+    results, seconds = np.diff(counts, axis=0)[0]
+    return results / seconds
+
+
+def _bytes(pid: int, field: str) -> int:
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
