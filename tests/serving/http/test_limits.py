@@ -62,8 +62,8 @@ def trickle(own, piece):
 
 def test_slow_uploads_hold_no_place_and_only_what_they_have_sent(serve, vit_bundle):
     client = serve(vit_bundle, max_queue=2)
-    *leaving, finishing = *(client.begin(32_000_000, PNG[:9]) for _ in range(32)), client.begin(len(PNG))
-    wait_until(lambda: client.metric(CLAIMED) == 32 * 9)
+    *leaving, finishing = *(client.begin(32_000_000, bytes(5000)) for _ in range(32)), client.begin(len(PNG))
+    wait_until(lambda: client.metric(CLAIMED) == 32 * 5000)
     assert (client("/predict", PNG).status, client("/health").json["status"]) == (200, "ok")
     finishing.sendall(PNG)
     assert status_on(finishing) == 200
@@ -151,7 +151,7 @@ def test_bodies_of_every_kind_take_turns_within_their_share(serve, vit_bundle, m
     requests += [(iter([padded[:9], padded[9:]]),)]
     with ThreadPoolExecutor(len(requests)) as pool:
         assert {each.status for each in pool.map(lambda each: client("/predict", *each), requests)} == {200}
-    assert 990_000 <= max(used) <= 2_000_000
+    assert 980_000 <= max(used) <= 2_000_000
 
 
 def test_a_stalled_upload_gives_way_when_memory_is_short(serve, vit_bundle, monkeypatch):
@@ -160,8 +160,8 @@ def test_a_stalled_upload_gives_way_when_memory_is_short(serve, vit_bundle, monk
     monkeypatch.setattr(connections, "PATIENCE_SECONDS", 100)
     client = serve(vit_bundle, max_body=1)
     stalled = client.begin(1_000_000, bytes(999_999))
-    wait_until(lambda: client.metric(CLAIMED) == 999_999)
-    assert client("/predict", PNG).status == 200 and client.metric(CLAIMED) >= 999_999
+    wait_until(lambda: client.metric(CLAIMED) > 990_000)
+    assert client("/predict", PNG).status == 200 and client.metric(CLAIMED) > 990_000
     assert (client("/predict", PNG.ljust(990_000)).status, status_on(stalled)) == (200, 408)
 
 

@@ -162,11 +162,11 @@ def test_sigterm_finishes_the_request_in_flight(vit_bundle):
         try:
             client = Client(json.loads(server.stdout.readline())["url"])
             assert client.url.startswith("http://127.0.0.1:")
-            under_way = client.begin(len(PNG), PNG[:9])
-            wait_until(lambda: client.metric("vitexport_claimed_bytes") == 9)
+            under_way = client.begin(len(PNG), PNG[:5000])
+            wait_until(lambda: client.metric("vitexport_claimed_bytes") == 5000)
         finally:
             server.send_signal(signal.SIGTERM)
         wait_until(is_closed)
-        under_way.sendall(PNG[9:])
+        under_way.sendall(PNG[5000:])
         assert status_on(under_way) == 200
         assert (b"Traceback" in server.communicate(timeout=30)[1], server.returncode) == (False, 0)

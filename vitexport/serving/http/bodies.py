@@ -23,6 +23,8 @@ _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 _BEST_COMPRESSION = 1032
 """Of deflate."""
 _INFLATED_AT_ONCE = 1 << 18
+_UNCLAIMED = 1 << 12
+"""So that a trickle never joins those who wait for memory."""
 _SEND_A_FILE = "Send one image as the body, or as a form's one file: curl -F image=@cat.jpg"
 
 _Chunks = AsyncGenerator[bytes, None]
@@ -90,12 +92,13 @@ async def _claimed(request: Request, limit: int, claim: Claim) -> _Chunks:
     if encoding != "identity":
         chunks, most = _inflated(chunks), min(_BEST_COMPRESSION * stated, limit)
     async with aclosing(chunks):
+        size = 0
         async for chunk in chunks:
-            if claim.held + len(chunk) > limit:
+            if (size := size + len(chunk)) > limit:
                 raise _too_large(limit)
-            if chunk:
-                await claim.take(len(chunk), of=most)
-                yield chunk
+            if size - claim.held > _UNCLAIMED:
+                await claim.take(size - claim.held, of=most)
+            yield chunk
 
 
 async def _received(request: Request, limit: int) -> _Chunks:

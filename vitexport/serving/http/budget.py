@@ -86,8 +86,11 @@ class Share:
         )
 
     def _lacking(self, claim: "Claim") -> int:
+        lacking = self.used + claim.most - claim.held - self.size
         left_free = min(claim.most // _SMALLER, self.size // _LEFT_FREE)
-        return self.used + claim.most - claim.held + left_free - self.size
+        if lacking + left_free > 0:  # The small ones may be using what is left for them.
+            left_free -= sum(each.held for each in self._holders if _SMALLER * each.most <= claim.most)
+        return lacking + max(left_free, 0)
 
     def _make_room(self, claim: "Claim") -> None:
         """At the cost of transfers that have stalled, and of far larger ones that have had their time."""
