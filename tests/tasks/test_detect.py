@@ -238,3 +238,12 @@ def test_nothing_may_be_cropped_or_merged_away(options, says, tmp_path):
 def test_a_task_without_scores_takes_no_threshold(segmenter):
     with pytest.raises(InputError, match="is for the scores of classes or boxes"):
         task_of(segmenter.manifest).with_threshold(0.5)
+
+
+@pytest.mark.parametrize("size", [(960, 720), (720, 960), (540, 960), (960, 300)])
+def test_a_pages_boxes_can_be_read_on_a_phone(size, detector):
+    found = Prediction(None, [], size=size[::-1], boxes=[Box(0, "cat", 0.9, (100, 100, 500, 280))])
+    drawn = np.asarray(task_of(detector.manifest).draw(found, Image.new("RGB", size))).any(axis=2)
+    shown = min(310 / size[0], 520 / size[1])
+    line, label = drawn[200, :300].sum(), drawn[:100, 100].sum() / 1.25
+    assert shown * line >= 2 and shown * label >= 12

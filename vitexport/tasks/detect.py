@@ -186,18 +186,14 @@ class Detect(Task):
 
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         assert prediction.size
-        pen, size = ImageDraw.Draw(image), max(2 * drawing.text_height(image) // 3, 10)
+        pen, size = ImageDraw.Draw(image), drawing.label_height(image)
         scale = np.divide(image.size, prediction.size[::-1])
-        for each in reversed(prediction.boxes or ()):
-            corners = (np.sort(np.reshape(each.box, (2, 2)), axis=0) * scale).clip(
-                0, np.subtract(image.size, 1)
-            )
-            colour, text, font = (
-                drawing.colour_of(each.index),
-                drawing.one_line(str(each)),
-                drawing.font(size),
-            )
-            pen.rectangle(corners.ravel().tolist(), outline=colour, width=max(size // 6, 2))
+        boxes, font, last = (prediction.boxes or [])[::-1], drawing.font(size), np.subtract(image.size, 1)
+        placed = [(np.sort(np.reshape(each.box, (2, 2)), axis=0) * scale).clip(0, last) for each in boxes]
+        for each, corners in zip(boxes, placed, strict=True):
+            pen.rectangle(corners.ravel().tolist(), None, drawing.colour_of(each.index), max(size // 5, 2))
+        for each, corners in zip(boxes, placed, strict=True):  # Last, so that no line crosses a label.
+            colour, text = drawing.colour_of(each.index), drawing.one_line(str(each))
             width, height = pen.textlength(text, font) + 4, size + size // 4
             left, top = max(min(corners[0, 0], image.width - width), 0), max(corners[0, 1] - height, 0)
             pen.rectangle((left, top, left + width, top + height), colour)

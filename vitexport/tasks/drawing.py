@@ -7,6 +7,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
+PAGE_SIDE = 960
+"""The longest side of an image on a page."""
 _LINES_IN_HEIGHT = 24
 _GOLDEN_RATIO = 0.618034
 
@@ -19,6 +21,12 @@ def colour_of(index: int) -> tuple[int, int, int]:
 
 def text_height(image: Image.Image) -> int:
     return max(min(image.size) // _LINES_IN_HEIGHT, 10)
+
+
+def label_height(image: Image.Image) -> int:
+    """Of a box. It is still 12 pixels once a page has shrunk the image to a phone's 310 by 520."""
+    width, height = (min(side, PAGE_SIDE) for side in image.size)
+    return max(2 * text_height(image) // 3, width // 24, height // 40, 10)
 
 
 def one_line(text: str) -> str:

@@ -130,6 +130,14 @@ class Task(ABC):
         lines = self.captions(self.decode(output, self.at_input_size(), 1))
         return ", ".join(lines[:4] + ["..."] * (len(lines) > 4)) or None
 
+    def drawn(self, output: Floats, seen: Image.Image) -> Image.Image | None:
+        """Its boxes or its map, on a copy of the image as the model has `seen` it, for a report."""
+        if not (self.is_spatial and len(output) == self.layout.width and np.isfinite(output).all()):
+            return None
+        image = seen.copy()
+        image.thumbnail((drawing.PAGE_SIDE, drawing.PAGE_SIDE))
+        return self.draw(self.decode(output, self.at_input_size(), 1), image)
+
     def at_input_size(self) -> Prediction:
         """To decode into, for the image as the model sees it."""
         return Prediction(None, [], size=self.manifest.preprocessing.size)

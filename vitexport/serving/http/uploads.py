@@ -19,12 +19,13 @@ from vitexport.media.samples import clips_of
 from vitexport.serving.http.bodies import read_file
 from vitexport.serving.http.replies import Part, as_base64, as_jpeg, json_with
 from vitexport.serving.http.service import Service
+from vitexport.tasks.drawing import PAGE_SIDE
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
 _MOST_PIXELS, _MOST_IN_A_FRAME = 65_000_000, 9_000_000
 """A phone's largest photos, and 4K."""
-_DRAWN_SIZE, _DRAWING_BYTES = (960, 960), 20_000_000
+_DRAWING_BYTES = 20_000_000
 _LINE_BYTES = 1000
 """For each of the model's values, any of which may become a labelled score in the reply."""
 _FEW_CLASSES = 100
@@ -106,5 +107,5 @@ def _arrays(task: Task, prediction: Prediction) -> dict[str, bytes]:
 
 def _thumbnail(upload: Encoded, recipe: Preprocessing) -> Image.Image:
     image = as_rgb(next(clips_of(upload, recipe.model_copy(update={"frames": None}), 1))[0])
-    image.thumbnail(_DRAWN_SIZE)
+    image.thumbnail((PAGE_SIDE, PAGE_SIDE))
     return image
