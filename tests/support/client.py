@@ -9,6 +9,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
+PATTERN = "gst:videotestsrc is-live=true pattern=ball ! video/x-raw,width=160,height=120,framerate=10/1"
+"""A camera to serve."""
+
 
 @dataclass
 class Reply:

@@ -20,13 +20,15 @@ class CameraStats:
     dropped: int = 0
     last: Prediction | None = None
     _first: float = 0.0
+    _failed: float = 0.0
     _latest: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_KEPT))
     """When each result came, and its latency."""
 
     def add(self, prediction: Prediction) -> None:
-        self.last = prediction
-        if not prediction.error:
-            now = time.monotonic()
+        self.last, now = prediction, time.monotonic()
+        if prediction.error:
+            self._failed = now
+        else:
             self._first = self._first or now
             self._latest.append((now, prediction.latency_ms or 0.0))
             self.results += 1
@@ -51,8 +53,15 @@ class CameraStats:
         return float(np.percentile([latency for _, latency in list(self._latest)], percent))
 
     def recent(self) -> tuple[float, float | None]:
-        """The rate and the median latency of the last few seconds."""
-        now, latest = time.monotonic(), list(self._latest)
-        start = max(now - _RECENT_SECONDS, self._first)
-        latencies = [latency for _, latency in latest[bisect_left(latest, (start, np.inf)) :]]
-        return (len(latencies) / (now - start), float(np.median(latencies))) if latencies else (0.0, None)
+        """The rate and the median latency of the last few seconds, or of the last two results.
+
+        A rate needs two results since the last outage, and falls while the next one is overdue.
+        """
+        latest = list(self._latest)
+        if not (latest := latest[bisect_left(latest, (self._failed, np.inf)) :]):
+            return 0.0, None
+        start = bisect_left(latest, (latest[-1][0] - _RECENT_SECONDS, np.inf))
+        times, latencies = zip(*latest[max(start - 1, 0) :], strict=True)
+        gaps, seconds = len(times) - 1, times[-1] - times[0]
+        rate = gaps / max(seconds, time.monotonic() - times[0] - seconds / gaps) if seconds else 0.0
+        return rate, float(np.median(latencies))

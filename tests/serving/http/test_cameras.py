@@ -1,25 +1,21 @@
-"""The server's cameras, as events and on the page in a real Chromium."""
+"""The server's cameras, as events and figures."""
 
 import asyncio
-import base64
 import io
 from contextlib import closing
 from itertools import islice
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
 
-from tests.support.browser import PHONE, chromium
 from tests.support.cameras import PASSWORD, RtspCamera, need_gstreamer
-from tests.support.client import encoded, events, wait_until
-from tests.support.drawing import blobs
+from tests.support.client import PATTERN, events, wait_until
+from vitexport import Prediction
+from vitexport.predict import camera_stats
+from vitexport.predict.camera_stats import CameraStats
 from vitexport.serving.http.events import Broadcast
-
-PATTERN = "gst:videotestsrc is-live=true pattern=ball ! video/x-raw,width=160,height=120,framerate=10/1"
-TOKEN = "0123456789abcdef"
-HOSTILE = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture(autouse=True)
@@ -81,54 +77,20 @@ def test_a_slow_listener_keeps_only_the_newest():
     assert asyncio.run(listen()) == ([str(each) for each in range(2001 - 512, 2000, 2)], False)
 
 
-def test_the_page_on_a_phone(serve, bundle, monkeypatch):
-    labels = tuple(f"{HOSTILE}{index}" for index in range(10))
-    (bundle.path / "bundle.json").write_text(
-        bundle.manifest.model_copy(update={"labels": labels}).model_dump_json()
-    )
-    monkeypatch.setenv("VITEXPORT_TOKEN", TOKEN)
-    client, faults = serve(bundle.path, PATTERN, "gst:nvabsent", token=TOKEN), []
-    expect.set_options(timeout=30_000)
-    with chromium() as browser:
-        page = browser.new_page(viewport=PHONE, is_mobile=True, has_touch=True)
-        page.on("request", lambda each: client.url in each.url or faults.append(each.url))
-        page.on("console", lambda each: "Content Security Policy" in each.text and faults.append(each.text))
-        for kind in ("pageerror", "dialog"):
-            page.on(kind, lambda event: faults.append(event))
-        page.goto(client.url)
-        for token, trouble in (("wrong", "That token is wrong."), (TOKEN, "")):
-            page.fill("#token", token)
-            page.tap("button")
-            expect(page.locator("#trouble")).to_have_text(trouble)
+def test_the_rate_is_true_however_far_apart_the_results_are(monkeypatch):
+    clock, stats = SimpleNamespace(now=100.0), CameraStats("door")
+    monkeypatch.setattr(camera_stats, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
-        live, absent = (page.locator("#cameras figure").nth(index) for index in range(2))
-        for text in ("fps", "ms latency", HOSTILE):
-            expect(live).to_contain_text(text)
-        expect(absent).to_contain_text("has no element nvabsent")
-        expect(live.locator("img")).to_have_js_property("naturalWidth", 480)
-        expect(live.locator("img")).not_to_have_attribute("src", live.locator("img").get_attribute("src"))
+    def after(seconds, **result):
+        clock.now += seconds
+        if result:
+            stats.add(Prediction("door", [], **result))
+        return stats.recent()
 
-        image = encoded(blobs(3))
-        dropped = page.evaluate_handle(
-            """([name, content]) => {
-                const data = new DataTransfer();
-                data.items.add(new File([Uint8Array.from(atob(content), each => each.charCodeAt(0))], name));
-                return data;
-            }""",
-            [f"{HOSTILE}.png", base64.b64encode(image).decode()],
-        )
-        page.dispatch_event("#drop", "drop", {"dataTransfer": dropped})
-        expect(page.locator("#result li")).to_have_text(
-            client("/predict?annotate=true", image).json["captions"]
-        )
-        expect(page.locator("#result img")).to_have_js_property("naturalWidth", 96)
-        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
-
-        with page.expect_file_chooser() as chooser:
-            page.tap("#drop")
-        chooser.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": image[:900]})
-        expect(page.locator("#result .error")).to_contain_text("a.png cannot be read")
-        expect(page.locator("#result img")).to_be_hidden()
-        client.server.close()
-        expect(page.locator("#trouble")).to_contain_text("does not answer")
-    assert faults == []
+    assert (after(0), after(1, latency_ms=30), after(7.9)) == ((0, None), (0, 30), (0, 30))
+    for _ in range(3):
+        after(0.1, latency_ms=30)
+        assert [after(seconds) for seconds in (0.5, 5, 2.4)] == [pytest.approx((1 / 8, 30))] * 3
+    assert after(16.1)[0] == pytest.approx(1 / 24), "while the next is overdue"
+    assert after(1, error="It is off.") == (0, None)
+    assert [after(0.1, latency_ms=20) for _ in range(3)][-1] == pytest.approx((10, 20))

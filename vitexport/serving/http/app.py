@@ -42,7 +42,7 @@ _log = logging.getLogger(__name__)
 
 def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
     text = (files(__package__) / "page.html").read_text("utf-8")
-    policy = _policy(text)
+    policy, started = _policy(text), round(time.time(), 3)
 
     async def page(request: Request) -> Response:
         return HTMLResponse(text, headers={"Content-Security-Policy": policy})
@@ -59,6 +59,7 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
             "task": service.manifest.task,
             "how": model.how,
             "frames": model.frames,
+            "started": started,
         }
         limits = {"max_body_mb": settings.max_body / 1e6, "max_queue": settings.max_queue}
         return json_reply({**about, **model._caveats, **limits, "cameras": cameras.status()})

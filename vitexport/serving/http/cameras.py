@@ -68,7 +68,7 @@ class Cameras:
                     "source": stats.source,
                     "results": stats.results,
                     "dropped": stats.dropped,
-                    "results_per_second": round(rate, 2),
+                    "results_per_second": round(rate, 4),
                     "latency_ms": latency and round(latency, 2),
                     "captions": self._service.task.captions(latest) if latest and not latest.error else [],
                     "error": stats.error,
