@@ -1,6 +1,6 @@
 """What `inspect` measures. tests/report has what it draws."""
 
-import random
+import re
 
 import numpy as np
 import pytest
@@ -9,13 +9,13 @@ from PIL import Image
 from torch import nn
 
 import vitexport
-from tests.support import tiny
+from tests.support import dense, families, tiny
 from tests.support.drawing import blobs
 from tests.support.graphs import Function, assert_same
 from vitexport import InputError
-from vitexport.models.inspection import grid_of
 from vitexport.report import figures, inspection_files
 from vitexport.report.features import judge_channels
+from vitexport.tasks.drawing import colour_of
 
 
 @pytest.fixture
@@ -107,14 +107,44 @@ def test_a_schedules_tokens_are_followed_through_its_steps(scheduled_bundle, loo
     assert np.unique(look(scheduled_bundle).merged).tolist() == list(range(1, 8))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_the_grid_is_found_from_the_count(seed):
-    pick = random.Random(seed)
-    rows, columns, patch = pick.randint(7, 40), pick.randint(7, 40), pick.choice((8, 14, 16, 32))
-    assert grid_of(rows * columns + pick.choice((0, 1, 2, 5)), (rows * patch, columns * patch)) == (
-        rows,
-        columns,
-    )
+def test_a_detectors_queries_are_no_grid_even_if_they_are_as_many_as_its_patches(look, tmp_path):
+    families.saved("DetrForObjectDetection", tmp_path / "detr")
+    seen = look(f"hf:{tmp_path}/detr", size="160x256")
+    names = [each.name for each in seen.layers]
+    assert names[-1].endswith("encoder.layers.0") and not any("decoder" in each for each in names)
+    assert seen.maps[names[-1]].shape == (32, 5, 8), "and it has 40 queries"
+    assert (seen.class_attention, seen.position_similarity) == ({}, None)
+
+
+def test_a_detectors_answer_is_drawn_as_boxes(look):
+    seen = look(dense.Detector(), size="96x144")
+    left, top = map(int, re.search(r" at (\d+),(\d+)", seen.answer).groups())
+    colours = {colour_of(index) for index in range(3)}
+    assert colours & set(map(tuple, seen.drawn[top : top + 2, left : left + 2].reshape(-1, 3).tolist()))
+
+
+def test_tokens_after_the_patches_are_left_out(look):
+    model = tiny.transformers_model("YolosForObjectDetection", image_size=[64, 96], num_detection_tokens=8)
+    seen = look(model, size="64x96")
+    pixels = torch.tensor(seen.picture).permute(2, 0, 1)[None] / 127.5 - 1
+    with torch.no_grad():
+        tokens = model(pixels, output_hidden_states=True).hidden_states[1][0, 1:25]
+    assert_same(next(iter(seen.maps.values())).reshape(64, 24).T, tokens.numpy())
+    assert seen.position_similarity.shape == (4, 6, 4, 6)
+
+
+def test_tokens_are_drawn_where_they_came_from_in_whatever_order_they_are(look):
+    def forward(m, images):
+        """Patches without a convolution, column by column, with five other tokens among them."""
+        patches = images.reshape(-1, 3, 2, 32, 4, 16).permute(0, 4, 2, 1, 3, 5).flatten(3).flatten(1, 2)
+        tokens = torch.cat([patches[:, :3], torch.zeros(len(images), 5, 1536), patches[:, 3:]], 1)
+        return m.layer(tokens).mean(1)
+
+    layer, image = nn.Linear(1536, 4), np.zeros((64, 64, 3), np.uint8)
+    nn.init.ones_(layer.weight)
+    image[32:, 16:32] = 255
+    (maps,) = look(Function(forward, layer=layer), Image.fromarray(image), size=64).maps.values()
+    assert maps.shape == (4, 2, 4) and np.unravel_index(maps[0].argmax(), (2, 4)) == (1, 1)
 
 
 def test_what_is_refused(look, vit_bundle, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.text import Text
 from PIL import Image
 
 import vitexport
@@ -49,13 +50,27 @@ def hostile(bundle):
     return open_bundle(bundle.path.rename(bundle.path.with_name(HOSTILE)))
 
 
-def test_the_check_page(visit, hostile, cli, tmp_path):
+def test_the_check_page(visit, hostile, cli, tmp_path, monkeypatch):
+    advice = "Make it again with `quantize(BUNDLE, calib=DIR)`."
+    monkeypatch.setattr("vitexport.verify.budgets.caveat", lambda *_: advice)
     for label in (0, 1):
         for path in write_folder(tmp_path / "data" / str(label), 3, 100 + 50 * label).iterdir():
             path.rename(path.with_name(f"{HOSTILE}{path.name}"))
-    assert cli("check", hostile.path, "--data", "data", "--html", "new/report.html", "--threads", 1).code == 0
+    outcome = cli(
+        "check", hostile.path, "--data", "data", "--html", "new/report.html", "--threads", 1, "--json"
+    )
+    assert outcome.code == 0
     text = visit(tmp_path / "new/report.html")
-    assert text.startswith(f"Inconclusive: {HOSTILE} fails no gate") and "About 116 more images" in text
+    assert text.startswith(f"Inconclusive: in {HOSTILE}, INT8 cannot be judged yet; FP32 and FP16 passed\n")
+    assert "100.0% of the images, and the target is 97%" in text and "About 116 more images" in text
+    assert all(f"\n{word}\n" in text.partition("words mean")[2] for word in ("Gate", "Top-1", "Cosine"))
+    assert "--keep-float" in text and "keep_float" not in text
+    assert "with vitexport quantize BUNDLE --calib DIR." in text
+    wrong = text.partition("Wrong against their labels")[2].partition("What changed")[0]
+    stages = json.loads(outcome.out)["stages"]
+    for stage in stages:
+        assert len(stage["wrong"]) == round(6 * (1 - stage["top1"])) > 0
+        assert all(each["source"] in wrong for each in stage["wrong"])
     order = [
         "Accuracy, size",
         "What changed",
@@ -101,16 +116,21 @@ def test_a_failure_comes_first_and_needs_no_onnx_tooling(visit, bundle, cli, tmp
     for _ in range(2):  # The second replaces the first.
         assert cli("check", bundle.path, "--html", "report.html", "--precision", "int8").code == 1
     text = visit(tmp_path / "report.html")
-    assert (
-        text.startswith("Failed: copy drifts too far in INT8")
-        and "needs the extra" in text
-        and ".jpg" in text
-    )
+    assert text.startswith("Failed: in copy, INT8 failed\n") and "It drifts too far" in text
+    assert "needs the extra" in text and ".jpg" in text and "pass --data DIR" in text
     with pytest.raises(InputError, match="would be lost"):
         vitexport.check(bundle, html=bundle.path / "bundle.json")
 
 
-def test_the_inspect_page(visit, hostile, cli, tmp_path):
+def test_the_inspect_page(visit, hostile, cli, tmp_path, monkeypatch):
+    heights, draw = set(), Text.draw
+
+    def measuring(text, renderer):
+        if text.get_visible() and text.get_text():
+            heights.add(text.get_size() / 72 / text.figure.get_figwidth() * (PHONE["width"] - 32))
+        draw(text, renderer)
+
+    monkeypatch.setattr(Text, "draw", measuring)
     blobs(0).save(tmp_path / f"{HOSTILE}.png")
     options = ("--random-weights", "--merge-tokens", 2, "--image", f"{HOSTILE}.png", "-o", "out")
     outcome = cli("inspect", hostile.path, "tiny_t2t", *options, "--json")
@@ -118,6 +138,7 @@ def test_the_inspect_page(visit, hostile, cli, tmp_path):
     assert (outcome.code, outcome.err, result["models"][1]["name"]) == (0, "", "tiny_t2t")
     text = visit(tmp_path / result["page"])
     assert text.startswith(f"What the models see in {HOSTILE}.png") and text.count(HOSTILE) == 4
+    assert min(heights) >= 12, "pixels, for the smallest text in a figure"
     assert "Random weights" in text and "Merged patches" in text
     sizes = {path.stem: Image.open(path).size for path in tmp_path.glob("out/*.png")}
     assert set(sizes) == {"features", "channels", "positions", "attention", "merging"}

@@ -47,8 +47,10 @@ def check(
 
     Example: vitexport check --data imagenet/val --html report.html
     """
+    from vitexport.report.pages import spelling
+
     bundle = options.resolve(bundle)
-    with progress.task("Checking the bundle"):
+    with progress.task("Checking the bundle"), spelling(with_flags):
         report = vitexport.check(
             bundle, data=data, ray=ray, layers=layers, html=html, decode=decode, **vars(running)
         )

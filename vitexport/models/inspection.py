@@ -6,17 +6,19 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
 
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
 from vitexport.models.architectures.t2t import TokenPerformer, TokenTransformer
 from vitexport.models.dataflow import Intercept
+from vitexport.models.grids import Follower
 from vitexport.models.outputs import WRAPPED
 from vitexport.models.torch_model import TorchModel
 
@@ -28,45 +30,46 @@ _SOFTMAXES = (functional.softmax, torch.softmax, Tensor.softmax)
 class Activations:
     output: Floats
     maps: dict[str, Floats]
-    """By layer, in the order in which they ran."""
+    """By layer, in the order in which they ran: channels by rows by columns."""
     class_attention: dict[str, Floats]
+    positions: Floats | None
+    """The table of position embeddings: rows by columns by width, without the class token's."""
+    grids: dict[int, NDArray[np.int64]]
+    """By a layer's number of tokens, the token at each row and column."""
 
 
 def capture_activations(model: TorchModel, sample: Floats) -> Activations:
-    size = model.preprocessing.size
     maps: dict[str, Floats] = {}
     attention: dict[str, Floats] = {}
+    grids: dict[int, NDArray[np.int64]] = {}
     first_rows: list[Floats] = []
+    stored = chain(model.module.named_parameters(), model.module.named_buffers())
+    follower = Follower([each for name, each in stored if _POSITIONS.search(name) and each.ndim > 1])
 
     def record(name: str, _: nn.Module, __: Any, output: Any) -> None:
         tensor = output[0] if isinstance(output, tuple | list) else output
         rows = first_rows.copy()
         first_rows.clear()
-        # A copy, since a ReLU that follows may work in place.
-        if not isinstance(tensor, Tensor) or (found := as_maps(tensor.float().numpy().copy(), size)) is None:
+        if not isinstance(tensor, Tensor) or (grid := follower.grid_of(tensor)) is None:
             return
-        maps[name], tokens = found, tensor.numel() // len(found)
-        fitting = [row for row in rows if len(row) == tokens > found[0].size]
-        if fitting:
-            attention[name] = fitting[-1][-found[0].size :].reshape(found.shape[1:])
+        tokens, cells = grid.tokens(tensor).float().numpy(), grid.cells.numpy()
+        maps[name], grids[len(tokens)] = np.moveaxis(tokens[cells], -1, 0), cells
+        fitting = [row for row in rows if len(row) == len(tokens)]
+        if fitting and 0 not in cells:
+            attention[name] = fitting[-1][cells]
 
-    with ExitStack() as hooks, Intercept(partial(_record_attention, first_rows)):
+    def handle(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+        result = _record_attention(first_rows, function, arguments, keywords)
+        follower.follow(function, arguments, keywords, result)
+        return result
+
+    with ExitStack() as hooks, Intercept(handle):
+        hooks.enter_context(model.module.register_forward_pre_hook(lambda _, given: follower.begin(given[0])))
         for name, layer in _layers(model.module).items():
             hooks.enter_context(layer.register_forward_hook(partial(record, name)))
         output = model.run(sample[None])[0]
-    return Activations(output, maps, attention)
-
-
-def position_table(model: TorchModel) -> Floats | None:
-    """Rows by columns by width, without the class token's."""
-    for name, table in model.module.state_dict().items():
-        if _POSITIONS.search(name) and table.ndim in (2, 3):
-            rows = table.float().numpy().reshape(-1, table.shape[-1])
-            # A model that resizes its table as it runs keeps the square one that it was trained with.
-            sizes: tuple[Size, ...] = (model.preprocessing.size, (1, 1))
-            if grid := next(filter(None, (grid_of(len(rows), size) for size in sizes)), None):
-                return rows[-math.prod(grid) :].reshape(*grid, -1)
-    return None
+    table = follower.position_table
+    return Activations(output, maps, attention, None if table is None else table.float().numpy(), grids)
 
 
 def _layers(module: nn.Module) -> dict[str, nn.Module]:
@@ -116,39 +119,3 @@ def _first_row(
         mask = attn_mask[..., :1, :]
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
     return scores.softmax(-1)
-
-
-_MOST_EXTRA_TOKENS = 9
-"""A class token, and up to eight registers."""
-
-
-def grid_of(tokens: int, size: Size) -> Size | None:
-    """The rows and columns that the last of so many tokens form on an image of that size."""
-    for patches in range(tokens, max(tokens - _MOST_EXTRA_TOKENS - 1, 3), -1):
-        near = math.sqrt(patches * size[0] / size[1])
-        for rows in dict.fromkeys((round(near), math.floor(near), math.ceil(near))):
-            if rows and patches % rows == 0 and _has_proportions((rows, patches // rows), size):
-                return rows, patches // rows
-    return None
-
-
-def as_maps(output: Floats, size: Size) -> Floats | None:
-    """Channels by rows by columns, from one image's output."""
-    if output.ndim == 3 and 1 in output.shape[:2]:
-        tokens = output.reshape(-1, output.shape[-1])
-        grid = grid_of(len(tokens), size)
-        return None if grid is None else np.moveaxis(tokens[-math.prod(grid) :].reshape(*grid, -1), -1, 0)
-    if output.ndim != 4 or len(output) != 1:
-        return None
-    if _has_proportions(output.shape[2:], size) and output[0, 0].size > 1:
-        return output[0]
-    return np.moveaxis(output[0], -1, 0) if _has_proportions(output.shape[1:3], size) else None
-
-
-def _has_proportions(grid: tuple[int, ...], size: Size) -> bool:
-    """Some stride gives both sides, rounded the same way."""
-    return grid[0] * size[1] == grid[1] * size[0] or any(
-        tuple(rounding(side / stride) for side in size) == tuple(grid)
-        for stride in range(max(size[0] // (grid[0] + 1), 1), size[0] // max(grid[0] - 1, 1) + 1)
-        for rounding in (math.floor, math.ceil)
-    )

@@ -19,7 +19,8 @@ from vitexport.media.preprocess import as_image
 from vitexport.media.samples import read_sample
 from vitexport.report import pages
 from vitexport.tasks import task_of
-from vitexport.verify.changes import CheckWithChanges
+from vitexport.verify.budgets import budget_of
+from vitexport.verify.changes import CheckWithChanges, Flip
 from vitexport.verify.drift import Drifted
 from vitexport.verify.timing import one_run, rounds_within, time_interleaved
 from vitexport.verify.verdicts import Verdicts
@@ -64,7 +65,12 @@ def write(
         if isinstance(check, CheckWithChanges) and (check.flipped or any(check is each for each, _ in lossy))
     ]
     flipped = {flip.source for check in changed for flip in check.flipped[:_FLIPS_SHOWN]}
-    recipe = bundle.manifest.preprocessing
+    # For each image, what each stage that is wrong about it gives.
+    wrong: dict[str, list[tuple[Check, Flip]]] = {}
+    for check in verdicts.checks:
+        for flip in check.wrong if isinstance(check, CheckWithChanges) else ():
+            wrong.setdefault(flip.source, []).append((check, flip))
+    recipe, task = bundle.manifest.preprocessing, task_of(bundle.manifest)
     page = pages.render(
         "check.html",
         name=bundle.path.resolve().name,
@@ -72,15 +78,23 @@ def write(
         data=None if data is None else fspath(data),
         verdicts=verdicts,
         stages=[
-            {"check": check, "megabytes": _size(bundle, check) / 1e6, "ms": times.get(place)}
+            {
+                "check": check,
+                "target": budget_of(bundle.manifest, check.variant).min_agreement,
+                "megabytes": _size(bundle, check) / 1e6,
+                "ms": times.get(place),
+            }
             for place, check in enumerate(verdicts.checks)
         ],
         changed=changed,
-        agreement=task_of(bundle.manifest).agreement(None).name,
+        wrong=list(wrong.values()),
+        task=task,
+        agreement=task.agreement(None).name,
         metrics=METRICS,
         flips_shown=_FLIPS_SHOWN,
         thumbnails={
-            source: pages.image_url(as_image(read_sample(Path(source), recipe), recipe)) for source in flipped
+            source: pages.image_url(as_image(read_sample(Path(source), recipe), recipe))
+            for source in flipped.union(list(wrong)[:_FLIPS_SHOWN])
         },
         layers=layers,
         peaks=peaks,
@@ -106,17 +120,14 @@ def _card(bundle: Bundle, drifted: Drifted) -> dict[str, object]:
             bundle.references()[0][source],
         )
     task, got, wanted = task_of(manifest), drifted.got, drifted.wanted
-    image, drawn = as_image(sample, manifest.preprocessing), []
+    image = as_image(sample, manifest.preprocessing)
     with np.errstate(all="ignore"):
         cosine = float(got @ wanted / (np.linalg.norm(got) * np.linalg.norm(wanted)))
         predictions = [task.summary(each) for each in (wanted, got)]
-    if task.is_spatial and len(got) == task.layout.width and np.isfinite(got).all():
-        drawn = [
-            task.draw(task.decode(each, task.at_input_size(), 1), image.copy()) for each in (wanted, got)
-        ]
+    drawn = [pages.image_url(each, 480) for row in (wanted, got) if (each := task.drawn(row, image))]
     return {
         "name": name,
-        "images": list(map(pages.image_url, drawn or [image])),
+        "images": drawn if len(drawn) == 2 else [pages.image_url(image)],
         "error": drifted.error,
         "cosine": cosine,
         "predictions": predictions if any(predictions) else None,

@@ -48,6 +48,8 @@ class InspectedModel:
     """Over the patches, as the mean of the heads, for a shallow, a middle and a deep block."""
     merged: Integers | None = field(default=None, repr=False)
     """For each patch, the token that it ends up in."""
+    drawn: NDArray[np.uint8] | None = field(default=None, repr=False)
+    """The picture with its boxes, mask or depth drawn on."""
 
 
 def require_images(name: str, recipe: Preprocessing) -> None:

@@ -24,30 +24,33 @@ _TILES = 6
 """Along each side of a mosaic."""
 _MOST_POSITIONS = 16
 """Along a side. Of a larger grid, an even spread of the tiles is drawn."""
-_DPI = 130
-_LABEL = {"facecolor": "black", "alpha": 0.5, "pad": 0.6, "linewidth": 0}
+_WIDTH, _POINTS = 4, 11
+"""In inches, and the text's size. It is then 12 pixels high where a panel fills a phone's width."""
+_ABOVE_A_TILE = 0.4
+"""For its number."""
 
 
 @dataclass(frozen=True)
 class Panel:
     title: str
     draw: Callable[[Axes], None]
-    inches: tuple[float, float] = (4, 4.3)
+    height: float = 4.3
+    dpi: int = 160
 
 
 def drawn(panel: Panel) -> Image.Image:
     """A Figure of its own needs no display, and leaves a caller's pyplot alone."""
-    with quiet(), style.context(["default", {"text.parse_math": False, "font.size": 9}]):
-        figure = Figure(panel.inches, _DPI, layout="constrained")
+    with quiet(), style.context(["default", {"text.parse_math": False, "font.size": _POINTS}]):
+        figure = Figure((_WIDTH, panel.height), panel.dpi, layout="constrained")
         axes = figure.add_subplot()
-        axes.set_title("\n".join(map(_fitted, panel.title.split("\n"))))
+        figure.suptitle("\n".join(map(_fitted, panel.title.split("\n"))), size=_POINTS)
         panel.draw(axes)
         pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     return Image.frombytes("RGBA", size, pixels).convert("RGB")
 
 
 def side_by_side(rows: Sequence[Sequence[Image.Image]]) -> Image.Image:
-    width, height = rows[0][0].size
+    width, height = rows[0][0].width, max(panel.height for row in rows for panel in row)
     whole = Image.new("RGB", (width * max(map(len, rows)), height * len(rows)), "white")
     for down, row in enumerate(rows):
         for across, panel in enumerate(row):
@@ -62,21 +65,30 @@ def png(image: Image.Image) -> bytes:
 
 def features(model: InspectedModel) -> list[Panel]:
     judged = {layer.name: layer for layer in model.layers}
-    return [Panel(f"{model.name}\n{name}", partial(_mosaic, model, judged[name])) for name in model.maps]
+    return [
+        Panel(
+            f"{model.name}\n{name}",
+            partial(_mosaic, model, judged[name]),
+            0.9 + 3.65 * (maps.shape[1] / maps.shape[2] + _ABOVE_A_TILE),
+        )
+        for name, maps in model.maps.items()
+    ]
 
 
 def channels(model: InspectedModel) -> list[Panel]:
-    return [Panel(model.name, partial(_counts, model.layers))]
+    return [Panel(model.name, partial(_counts, model.layers), 1.5 + 0.2 * max(len(model.layers), 6))]
 
 
 def positions(model: InspectedModel) -> list[Panel]:
     if model.position_similarity is None:
         return []
-    return [Panel(model.name, partial(_similarities, model), inches=(7, 6.3))]
+    return [Panel(model.name, partial(_similarities, model), 4.9, 260)]
 
 
 def attention(model: InspectedModel) -> list[Panel]:
-    return [Panel(f"{model.name}\n{name}", partial(_overlay, model, name)) for name in model.class_attention]
+    return [
+        Panel(f"{model.name}\n{name}", partial(_overlay, model, name), 5) for name in model.class_attention
+    ]
 
 
 def merging(model: InspectedModel) -> list[Panel]:
@@ -97,14 +109,15 @@ def _mosaic(model: InspectedModel, layer: Channels, axes: Axes) -> None:
     maps = model.maps[layer.name]
     height = maps.shape[1] / maps.shape[2]
     for place, channel in enumerate(shown_channels(layer)):
-        left, top = 1.06 * (place % _TILES), (height + 0.06) * (place // _TILES)
+        left, top = 1.06 * (place % _TILES), (height + _ABOVE_A_TILE) * (place // _TILES)
         # Stretching a dead channel to its own range would make its noise look alive.
         tile = np.zeros_like(maps[channel]) if channel in layer.dead else maps[channel]
         axes.imshow(tile, "gray", extent=(left, left + 1, top + height, top))
-        axes.text(left + 0.03, top + 0.03, str(channel), color="white", size=5, va="top", bbox=_LABEL)
+        axes.text(left, top - 0.08, str(channel))
         if colour := DEAD if channel in layer.dead else EXTREME if channel in layer.extreme else None:
             axes.add_patch(Rectangle((left, top), 1, height, fill=False, color=colour, linewidth=2.5))
-    axes.set(xlim=(-0.06, 1.06 * _TILES), ylim=((height + 0.06) * _TILES, -0.06), frame_on=False)
+    bottom = (height + _ABOVE_A_TILE) * _TILES - _ABOVE_A_TILE
+    axes.set(xlim=(-0.06, 1.06 * _TILES), ylim=(bottom + 0.06, -_ABOVE_A_TILE), frame_on=False)
     axes.set(
         xticks=[], yticks=[], xlabel=f"Of {layer.count}: {len(layer.dead)} dead, {len(layer.extreme)} extreme"
     )
@@ -114,12 +127,10 @@ def _counts(layers: list[Channels], axes: Axes) -> None:
     for shift, kind, colour in ((-0.2, "dead", DEAD), (0.2, "extreme", EXTREME)):
         counts = [len(getattr(layer, kind)) for layer in layers]
         axes.barh(np.arange(len(layers)) + shift, counts, 0.4, color=colour, label=kind)
-    axes.set_yticks(
-        range(len(layers)), [_fitted(layer.name, 28) for layer in layers], size=min(8, 200 / len(layers))
-    )
+    axes.set_yticks(range(len(layers)), [_fitted(layer.name, 22) for layer in layers])
     axes.set(xlabel="channels", xlim=(0, max(axes.get_xlim()[1], 1)), ylim=(len(layers) - 0.4, -0.6))
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.legend()
+    axes.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+    axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
     if not any(layer.dead or layer.extreme for layer in layers):
         axes.text(0.5, 0.5, "None in any layer", transform=axes.transAxes, ha="center")
 
@@ -140,7 +151,7 @@ def _similarities(model: InspectedModel, axes: Axes) -> None:
         frame_on=False,
     )
     axes.locator_params(integer=True)
-    axes.figure.colorbar(image, ax=axes, label="cosine", shrink=0.7)
+    axes.figure.colorbar(image, ax=axes, label="cosine", shrink=0.7, location="bottom", ticks=(-1, 0, 1))
 
 
 def _overlay(model: InspectedModel, name: str, axes: Axes) -> None:
@@ -149,8 +160,8 @@ def _overlay(model: InspectedModel, name: str, axes: Axes) -> None:
     image = axes.imshow(
         100 * weights, "inferno", vmin=0, alpha=0.65, extent=(0, width, height, 0), interpolation="bilinear"
     )
-    axes.set(xticks=[], yticks=[], xlabel=f"The patches get {weights.sum():.0%} of its attention")
-    axes.figure.colorbar(image, ax=axes, label="% on one patch", shrink=0.7)
+    axes.set(xticks=[], yticks=[], xlabel=f"The patches get {weights.sum():.0%} of it")
+    axes.figure.colorbar(image, ax=axes, label="% on one patch", shrink=0.7, location="bottom")
 
 
 def _groups(model: InspectedModel, axes: Axes) -> None:
@@ -171,5 +182,5 @@ def _groups(model: InspectedModel, axes: Axes) -> None:
     axes.set(xticks=[], yticks=[])
 
 
-def _fitted(text: str, length: int = 48) -> str:
+def _fitted(text: str, length: int = 40) -> str:
     return text if len(text) <= length else f"...{text[3 - length :]}"

@@ -9,14 +9,14 @@ from PIL import Image
 
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.bundle.records import Merging, Size
+from vitexport.bundle.records import Merging
 from vitexport.errors import InputError, VitexportError, warn
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
 from vitexport.media.preprocess import as_image, normalise, preprocess
 from vitexport.media.recipes import Overrides
 from vitexport.models import loading
-from vitexport.models.inspection import capture_activations, grid_of, position_table
+from vitexport.models.inspection import capture_activations
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
@@ -57,17 +57,20 @@ def inspect_model(
             if isinstance(subject, Bundle)
             else describing.manifest(model, recipe, range(1, 2), seen.output[None], None)
         )
-        table, graph = position_table(model), _merging_graph(subject, model, manifest, merge_tokens)
+        graph = _merging_graph(subject, model, manifest, merge_tokens)
+    task, picture, table = task_of(manifest), as_image(sample, recipe), seen.positions
+    drawn = None if manifest.random_weights else task.drawn(seen.output, picture)
     return InspectedModel(
         name=name,
         random_weights=manifest.random_weights,
-        answer=task_of(manifest).summary(seen.output),
+        answer=task.summary(seen.output),
         layers=[features.judge_channels(layer, maps) for layer, maps in seen.maps.items()],
-        picture=np.asarray(as_image(sample, recipe)),
+        picture=np.asarray(picture),
         maps=_three_depths(seen.maps),
         position_similarity=None if table is None else features.position_similarity(table),
         class_attention=_three_depths(seen.class_attention),
-        merged=None if graph is None else _merged_patches(graph, sample, recipe.size),
+        merged=None if graph is None else _merged_patches(graph, sample, seen.grids),
+        drawn=None if drawn is None else np.asarray(drawn),
     )
 
 
@@ -103,7 +106,6 @@ def _merging_graph(
         return None
 
 
-def _merged_patches(graph: ir.Model, sample: Pixels, size: Size) -> Integers | None:
+def _merged_patches(graph: ir.Model, sample: Pixels, grids: dict[int, Integers]) -> Integers | None:
     places = final_tokens(graph, sample)
-    grid = grid_of(len(places), size)
-    return None if grid is None else places[-grid[0] * grid[1] :].reshape(grid)
+    return places[grids[len(places)]] if len(places) in grids else None

@@ -8,6 +8,7 @@ from vitexport import progress
 from vitexport.errors import InputError
 from vitexport.report import pages
 from vitexport.report.features import RULE, InspectedModel
+from vitexport.tasks.drawing import PAGE_SIDE
 
 PAGE = "index.html"
 _FIGURES = ("features", "channels", "positions", "attention", "merging")
@@ -35,7 +36,10 @@ def write(folder: Path, models: list[InspectedModel], source: str) -> tuple[Path
         if rows:
             sheet = figures.side_by_side([[drawn[panel] for panel in row] for row in rows])
             whole[folder / f"{name}.png"] = figures.png(sheet)
-    images = [pages.image_url(Image.fromarray(model.picture)) for model in models]
+    images = [
+        pages.image_url(Image.fromarray(each.picture if each.drawn is None else each.drawn), PAGE_SIDE)
+        for each in models
+    ]
     page = pages.render("inspect.html", models=models, images=images, source=source, rule=RULE, panels=apart)
     pages.write(folder / PAGE, page.encode(errors="backslashreplace"))
     for path in (folder / f"{name}.png" for name in _FIGURES):

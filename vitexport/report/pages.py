@@ -3,6 +3,9 @@
 import base64
 import io
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from PIL import Image
@@ -16,6 +19,17 @@ from vitexport.verify.intervals import interval
 
 MARK = b'<meta name="generator" content="vitexport'
 """Near the top of each of our pages."""
+_spelling = ContextVar[Callable[[str], str]]("spelling", default=str)
+
+
+@contextmanager
+def spelling(respell: Callable[[str], str]) -> Iterator[None]:
+    """The library's messages name Python's keywords, and the command's pages name its flags."""
+    token = _spelling.set(respell)
+    try:
+        yield
+    finally:
+        _spelling.reset(token)
 
 
 def render(template: str, **values: object) -> str:
@@ -28,6 +42,7 @@ def render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = "{:.1%}".format
+    environment.filters["spelled"] = _spelling.get()
     return environment.get_template(template).render(
         version=__version__, interval=interval, charts=charts, **values
     )
@@ -37,9 +52,9 @@ def data_url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def image_url(image: Image.Image) -> str:
+def image_url(image: Image.Image, side: int = 224) -> str:
     image = image.copy()
-    image.thumbnail((224, 224))
+    image.thumbnail((side, side))
     image.save(content := io.BytesIO(), "jpeg", quality=85)
     return data_url(content.getvalue(), "jpeg")
 

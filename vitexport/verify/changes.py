@@ -57,6 +57,8 @@ class CheckWithChanges(Check):
     confused_pairs: tuple[ConfusedPair, ...]
     """The most frequent first."""
     flipped: tuple[Flip, ...]
+    wrong: tuple[Flip, ...] = ()
+    """Against their labels, whether or not the reference is too."""
 
 
 class Changes:
@@ -66,21 +68,22 @@ class Changes:
             self._names += (f"not {self._names[0]}",)
         self._counts = _Counts()
         self.flipped: list[Flip] = []
+        self._wrong: list[Flip] = []
 
     def add(self, source: Path, truth: int | None, got: Floats, wanted: Floats) -> None:
         logits = as_logits(np.array([got, wanted], np.float64), self._probabilities)
         reference = int(logits[1].argmax())
         predicted = int(logits[0].argmax()) if np.isfinite(got).all() else None
         self._counts[truth, reference, predicted] += 1
-        if predicted != reference:
-            self.flipped.append(
-                Flip(
-                    source=str(source),
-                    reference=self._class(reference),
-                    predicted=None if predicted is None else self._class(predicted),
-                    truth=None if truth is None else self._class(truth),
-                )
+        if predicted != reference or truth not in (None, predicted):
+            flip = Flip(
+                source=str(source),
+                reference=self._class(reference),
+                predicted=None if predicted is None else self._class(predicted),
+                truth=None if truth is None else self._class(truth),
             )
+            self.flipped += [flip] * (predicted != reference)
+            self._wrong += [flip] * (truth not in (None, predicted))
 
     def top1(self) -> tuple[float | None, float | None]:
         """The stage's and the reference's, where the images have classes."""
@@ -96,6 +99,7 @@ class Changes:
                 for (reference, predicted), count in pairs.most_common(_MOST_PAIRS)
             ),
             flipped=tuple(self.flipped),
+            wrong=tuple(self._wrong),
         )
 
     def _per_class(self) -> Iterator[ClassFigures]:

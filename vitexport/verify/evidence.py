@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import BUILT_IN
@@ -15,6 +15,7 @@ from vitexport.data.fingerprints import Seen
 from vitexport.errors import InputError, warn
 from vitexport.phrases import first_few
 
+T = TypeVar("T")
 Kind = Literal["new", "similar", "calibration", "duplicate"]
 """A similar image is measured, since a small defect may be all that matters in it. But it may also be a
 recompressed copy, so it brings a pass no nearer."""
@@ -24,6 +25,8 @@ recompressed copy, so it brings a pass no nearer."""
 class LeftOut:
     duplicates: list[str] = field(default_factory=list)
     calibration: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    """Each one's error, which names it."""
 
 
 class Evidence:
@@ -34,6 +37,12 @@ class Evidence:
         self._by_label = defaultdict[int | None, Seen](Seen)
         self._calibration = frozenset(_calibration_fingerprints(manifest) if has_int8 else ())
         self._like_calibration = Seen(self._calibration)
+
+    def unless_unreadable(self, result: T | InputError) -> T:
+        if isinstance(result, InputError):
+            self.left_out.unreadable.append(str(result))
+            raise result
+        return result
 
     def sort(self, sample: Sample, fingerprint: str) -> Kind:
         if (fingerprint, sample.label) in self._files:
