@@ -41,7 +41,9 @@ def serve(
     top: options.Top = 5,
     threshold: options.Threshold = None,
     max_body: Annotated[float, option("MB", "The largest request.")] = DEFAULT_MAX_BODY,
-    max_queue: Annotated[int, option("N", "How many requests may be under way.", min=1)] = DEFAULT_MAX_QUEUE,
+    max_queue: Annotated[
+        int, option("N", "How many whole requests may be queued.", min=1)
+    ] = DEFAULT_MAX_QUEUE,
     every: options.Every = 1,
     hop: options.Hop = None,
     timeout: options.Timeout = DEFAULT_TIMEOUT,

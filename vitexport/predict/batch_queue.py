@@ -44,12 +44,14 @@ class BatchQueue:
 
     def _batches(self) -> Iterator[list[_Waiting]]:
         """Lone samples and callers' own batches take turns, so that one never waits for hundreds."""
-        for queue in cycle((self._alone, self._together)):
+        # On a CPU a batch is hardly quicker than its samples, so it would only delay the lone ones.
+        theirs = self._batch if self._runner.spec.on_gpu else self._runner.input.batches[0]
+        for queue, size in cycle(((self._alone, self._batch), (self._together, theirs))):
             with self._changed:
                 self._changed.wait_for(lambda: len(self) or self._is_closed)
                 if not len(self):
                     return
-                taken = [queue.popleft() for _ in range(min(len(queue), self._batch))]
+                taken = [queue.popleft() for _ in range(min(len(queue), size))]
             if taken:
                 yield taken
 

@@ -1,5 +1,6 @@
 """Slow, idle and large clients take nothing from the others. scripts/benchmark has them at full size."""
 
+import asyncio
 import gc
 import gzip
 import json
@@ -11,6 +12,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from threading import Event
+from types import SimpleNamespace
 
 import numpy as np
 from PIL import Image
@@ -191,3 +193,18 @@ def test_a_failed_requests_pixels_do_not_wait_for_the_garbage_collector(client, 
         wait_until(lambda: [each() for each in kept] == [None, None])
     finally:
         gc.enable()
+
+
+def test_a_small_claim_does_not_queue_behind_a_chain_of_larger_ones():
+    async def granted():
+        share, connection = budget.Share(800), SimpleNamespace(lag=None)
+        claims = {size: budget.Claim(share, connection) for size in (401, 400, 200, 100, 50, 25)}
+        tasks = [asyncio.create_task(claim.take(size, of=size)) for size, claim in claims.items()]
+        await asyncio.sleep(0)
+        at_first = [claim.held for claim in claims.values()]
+        for size in (401, 100):
+            claims[size].hold(0)
+        await asyncio.gather(*tasks)
+        return at_first, share.used
+
+    assert asyncio.run(granted()) == ([401, 0, 0, 100, 50, 25], 675)

@@ -107,16 +107,17 @@ def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, bu
     assert np.diff(sorted(wanted)).min() > 2e-5
 
 
-def test_a_lone_sample_does_not_wait_for_every_callers_batch(built):
-    with vitexport.load(built, backend="cpu", threads=1) as model:
+@pytest.mark.parametrize(("backend", "batches"), [("cpu", [1, 2, *[1] * 11]), ("tensorrt", [4, 2, 4, 4])])
+def test_lone_samples_do_not_wait_for_every_callers_batch(backend, batches, built):
+    with vitexport.load(built, backend=backend, threads=1) as model:
         sample, sizes, go = model.preprocess(PNG), [], Event()
         queue = BatchQueue(model._runner, lambda size: (sizes.append(size), go.wait(30)))
         outputs = [each for _ in range(3) for each in queue.submit([sample] * 4)]
         wait_until(lambda: sizes)
-        outputs += queue.submit([sample])
+        outputs += queue.submit([sample]) + queue.submit([sample])
         go.set()
         queue.close()
-    assert sizes == [4, 1, 4, 4] and all(each.result(0).shape == (10,) for each in outputs)
+    assert sizes == batches and all(each.result(0).shape == (10,) for each in outputs)
 
 
 def test_nan_fails_its_request_and_a_gpus_fault_ends_the_server(built, fake_gpu, serve):

@@ -78,12 +78,10 @@ class Share:
         (self._holders.add if claim.held else self._holders.discard)(claim)
 
     def _may_take(self, claim: "Claim") -> bool:
-        """One that has not begun may overtake only those that are far larger."""
-        earlier = takewhile(lambda each: each.claim is not claim, self._waiting)
-        return self._lacking(claim) <= 0 and (
-            claim.held > 0
-            or all(each.granted.done() or each.claim.most > _SMALLER * claim.most for each in earlier)
-        )
+        """One that has not begun lets those go first that lack room, came earlier and are not much larger."""
+        earlier = takewhile(lambda each: each.claim is not claim, () if claim.held else self._waiting)
+        rivals = (each for each in earlier if not each.granted.done() and each.claim.most <= 2 * claim.most)
+        return self._lacking(claim) <= 0 and not any(self._lacking(each.claim) > 0 for each in rivals)
 
     def _lacking(self, claim: "Claim") -> int:
         lacking = self.used + claim.most - claim.held - self.size
