@@ -195,6 +195,19 @@ def test_a_failed_requests_pixels_do_not_wait_for_the_garbage_collector(client, 
         gc.enable()
 
 
+def test_large_bodies_begin_only_as_many_at_a_time_as_can_finish():
+    async def begun():
+        share, connection = budget.Share(1000), SimpleNamespace(lag=None)
+        claims = [budget.Claim(share, connection) for _ in range(9)]
+        tasks = [asyncio.create_task(claim.take(10, of=300)) for claim in claims]
+        await asyncio.sleep(0)
+        at_first, connection.lag = share.used, 0.5  # Those that fall behind hold only what they have sent.
+        await asyncio.gather(*tasks)
+        return at_first, share.used
+
+    assert asyncio.run(begun()) == (30, 90)
+
+
 def test_a_small_claim_does_not_queue_behind_a_chain_of_larger_ones():
     async def granted():
         share, connection = budget.Share(800), SimpleNamespace(lag=None)

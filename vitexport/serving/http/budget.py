@@ -18,7 +18,7 @@ BODIES, WORK = 100_000_000, 780_000_000
 SECONDS_TO_WAIT = 30.0
 _SMALLER, _LEFT_FREE = 4, 8
 """A claim leaves free a quarter of its size, up to an eighth of the share, for the small ones."""
-_STALLED_SECONDS = 1.0
+_STALLED_SECONDS, _PROMPT_SECONDS = 1.0, 3.0
 _MOST_WAITING = 64
 _PAUSE = 0.1
 _IN_USE = "The memory for requests is in use."
@@ -57,6 +57,8 @@ class Share:
                 if claim.waited > SECONDS_TO_WAIT:
                     raise Busy(_IN_USE)
                 self._make_room(claim)
+                if own is self._waiting[0]:  # What is expected lapses with time.
+                    self._grant()
                 started = monotonic()
                 await asyncio.wait([own.granted], timeout=_PAUSE)
                 claim.waited += monotonic() - started
@@ -66,7 +68,10 @@ class Share:
     def hold(self, claim: "Claim", amount: int) -> None:
         """What it has from now on. It never waits."""
         self._add(claim, amount - claim.held)
-        claim.since = monotonic()
+        claim.most = amount
+        self._grant()
+
+    def _grant(self) -> None:
         for each in self._waiting:
             if not each.granted.done() and self._may_take(each.claim):
                 self._add(each.claim, each.amount)
@@ -74,14 +79,23 @@ class Share:
 
     def _add(self, claim: "Claim", amount: int) -> None:
         self.used += amount
+        claim.since = claim.since if claim.held and amount > 0 else monotonic()
         claim.held += amount
         (self._holders.add if claim.held else self._holders.discard)(claim)
 
     def _may_take(self, claim: "Claim") -> bool:
         """One that has not begun lets those go first that lack room, came earlier and are not much larger."""
-        earlier = takewhile(lambda each: each.claim is not claim, () if claim.held else self._waiting)
-        rivals = (each for each in earlier if not each.granted.done() and each.claim.most <= 2 * claim.most)
-        return self._lacking(claim) <= 0 and not any(self._lacking(each.claim) > 0 for each in rivals)
+        if (lacking := self._lacking(claim)) > 0 or claim.held:
+            return lacking <= 0
+        earlier = takewhile(lambda each: each.claim is not claim, self._waiting)
+        if any(
+            not each.granted.done() and each.claim.most <= 2 * claim.most and self._lacking(each.claim) > 0
+            for each in earlier
+        ):
+            return False
+        # Or dozens of large bodies would each arrive in part, and leave room for only one to finish.
+        is_large = claim.most > self.size // _LEFT_FREE
+        return not is_large or lacking + sum(each.expected for each in self._holders) <= 0
 
     def _lacking(self, claim: "Claim") -> int:
         lacking = self.used + claim.most - claim.held - self.size
@@ -116,6 +130,12 @@ class Claim:
         self._share, self.connection = share, connection
         self.held = self.most = 0
         self.since, self.waited = monotonic(), 0.0
+
+    @property
+    def expected(self) -> int:
+        """What it is about to take: the rest, if it has only just begun and its client keeps up."""
+        is_prompt = monotonic() - self.since < _PROMPT_SECONDS and (self.connection.lag or 0) < _PAUSE
+        return (self.most - self.held) * is_prompt
 
     async def take(self, amount: int, *, of: int) -> None:
         """More, `of` the most that it will come to."""
