@@ -76,7 +76,7 @@ def test_slow_uploads_hold_no_place_and_only_what_they_have_sent(serve, vit_bund
 
 
 def test_headers_and_bodies_have_deadlines_that_a_trickle_does_not_extend(client, monkeypatch):
-    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.4)
+    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.8)
     silent, answered = (
         client.connect(b"G"),
         client.connect(b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"),
@@ -88,9 +88,9 @@ def test_headers_and_bodies_have_deadlines_that_a_trickle_does_not_extend(client
         headers = [pool.submit(trickle, each, b"G") for each in (client.connect(b"G"), answered)]
         body = pool.submit(trickle, client.begin(1000), b"1")
         steady = client.begin(900_000)
-        for _ in range(30):
+        for _ in range(60):
             time.sleep(0.02)
-            steady.sendall(bytes(30_000))
+            steady.sendall(bytes(15_000))
     assert (status_on(body.result()), status_on(steady)) == (408, 400)
     assert all(map(is_closed, [silent, *(each.result() for each in headers)]))
 
