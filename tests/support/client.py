@@ -9,6 +9,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from http.client import HTTPConnection
 
+PATTERN = "gst:videotestsrc is-live=true pattern=ball ! video/x-raw,width=160,height=120,framerate=10/1"
+"""A camera to serve."""
+
 
 @dataclass
 class Reply:
@@ -36,14 +39,16 @@ class Client:
         with closing(self.open(path, body, headers)) as reply:
             return Reply(reply.status, reply.headers, reply.read())
 
-    def begin(self, length, first=b""):
-        """A socket on which a request to /predict has been started."""
+    def connect(self, first=b""):
         host, port = self.address.split(":")
         own = socket.create_connection((host, port), 30)
-        own.sendall(
-            b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n" % length + first
-        )
+        own.sendall(first)
         return own
+
+    def begin(self, length, first=b"", path="/predict"):
+        """A socket on which a request has been started."""
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+        return self.connect(head.encode() + first)
 
     def metric(self, name):
         found = re.search(rf"^{re.escape(name)} (.*)", self("/metrics").content.decode(), re.MULTILINE)

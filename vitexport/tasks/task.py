@@ -13,6 +13,7 @@ from vitexport.bundle.manifest import Manifest, size_key
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.outputs import Output, Postprocessing
 from vitexport.bundle.reading import Floats
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Scorer
@@ -90,6 +91,10 @@ class Task(ABC):
     def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
         """`into` already has the sample's source and time, and for a spatial task its size."""
 
+    def result_bytes(self, size: Size, *, saved: bool) -> int:
+        """The most memory that it takes to decode, draw and perhaps save the result for such an image."""
+        return 4 * 4 * self.layout.width
+
     @abstractmethod
     def agreement(self, anchors: Floats | None) -> Agreement: ...
 
@@ -124,6 +129,14 @@ class Task(ABC):
             return "NaN or infinity"
         lines = self.captions(self.decode(output, self.at_input_size(), 1))
         return ", ".join(lines[:4] + ["..."] * (len(lines) > 4)) or None
+
+    def drawn(self, output: Floats, seen: Image.Image) -> Image.Image | None:
+        """Its boxes or its map, on a copy of the image as the model has `seen` it, for a report."""
+        if not (self.is_spatial and len(output) == self.layout.width and np.isfinite(output).all()):
+            return None
+        image = seen.copy()
+        image.thumbnail((drawing.PAGE_SIDE, drawing.PAGE_SIDE))
+        return self.draw(self.decode(output, self.at_input_size(), 1), image)
 
     def at_input_size(self) -> Prediction:
         """To decode into, for the image as the model sees it."""

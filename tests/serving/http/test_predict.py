@@ -4,13 +4,11 @@ import base64
 import gzip
 import io
 import json
-import shutil
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from threading import Event
 
 import numpy as np
@@ -22,16 +20,9 @@ import vitexport
 from tests.support.client import Client, encoded, form, status_on, wait_until
 from tests.support.drawing import blobs
 from vitexport import MachineError
-from vitexport.serving.http import bodies
+from vitexport.predict.batch_queue import BatchQueue
 
 PNG = encoded(blobs(0))
-
-
-@pytest.fixture
-def built(fake_gpu, tmp_path):
-    """For batches of 1 to 4."""
-    bundle = shutil.copytree(Path(__file__).parents[2] / "gpu/bundle", tmp_path / "copy")
-    return vitexport.build_engine(bundle, precision="fp32").bundle
 
 
 @pytest.mark.parametrize("name", ["vit_bundle", "detector", "segmenter"])
@@ -98,21 +89,6 @@ def test_a_large_body_gets_413(client):
     assert reply.status == 413 and "over 1 MB" in reply.json["error"]
 
 
-def test_a_full_queue_gets_503_until_its_requests_end(serve, vit_bundle, monkeypatch):
-    client = serve(vit_bundle, max_queue=2)
-    leaving, finishing = (client.begin(len(PNG), PNG[:9]) for _ in range(2))
-    wait_until(lambda: client.metric("vitexport_queue_requests") == 2)
-    full = client("/predict", PNG)
-    assert (full.status, full.headers["Retry-After"], client("/health").status) == (503, "1", 200)
-    leaving.close()
-    finishing.sendall(PNG[9:])
-    assert status_on(finishing) == 200
-    wait_until(lambda: client.metric('vitexport_requests_total{route="/predict",status="499"}') == 1)
-    monkeypatch.setattr(bodies, "STALL_SECONDS", 0.05)
-    assert status_on(client.begin(len(PNG))) == 408
-    assert client.metric("vitexport_queue_requests") == 0
-
-
 @pytest.mark.parametrize("backend", ["cpu", "tensorrt"])
 def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, built, serve):
     client, sizes, go = serve(built, backend=backend), [], Event()
@@ -124,11 +100,24 @@ def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, bu
         replies = [pool.submit(client, "/predict", images[0])]
         wait_until(lambda: sizes)
         replies += [pool.submit(client, "/predict", each) for each in images[1:]]
-        wait_until(lambda: service._queue._waiting.qsize() == 10)
+        wait_until(lambda: len(service._queue) == 10)
         go.set()
     assert sizes == [1, 4, 4, 2] and client.metric("vitexport_batch_size_count") == 4
     assert [each.result().json["top"][0]["score"] for each in replies] == pytest.approx(wanted, abs=1e-5)
     assert np.diff(sorted(wanted)).min() > 2e-5
+
+
+@pytest.mark.parametrize(("backend", "batches"), [("cpu", [1, 2, *[1] * 11]), ("tensorrt", [4, 2, 4, 4])])
+def test_lone_samples_do_not_wait_for_every_callers_batch(backend, batches, built):
+    with vitexport.load(built, backend=backend, threads=1) as model:
+        sample, sizes, go = model.preprocess(PNG), [], Event()
+        queue = BatchQueue(model._runner, lambda size: (sizes.append(size), go.wait(30)))
+        outputs = [each for _ in range(3) for each in queue.submit([sample] * 4)]
+        wait_until(lambda: sizes)
+        outputs += queue.submit([sample]) + queue.submit([sample])
+        go.set()
+        queue.close()
+    assert sizes == batches and all(each.result(0).shape == (10,) for each in outputs)
 
 
 def test_nan_fails_its_request_and_a_gpus_fault_ends_the_server(built, fake_gpu, serve):
@@ -174,11 +163,11 @@ def test_sigterm_finishes_the_request_in_flight(vit_bundle):
         try:
             client = Client(json.loads(server.stdout.readline())["url"])
             assert client.url.startswith("http://127.0.0.1:")
-            under_way = client.begin(len(PNG), PNG[:9])
-            wait_until(lambda: client.metric("vitexport_queue_requests") == 1)
+            under_way = client.begin(len(PNG), PNG[:5000])
+            wait_until(lambda: client.metric("vitexport_claimed_bytes") == 5000)
         finally:
             server.send_signal(signal.SIGTERM)
         wait_until(is_closed)
-        under_way.sendall(PNG[9:])
+        under_way.sendall(PNG[5000:])
         assert status_on(under_way) == 200
         assert (b"Traceback" in server.communicate(timeout=30)[1], server.returncode) == (False, 0)
