@@ -16,7 +16,7 @@ COPY vitexport vitexport
 # Not by scripts/jetson-setup, which imports TensorRT: the board's drivers are absent during a build.
 RUN python3 -m venv --system-site-packages .venv \
     && .venv/bin/pip install --no-cache-dir "pip>=24" \
-    && if [ "$JETPACK" = 6 ]; then set -- ".[jetson,serve]" "numpy<2"; else set -- ".[jetpack7,serve]"; fi \
+    && if [ "$JETPACK" = 6 ]; then set -- ".[jetson,serve,tiff]" "numpy<2"; else set -- ".[jetpack7,serve,tiff]"; fi \
     && .venv/bin/pip install --no-cache-dir "$@"
 
 ENV PATH=/opt/vitexport/.venv/bin:$PATH

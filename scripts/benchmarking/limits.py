@@ -1,6 +1,7 @@
 """`serve` on its defaults, under a memory cap and with 1,024 descriptors, among its worst clients."""
 
 import asyncio
+import io
 import json
 import math
 import re
@@ -19,6 +20,7 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+from PIL import Image
 from torch import nn
 
 import vitexport
@@ -32,7 +34,7 @@ from vitexport.media.images import built_in_folder
 _ALLOWED, _DESCRIPTORS = 1_000_000_000, 1024
 _SETTLING, _JUDGED = 30, 15
 """In seconds."""
-_PHOTOS_A_SECOND = 2
+_SECONDS_APART = {"small photo": 0.5, "phone's photo": 2}
 
 
 def targets(root: Path, model: str, threads: int) -> Iterator[Target]:
@@ -76,27 +78,34 @@ def _run(
         client = Client(json.loads(server.stdout.readline())["url"])
         wait_until(lambda: client("/health").json["cameras_up"])
         idle = _bytes(server.pid, "VmRSS")
-        usual = median(_seconds(client) for _ in range(9))
+        photos = _good_photos()
+        usual = {name: median(_seconds(client, each) for _ in range(5)) for name, each in photos.items()}
         # The kernel then refuses it any more private memory, whether or not it would have been touched.
         resource.prlimit(server.pid, resource.RLIMIT_DATA, (_bytes(server.pid, "VmData") + _ALLOWED,) * 2)
         statuses = Counter[tuple[str, int]]()
-        times, rate = asyncio.run(
-            _among(
-                habits, client, statuses, partial(_photos, client), partial(_restarted_rate, client, camera)
-            )
+        senders = (partial(_photos, client, each, _SECONDS_APART[name]) for name, each in photos.items())
+        *times, rate = asyncio.run(
+            _among(habits, client, statuses, *senders, partial(_restarted_rate, client, camera))
         )
         peak = _bytes(server.pid, "VmHWM") - idle
         log.seek(0)
         faults = log.read().count(b"Traceback") + sum(n for (_, code), n in statuses.items() if code == 500)
 
-    before, late = np.split(np.subtract(times, usual), [_SETTLING * _PHOTOS_A_SECOND])
-    print(f"{title}: {idle / 1e6:.0f} MB when idle, and a photo usually takes {1000 * usual:.0f} ms.")
-    print(f"  Its median delay is {median(late):.2f} s, and the longest at first {max(before):.2f} s.")
+    print(f"{title}: {idle / 1e6:.0f} MB when idle.")
+    longest = {}
+    for (name, seconds), each in zip(usual.items(), times, strict=True):
+        before, late = np.split(np.subtract(each, seconds), [round(_SETTLING / _SECONDS_APART[name])])
+        longest[name] = max(late)
+        print(
+            f"  A {name} usually takes {1000 * seconds:.0f} ms. Its median delay is {median(late):.2f} s, "
+            f"and the longest at first {max(before):.2f} s."
+        )
     for name in dict.fromkeys(name for name, _ in sorted(statuses)):
         counts = (f"{n} x {code or 'dropped'}" for (own, code), n in sorted(statuses.items()) if own == name)
         print(f"  {name}: {', '.join(counts)}", flush=True)
     yield f"{title}: peak MB above idle", peak / 1e6, "<=", _ALLOWED // 10**6
-    yield f"{title}: a photo's longest delay after {_SETTLING} s, in s", max(late), "<=", 2
+    for name, delay in longest.items():
+        yield f"{title}: a {name}'s longest delay after {_SETTLING} s, in s", delay, "<=", 2
     yield f"{title}: the restarted camera's rate, against its own", rate / mediamtx.FPS, ">=", 0.5
     yield f"{title}: tracebacks, and replies of 500", faults, "<=", 0
 
@@ -117,19 +126,29 @@ async def _among(
     return results
 
 
-def _photos(client: Client) -> list[float]:
+def _good_photos() -> dict[str, bytes]:
+    """A phone's has 12 megapixels, and with a sensor's noise about 3 MB."""
+    small = built_in_folder() / "cat.jpg"
+    with Image.open(small) as image:
+        large = np.asarray(image.resize((4000, 3000)), np.int16)
+    noisy = (large + np.random.default_rng(0).integers(-8, 9, large.shape, np.int16)).clip(0, 255)
+    Image.fromarray(noisy.astype(np.uint8)).save(content := io.BytesIO(), "JPEG", quality=92)
+    return dict(zip(_SECONDS_APART, (small.read_bytes(), content.getvalue()), strict=True))
+
+
+def _photos(client: Client, photo: bytes, seconds_apart: float) -> list[float]:
     """Each is sent on time, whether or not the last has been answered."""
     with ThreadPoolExecutor(32) as pool:
         sent, begun = [], time.monotonic()
-        for index in range((_SETTLING + _JUDGED) * _PHOTOS_A_SECOND):
-            time.sleep(max(begun + index / _PHOTOS_A_SECOND - time.monotonic(), 0))
-            sent.append(pool.submit(_seconds, client))
+        for offset in np.arange(0, _SETTLING + _JUDGED, seconds_apart):
+            time.sleep(max(begun + offset - time.monotonic(), 0))
+            sent.append(pool.submit(_seconds, client, photo))
     return [each.result() for each in sent]
 
 
-def _seconds(client: Client) -> float:
+def _seconds(client: Client, photo: bytes) -> float:
     """On a new connection. Infinite unless it is answered with 200."""
-    photo, started = (built_in_folder() / "cat.jpg").read_bytes(), time.monotonic()
+    started = time.monotonic()
     with suppress(OSError):
         if client("/predict", photo).status == 200:
             return time.monotonic() - started

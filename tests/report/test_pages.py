@@ -56,6 +56,7 @@ def test_the_check_page(visit, hostile, cli, tmp_path, monkeypatch):
     for label in (0, 1):
         for path in write_folder(tmp_path / "data" / str(label), 3, 100 + 50 * label).iterdir():
             path.rename(path.with_name(f"{HOSTILE}{path.name}"))
+    (tmp_path / "data/0/<b>empty.png").touch()
     outcome = cli(
         "check", hostile.path, "--data", "data", "--html", "new/report.html", "--threads", 1, "--json"
     )
@@ -66,6 +67,7 @@ def test_the_check_page(visit, hostile, cli, tmp_path, monkeypatch):
     assert all(f"\n{word}\n" in text.partition("words mean")[2] for word in ("Gate", "Top-1", "Cosine"))
     assert "--keep-float" in text and "keep_float" not in text
     assert "with vitexport quantize BUNDLE --calib DIR." in text
+    assert "Unreadable files: 1 left out\ndata/0/<b>empty.png is empty." in text
     wrong = text.partition("Wrong against their labels")[2].partition("What changed")[0]
     stages = json.loads(outcome.out)["stages"]
     for stage in stages:

@@ -18,7 +18,6 @@ from vitexport.cli import options, signals, summary
 from vitexport.cli.options import option
 from vitexport.cli.terminal import note, show, show_json
 
-_CAMERAS = "VITEXPORT_CAMERAS"
 """Other users can read a command line, with its passwords."""
 
 
@@ -27,7 +26,9 @@ def serve(
     cameras: Annotated[
         list[str] | None,
         Argument(
-            metavar="CAMERA", help=f"As for predict. By default, those in {_CAMERAS}.", show_default=False
+            metavar="CAMERA",
+            help=f"As for predict. By default, those in {options.CAMERAS}.",
+            show_default=False,
         ),
     ] = None,
     host: Annotated[str, option("ADDRESS", "Where to listen. 0.0.0.0 is every network.")] = DEFAULT_HOST,
@@ -64,7 +65,7 @@ def serve(
     with progress.task("Loading the model"):
         server = vitexport.serve(
             bundle,
-            *(cameras or split_names(os.environ.get(_CAMERAS, ""))),
+            *(cameras or split_names(os.environ.get(options.CAMERAS, ""))),
             host=host,
             port=port,
             require_token=require_token,

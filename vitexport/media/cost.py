@@ -8,6 +8,7 @@ from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size
 from vitexport.media import tiff
 from vitexport.media.encoded import Encoded
 from vitexport.media.images import has_deep_colours
@@ -40,14 +41,26 @@ _FRAMES_IN_A_DECODER = 28
 
 def decoding_bytes(file: Encoded, preprocessing: Preprocessing) -> int:
     """An upper bound on what `Sampler.prepare(file)` adds at its peak. Little, for a file that it refuses."""
+    if (header := _within_limits(file, preprocessing)) is None:
+        return _LEAST
+    height, width, reading = header
+    # It may lie on its side.
+    resizing = max(_resizing(height, width, preprocessing), _resizing(width, height, preprocessing))
+    return _LEAST + reading + resizing + 2 * 4 * math.prod(preprocessing.normalised_shape)
+
+
+def stated_size(file: Encoded, preprocessing: Preprocessing) -> Size:
+    """Before it is turned upright. One pixel, for a file that decoding will refuse."""
+    header = _within_limits(file, preprocessing)
+    return header[:2] if header else (1, 1)
+
+
+def _within_limits(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int] | None:
     with suppress(Exception):  # Each parser fails in its own way, and decoding will say how.
         height, width, reading = _header(file, preprocessing)
-        if height * width <= file.max_pixels:
-            # It may lie on its side.
-            resizing = max(_resizing(height, width, preprocessing), _resizing(width, height, preprocessing))
-            sample = 4 * math.prod(preprocessing.normalised_shape)
-            return _LEAST + reading + resizing + 2 * sample
-    return _LEAST
+        if 0 < height * width <= file.max_pixels:
+            return height, width, reading
+    return None
 
 
 def _header(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:

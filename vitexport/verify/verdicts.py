@@ -134,7 +134,7 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     evidence = Evidence(manifest, has_int8=any(ran.spec.precision == "int8" for ran in setup.stages))
     others, calibration = ([_Tally(bundle, anchors) for _ in setup.stages] for _ in range(2))
     reference = _Accuracy(manifest), _Accuracy(manifest)
-    for _, each in readable(results, _unless_unreadable):
+    for _, each in readable(results, evidence.unless_unreadable):
         # A NaN is a failure wherever it is met.
         kind = evidence.sort(each.sample, each.fingerprint) if np.isfinite(each.outputs).all() else "new"
         if kind != "duplicate":
@@ -176,9 +176,3 @@ def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_other
     check = checks.to_check(ran, setup.reference, tally.drift, verdict, top1)
     check = check.model_copy(update={"caveat": caveat, "metrics": metrics})
     return tally.changes.added_to(check) if tally.changes else check
-
-
-def _unless_unreadable(result: Compared | InputError) -> Compared:
-    if isinstance(result, InputError):
-        raise result
-    return result

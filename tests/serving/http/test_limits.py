@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import gzip
+import io
 import json
 import select
 import subprocess
@@ -15,7 +16,7 @@ from threading import Event
 from types import SimpleNamespace
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from tests.support.client import Client, encoded, form, status_on, wait_until
 from tests.support.drawing import blobs
@@ -221,3 +222,14 @@ def test_a_small_claim_does_not_queue_behind_a_chain_of_larger_ones():
         return at_first, share.used
 
     assert asyncio.run(granted()) == ([401, 0, 0, 100, 50, 25], 675)
+
+
+def test_a_small_png_cannot_inflate_its_text_outside_the_budget(client):
+    def with_text(megabytes):
+        text, content = PngImagePlugin.PngInfo(), io.BytesIO()
+        for index in range(megabytes):
+            text.add_text(f"note {index}", "a" * 10**6, zip=True)
+        Image.new("RGB", (8, 8)).save(content, "PNG", pnginfo=text)
+        return client("/predict", content.getvalue())
+
+    assert (with_text(3).status, with_text(6).status) == (200, 400)

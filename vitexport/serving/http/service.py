@@ -12,6 +12,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
+from PIL import PngImagePlugin
 from starlette.requests import Request
 
 from vitexport.bundle.reading import Floats, Pixels
@@ -34,6 +35,7 @@ _LANES = (30_000_000, 90_000_000, 270_000_000)
 own threads, and leaves an eighth of the queue to the one before, so small images never wait for huge ones."""
 _BUSY_SECONDS = 5.0
 _SWITCH_SECONDS = 0.0005
+_MOST_PNG_TEXT = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Service:
         model.run(np.zeros((takes.batches[-1], *takes.shape[1:]), takes.dtype))
         self._first_run = monotonic() - started
         heap.map_large_blocks()
+        # Pillow inflates a PNG's text as it reads the header, which is before any memory has been claimed.
+        PngImagePlugin.MAX_TEXT_MEMORY = min(PngImagePlugin.MAX_TEXT_MEMORY, _MOST_PNG_TEXT)
         # The event loop waits so long after each system call, while a thread parses or writes JSON.
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
 

@@ -1,7 +1,6 @@
 """POST /predict: an image or a video in, and the line of `predict --json` out."""
 
 import io
-from contextlib import suppress
 
 from PIL import Image
 from pydantic import BaseModel, ValidationError
@@ -9,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.records import Size, first_fault
+from vitexport.bundle.records import first_fault
 from vitexport.errors import InputError
 from vitexport.media import cost
 from vitexport.media.bands import as_rgb
@@ -81,20 +80,12 @@ def _query(service: Service, request: Request) -> Query:
 def _needed_bytes(service: Service, upload: Encoded, query: Query) -> int:
     """From its header. The image has been let go by the time that its result is made."""
     task, recipe = service.task, service.manifest.preprocessing
-    size = _stated_size(upload, recipe) if task.is_spatial and task.suffix else (1, 1)
+    size = cost.stated_size(upload, recipe) if task.is_spatial and task.suffix else (1, 1)
     # It may lie on its side.
     result = max(task.result_bytes(each, saved=query.arrays) for each in (size, size[::-1]))
     line = 0 if task.suffix else _LINE_BYTES * task.layout.width
     replying = result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes
     return max(cost.decoding_bytes(upload, recipe), replying)
-
-
-def _stated_size(upload: Encoded, recipe: Preprocessing) -> Size:
-    with suppress(Exception):  # Decoding will say what is wrong with it.
-        height, width, _ = cost._header(upload, recipe)
-        if height * width <= upload.max_pixels:
-            return height, width
-    return 1, 1
 
 
 def _arrays(task: Task, prediction: Prediction) -> dict[str, bytes]:
