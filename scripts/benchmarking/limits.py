@@ -34,7 +34,7 @@ from vitexport.media.images import built_in_folder
 _ALLOWED, _DESCRIPTORS = 1_000_000_000, 1024
 _SETTLING, _JUDGED = 30, 15
 """In seconds."""
-_SECONDS_APART = {"small photo": 0.5, "phone's photo": 2}
+_SECONDS_APART = {"small photo": 0.5, "phone's photo": 5}
 
 
 def targets(root: Path, model: str, threads: int) -> Iterator[Target]:
@@ -51,14 +51,18 @@ def targets(root: Path, model: str, threads: int) -> Iterator[Target]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     with closing(mediamtx.Camera(root)) as camera:
         talking = [Habit("half a header", 1100, b"POST /predict HTTP/1.1\r\nHost: "), *crowd.slow()]
-        yield from _run("ViT-Tiny, slow clients", root / "ViT-Tiny", threads, camera, talking)
+        photos = _good_photos()
+        yield from _run("ViT-Tiny, slow clients", root / "ViT-Tiny", threads, camera, talking, photos)
         for title in exports:
             habits = [
                 Habit("idle", 1100, b""),
                 *crowd.slow(),
                 *crowd.huge(open_bundle(root / title).manifest.input),
             ]
-            yield from _run(f"{title}, all clients", root / title, threads, camera, habits)
+            run = partial(_run, bundle=root / title, threads=threads, camera=camera, habits=habits)
+            yield from run(f"{title}, all clients", photos=photos)
+            if title == "A segmenter":  # A phone's mask takes so long that it keeps the largest images out.
+                yield from run(f"{title}, no phone", photos={"small photo": photos["small photo"]})
 
 
 def _mapper(maps: int) -> nn.Module:
@@ -66,7 +70,12 @@ def _mapper(maps: int) -> nn.Module:
 
 
 def _run(
-    title: str, bundle: Path, threads: int, camera: mediamtx.Camera, habits: list[Habit]
+    title: str,
+    bundle: Path,
+    threads: int,
+    camera: mediamtx.Camera,
+    habits: list[Habit],
+    photos: dict[str, bytes],
 ) -> Iterator[Target]:
     options = "--port", 0, "--name", "model", "--no-require-token", "--threads", threads, "--json"
     command = [sys.executable, "-m", "vitexport", "serve", *map(str, (bundle, camera.url, *options))]
@@ -78,7 +87,6 @@ def _run(
         client = Client(json.loads(server.stdout.readline())["url"])
         wait_until(lambda: client("/health").json["cameras_up"])
         idle = _bytes(server.pid, "VmRSS")
-        photos = _good_photos()
         usual = {name: median(_seconds(client, each) for _ in range(5)) for name, each in photos.items()}
         # The kernel then refuses it any more private memory, whether or not it would have been touched.
         resource.prlimit(server.pid, resource.RLIMIT_DATA, (_bytes(server.pid, "VmData") + _ALLOWED,) * 2)

@@ -15,6 +15,7 @@ from tests.support.client import encoded
 from tests.support.drawing import blobs, write_clip, write_png
 from vitexport.media.cost import decoding_bytes
 from vitexport.media.encoded import Encoded
+from vitexport.media.fast import Fast
 from vitexport.media.recipes import HALF, make_recipe
 
 PHOTOS = make_recipe((224, 224), 0.9, "bicubic", HALF, HALF)
@@ -37,6 +38,7 @@ def test_images(tmp_path):
     pixels = np.asarray(image)
     image.save(tmp_path / "turned.jpg", exif=exif)
     image.convert("CMYK").save(tmp_path / "progressive.jpg", progressive=True)
+    image.save(tmp_path / "fast.jpg", progressive=True, subsampling=0)
     image.convert("RGBA").save(tmp_path / "alpha.png", exif=exif, compress_level=0)
     image.save(tmp_path / "a.webp", method=0)
     write_png(tmp_path / "deep.png", np.full_like(pixels, 50000, np.uint16))
@@ -60,6 +62,7 @@ def test_the_largest_photos_fit_and_what_is_refused_costs_little(tmp_path):
     png = write_png(tmp_path / "a.png", np.zeros((24, 24, 3), np.uint16)).read_bytes()
     header = png[12:29].replace(small, side)
     png = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
+    assert decoding_bytes(Encoded(jpeg), PHOTOS, Fast(photos=True)) < 250e6
     for content in (jpeg, png):
         assert 500e6 < decoding_bytes(Encoded(content), PHOTOS) < 650e6
         assert decoding_bytes(Encoded(content, max_pixels=10**7), PHOTOS) < 20e6

@@ -55,15 +55,29 @@ EXACT = Fast()
 
 def draft_jpeg(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     """A large JPEG is decoded at a half, a quarter or an eighth. Any other image is returned as it is."""
+    stored = image.size
+    if (draft := ask_for_draft(image, recipe)) is None:
+        return image
+    size, box = draft
+    return shrunk_from(
+        stored if _is_turned(image) else stored[::-1], image.resize(size, filter_of(recipe), box)
+    )
+
+
+def ask_for_draft(
+    image: Image.Image, recipe: Preprocessing
+) -> tuple[tuple[int, int], tuple[float, float, float, float]] | None:
+    """If it will now be decoded smaller: the size to resize that to, and the box of it that is the image."""
     if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
-        return image
-    stored, turned = image.size, image.getexif().get(ExifTags.Base.Orientation) in _TURNED
-    height, width = resized_size(stored[::-1], recipe, turned=turned)
+        return None
+    stored = image.size
+    height, width = resized_size(stored[::-1], recipe, turned=_is_turned(image))
     drafted = image.draft(None, (math.ceil(HEADROOM * width), math.ceil(HEADROOM * height)))
-    if drafted is None or image.size == stored:
-        return image
-    shrunk = image.resize((width, height), filter_of(recipe), box=drafted[1])
-    return shrunk_from(stored if turned else stored[::-1], shrunk)
+    return None if drafted is None or image.size == stored else ((width, height), drafted[1])
+
+
+def _is_turned(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation) in _TURNED
 
 
 def shrunk_from(size: Size, image: Image.Image) -> Image.Image:

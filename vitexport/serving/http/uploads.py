@@ -13,6 +13,7 @@ from vitexport.errors import InputError
 from vitexport.media import cost
 from vitexport.media.bands import as_rgb
 from vitexport.media.encoded import Encoded
+from vitexport.media.fast import EXACT
 from vitexport.media.preprocess import as_sample
 from vitexport.media.samples import clips_of
 from vitexport.serving.http.bodies import read_file
@@ -85,7 +86,10 @@ def _needed_bytes(service: Service, upload: Encoded, query: Query) -> int:
     result = max(task.result_bytes(each, saved=query.arrays) for each in (size, size[::-1]))
     line = 0 if task.suffix else _LINE_BYTES * task.layout.width
     replying = result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes
-    return max(cost.decoding_bytes(upload, recipe), replying)
+    # The picture to draw on is decoded exactly.
+    return max(
+        cost.decoding_bytes(upload, recipe, EXACT if query.annotate else service.sampler.fast), replying
+    )
 
 
 def _arrays(task: Task, prediction: Prediction) -> dict[str, bytes]:
