@@ -16,8 +16,8 @@ COPY vitexport vitexport
 # Not by scripts/jetson-setup, which imports TensorRT: the board's drivers are absent during a build.
 RUN python3 -m venv --system-site-packages .venv \
     && .venv/bin/pip install --no-cache-dir "pip>=24" \
-    && if [ "$JETPACK" = 6 ]; then set -- ".[jetson,serve,tiff]" "numpy<2"; else set -- ".[jetpack7,serve,tiff]"; fi \
-    && .venv/bin/pip install --no-cache-dir "$@"
+    && if [ "$JETPACK" = 6 ]; then bindings=jetson; else bindings=jetpack7; fi \
+    && .venv/bin/pip install --no-cache-dir ".[$bindings,serve,tiff]" "numpy<2"
 
 ENV PATH=/opt/vitexport/.venv/bin:$PATH
 EXPOSE 8000

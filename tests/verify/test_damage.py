@@ -68,7 +68,7 @@ def copy(tiny, tmp_path):
 def test_the_sound_files_fail_nowhere(tiny, true_agreement):
     made = [file.check for file in tiny.manifest.files.values() if file.check]
     checks = [*made, *vitexport.check(tiny, threads=1).stages]
-    assert len(checks) == 7 and [each.how for each in checks if each.verdict == "fail" or each.caveat] == []
+    assert len(checks) == 8 and [each.how for each in checks if each.verdict == "fail" or each.caveat] == []
     assert true_agreement(vitexport.load(tiny, precision="int8", threads=1)) >= 0.955
 
 
