@@ -1,6 +1,5 @@
 """Every user of a machine can read each process's command line, so a camera's password is wiped from ours."""
 
-import ctypes
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +17,11 @@ def wipe_passwords() -> None:
         shown = b"\0".join(
             os.fsencode(without_url_passwords(os.fsdecode(each))) for each in typed.split(b"\0")
         )
+        if shown == typed:
+            return
+        import ctypes
+
         fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
-        if shown != typed and (address := int(fields[_ARGUMENTS_START])):
+        if address := int(fields[_ARGUMENTS_START]):
             size = len(typed) - 1  # It must still end in a NUL.
             ctypes.memmove(address, shown.ljust(size, b"\0"), size)

@@ -4,6 +4,7 @@ A command that takes one of these dataclasses gets each field as an option. A fi
 library's keyword, so the command passes them all on with `**vars()`.
 """
 
+import os
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -213,3 +214,9 @@ def resolve(bundle: Path | None) -> Path:
         bundle = newest_bundle()
         note(f"Using {bundle}, the newest bundle.")
     return bundle
+
+
+def cameras_in_environment() -> list[str]:
+    from vitexport.media.live.cameras import split_names
+
+    return split_names(os.environ.get(CAMERAS, ""))

@@ -1,4 +1,3 @@
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import datetime
@@ -71,10 +70,10 @@ def predict(
 
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
-    from vitexport.media.live.cameras import is_live, split_names
+    from vitexport.media.live.cameras import is_live
     from vitexport.predict.camera_stats import CameraStats
 
-    inputs = inputs or split_names(os.environ.get(options.CAMERAS, ""))
+    inputs = inputs or options.cameras_in_environment()
     if not inputs:
         raise InputError(
             "There is no INPUT.", f"Name an image, a video, a folder or a camera, or set {options.CAMERAS}."

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +16,6 @@ from vitexport.bundle.names import (
 from vitexport.cli import options, signals, summary
 from vitexport.cli.options import option
 from vitexport.cli.terminal import note, show, show_json
-
-"""Other users can read a command line, with its passwords."""
 
 
 def serve(
@@ -60,12 +57,10 @@ def serve(
 
     Example: vitexport serve exports/vit rtsp://camera.local/stream --port 8080
     """
-    from vitexport.media.live.cameras import split_names
-
     with progress.task("Loading the model"):
         server = vitexport.serve(
             bundle,
-            *(cameras or split_names(os.environ.get(options.CAMERAS, ""))),
+            *(cameras or options.cameras_in_environment()),
             host=host,
             port=port,
             require_token=require_token,

@@ -10,6 +10,8 @@ from vitexport.tasks import task_of
 
 CONFIG = "config.pbtxt"
 DATATYPES = {"float32": "FP32", "uint8": "UINT8"}
+JSON_LENGTH = "Inference-Header-Content-Length"
+"""The HTTP header that says where the JSON ends and the binary tensors begin."""
 _KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU", "tensorrt": "KIND_GPU"}
 _GRAPHS_UP_TO = 16
 """Each graph takes memory and time to capture, and a large batch spends little of its time on launches."""

@@ -14,9 +14,8 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.outputs import joined
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.errors import InputError, MachineError, first_line
-from vitexport.serving.triton import DATATYPES
+from vitexport.serving.triton import DATATYPES, JSON_LENGTH
 
-_JSON_LENGTH = "Inference-Header-Content-Length"
 _TIMEOUT = 600
 """A server that builds an engine for an ONNX file does so at the first request."""
 
@@ -35,10 +34,10 @@ class TritonRunner(Runner):
             "outputs": [{"name": each.name, "parameters": {"binary_data": True}} for each in self.outputs],
         }
         header = json.dumps(asked).encode()
-        headers = {_JSON_LENGTH: str(len(header)), "Content-Type": "application/octet-stream"}
+        headers = {JSON_LENGTH: str(len(header)), "Content-Type": "application/octet-stream"}
         try:
             with urlopen(Request(self._url, header + batch.tobytes(), headers), timeout=_TIMEOUT) as reply:
-                body, length = reply.read(), reply.headers[_JSON_LENGTH]
+                body, length = reply.read(), reply.headers[JSON_LENGTH]
         except HTTPError as error:
             said = error.read(300).decode(errors="replace")
             raise InputError(

@@ -42,7 +42,7 @@ def routes(service: Service) -> list[Route]:
         task = service.task
         with service.ticket(request) as ticket:
             body = await read_body(request, service.settings.max_body, ticket.body)
-            length = request.headers.get(tensors.JSON_LENGTH)
+            length = request.headers.get(triton.JSON_LENGTH)
             await ticket.reserve(await service.aside(tensors.reading_bytes, body, length, task), *_TOO_LARGE)
             asked, batch = await ticket.aside(tensors.read_request, body, length, task)
             ticket.body.hold(batch.nbytes)
@@ -52,7 +52,7 @@ def routes(service: Service) -> list[Route]:
             text, binary = await ticket.aside(tensors.write_reply, asked, rows, task, about)
             if not binary:
                 return ticket.reply(text)
-            headers = {tensors.JSON_LENGTH: str(sum(map(len, text)))}
+            headers = {triton.JSON_LENGTH: str(sum(map(len, text)))}
             return ticket.reply(text + binary, "application/octet-stream", headers)
 
     server = {

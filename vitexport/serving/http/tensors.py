@@ -14,10 +14,9 @@ from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import TensorSpec, first_fault
 from vitexport.errors import GateError, InputError, first_line
 from vitexport.serving.http.replies import json_with
-from vitexport.serving.triton import DATATYPES
+from vitexport.serving.triton import DATATYPES, JSON_LENGTH
 from vitexport.tasks.task import Task
 
-JSON_LENGTH = "Inference-Header-Content-Length"
 _FOLLOW_THE_PROTOCOL = "Send an inference request of the Open Inference Protocol."
 _SEND_A_BATCH = "Send a preprocessed batch. An image file goes to POST /predict."
 _OTHER_ITEMS, _OTHER_BYTES = 10_000, 5_000_000
