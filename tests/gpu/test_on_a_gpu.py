@@ -13,13 +13,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from vitexport.bundle.outputs import joined
 
 import vitexport
 from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import call, find_gpu
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
-from vitexport.bundle.outputs import joined
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.variants import Variant
 from vitexport.data.calibration import built_in_photos

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from PIL import ExifTags, Image
+from vitexport.bundle.outputs import Output, joined
 
 import vitexport
 from tests.support import dense
@@ -16,7 +17,6 @@ from tests.support.drawing import blobs, difference, write_video
 from tests.support.graphs import Function
 from tests.support.loading import opened
 from vitexport import Box, InputError, Prediction
-from vitexport.bundle.outputs import Output, joined
 from vitexport.bundle.writing import editing
 from vitexport.tasks import task_of
 from vitexport.tasks.average_precision import CocoScorer, Detections, Matches

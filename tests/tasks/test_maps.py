@@ -10,13 +10,13 @@ import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
 from PIL import Image
 from torch.nn import functional
+from vitexport.bundle.outputs import Layout, Output
 
 import vitexport
 from tests.support import dense
 from tests.support.drawing import blobs, difference, write_video
 from tests.support.memory import traced_peak
 from vitexport import InputError, Prediction
-from vitexport.bundle.outputs import Layout, Output
 from vitexport.data.masks import MaskFile
 from vitexport.media.recipes import HALF, make_recipe, uncropped
 from vitexport.media.video.reading import read_frames

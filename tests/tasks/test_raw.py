@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
+from vitexport.bundle.outputs import joined
 
 import vitexport
 from tests.support import dense, tiny
@@ -12,7 +13,6 @@ from tests.support.drawing import blobs
 from tests.support.graphs import Function
 from tests.support.loading import opened
 from vitexport import InputError
-from vitexport.bundle.outputs import joined
 from vitexport.models.outputs import tensors_in
 from vitexport.verify.checks import new_drift
 from vitexport.verify.gates import judge_fp16, judge_fp32

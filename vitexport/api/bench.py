@@ -8,18 +8,17 @@ from os import fspath
 from pathlib import Path
 from statistics import fmean, median
 
-import numpy as np
-
 from vitexport import progress
 from vitexport.backends.board import Conditions, find_jetson, read_conditions
 from vitexport.backends.choice import NotRun, choose, open_each
 from vitexport.backends.gpu import find_gpu
-from vitexport.backends.runner import Runner
+from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import BackendOption, Decode, Precision
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.bundle.records import Size
 from vitexport.bundle.variants import Form
 from vitexport.data.calibration import built_in_photos
 from vitexport.data.datasets import list_images
@@ -61,6 +60,8 @@ class Timing(Result):
     form: Form | None = None
     whole_path: WholePath | None = None
     """Of the video or camera that was given as `input`."""
+    size: Size | None = None
+    """Which of a bundle's several input sizes ran."""
 
 
 @dataclass(frozen=True)
@@ -122,12 +123,11 @@ def bench(
     paths = [each.path for each in listed] or built_in_photos()
     good, decode_ms, preprocess_ms = _time_reading(paths, runs, recipe, fast)
 
-    samples = np.resize(opened.references()[0], opened.manifest.input.batched(batch))
     files = list(islice(cycle(good), runs * batch))
     with ExitStack() as cleanup:
         not_run: list[NotRun] = []
         runners = [cleanup.enter_context(each) for each in open_each(opened, specs, not_run)]
-        calls = [one_run(runner, samples) for runner in runners]
+        calls = [one_run(opened, runner, batch) for runner in runners]
         if on_gpu:
             warm_up(calls)
         times = time_interleaved(calls, runs)
@@ -139,7 +139,7 @@ def bench(
         whole = {each: _whole_path(opened.manifest, each, source, fast, runs) for each in runners if source}
     timings, engines = [], {}
     for runner, each, rate in zip(progress.track(runners, "Measuring memory"), times, rates, strict=True):
-        spec, streaming = runner.spec, runner.spec.variant.streaming
+        spec, streaming = runner.spec, runner.spec.streaming
         timings.append(
             Timing(
                 spec.precision,
@@ -155,9 +155,10 @@ def bench(
                 streaming=streaming,
                 form=spec.variant.form,
                 whole_path=whole.get(runner),
+                size=spec.size,
             )
         )
-        if spec.backend == "tensorrt" and not streaming:
+        if spec.backend == "tensorrt" and not streaming and spec.size == specs[0].size:
             engines[spec.variant.name] = each
     return BenchReport(
         batch,
@@ -208,8 +209,8 @@ def _time_reading(
     return list(times), 1000 * median(decoding), 1000 * median(preprocessing)
 
 
-def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path], decode: Decode) -> float | None:
-    if runner.spec.variant.streaming:
+def _predict_rate(manifest: Manifest, runner: Pipeline, files: list[Path], decode: Decode) -> float | None:
+    if runner.spec.streaming:
         return None
     start = time.perf_counter()
     with quiet():  # Still clips are as good as any for timing.
@@ -218,8 +219,8 @@ def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path], decode:
     return len(files) / (time.perf_counter() - start)
 
 
-def _whole_path(manifest: Manifest, runner: Runner, source: str, fast: Fast, runs: int) -> WholePath | None:
-    if manifest.streaming and not runner.spec.variant.streaming:
+def _whole_path(manifest: Manifest, runner: Pipeline, source: str, fast: Fast, runs: int) -> WholePath | None:
+    if manifest.streaming and not runner.spec.streaming:
         return None
     batcher = Batcher(task_of(manifest), runner, top=1)
     sampler = Sampler(manifest.preprocessing, hop=batcher.usual_hop, fast=fast)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vitexport.api.options import parse_names
+from vitexport.api.options import Sizes, parse_names, sizes_among
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.backends.tensorrt.plan import Layers
@@ -20,8 +20,9 @@ from vitexport.bundle.writing import editing
 from vitexport.errors import InputError, require_choice, warn
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
+from vitexport.stages.conversion import Conversion
 from vitexport.stages.engine import EngineJob
-from vitexport.stages.precision import Conversion, provide_precision
+from vitexport.stages.precision import provide_precision
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Engine(Result):
     layers: Layers | None = None
     """What its compiled plan holds."""
     checks: dict[str, Check | None] = field(default_factory=dict, compare=False)
-    """Of every engine that was built, by its name in the bundle. A factorised ViViT has three."""
+    """Of each graph's engine, by its name in the bundle. `path` is the first of them."""
     precision: Precision | None = None
     seconds: float = field(default=0.0, compare=False)
     """That building and checking took, without making its ONNX file."""
@@ -59,12 +60,14 @@ def build_engine(
     optimization_level: int | None = None,
     keep_float: str | Sequence[str] | None = None,
     retry: bool = True,
+    size: Sizes | None = None,
 ) -> Engine:
     """Add a TensorRT engine to a bundle, first making the precision if the bundle lacks it.
 
     With a GPU, the engine is kept only if it agrees with PyTorch on the stored images, and really has
     that precision. `workspace` is in megabytes, or text such as "2G". With `retry`, a failure is followed by
-    weak typing and lower optimization levels, in the same precision.
+    weak typing and lower optimization levels, in the same precision. Of a bundle's several sizes, `size`
+    names those to build, by default all.
     """
     require_choice("precision", precision, PRECISIONS)
     asked = Settings.parse(weak_typing, workspace, optimization_level)
@@ -78,6 +81,7 @@ def build_engine(
         )
     started = time.monotonic()
     with editing(bundle) as draft:
+        sizes = sizes_among(draft, size)
         library, gpu = library_for_building(), find_gpu()
         library.require_precision(precision, gpu)
         settings = asked.fitted(library, gpu)
@@ -87,8 +91,8 @@ def build_engine(
         added = provide_precision(draft, precision, Conversion(data, keep_float=kept))
         if added:
             draft.add_step(conversion_step(draft.manifest, precision, calib))
-        built = EngineJob(draft, library, gpu, precision, retry).add(settings)
-        name, checks = Variant(precision).engine, {name: each.check for name, each in built.items()}
+        built = EngineJob(draft, library, gpu, Variant(precision), retry).add(settings, sizes)
+        name, checks = next(iter(built)), {name: each.check for name, each in built.items()}
         made = draft.commit()
     seconds = time.monotonic() - started - sum(made.seconds.values())
     return Engine(made.path / name, made, checks[name], added, built[name].layers, checks, precision, seconds)

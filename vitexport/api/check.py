@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from vitexport import extras
-from vitexport.backends.choice import NotRun, choose, open_runner
+from vitexport.backends.choice import NotRun, choose, open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle.names import BackendOption, Medium, Outcome, Precision
+from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Check
 from vitexport.data.calibration import stored_inputs
@@ -90,6 +91,12 @@ def check(
         unchecked = [each.name for each in built_engines(opened, precision)]
         if backend == "auto" and unchecked and specs[0].backend != "tensorrt":
             warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
+        if unbuilt := [
+            each for each in opened.manifest.sizes if each and each not in (it.size for it in specs)
+        ]:
+            warn(
+                f"Sizes not checked, since they have no engine here: {', '.join(map(format_size, unbuilt))}."
+            )
         if samples is None:
             found = verdicts.on_stored_images(opened, specs)
         elif cluster:
@@ -99,16 +106,16 @@ def check(
 
     for narrow in dict.fromkeys(each.caveat for each in found.checks if each.caveat):
         warn(narrow)
-    ran = {each.variant for each in found.checks}
-    specs = [each for each in specs if each.variant in ran]
+    ran = {(each.variant, each.streaming, each.size) for each in found.checks}
+    specs = [each for each in specs if (each.variant, each.streaming, each.size) in ran]
     decoding = _check_decoding(opened, specs[0], samples) if decode == "fast" else None
     attributions = peaks = None
     if layers or (html is not None and extras.has_onnx_tooling()):
         from vitexport.verify.layers import by_layer, few_batches, peaks_by_module
 
-        batches = few_batches(opened, samples)
+        batches = few_batches(opened, samples, specs[0].size)
         attributions = by_layer(opened, specs, batches)
-        peaks = None if html is None else peaks_by_module(opened, batches)
+        peaks = None if html is None else peaks_by_module(opened, batches, specs[0].size)
         if layers and not attributions:
             warn("Only FP16, INT8 and FP8 have drift by layer, and none of them was checked.")
     if html is not None:
@@ -136,8 +143,8 @@ def _check_decoding(bundle: Bundle, spec: RunSpec, samples: list[Sample] | None)
     """Merging magnifies any difference, so it is left out where it can be."""
     paths = [each.path for each in samples or ()] or stored_inputs(bundle.manifest.preprocessing).paths
     exact = spec if spec.backend == "tensorrt" else replace(spec, variant=bundle.manifest.exact)
-    with open_runner(bundle, exact) as runner:
-        return check_fast_decoding(bundle, runner, paths, is_new=False)
+    with open_pipeline(bundle, exact) as pipeline:
+        return check_fast_decoding(bundle, pipeline, paths, is_new=False)
 
 
 def _require_whole(bundle: Bundle, precision: Precision | None) -> None:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitexport.backends.runner import Runner, RunSpec
+from vitexport.backends.choice import open_pipeline
+from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import load_library
 from vitexport.backends.tensorrt.run import TensorRtRunner, require_gpu
 from vitexport.bundle.manifest import Manifest
@@ -39,26 +41,38 @@ def check_pack(pack: StrPath, *, url: str | None = None) -> PackReport:
     """Compare what a pack serves with PyTorch's stored outputs. A failed gate is reported, not raised.
 
     For DeepStream that is each engine in the folder, so call it after nvinfer's first start. For Triton it is
-    the model in the running server at `url`.
+    the model in the running server at `url`, together with any other graph of its pipeline.
     """
     packed, bundle = read_pack(folder := Path(pack))
-    spec = RunSpec(packed.variant, "tensorrt" if packed.for_tensorrt else "cpu")
+    graph = packed.served
+    spec = RunSpec(
+        packed.variant, "tensorrt" if packed.for_tensorrt else "cpu", None, graph.pipeline, graph.size
+    )
     if packed.target == "deepstream":
         if url is not None:
             raise InputError("A DeepStream pack is checked on this machine's GPU.", "Leave out `url`.")
-        runners = _engines(folder, packed.manifest, spec)
+        pipelines = _engines(folder, packed.manifest.at(graph.size), spec)
     elif url is None:
         raise InputError("A Triton pack is checked in the running server.", "Add `url='localhost:8000'`.")
     else:
-        runners = iter([TritonRunner(packed.manifest, spec, url, folder.resolve().name)])
+        stem = folder.resolve().name.removesuffix(graph.suffix)
+        pipelines = iter(
+            [
+                open_pipeline(
+                    bundle, spec, lambda _, each, spec: TritonRunner(each, spec, url, stem + each.suffix)
+                )
+            ]
+        )
     checks = {}
-    for runner in runners:
-        with runner:
-            checks[runner.what] = check_on_references(bundle, runner)
+    for pipeline in pipelines:
+        with pipeline:
+            checks[" and ".join(each.what for each in pipeline.runners)] = check_on_references(
+                bundle, pipeline
+            )
     return PackReport(folder, packed.target, checks, worst_of([each.verdict for each in checks.values()]))
 
 
-def _engines(folder: Path, manifest: Manifest, spec: RunSpec) -> Iterator[Runner]:
+def _engines(folder: Path, manifest: Manifest, spec: RunSpec) -> Iterator[Pipeline]:
     if not (paths := sorted(folder.glob("*.engine"))):
         raise InputError(
             f"{folder} has no engine yet.",
@@ -70,5 +84,6 @@ def _engines(folder: Path, manifest: Manifest, spec: RunSpec) -> Iterator[Runner
         def refusal(problem: str, path: Path = path) -> InputError:
             return InputError(f"{path} {problem}.", "Run this with the GPU and the TensorRT that built it.")
 
-        takes = deepstream.input_of(path, manifest.input)
-        yield TensorRtRunner(manifest.model_copy(update={"input": takes}), spec, path, library, gpu, refusal)
+        graph = deepstream.graph_of(path, manifest.graph)
+        runner = TensorRtRunner(graph, spec, path, library, gpu, refusal)
+        yield Pipeline(manifest.model_copy(update={"graphs": (graph,)}), spec, [runner])

@@ -67,11 +67,10 @@ def _gpu() -> Outcome:
         return "absent", "none", "Without one, models run on the CPU, with the extra cpu."
     with ExitStack() as cleanup:
         stream, buffer, sent = Stream(cleanup), Buffer((256,), "uint8", cleanup), np.arange(256)
-        for copy, content in ((buffer.upload, sent), (buffer.download, np.zeros(256))):
-            buffer.host[:] = content
-            copy(256, stream)
-            stream.synchronize()
-        if not np.array_equal(buffer.host, sent):
+        buffer.fill(sent, stream)
+        kept = buffer.keep(len(sent), stream)
+        stream.synchronize()
+        if not np.array_equal(kept, sent):
             return "broken", f"{gpu} does not give back what it is sent", "Reinstall its driver."
     return "ok", f"{gpu}, {gpu.memory_mb} MB{' shared with the system' * gpu.integrated}", None
 

@@ -1,8 +1,8 @@
 """`vitexport.export`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import KW_ONLY, dataclass, fields
+from contextlib import ExitStack, nullcontext
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import wraps
 from inspect import signature
 from numbers import Integral
@@ -11,7 +11,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, get_args
 
 from vitexport import extras
-from vitexport.api.options import Numbers, parse_batch, parse_names, parse_opset, parse_schedule, parse_size
+from vitexport.api.options import (
+    Numbers,
+    Sizes,
+    parse_batch,
+    parse_names,
+    parse_opset,
+    parse_schedule,
+    parse_sizes,
+)
 from vitexport.bundle.names import (
     DEFAULT_MERGING_AGREEMENT,
     EXPORTS,
@@ -23,6 +31,7 @@ from vitexport.bundle.names import (
     Scores,
     TaskName,
 )
+from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath, warn_untrained
 from vitexport.bundle.records import Merging, Step
 from vitexport.bundle.steps import A_MODULE, step_of
@@ -35,9 +44,10 @@ from vitexport.data.prompts import read_prompts
 from vitexport.errors import InputError, require_choice, warn
 from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
+from vitexport.stages.conversion import Conversion
 from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.held_out import HeldOut
-from vitexport.stages.precision import Conversion, add_precision
+from vitexport.stages.precision import add_precision
 from vitexport.verify.gates import require_reachable
 
 if TYPE_CHECKING:
@@ -58,7 +68,7 @@ class ExportOptions:
     fp16: bool = False
     int8: bool = False
     calib: StrPath | None = None
-    size: Numbers | None = None
+    size: Sizes | None = None
     batch: Numbers = 1
     labels: StrPath | Sequence[str] | None = None
     features: bool = False
@@ -101,7 +111,7 @@ class ExportOptions:
             "checkpoint": checkpoint,
             "init_from": start,
             "prompts": None if self.prompts is None else read_prompts(self.prompts),
-            "size": None if self.size is None else parse_size(self.size),
+            "size": next(iter(parse_sizes(self.size)), None),
             "keep_output": None if self.keep_output is None else str(self.keep_output),
         }
         return Request(source, **given | parsed)
@@ -143,6 +153,8 @@ class ExportOptions:
         """With each path absolute, so that it can be run again from anywhere."""
         source, own = Source.of(self.model), {each.name: vars(self)[each.name] for each in fields(self)[2:]}
         given = {name: each for name, each in own.items() if not is_default(name, each)}
+        if sizes := list(map(format_size, parse_sizes(self.size))):
+            given["size"] = sizes if len(sizes) > 1 else sizes[0]
         if self.init_from is not None:
             start = Path(self.init_from)
             given["init_from"] = str(start.absolute() if start.is_file() else Source.of(self.init_from))
@@ -201,7 +213,7 @@ def export(options: ExportOptions) -> Bundle:
     require_reachable(options.min_agreement)
     merging, images = options.merging(), None if options.calib is None else Path(options.calib)
     options.require_each_used()
-    step = options.step()
+    step, sizes = options.step(), parse_sizes(options.size)
     if images:
         list_images(images)
     require_free(folder := options.folder())
@@ -214,25 +226,36 @@ def export(options: ExportOptions) -> Bundle:
 
     if options.random_weights:
         warn(RANDOM_WEIGHTS)
+    requests = [replace(request, size=each, first_size=sizes[0]) for each in sizes] or [request]
     with ExitStack() as stack:
-        model = stack.enter_context(loading.opened(request, options.model, batches[0]))
-        recipe = describing.preprocessing(model, overrides, options.uint8_input)
-        inputs, outputs = run_references(model, recipe, batches)
-        manifest = describing.manifest(
-            model, recipe, batches, outputs, given_labels, request.keep_output, settings
-        )
-        manifest = manifest.model_copy(update={"opset": opset}).after(step)
-        warn_untrained(manifest)
-        if merging:
-            require_mergeable(manifest)
-        data = calibration_data(images, recipe, batches[0]) if images or options.int8 or options.fp8 else None
-        draft = stack.enter_context(creating(folder, manifest))
-        add_fp32(draft, model, inputs, outputs)
-        del model, inputs, outputs
+        for each in requests:
+            # A further size has the same notes as the first.
+            with (
+                nullcontext() if each is requests[0] else extras.quiet(),
+                loading.opened(each, options.model, batches[0]) as model,
+            ):
+                recipe = describing.preprocessing(model, overrides, options.uint8_input)
+                inputs, outputs = run_references(model, recipe, batches)
+                manifest = describing.manifest(
+                    model, recipe, batches, outputs, given_labels, request.keep_output, settings
+                )
+                manifest = describing.as_one_of_several(manifest) if len(requests) > 1 else manifest
+                if each is requests[0]:
+                    warn_untrained(manifest)
+                    if merging:
+                        require_mergeable(manifest)
+                    needs_data = images or options.int8 or options.fp8
+                    data = calibration_data(images, recipe, batches[0]) if needs_data else None
+                    manifest = manifest.model_copy(update={"opset": opset}).after(step)
+                    draft = stack.enter_context(creating(folder, manifest))
+                else:
+                    draft.update(graphs=draft.manifest.graphs + manifest.graphs)
+                add_fp32(draft, manifest.graph.size, model, inputs, outputs)
+            del model, inputs, outputs
         add_decoding_checks(draft, data)
         held_out = None
         if merging:
-            held_out = HeldOut.prepare(draft, data, merging.min_agreement)
+            held_out = HeldOut(draft, data, merging.min_agreement)
             add_merging(draft, held_out, merging)
         conversion = Conversion(data, options.min_agreement, parse_names(options.keep_float), held_out)
         for precision in options.precisions():

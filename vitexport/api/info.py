@@ -1,21 +1,24 @@
 """`vitexport.info`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from vitexport import progress
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.tensorrt.manifest import fastest_engine, read_engine, require_whole, unusable
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Outcome, Precision
+from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Check, Step
-from vitexport.bundle.steps import A_FILE, A_MODULE, infer_steps, step_of
-from vitexport.bundle.variants import ALL_PARTS, Variant
+from vitexport.bundle.steps import A_FILE, A_MODULE, step_of
+from vitexport.bundle.variants import BUILDABLE, Variant
 from vitexport.errors import InputError, MachineError
 from vitexport.results import Result
 
@@ -24,7 +27,7 @@ from vitexport.results import Result
 class FileInfo(Result):
     name: str
     size: int
-    """In bytes, with any external weights."""
+    """In bytes, with any external weights that it does not share."""
     verdict: Outcome | None
     """When it was made. None if it was not checked, or its release recorded none."""
     check: Check | None
@@ -67,33 +70,37 @@ def info(bundle: StrPath) -> BundleInfo:
     """What a bundle is, and how it was made. Every file is compared with its hash, and nothing is run."""
     opened = open_bundle(bundle)
     manifest = opened.manifest
-    names = [name for name in manifest.files if not name.endswith(".data")]
+    names = manifest.shown_files
     files = [
         FileInfo(name, manifest.size_of(name), check.verdict if check else None, check, opened.damage(name))
         for name in progress.track(names, "Comparing hashes")
-        for check in [manifest.check_of(name)]
+        for check in [manifest.files[name].check]
     ]
-    parts = [part for part in ALL_PARTS if opened.locate(part.engine).is_file()]
-    fastest = fastest_engine(opened) if parts else None
-    found = [_engine(opened, part, part == fastest) for part in parts]
-    is_recorded = bool(manifest.steps and manifest.steps[0].model)
-    steps = [
-        *(manifest.steps if is_recorded else infer_steps(manifest)),
-        *(step for _, step in found if step),
+    built = [
+        each
+        for each in product(BUILDABLE, manifest.graphs)
+        if opened.locate(each[1].engine(each[0])).is_file()
     ]
+    fastest = fastest_engine(opened) if built else None
+    found = [
+        _engine(opened, graph, each, each == fastest and graph.pipeline == "whole") for each, graph in built
+    ]
+    steps = [*manifest.steps, *(step for _, step in found if step)]
     steps += [step_of("tune", backend="tensorrt")] * any(engine.is_fastest for engine, _ in found)
     engines = [engine for engine, _ in found]
-    return BundleInfo(opened.path, manifest, files, engines, steps, list(_caveats(steps[0], is_recorded)))
+    return BundleInfo(opened.path, manifest, files, engines, steps, list(_caveats(manifest.steps)))
 
 
-def _engine(bundle: Bundle, part: Variant, is_fastest: bool) -> tuple[EngineInfo, Step | None]:
+def _engine(
+    bundle: Bundle, graph: Graph, variant: Variant, is_fastest: bool
+) -> tuple[EngineInfo, Step | None]:
     """With the step that builds it, unless another engine's step does."""
-    known = part.engine, bundle.locate(part.engine).stat().st_size
+    known = graph.engine(variant), bundle.locate(graph.engine(variant)).stat().st_size
     try:
-        path, built = read_engine(bundle, part)
-        require_whole(path, built, partial(unusable, bundle, part))
+        path, built = read_engine(bundle, graph, variant)
+        require_whole(path, built, partial(unusable, bundle, graph, variant))
     except InputError as error:
-        return EngineInfo(*known, None, None, str(error), part.precision), None
+        return EngineInfo(*known, None, None, str(error), variant.precision), None
     runs_here = False
     with suppress(MachineError):
         runs_here = (gpu := find_gpu()) is not None and built.fits(built.library_here(), gpu)
@@ -103,27 +110,26 @@ def _engine(bundle: Bundle, part: Variant, is_fastest: bool) -> tuple[EngineInfo
         check.verdict if check else None,
         check,
         None,
-        part.precision,
+        variant.precision,
         built.maker,
         runs_here,
         is_fastest,
     )
     step = step_of(
         "build_engine",
-        precision=part.precision,
+        precision=variant.precision,
+        size=graph.size and format_size(graph.size),
         weak_typing=settings.weak_typing,
         workspace=settings.workspace_mb,
         optimization_level=settings.optimization_level,
     )
-    return engine, None if part.encoder or part.form else step
+    return engine, step if graph.pipeline == "whole" and not variant.form else None
 
 
-def _caveats(first: Step, is_recorded: bool) -> Iterator[str]:
-    if not is_recorded:
-        yield (
-            "This bundle does not record its commands, so they are worked out from its settings. "
-            "They lack `labels`, and any other option that left no trace."
-        )
+def _caveats(steps: Sequence[Step]) -> Iterator[str]:
+    if not steps or (first := steps[0]).model is None:
+        yield "This bundle does not record the command that exported it."
+        return
     if first.model == A_MODULE:
         yield f"It was exported from a module. In place of {A_MODULE}, name a function that builds that."
     for name, value in first.options.items():

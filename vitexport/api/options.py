@@ -2,17 +2,23 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import combinations, pairwise
+from numbers import Integral
+from typing import cast
 
 import numpy as np
 
+from vitexport.bundle.preprocessing import format_size
+from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import MAX_BATCH, Size
 from vitexport.errors import InputError
-from vitexport.stages.precision import require_fp8_opset
+from vitexport.stages.conversion import require_fp8_opset
 from vitexport.targets import OLDEST, OPSETS
 
 Numbers = int | str | Sequence[int]
+Sizes = Numbers | Sequence[Numbers]
 
+_MOST_SIZES = 8
 SIDES = range(8, 2048 + 1)
 
 
@@ -25,6 +31,38 @@ def parse_size(size: Numbers) -> Size:
             f"A size of {size} is out of range.", f"Each side is from {SIDES[0]} to {SIDES[-1]}."
         )
     return height, width
+
+
+def parse_sizes(given: Sizes | None) -> list[Size]:
+    """Two numbers are one size's height and width. Any other list is of sizes."""
+    if given is None:
+        return []
+    is_list = isinstance(given, list | tuple) and not all(isinstance(each, Integral) for each in given)
+    sizes = list(dict.fromkeys(map(parse_size, cast(Sequence[Numbers], given if is_list else [given]))))
+    if len(sizes) > _MOST_SIZES:
+        raise InputError(f"{len(sizes)} sizes are too many for one bundle.", f"Pass up to {_MOST_SIZES}.")
+    for first, second in combinations(sizes, 2):
+        if first[0] * second[1] == first[1] * second[0]:
+            raise InputError(
+                f"{format_size(first)} and {format_size(second)} have the same proportions, by which "
+                "an image's size is chosen, so the second would never run.",
+                "Leave one out, or give each a bundle of its own.",
+            )
+    return sizes
+
+
+def sizes_among(bundle: Bundle, given: Sizes | None) -> list[Size | None]:
+    """Those of the bundle's that were asked for, or by default all."""
+    own = {bundle.manifest.at(size).preprocessing.size: size for size in bundle.manifest.sizes}
+    for size in (asked := parse_sizes(given)):
+        if size not in own:
+            nearest = format_size(bundle.manifest.nearest(size).preprocessing.size)
+            raise InputError(
+                f"{bundle.path} has no size {format_size(size)}, "
+                f"only {', '.join(map(format_size, own))} (height by width).",
+                f"Images of those proportions go to {nearest}: pass `size={nearest!r}`",
+            )
+    return [own[size] for size in asked or own]
 
 
 def parse_batch(batch: Numbers) -> range:

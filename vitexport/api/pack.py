@@ -9,14 +9,16 @@ from vitexport.backends.choice import choose
 from vitexport.backends.tensorrt.manifest import (
     built_engines,
     fastest_engine,
+    has_engine,
     read_engine,
     require_whole,
     unusable,
 )
 from vitexport.backends.tensorrt.respelling import respelled
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import PRECISIONS, BackendOption, PackTarget, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.variants import Variant, weights_name
+from vitexport.bundle.variants import INT8, Variant
 from vitexport.errors import InputError, require_choice, warn
 from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
@@ -47,12 +49,14 @@ def pack(
     name: str | None = None,
     precision: Precision | None = None,
     backend: BackendOption = "auto",
+    graph: str | None = None,
 ) -> Pack:
     """Write the folder `output/name` for Triton or DeepStream: by default `target/` and the bundle's name.
 
     It holds a verified engine if the bundle has one, and otherwise the ONNX file. Without `precision`, Triton
     gets the most exact, and DeepStream the first of FP16, INT8 and FP32, unless `tune` has chosen an engine.
-    It also holds the reference that `check_pack` needs.
+    It also holds the reference that `check_pack` needs. `graph` names one of a bundle's several, such as a
+    size, and is added to the name.
     """
     require_choice("target", target, get_args(PackTarget))
     if backend not in _BACKENDS[target]:
@@ -60,9 +64,10 @@ def pack(
             f"{target} is not packed for {backend}.", f"Choose from {', '.join(_BACKENDS[target])}."
         )
     opened = open_bundle(bundle)
-    name = model_name(name, opened.path)
+    stem, chosen = model_name(name, opened.path), _graph(opened, graph)
+    name, asked = stem + chosen.suffix, (opened, chosen, target, precision, backend)
 
-    model = _engine(opened, target, precision, backend) or _onnx_file(opened, target, precision, backend)
+    model = _engine(*asked) or _onnx_file(*asked)
     if model.precision == "fp8" and not model.engine:
         raise InputError(
             "FP8 is packed only as a verified engine.", f"Run {opened.call_to_build('fp8')} first."
@@ -70,7 +75,7 @@ def pack(
     on_cpu = target == "triton" and model.precision == "int8" and not model.engine
     if model.precision == "int8" and not on_cpu and opened.manifest.has_fp16_scales:
         raise InputError(
-            f"{opened.path / Variant('int8').onnx} has FP16 scales, which overflow in TensorRT.",
+            f"{opened.path / chosen.onnx(INT8)} has FP16 scales, which overflow in TensorRT.",
             f"Run {opened.call_to_build('int8')} where vitexport[export] is installed.",
         )
     if target == "triton":
@@ -96,6 +101,7 @@ def pack(
         form=model.form,
         for_tensorrt=target == "deepstream" or model.engine is not None,
         manifest=opened.manifest,
+        graph=chosen.name,
     )
     files = {**packed.files, **served.files(opened)}
     # Triton too can hand an ONNX file to TensorRT.
@@ -106,34 +112,42 @@ def pack(
     return Pack(folder, folder / packed.config, model.precision, source, packed.caveats)
 
 
+def _graph(bundle: Bundle, name: str | None) -> Graph:
+    graphs = {each.name: each for each in bundle.manifest.graphs}
+    if name is None and len(bundle.manifest.sizes) == 1:
+        return bundle.manifest.graph
+    if name not in graphs:
+        problem = "has several sizes, and a pack serves one" if name is None else f"has no graph {name!r}"
+        raise InputError(f"{bundle.path} {problem}.", f"Pass one of {', '.join(graphs)} as `graph`.")
+    return graphs[name]
+
+
 def _engine(
-    bundle: Bundle, target: PackTarget, precision: Precision | None, backend: BackendOption
+    bundle: Bundle, graph: Graph, target: PackTarget, precision: Precision | None, backend: BackendOption
 ) -> Model | None:
     """The one that the server prefers, among those that it can load."""
     if backend not in ("auto", "tensorrt"):
         return None
     fastest, rank = fastest_engine(bundle), _PREFERRED[target].index
-    for each in sorted(
-        built_engines(bundle, precision), key=lambda one: (one != fastest, rank(one.precision))
-    ):
-        path, manifest = read_engine(bundle, each)
+    built = (each for each in built_engines(bundle, precision) if has_engine(bundle, each, graph.size))
+    for each in sorted(built, key=lambda one: (one != fastest, rank(one.precision))):
+        path, manifest = read_engine(bundle, graph, each)
         if manifest.library == STANDARD and manifest.verified:
-            require_whole(path, manifest, partial(unusable, bundle, each))
-            return Model(bundle.manifest, each.precision, [path], manifest, each.form)
+            require_whole(path, manifest, partial(unusable, bundle, graph, each))
+            return Model(bundle.manifest.at(graph.size), graph, each.precision, [path], manifest, each.form)
         warn(f"{path} is passed over: only an engine of TensorRT itself, verified on a GPU, is packed.")
     if backend == "tensorrt":
+        call = bundle.call_to_build(precision or "fp16", size=graph.size)
         raise InputError(
-            f"{bundle.path} has no engine to pack.",
-            f"On the machine that will serve it, run: {bundle.call_to_build(precision or 'fp16')}",
+            f"{bundle.path} has no engine to pack.", f"On the machine that will serve it, run: {call}"
         )
     return None
 
 
 def _onnx_file(
-    bundle: Bundle, target: PackTarget, precision: Precision | None, backend: BackendOption
+    bundle: Bundle, graph: Graph, target: PackTarget, precision: Precision | None, backend: BackendOption
 ) -> Model:
     specs = choose(bundle, precision, "cuda" if backend == "cuda" else "cpu")
     chosen = min((each.precision for each in specs), key=_PREFERRED[target].index)
-    name = Variant(chosen).cpu_onnx if target == "triton" else Variant(chosen).onnx
-    names = [each for each in (name, weights_name(name)) if each in bundle.manifest.files]
-    return Model(bundle.manifest, chosen, list(map(bundle.file, names)), None)
+    names = bundle.manifest.with_weights(graph.onnx(Variant(chosen), for_cpu=target == "triton"))
+    return Model(bundle.manifest.at(graph.size), graph, chosen, list(map(bundle.file, names)), None)

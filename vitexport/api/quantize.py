@@ -7,10 +7,12 @@ from vitexport.api.options import parse_names
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.steps import conversion_step
+from vitexport.bundle.variants import one_precision
 from vitexport.bundle.writing import editing
 from vitexport.errors import InputError
 from vitexport.stages.calibration import read_calibration
-from vitexport.stages.precision import Conversion, add_precision
+from vitexport.stages.conversion import Conversion
+from vitexport.stages.precision import add_precision
 from vitexport.verify.gates import require_reachable
 
 
@@ -22,20 +24,22 @@ def quantize(
     fp16: bool = False,
     keep_float: str | Sequence[str] | None = None,
     fp8: bool = False,
+    precision: Precision | None = None,
 ) -> Bundle:
     """Add INT8 to a bundle, calibrated on a folder of images.
 
     The images and the budget are by default the bundle's own, or else the built-in photos and 0.97.
-    With `fp16` or `fp8`, that is added in place of INT8. `keep_float` names layers to leave out.
+    With `fp16`, `fp8` or another `precision`, that is added in place of INT8.
+    `keep_float` names layers to leave out.
     """
     require_reachable(min_agreement)
-    if fp16 and fp8:
-        raise InputError("One precision is added at a time.", "Leave out `fp16` or `fp8`.")
-    if fp16 and min_agreement is not None:
+    precision = one_precision("int8", precision, fp16=fp16, fp8=fp8)
+    if precision == "fp32":
+        raise InputError("Every bundle has FP32.", "Name another `precision`.")
+    if precision == "fp16" and min_agreement is not None:
         raise InputError("FP16 has a fixed gate, and no budget.", "Leave out `min_agreement`, or `fp16`.")
     with editing(bundle) as draft:
         data = None if calib is None else read_calibration(draft, Path(calib))
-        precision: Precision = "fp16" if fp16 else "fp8" if fp8 else "int8"
         add_precision(draft, precision, Conversion(data, min_agreement, parse_names(keep_float)))
         draft.add_step(conversion_step(draft.manifest, precision, calib, min_agreement))
         return draft.commit()

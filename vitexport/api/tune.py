@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from vitexport.api.export import ExportOptions, export, is_default
-from vitexport.backends.choice import open_runner
+from vitexport.api.options import Sizes, sizes_among
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
 from vitexport.backends.runner import USE_THE_CPU, RunSpec, require_threads
@@ -26,12 +27,13 @@ from vitexport.extras import require, require_onnx_tooling
 from vitexport.models.registry import MODELS
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
+from vitexport.stages.conversion import Conversion
 from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
 from vitexport.stages.held_out import HeldOut
-from vitexport.stages.precision import Conversion, add_precision
+from vitexport.stages.precision import add_precision
 from vitexport.stages.race import race_engines, race_on_cpu
-from vitexport.verify.gates import require_reachable
+from vitexport.verify.gates import Budget, require_reachable
 
 if TYPE_CHECKING:
     from torch import nn
@@ -78,10 +80,11 @@ def tune(
 
     `model` may be a bundle, which is then replaced unless there is an `output`. Without `calib` nothing is
     searched: what the bundle holds is timed, and the fastest becomes the default. With a GPU, its engines are
-    built first. That needs no PyTorch.
+    built first, for every size or those in `size`. That needs no PyTorch.
     """
     require_threads(threads)
     source = open_bundle(model) if isinstance(model, str | PathLike) and _is_bundle(model, calib) else None
+    size = options.pop("size", None) if source and calib is None else None
     if source:
         _require_defaults(options, "A bundle's model is settled", "Leave that out, or name the model.")
     if source and calib is None:
@@ -93,7 +96,7 @@ def tune(
         _require_defaults(
             searching, "Without images a bundle is only timed", "Leave that out, or add `calib=DIR`."
         )
-        return _tune_bundle(source, backend, threads, merge)
+        return _tune_bundle(source, backend, threads, merge, size)
     if backend == "tensorrt":
         raise InputError(
             "`backend='tensorrt'` times the engines of a finished bundle, and takes no model or images.",
@@ -138,8 +141,8 @@ def tune(
             pass  # A folder that cannot be written is refused now, and not after the search.
 
         data = read_calibration(base, Path(calib))
-        held_out = HeldOut.prepare(base, data, min_agreement)
-        with open_runner(base, RunSpec(FP32, "cpu", threads)) as baseline:
+        held_out = HeldOut(base, data, min_agreement)
+        with open_pipeline(base, RunSpec(FP32, "cpu", threads)) as baseline:
             tuner = Tuner(base, data, held_out, baseline, Path(scratch), threads)
             tuner.search(backends, merge)
             for_board = Conversion(
@@ -161,9 +164,10 @@ def tune(
             raise GateError("Not even FP32 holds its gate in OpenVINO here.", USE_THE_CPU)
 
     int8_speedup = _int8_speedup(points)
-    _note_caveats(winner, int8_speedup, held_out)
+    samples = len(data.held_out.paths) * data.held_out.views
+    _note_caveats(winner, int8_speedup, held_out.budget, samples)
     worth_having = sorted({*frontier(points), points[0], winner}, key=lambda point: point.speedup)
-    return TuneReport(bundle, winner, worth_having, points, len(held_out.outputs), int8_speedup)
+    return TuneReport(bundle, winner, worth_having, points, samples, int8_speedup)
 
 
 def _steps(base: Bundle, search: Step, is_of_a_bundle: bool) -> tuple[Step, ...]:
@@ -199,7 +203,10 @@ def _require_defaults(options: dict[str, Any], reason: str, fix: str) -> None:
             raise InputError(f"{reason}, so it takes no `{name}`.", fix)
 
 
-def _tune_bundle(bundle: Bundle, backend: str, threads: int | None, merge: bool) -> TuneReport:
+def _tune_bundle(
+    bundle: Bundle, backend: str, threads: int | None, merge: bool, size: Sizes | None
+) -> TuneReport:
+    sizes = sizes_among(bundle, size)
     if bundle.manifest.merging and not merge:
         raise InputError("This bundle already merges tokens.", "Add `calib=DIR` to make it anew without.")
     gpu = find_gpu() if backend in ("auto", "tensorrt") else None
@@ -208,7 +215,9 @@ def _tune_bundle(bundle: Bundle, backend: str, threads: int | None, merge: bool)
             "Timing engines needs an NVIDIA GPU, and there is none here.", "Run this on the board."
         )
     bundle, points, winner = (
-        race_engines(bundle, gpu) if gpu else race_on_cpu(bundle, _backends(backend), threads)
+        race_engines(bundle, gpu, sizes)
+        if gpu
+        else race_on_cpu(bundle, _backends(backend), threads, sizes[0])
     )
     by_speed = sorted(points, key=lambda point: point.speedup)
     return TuneReport(bundle, winner, by_speed, points, len(bundle.references()[1]), None)
@@ -244,12 +253,11 @@ def _add_fp8(draft: Draft, conversion: Conversion) -> None:
         warn(error.cause)
 
 
-def _note_caveats(winner: Point, int8_speedup: float | None, held_out: HeldOut) -> None:
+def _note_caveats(winner: Point, int8_speedup: float | None, budget: Budget, samples: int) -> None:
     if int8_speedup is not None and int8_speedup < WORTHWHILE:
         warn(f"INT8 is no faster than FP32 on this machine: {int8_speedup:.2f}x.")
     if winner.speedup * WORTHWHILE < 1:
         warn(f"The winner has {winner.speedup:.2f}x the speed of ONNX Runtime's FP32. Try `backend='cpu'`.")
-    budget, samples = held_out.budget, len(held_out.outputs)
     if not (winner.is_exact or budget.random_weights or budget.can_count_on(samples)):
         warn(
             f"{samples} held-out samples cannot show {budget.min_agreement:.1%} agreement, so the budget "

@@ -1,22 +1,24 @@
 """Which back end and precision run a bundle. What was asked for is never swapped for something else."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import get_args
 
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
-from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec
-from vitexport.backends.streaming import StreamingRunner
-from vitexport.backends.tensorrt.manifest import built_engines, fastest_engine, own_engines
+from vitexport.backends.pipeline import PIPELINES, Pipeline
+from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec, specs_of
+from vitexport.backends.tensorrt.manifest import built_engines, fastest_engine, has_engine, own_engines
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import PRECISIONS, Backend, BackendOption, CpuBackend, Precision
 from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Size
 from vitexport.bundle.variants import Form, Variant
 from vitexport.errors import InputError, MachineError, VitexportError, require_choice
 from vitexport.extras import require
 
-Opener = Callable[[Bundle, RunSpec], Runner]
+Opener = Callable[[Bundle, RunSpec], Pipeline]
 
 
 @dataclass(frozen=True)
@@ -30,28 +32,36 @@ class NotRun:
     fix: str
     exit_code: int
     form: Form | None = None
+    size: Size | None = None
 
 
-def open_runner(bundle: Bundle, spec: RunSpec, open_part: Opener | None = None) -> Runner:
-    """`open_part` opens one file in another way than the back end's own."""
-    opening = partial(open_part or spec.runner_class.open, bundle)
-    return StreamingRunner(bundle.manifest, spec, opening) if spec.variant.streaming else opening(spec)
+def open_pipeline(
+    bundle: Bundle, spec: RunSpec, open_runner: Callable[[Bundle, Graph, RunSpec], Runner] | None = None
+) -> Pipeline:
+    """`open_runner` opens a graph in another way than the back end's own."""
+    opening = open_runner or spec.runner_class.open
+    with ExitStack() as cleanup:
+        runners = [
+            cleanup.enter_context(opening(bundle, each, spec)) for each in spec.graphs(bundle.manifest)
+        ]
+        cleanup.pop_all()
+    return PIPELINES[spec.pipeline](bundle.manifest, spec, runners)
 
 
 def open_each(
-    bundle: Bundle, specs: Sequence[RunSpec], not_run: list[NotRun], open_one: Opener = open_runner
-) -> Iterator[Runner]:
+    bundle: Bundle, specs: Sequence[RunSpec], not_run: list[NotRun], open_one: Opener = open_pipeline
+) -> Iterator[Pipeline]:
     """One that fails is added to `not_run`, and does not stop the others. If all fail, that is an error."""
     errors = []
     for spec in specs:
         try:
-            runner = open_one(bundle, spec)
+            pipeline = open_one(bundle, spec)
         except VitexportError as error:
             errors.append(error)
-            what = spec.precision, spec.backend, spec.variant.streaming
-            not_run.append(NotRun(*what, error.cause, error.fix, error.exit_code, spec.variant.form))
+            what = spec.precision, spec.backend, spec.streaming, error.cause, error.fix, error.exit_code
+            not_run.append(NotRun(*what, spec.variant.form, spec.size))
         else:
-            yield runner
+            yield pipeline
     if len(errors) == len(specs):
         raise errors[0]
 
@@ -59,20 +69,24 @@ def open_each(
 def choose(
     bundle: Bundle, precision: Precision | None, backend: BackendOption, threads: int | None = None
 ) -> list[RunSpec]:
-    """Every variant that fits the options, the most exact first. `auto` takes engines where they can run."""
-    models, settled = _settle(bundle, precision, backend)
-    variants = (variant for each in models for variant in bundle.manifest.variants(each.precision, each.form))
-    return [RunSpec(variant, settled, threads) for variant in variants]
+    """All that fits the options, the most exact first. `auto` takes engines where they can run.
+
+    A board may have engines for only some sizes, and then only those are given.
+    """
+    variants, settled = _settle(bundle, precision, backend)
+    specs = [spec for each in variants for spec in specs_of(bundle.manifest, each, settled, threads)]
+    built = [each for each in specs if settled == "tensorrt" and has_engine(bundle, each.variant, each.size)]
+    return built or specs
 
 
-def choose_one(bundle: Bundle, specs: Sequence[RunSpec], streaming: bool) -> RunSpec:
-    """What `tune` found fastest on this kind of back end, or else the most exact."""
+def choose_one(bundle: Bundle, specs: Sequence[RunSpec], streaming: bool) -> list[RunSpec]:
+    """At each of its sizes, what `tune` found fastest on this kind of back end, or else the most exact."""
     tuning, streams = bundle.manifest.tuning, bool(streaming and bundle.manifest.streaming)
-    fitting = [each for each in specs if each.variant.streaming == streams]
+    fitting = [each for each in specs if each.streaming == streams]
     best = Variant(tuning.precision) if tuning and not fitting[0].on_gpu else None
     best = fastest_engine(bundle) if fitting[0].backend == "tensorrt" else best
-    tuned = (each for each in fitting if best and each.variant.name == best.name)
-    return next(tuned, fitting[0])
+    tuned = [each for each in fitting if each.variant == best]
+    return tuned or [each for each in fitting if each.variant == fitting[0].variant]
 
 
 def _settle(

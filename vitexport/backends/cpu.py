@@ -3,10 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from vitexport.backends.runner import Runner, RunSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.outputs import joined
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.backends.runner import Feeds, Runner, RunSpec
+from vitexport.bundle.graphs import Graph
 from vitexport.errors import MachineError, first_line
 from vitexport.extras import require
 
@@ -35,21 +33,21 @@ class CpuRunner(Runner):
     where = "ONNX Runtime on the CPU"
     fix_if_it_drifts: str | None = None
 
-    def __init__(self, manifest: Manifest, spec: RunSpec, path: Path, session: Any = None) -> None:
+    def __init__(self, graph: Graph, spec: RunSpec, path: Path, session: Any = None) -> None:
         """`session` is one that is open already, on that file or on a form of it."""
-        super().__init__(manifest, spec, path)
+        super().__init__(graph, spec, path)
         # Its optimizer would take FP8's Q/DQ pairs for INT8's.
         self._session = session or create_session(path, spec.threads, optimize=spec.precision != "fp8")
         ends = (*self._session.get_inputs(), *self._session.get_outputs())
         self._require_shapes(
-            [[side if isinstance(side, int) else None for side in end.shape] for end in ends]
+            {end.name: [side if isinstance(side, int) else None for side in end.shape] for end in ends}
         )
 
-    def _infer(self, batch: Pixels) -> Floats:
-        return joined(self._session.run(None, {self.input.name: batch}))
+    def infer(self, feeds: Feeds) -> dict[str, Any]:
+        names = [each.name for each in self.graph.outputs]
+        return dict(zip(names, self._session.run(names, feeds), strict=True))
 
     def close(self) -> None:
-        super().close()
         self._session = None
 
 

@@ -7,9 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from vitexport.backends.cpu import CpuRunner
-from vitexport.backends.runner import USE_THE_CPU, RunSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.backends.runner import USE_THE_CPU, Feeds, RunSpec
+from vitexport.bundle.graphs import Graph
 from vitexport.errors import MachineError, first_line, warn
 from vitexport.extras import require
 
@@ -24,14 +23,14 @@ class CudaRunner(CpuRunner):
     on_gpu = True
     fix_if_it_drifts = USE_THE_CPU
 
-    def __init__(self, manifest: Manifest, spec: RunSpec, path: Path) -> None:
+    def __init__(self, graph: Graph, spec: RunSpec, path: Path) -> None:
         session, whole = _start(path)
-        super().__init__(manifest, spec, path, session)
+        super().__init__(graph, spec, path, session)
         self.where = "ONNX Runtime on CUDA" + ", with some nodes on the CPU" * (not whole)
 
-    def _infer(self, batch: Pixels) -> Floats:
+    def infer(self, feeds: Feeds) -> dict[str, Any]:
         try:
-            return super()._infer(batch)
+            return super().infer(feeds)
         except Exception as error:  # Its errors share no base class.
             raise MachineError(
                 f"ONNX Runtime failed on the GPU: {first_line(error)}.",

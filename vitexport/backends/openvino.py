@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitexport.backends.runner import Runner, RunSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.outputs import joined
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.backends.runner import Feeds, Runner, RunSpec
+from vitexport.bundle.graphs import Graph
+from vitexport.bundle.reading import Bundle
 from vitexport.errors import MachineError, warn
 from vitexport.extras import require
 
@@ -25,8 +24,8 @@ _LONGEST_REASON = 160
 class OpenVinoRunner(Runner):
     where = "OpenVINO on the CPU"
 
-    def __init__(self, manifest: Manifest, spec: RunSpec, path: Path) -> None:
-        super().__init__(manifest, spec, path)
+    def __init__(self, graph: Graph, spec: RunSpec, path: Path, int8_layers: int = 1) -> None:
+        super().__init__(graph, spec, path)
         openvino = require("openvino", extra="openvino")
         try:
             compiled = compile_model(openvino, path, spec.threads)
@@ -35,22 +34,31 @@ class OpenVinoRunner(Runner):
                 f"OpenVINO cannot load {path.name}: {_reason(error)}.",
                 "Use `backend='cpu'`, or another `precision`. A newer OpenVINO may help.",
             ) from error
-        ends = (*compiled.inputs, *compiled.outputs)
+        ends = zip((*graph.inputs, *graph.outputs), (*compiled.inputs, *compiled.outputs), strict=False)
         self._require_shapes(
-            [[side.get_length() if side.is_static else None for side in end.partial_shape] for end in ends]
+            {
+                each.name: [side.get_length() if side.is_static else None for side in end.partial_shape]
+                for each, end in ends
+                if each.name in end.names
+            }
         )
         if spec.precision == "int8":
-            made = manifest.quantization
-            _require_integer_kernels(compiled, len(made.int8_layers_of(spec.variant)) if made else 1)
+            _require_integer_kernels(compiled, int8_layers)
         self._request = compiled.create_infer_request()
         self._lock = threading.Lock()
 
-    def _infer(self, batch: Pixels) -> Floats:
+    @classmethod
+    def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
+        made = bundle.manifest.quantization
+        layers = made.int8_layers_by_graph.get(graph.name, made.int8_layers) if made else ()
+        return cls(graph, spec, bundle.file(spec.onnx(graph)), len(layers))
+
+    def infer(self, feeds: Feeds) -> dict[str, Any]:
         with self._lock:
-            return joined(self._request.infer([batch]).to_tuple())
+            found = self._request.infer([feeds[each.name] for each in self.graph.inputs]).to_tuple()
+        return {each.name: values for each, values in zip(self.graph.outputs, found, strict=True)}
 
     def close(self) -> None:
-        super().close()
         self._request = None
 
 

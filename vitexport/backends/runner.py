@@ -1,27 +1,37 @@
-"""What every back end offers: a preprocessed batch in, float32 outputs out.
+"""What every back end offers: one graph, with named tensors in and out.
 
 Each name in `Backend` is a module of this package, whose `RUNNER` is its class.
 """
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike
 
+from vitexport.bundle.graphs import Array, Graph
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import MANIFEST, Backend, Precision
-from vitexport.bundle.reading import Bundle, Floats, Pixels
+from vitexport.bundle.names import MANIFEST, Backend, PipelineName, Precision
+from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Size
 from vitexport.bundle.variants import Variant
 from vitexport.errors import InputError
 
 C = TypeVar("C", bound="Closable")
 USE_THE_CPU = "Use `backend='cpu'`."
+
+
+class Tensor(Protocol):
+    """A numpy array, or one that a back end has left on its device. `np.asarray` copies that to the host."""
+
+    def __len__(self) -> int: ...
+    def __array__(self) -> Array: ...
+
+
+Feeds = Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,9 @@ class RunSpec:
     variant: Variant
     backend: Backend = "cpu"
     threads: int | None = None
+    pipeline: PipelineName = "whole"
+    size: Size | None = None
+    """Which of a bundle's several input sizes."""
 
     def __post_init__(self) -> None:
         require_threads(self.threads)
@@ -40,8 +53,8 @@ class RunSpec:
         return self.variant.precision
 
     @property
-    def parts(self) -> list["RunSpec"]:
-        return [replace(self, variant=part) for part in self.variant.parts]
+    def streaming(self) -> bool:
+        return self.pipeline == "streaming"
 
     @property
     def runner_class(self) -> type["Runner"]:
@@ -56,13 +69,19 @@ class RunSpec:
         """A CPU computes FP16 and FP8 in FP32 again, so their times say nothing."""
         return self.precision in ("fp16", "fp8") and not self.on_gpu
 
+    def graphs(self, manifest: Manifest) -> list[Graph]:
+        return manifest.graphs_of(self.pipeline, self.size)
 
-@dataclass(frozen=True)
-class Ran:
-    """All that a verdict needs to know of a runner, which may be on another machine."""
+    def onnx(self, graph: Graph) -> str:
+        """The file that runs, or that the engine was built from."""
+        return graph.onnx(self.variant, for_cpu=self.backend != "tensorrt")
 
-    spec: RunSpec
-    how: str
+
+def specs_of(
+    manifest: Manifest, variant: Variant, backend: Backend = "cpu", threads: int | None = None
+) -> list[RunSpec]:
+    """One for each of the bundle's pipelines, which between them run every graph."""
+    return [RunSpec(variant, backend, threads, *each) for each in manifest.pipelines]
 
 
 class Closable(ABC):
@@ -82,78 +101,53 @@ class Runner(Closable):
     """Whether `start` returns while its batch still runs."""
     where: str
     """The library and the device, in words."""
+    note = ""
+    """How the run differs from what the file says, in words."""
     fix_if_it_drifts: str | None = USE_THE_CPU
     """Kernels that the bundle's gates did not run on are checked as they load. None for those that did."""
 
-    def __init__(self, manifest: Manifest, spec: RunSpec, path: Path) -> None:
+    def __init__(self, graph: Graph, spec: RunSpec, path: Path) -> None:
         """`path` is the file to run. A subclass loads it."""
-        self.spec, self.what = spec, path.name + " (widened to FP32)" * spec.is_widened
-        self.input, self.outputs = manifest.tensors(spec.variant)
-        self.merging = manifest.merging_of(spec.variant)
-        self._closed = False
+        self.graph, self.spec, self.what = graph, spec, path.name
+        if spec.is_widened:
+            self.note = " (widened to FP32)"
 
     @classmethod
-    def open(cls, bundle: Bundle, spec: RunSpec) -> "Runner":
-        return cls(bundle.manifest, spec, bundle.file(spec.variant.cpu_onnx))
+    def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> "Runner":
+        return cls(graph, spec, bundle.file(spec.onnx(graph)))
 
-    @property
-    def how(self) -> str:
-        """What really runs, in words."""
-        return f"{self.what}, in {self.where}" + (f", merging {self.merging}" if self.merging else "")
+    @abstractmethod
+    def infer(self, feeds: Feeds) -> dict[str, Any]:
+        """Every input of one batch to every output. Several threads may call it.
 
-    @property
-    def parts(self) -> list["Runner"]:
-        return [self]
+        An output that is `on_device` may be any `Tensor`. The others are numpy's arrays.
+        """
 
-    def run(self, batch: ArrayLike) -> Floats:
-        """Any number of samples, whatever batch size the model was exported with, to a row for each."""
-        samples, smallest, largest = self._accept(batch), self.input.shape[0], self.input.batches[-1]
-        width = sum(math.prod(each.shape[1:]) for each in self.outputs)
-        outputs = np.empty((len(samples), width), np.float32)
-        for start in range(0, len(samples), largest):
-            part = np.ascontiguousarray(samples[start : start + largest], self.input.dtype)
-            outputs[start : start + largest] = self._infer(filled(part, smallest))[: len(part)]
-        return outputs
-
-    def start(self, batch: Pixels) -> Callable[[], Floats]:
-        """Up to the largest batch. What it returns waits for the outputs."""
-        outputs = self.run(batch)
+    def start(self, feeds: Feeds) -> Callable[[], dict[str, Any]]:
+        """What it returns waits for the outputs."""
+        outputs = self.infer(feeds)
         return lambda: outputs
 
+    def concatenate(self, parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+        """Tensors end to end as one of that shape, wherever this back end has left them."""
+        return np.concatenate([np.asarray(each).ravel() for each in parts]).reshape(shape)
+
     def close(self) -> None:
-        self._closed = True
+        """For a subclass that holds more than memory."""
 
-    def _accept(self, batch: ArrayLike) -> Pixels:
-        samples, sample_shape = np.asarray(batch), list(self.input.shape[1:])
-        takes_bytes = self.input.dtype == "uint8"
-        if self._closed:
-            raise InputError("This model has been closed.", "Load it again.")
-        right_type = samples.dtype == np.uint8 if takes_bytes else samples.dtype.kind == "f"
-        if list(samples.shape[1:]) != sample_shape or not right_type:
-            raise InputError(
-                f"The model takes {'uint8' if takes_bytes else 'float'} batches "
-                f"of shape (N, {', '.join(map(str, sample_shape))}), "
-                f"not {samples.dtype} of shape {samples.shape}.",
-                "Stack the results of preprocess(), or pass images to predict().",
-            )
-        return samples
-
-    def _require_shapes(self, shapes: list[list[int | None]]) -> None:
-        """Those of the file's input and outputs, with None for a side that is free."""
-        batch = None if self.input.max_batch else self.input.shape[0]
-        if shapes != [[batch, *each.shape[1:]] for each in (self.input, *self.outputs)]:
+    def _require_shapes(self, shapes: Mapping[str, Sequence[int | None]]) -> None:
+        """Those of the file's inputs and outputs, with None for a side that is free."""
+        ends = (*self.graph.inputs, *self.graph.outputs)
+        if shapes != {
+            each.name: [None if each.max_batch else each.shape[0], *each.shape[1:]] for each in ends
+        }:
             raise InputError(
                 f"The bundle is damaged: {MANIFEST} does not describe {self.what}.", "Export it again."
             )
 
-    @abstractmethod
-    def _infer(self, batch: Pixels) -> Floats:
-        """A batch of a size that the model takes, to its `joined` outputs. Several threads may call it."""
 
-
-def filled(batch: Pixels, size: int) -> Pixels:
-    """A batch that is too small repeats its own samples."""
-    return batch if len(batch) >= size else np.resize(batch, (size, *batch.shape[1:]))
+def closed() -> InputError:
+    return InputError("This model has been closed.", "Load it again.")
 
 
 def require_threads(threads: int | None) -> None:

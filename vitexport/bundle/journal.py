@@ -6,6 +6,7 @@ reader or writer finishes the moves.
 """
 
 import os
+import re
 import shutil
 import sys
 import time
@@ -13,11 +14,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vitexport.bundle.variants import OWN_FILES
+from vitexport.bundle.names import MANIFEST
 
 STAGING = ".staging"
 COMMIT = ".commit"
 _DELETIONS = "deletions.txt"
+_INSIDE = re.compile(r"(engines/)?\w[\w.-]*")
+"""A commit may have come with a copied folder, so nothing that it names may lie elsewhere."""
 
 
 @contextmanager
@@ -61,13 +64,13 @@ def finish(folder: Path) -> None:
         return
     deletions = pending / _DELETIONS
     if deletions.exists():
-        for name in OWN_FILES.intersection(deletions.read_text(encoding="utf-8").splitlines()):
+        for name in filter(_INSIDE.fullmatch, deletions.read_text(encoding="utf-8").splitlines()):
             (folder / name).unlink(missing_ok=True)
         deletions.unlink()
-    for name in OWN_FILES:
-        if (pending / name).exists():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (pending / name).replace(folder / name)
+    names = (each.relative_to(pending).as_posix() for each in pending.rglob("*") if each.is_file())
+    for name in sorted(filter(_INSIDE.fullmatch, names), key=lambda name: name == MANIFEST):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (pending / name).replace(folder / name)
     shutil.rmtree(pending)
 
 

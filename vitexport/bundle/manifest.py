@@ -1,27 +1,22 @@
 """The whole of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
-from pydantic import (
-    Field,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, computed_field, model_validator
 
+from vitexport.bundle.graphs import Graph, TensorSpec, weights_name
+from vitexport.bundle.migration import migrated
 from vitexport.bundle.names import (
     DEFAULT_MIN_AGREEMENT,
-    OUTPUT,
     PRECISIONS,
-    REFERENCE,
-    TASKS,
     Medium,
+    PipelineName,
     Precision,
     Scores,
     TaskName,
 )
-from vitexport.bundle.outputs import Layout, Output, Postprocessing
-from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.preprocessing import Preprocessing, nearest
 from vitexport.bundle.records import (
     MAX_BATCH,
     Check,
@@ -31,19 +26,19 @@ from vitexport.bundle.records import (
     Fp8,
     Fraction,
     Merging,
+    Postprocessing,
     Quantization,
     Record,
+    Size,
     Step,
     Streaming,
-    TensorSpec,
     Tuning,
     Weights,
 )
-from vitexport.bundle.variants import CANDIDATES, ENCODERS, FP32, UNMERGED, Form, Variant, weights_name
+from vitexport.bundle.variants import CANDIDATES, FP32, INT8, UNMERGED, Variant
 from vitexport.targets import OLDEST
 
-FORMAT_VERSION = 3
-"""The newest. A bundle is written in the oldest that can describe it."""
+FORMAT_VERSION = 4
 
 
 def size_key(task: TaskName) -> str:
@@ -54,20 +49,20 @@ def size_key(task: TaskName) -> str:
 
 
 class Manifest(Record):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     vitexport_version: str
     model: str
     weights: Weights
-    input: TensorSpec
+    graphs: tuple[Graph, ...] = Field(min_length=1)
+    """Size by size. The first of each size is the whole model."""
     preprocessing: Preprocessing
+    """For the first size."""
     task: TaskName
     classes: PositiveInt | None
     embedding_size: PositiveInt | None = None
     """In place of `classes`, for a model without a classifier."""
     value_count: PositiveInt | None = None
     """In place of `classes`, for a regression model."""
-    outputs: tuple[Output, ...] = ()
-    """In the files' order. There are none where the model gives one vector, `logits`."""
     postprocessing: Postprocessing | None = None
     scores: Scores = "softmax"
     prompts: tuple[str, ...] | None = None
@@ -93,71 +88,101 @@ class Manifest(Record):
     """Of their images, where `quantization` is not there to hold them."""
     sampled_frames: PositiveInt | None = None
     """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
-    streaming: Streaming | None = None
     fast_decoding: dict[Medium, Check] = Field(default_factory=dict)
     """How the model's outputs after fast decoding compared with those after exact decoding."""
     steps: tuple[Step, ...] = ()
-    """How it was made. Earlier releases did not record that."""
+    """How it was made, where its release recorded that."""
     files: dict[FileName, File] = Field(default_factory=dict)
 
-    @model_validator(mode="wrap")
+    @model_validator(mode="before")
     @classmethod
-    def _with_task(cls, content: Any, validate: Callable[[Any], "Manifest"]) -> "Manifest":
-        """Earlier releases told the task only by which size they set."""
-        if not isinstance(content, dict) or "task" in content:
-            return validate(content)
-        task = next((each for each in TASKS if content.get(size_key(each))), TASKS[0])
-        manifest = validate(content | {"task": task})
-        manifest.model_fields_set.discard("task")
-        return manifest
+    def _as_written(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        current = content if "graphs" in content else migrated(content)
+        return {key: each for key, each in current.items() if key not in cls.model_computed_fields}
 
     @model_validator(mode="after")
     def _parts_agree(self) -> "Manifest":
-        count = self.classes if self.outputs else None if self.embedding_size else self.output_size
+        count = self.classes or self.value_count
         if any(names is not None and len(names) != count for names in (self.labels, self.class_ids)):
             raise ValueError(f"the labels do not number {count}")
-        recipe = self.preprocessing
-        if (self.input.shape[1:], self.input.dtype) != (recipe.sample_shape, recipe.dtype):
-            raise ValueError("the input's shape is not the preprocessing's size")
-        if not 0 < len(self.input.batches) <= self.input.batches[-1] <= MAX_BATCH:
-            raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
-        if not self.outputs and [each for each in TASKS if getattr(self, size_key(each), None)] != [
-            self.task
-        ]:
-            raise ValueError("it needs one of classes, embedding_size and value_count")
-        if self.streaming and (not recipe.frames or recipe.frames % self.streaming.step_frames):
+        if len({each.name for each in self.graphs}) < len(self.graphs):
+            raise ValueError("two graphs have one name")
+        for graph in self.graphs:
+            if len(graph.inputs[0].shape) < 2 or not all(
+                each.shape for each in (*graph.inputs, *graph.outputs)
+            ):
+                raise ValueError("a tensor lacks an axis")
+            if not 0 < len(graph.batches) <= graph.batches[-1] <= MAX_BATCH:
+                raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
+        for sized in map(self.at, self.sizes):
+            takes, preprocessing = sized.input, sized.preprocessing
+            if (takes.shape[1:], takes.dtype) != (preprocessing.sample_shape, preprocessing.dtype):
+                raise ValueError("the input's shape is not the preprocessing's size")
+            if sized.graph.pipeline != "whole" or len(sized.graphs_of("streaming")) not in (0, 2):
+                raise ValueError("a pipeline lacks a graph")
+        lengths = {getattr(self, size_key(self.task), None), self.embedding_size, self.value_count} - {None}
+        if lengths - {self.output_size}:
+            raise ValueError(f"the model gives {self.output_size} values")
+        if self.streaming and (self.preprocessing.frames or 0.5) % self.streaming.step_frames:
             raise ValueError("a clip is not a whole number of time steps")
         return self
 
     @property
-    def output_size(self) -> int:
-        """How many values the model gives for one sample."""
-        return self.layout.width
+    def sizes(self) -> list[Size | None]:
+        """The input sizes, by which graphs are told apart. With only one, that is None."""
+        return list(dict.fromkeys(each.size for each in self.graphs))
+
+    def at(self, size: Size | None) -> "Manifest":
+        """As if the bundle had only that size, or by default its first."""
+        graphs = tuple(each for each in self.graphs if each.size == (size or self.graph.size))
+        preprocessing = graphs[0].preprocessing or self.preprocessing
+        return self.model_copy(update={"graphs": graphs, "preprocessing": preprocessing})
+
+    def nearest(self, image: Size) -> "Manifest":
+        """At the size whose proportions are nearest an image's."""
+        sized = list(map(self.at, self.sizes))
+        return sized[nearest([each.preprocessing for each in sized], image)]
 
     @property
-    def layout(self) -> Layout:
-        size = getattr(self, size_key(self.task), None) or 1
-        return Layout(self.outputs or (Output(name=OUTPUT, shape=(size,)),))
+    def graph(self) -> Graph:
+        """The whole model, at the first size."""
+        return self.graphs[0]
 
-    def tensors(self, variant: Variant) -> tuple[TensorSpec, list[TensorSpec]]:
-        """Its input and its outputs. An encoder by itself is always at batch 1."""
-        takes, shapes = self.input, {each.name: each.shape for each in self.layout.outputs}
-        if self.streaming and variant.part in ENCODERS:
-            (_, frames, *frame), step = takes.shape, self.streaming.step_frames
-            if variant.part == "spatial":
-                takes = TensorSpec(dtype=takes.dtype, shape=(1, step, *frame))
-                shapes = {OUTPUT: (self.streaming.width,)}
-            else:
-                takes = TensorSpec(shape=(1, frames // step, self.streaming.width))
-        return takes, [
-            TensorSpec(name=name, shape=(takes.shape[0], *shape), max_batch=takes.max_batch)
-            for name, shape in shapes.items()
-        ]
+    def graphs_of(self, pipeline: PipelineName, size: Size | None = None) -> list[Graph]:
+        """In the order in which it calls them."""
+        return [each for each in self.at(size).graphs if each.pipeline == pipeline]
 
-    def variants(self, precision: Precision, form: Form | None = None) -> list[Variant]:
-        """The whole model, and then its streaming form if it has one."""
-        whole = Variant(precision, form=form)
-        return [whole, Variant(precision, "streaming")] if self.streaming else [whole]
+    @property
+    def pipelines(self) -> list[tuple[PipelineName, Size | None]]:
+        """Each way to get from an input to the outputs."""
+        return list(dict.fromkeys((each.pipeline, each.size) for each in self.graphs))
+
+    # These three repeat the first graphs, for readers of bundle.json that want no more.
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def input(self) -> TensorSpec:
+        return self.graph.inputs[0]
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """Without the batch. There are none where the model gives one vector, `logits`."""
+        is_vector = getattr(self, size_key(self.task), None)
+        return () if is_vector else tuple(each.of_a_sample() for each in self.graph.outputs)
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def streaming(self) -> Streaming | None:
+        for spatial in self.graphs_of("streaming")[:1]:
+            return Streaming(step_frames=spatial.inputs[0].shape[1], width=spatial.outputs[0].shape[-1])
+        return None
+
+    @property
+    def output_size(self) -> int:
+        """How many values the model gives for one sample."""
+        return sum(math.prod(each.shape[1:]) for each in self.graph.outputs)
 
     def without_lossy_files(self) -> "Manifest":
         """It lists no files at all, until the exact ones are recorded again."""
@@ -181,19 +206,10 @@ class Manifest(Record):
 
     @property
     def candidates(self) -> list[Variant]:
-        return [each for each in CANDIDATES if each.onnx in self.files]
+        return [each for each in CANDIDATES if self.has(each)]
 
-    @property
-    def oldest_format(self) -> int:
-        """Earlier releases would misread these, and must be told to upgrade."""
-        is_imported, is_lowered = self.weights.origin == "onnx", self.opset != OLDEST.opset
-        if self.outputs or self.preprocessing.needs_format_3 or is_imported or is_lowered:
-            return 3
-        has_schedule = self.merging and self.merging.schedule
-        return 2 if has_schedule or self.fp8 or self.candidates or "fp8" in self.keep_float else 1
-
-    def parts(self, precision: Precision) -> list[Variant]:
-        return [part for variant in self.variants(precision) for part in variant.parts]
+    def has(self, variant: Variant) -> bool:
+        return self.graph.onnx(variant) in self.files
 
     @property
     def class_names(self) -> tuple[str, ...]:
@@ -202,7 +218,7 @@ class Manifest(Record):
 
     @property
     def precisions(self) -> list[Precision]:
-        return [precision for precision in PRECISIONS if Variant(precision).onnx in self.files]
+        return [precision for precision in PRECISIONS if self.has(Variant(precision))]
 
     @property
     def exact(self) -> Variant:
@@ -238,12 +254,18 @@ class Manifest(Record):
         return weights.source if weights.origin == "checkpoint" and not is_own else None
 
     def size_of(self, name: str) -> int:
-        """With its external weights."""
+        """With external weights that it does not share."""
         return sum(self.files[each].size for each in (name, weights_name(name)) if each in self.files)
 
-    def check_of(self, name: str) -> Check | None:
-        """The two encoders are checked together, and the first keeps the result."""
-        return self.files[name.replace("-temporal.", "-spatial.")].check
+    @property
+    def shown_files(self) -> list[str]:
+        """All but the weights that count towards one file's size."""
+        return [name for name in self.files if name not in map(weights_name, self.files)]
+
+    def with_weights(self, name: str) -> list[str]:
+        """That file, and the one of its external weights if it has any."""
+        weights = self.files[name].weights if name in self.files else None
+        return [name, weights] if weights else [name]
 
     def after(self, step: Step) -> "Manifest":
         return self if self.steps[-1:] == (step,) else self.model_copy(update={"steps": (*self.steps, step)})
@@ -260,16 +282,17 @@ class Manifest(Record):
 
     @property
     def complete(self) -> bool:
-        parts = [part for each in self.precisions for part in self.parts(each)]
-        needed = {
-            REFERENCE,
-            FP32.onnx,
-            self.exact.onnx,
-            *(name for each in parts for name in (each.onnx, each.cpu_onnx)),
+        variants = (FP32, self.exact, *map(Variant, self.precisions))
+        needed = {self.at(size).graph.reference for size in self.sizes} | {
+            name
+            for graph in self.graphs
+            for variant in variants
+            for for_cpu in (False, True)
+            for name in self.with_weights(graph.onnx(variant, for_cpu=for_cpu))
         }
         int8_parts = {
             bool(self.quantization),
-            "int8" in self.precisions,
-            Variant("int8").cpu_onnx in self.files,
+            self.has(INT8),
+            self.graph.onnx(INT8, for_cpu=True) in self.files,
         }
         return needed <= set(self.files) and len(int8_parts) == 1

@@ -11,6 +11,8 @@ Backend = Literal["cpu", "cuda", "tensorrt", "openvino"]  # backends
 TASKS: tuple[TaskName, ...] = get_args(TaskName)
 PRECISIONS: tuple[Precision, ...] = get_args(Precision)
 BackendOption = Literal["auto", Backend]
+PipelineName = Literal["whole", "streaming"]
+"""One graph of the whole model, or ViViT's two encoders with the time steps kept between calls."""
 CpuBackend = Literal["cpu", "openvino"]
 Outcome = Literal["pass", "fail", "inconclusive"]
 Interpolation = Literal["bilinear", "bicubic", "lanczos", "nearest"]
@@ -51,7 +53,6 @@ BUILT_IN = "built-in"
 """In the place of a folder of calibration images."""
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"
-REFERENCE = "reference.npz"
 PACK_CHECK = "vitexport-check.json"
 TIMING_CACHE = "engines/timing.cache"
 FASTEST = "engines/fastest.json"

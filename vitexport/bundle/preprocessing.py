@@ -1,5 +1,7 @@
 """How an image becomes a model's input, as bundle.json records it."""
 
+import math
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -62,10 +64,6 @@ class Preprocessing(Record):
         return self.own_units or self.channels not in (1, 3)
 
     @property
-    def needs_format_3(self) -> bool:
-        return self.own_units or self.channels != 3 or self.letterbox is not None
-
-    @property
     def crops(self) -> bool:
         return bool(self.short_side or self.cover) or (self.squash or self.size) != self.size
 
@@ -113,6 +111,12 @@ class Preprocessing(Record):
         channels = {1: "grey, ", 3: ""}.get(self.channels, f"{self.channels} channels, ")
         units = " in the files' own units" * self.own_units
         return f"{depth}{channels}{self.interpolation} resize {resize}{crop}, mean {mean}, std {std}{units}"
+
+
+def nearest(choices: Sequence[Preprocessing], image: Size) -> int:
+    """The place of the one whose size has the proportions nearest an image's. A tie goes to the first."""
+    stretches = [abs(math.log(image[0] * each.size[1] / (image[1] * each.size[0]))) for each in choices]
+    return next(place for place, each in enumerate(stretches) if each <= min(stretches) + 1e-9)
 
 
 def format_size(size: tuple[int, int]) -> str:

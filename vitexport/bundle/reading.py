@@ -21,11 +21,11 @@ from vitexport.bundle.names import (
     OUTPUT,
     PACK_CHECK,
     PRECISIONS,
-    REFERENCE,
     Precision,
 )
-from vitexport.bundle.records import first_fault
-from vitexport.bundle.variants import Form, weights_name
+from vitexport.bundle.preprocessing import format_size
+from vitexport.bundle.records import Size, first_fault
+from vitexport.bundle.variants import Form
 from vitexport.errors import InputError, first_line, require_choice, warn
 from vitexport.results import Result
 
@@ -81,8 +81,9 @@ class Bundle(Result):
         return self.locate(name)
 
     def damage(self, name: str) -> str | None:
-        if weights_name(name) in self.manifest.files and (problem := self.damage(weights_name(name))):
-            return problem
+        return next(filter(None, map(self._damage, self.manifest.with_weights(name))), None)
+
+    def _damage(self, name: str) -> str | None:
         record, path = self.manifest.files.get(name), self.locate(name)
         if record is None or not path.is_file():
             return f"{name} is missing"
@@ -100,19 +101,14 @@ class Bundle(Result):
         hashes = {
             name: file.sha256 for name, file in manifest.files.items() if name.startswith(precision or "")
         }
-        # Released pickles hold this hash, so a later field is in it only where it is used.
-        recipe = manifest.preprocessing.model_dump()
-        for name in ("bit_depth", "letterbox", "own_units"):
-            if not recipe[name]:
-                del recipe[name]
-        parts = [sorted(hashes.items()), recipe, manifest.labels, manifest.scores]
-        if manifest.postprocessing:
-            parts.append(manifest.postprocessing.model_dump())
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        settings = manifest.model_dump(
+            include={"graphs", "preprocessing", "postprocessing", "labels", "scores"}
+        )
+        return hashlib.sha256(json.dumps([sorted(hashes.items()), settings]).encode()).hexdigest()
 
-    def references(self) -> tuple[Pixels, Floats]:
+    def references(self, size: Size | None = None) -> tuple[Pixels, Floats]:
         """The stored inputs, and PyTorch's outputs for them, in thinned rows."""
-        with np.load(self.file(REFERENCE), allow_pickle=False) as stored:
+        with np.load(self.file(self.manifest.at(size).graph.reference), allow_pickle=False) as stored:
             return stored[INPUT], stored[OUTPUT]
 
     def require(self, precision: Precision) -> None:
@@ -125,13 +121,14 @@ class Bundle(Result):
 
     def call_to_add(self, precision: Precision) -> str:
         """For a message, as is `call_to_build`."""
-        options = {"int8": "calib=DIR", "fp8": "fp8=True, calib=DIR"}.get(precision, f"{precision}=True")
-        return f"`quantize({str(self.path)!r}, {options})`"
+        options = {"fp16": "fp16=True", "int8": "calib=DIR", "fp8": "fp8=True, calib=DIR"}
+        return f"`quantize({str(self.path)!r}, {options.get(precision, f'precision={precision!r}')})`"
 
-    def call_to_build(self, precision: Precision, form: Form | None = None) -> str:
+    def call_to_build(self, precision: Precision, form: Form | None = None, size: Size | None = None) -> str:
+        only = f", size={format_size(size)!r}" if size else ""
         if form:
-            return f"`tune({str(self.path)!r}, backend='tensorrt')`"
-        return f"`build_engine({str(self.path)!r}, precision={precision!r})`"
+            return f"`tune({str(self.path)!r}, backend='tensorrt'{only})`"
+        return f"`build_engine({str(self.path)!r}, precision={precision!r}{only})`"
 
 
 def read_bundle(path: StrPath) -> Bundle:

@@ -13,13 +13,13 @@ from pydantic import (
 )
 
 from vitexport.bundle.names import (
-    INPUT,
+    BoxFormat,
     CpuBackend,
     InitMethod,
     Outcome,
     Precision,
 )
-from vitexport.bundle.variants import Encoder, Form, Variant
+from vitexport.bundle.variants import Form, Variant
 from vitexport.phrases import counted
 from vitexport.results import Result
 
@@ -58,22 +58,21 @@ class Weights(Record):
     started_from: Start | None = None
 
 
-class TensorSpec(Record):
-    """An input or an output of a model."""
+class Postprocessing(Record):
+    """How outputs become boxes, masks or depths. Each task reads the fields that concern it."""
 
-    name: str = INPUT
-    dtype: Literal["float32", "uint8"] = "float32"
-    shape: tuple[PositiveInt, ...]
-    """With the smallest batch."""
-    max_batch: PositiveInt | None = None
-    """Only where the batch is a range."""
-
-    @property
-    def batches(self) -> range:
-        return range(self.shape[0], (self.max_batch or self.shape[0]) + 1)
-
-    def batched(self, size: int) -> tuple[int, ...]:
-        return (size, *self.shape[1:])
+    box_format: BoxFormat = "cxcywh"
+    boxes_in_pixels: bool = False
+    """Of the model's input. Otherwise they are fractions of it."""
+    has_no_object_class: bool = False
+    """Whether the last logit stands for no object."""
+    best_class_only: bool = True
+    """Otherwise one query may give a box for each of several classes."""
+    threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
+    """Of a depth map, to the image's size."""
+    first_label: Literal[0, 1] = 0
+    """What class 0 is in a label PNG. ADE20K's keep 0 for pixels that have no class."""
 
 
 class Check(Record, Result):
@@ -107,10 +106,12 @@ class Check(Record, Result):
     caveat: str | None = None
     """For a file that holds only for images like those that it was made with."""
     form: Form | None = None
+    size: Size | None = None
+    """Which of a bundle's several input sizes ran."""
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.precision, "streaming" if self.streaming else "whole", self.form)
+        return Variant(self.precision, self.form)
 
     @property
     def how_to_settle(self) -> str | None:
@@ -127,6 +128,8 @@ class File(Record):
     check: Check | None = None
     reference_noise: float | None = None
     """An INT8 or merging file's relative error on reference.npz, which later checks on it are held to."""
+    weights: FileName | None = None
+    """The file of its external weights, which the graphs of several sizes share."""
 
 
 class Quantization(Record):
@@ -141,16 +144,14 @@ class Quantization(Record):
     """The layers that were kept in float to hold the budget."""
     int8_share: float | None = None
     """Of all the model's multiply-adds."""
-    int8_layers_by_half: dict[Encoder, tuple[str, ...]] = {}
-    scale_type: Literal["fp16", "fp32"] = "fp16"
-    """Of the Q/DQ scales in TensorRT's file. Only bundles from before this field have FP16 ones."""
+    int8_layers_by_graph: dict[str, tuple[str, ...]] = {}
+    """For each graph that has only some of them."""
+    scale_type: Literal["fp16", "fp32"] = "fp32"
+    """Of the Q/DQ scales in TensorRT's file."""
     built_in_added: int = 0
     """How many built-in photos joined the user's images, which alone were too narrow."""
     fingerprints: tuple[Fingerprint, ...] = ()
     """Of the calibration and held-out images, so that a check knows them again."""
-
-    def int8_layers_of(self, variant: Variant) -> tuple[str, ...]:
-        return self.int8_layers_by_half.get(variant.encoder, ()) if variant.encoder else self.int8_layers
 
 
 class Fp8(Record):

@@ -4,18 +4,20 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from vitexport.bundle import journal
-from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.graphs import Graph
+from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
 from vitexport.bundle.names import FASTEST, MANIFEST, Precision
-from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, sha256
+from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, read_manifest, sha256
 from vitexport.bundle.records import Check, File, Record, Step
-from vitexport.bundle.variants import ALL_PARTS, FP32, OWN_FILES, weights_name
+from vitexport.bundle.variants import BUILDABLE
 from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, warn
 
 _log = logging.getLogger(__name__)
@@ -52,29 +54,31 @@ class Draft(Bundle):
         asked = {**self.manifest.keep_float, precision: tuple(names)}
         self.update(keep_float={key: each for key, each in asked.items() if each})
 
-    def record(self, name: str) -> None:
-        """List a staged file, and its external weights if it has any, in the manifest."""
-        files = {**self.manifest.files, name: self._describe(name)}
-        weights = weights_name(name)
-        files.pop(weights, None)
-        if self.is_staged(weights):
-            files[weights] = self._describe(weights)
-        self.update(files=files)
+    def record(self, name: str, weights: str | None = None) -> None:
+        """List a staged file in the manifest, with the staged file of its external weights."""
+        files = {name: self._describe(name, weights)} | (
+            {weights: self._describe(weights)} if weights else {}
+        )
+        self._list(self.manifest.files | files)
 
     def remove(self, name: str) -> None:
-        """Take a file out of the bundle, with its external weights."""
-        names = (name, weights_name(name))
-        for each in names:
-            self.stage(each).unlink(missing_ok=True)
-        self.update(files={key: file for key, file in self.manifest.files.items() if key not in names})
+        self._list({key: file for key, file in self.manifest.files.items() if key != name})
 
-    def annotate(self, name: str, check: Check, reference_noise: float | None = None) -> None:
-        file = self.manifest.files[name].model_copy(
-            update={"check": check, "reference_noise": reference_noise}
+    def _list(self, files: dict[str, File]) -> None:
+        """Weights go with the last file that reads them."""
+        unread = {each.weights for each in self.manifest.files.values()} - {
+            each.weights for each in files.values()
+        }
+        self.update(files={name: file for name, file in files.items() if name not in unread})
+
+    def annotate(self, names: Sequence[str], check: Check, reference_noise: float | None = None) -> None:
+        """Of files that ran together. The first is given the time that they took."""
+        found = {"check": check, "reference_noise": reference_noise}
+        self._list(
+            self.manifest.files | {name: self.manifest.files[name].model_copy(update=found) for name in names}
         )
-        self.update(files={**self.manifest.files, name: file})
         started, self._last_done = self._last_done, time.monotonic()
-        self.seconds[name] = self.seconds.get(name, 0) + self._last_done - started
+        self.seconds[names[0]] = self.seconds.get(names[0], 0) + self._last_done - started
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -84,35 +88,47 @@ class Draft(Bundle):
             yield
         except GateError as error:
             _log.info("Left out. %s", error.cause)
-            for name in self.manifest.files.keys() - before.files.keys():
-                self.stage(name).unlink()
             self.manifest = before
 
     def commit(self) -> Bundle:
-        stale = {name for name in OWN_FILES if ".onnx" in name and name not in self.manifest.files}
-        lost = []
-        for part in ALL_PARTS:
-            if part.onnx in stale or self.is_staged(part.onnx):
-                stale |= {part.engine, part.engine_manifest}
-                if (self.path / part.engine).exists():  # The race that it ran in no longer holds.
-                    stale.add(FASTEST)
-                    lost += [part] * (not self.is_staged(part.engine))
-                if not part.encoder:
-                    stale.add(part.engine_log())
-        self.update(format_version=max(self.manifest.format_version, self.manifest.oldest_format))
+        """Only listed files are kept, and only those that the earlier manifest listed may be lost."""
+        for path in (self.path / journal.STAGING).iterdir():
+            if path.is_file() and path.name not in self.manifest.files:
+                path.unlink()
+        owned, graphs = self._earlier()
+        _refuse_to_replace(self.path, filter(self.is_staged, self.manifest.files.keys() - owned))
+        stale, lost = owned - self.manifest.files.keys(), {}
+        for graph, variant in product(graphs, BUILDABLE):
+            engine, source = graph.engine(variant), graph.onnx(variant)
+            if source not in self.manifest.files or self.is_staged(source):
+                stale |= {engine, graph.engine_record(variant), variant.engine_log()}
+                if (self.path / engine).exists():
+                    stale.add(FASTEST)  # The race that it ran in no longer holds.
+                    if not self.is_staged(engine):
+                        lost[engine] = self.call_to_build(variant.precision, variant.form)
+        self.update(format_version=FORMAT_VERSION)
         self.write_json(MANIFEST, self.manifest)
         journal.commit(self.path, sorted(stale))
         if lost:
-            calls = dict.fromkeys(self.call_to_build(each.precision, each.form) for each in lost)
             warn(
-                f"Deleted {', '.join(each.engine for each in lost)}, built from the earlier ONNX files. "
-                f"Build again with: {' and '.join(calls)}"
+                f"Deleted {', '.join(lost)}, built from the earlier ONNX files. "
+                f"Build again with: {' and '.join(dict.fromkeys(lost.values()))}"
             )
         return Bundle(self.path, self.manifest, seconds=self.seconds)
 
-    def _describe(self, name: str) -> File:
+    def _earlier(self) -> tuple[set[str], Sequence[Graph]]:
+        """The files and graphs of the bundle that is there. A damaged one is taken to have this one's."""
+        if not _holds_bundle(self.path):
+            return set(), ()
+        try:
+            earlier = read_manifest(self.path)
+        except InputError:
+            return _possible_files(self.manifest.graphs), self.manifest.graphs
+        return set(earlier.files), earlier.graphs
+
+    def _describe(self, name: str, weights: str | None = None) -> File:
         path = self.stage(name)
-        file = File(sha256=sha256(path), size=path.stat().st_size)
+        file = File(sha256=sha256(path), size=path.stat().st_size, weights=weights)
         self._intact.add((name, file.sha256))
         return file
 
@@ -128,7 +144,7 @@ def editing(path: StrPath) -> Iterator[Draft]:
 @contextmanager
 def creating(folder: Path, manifest: Manifest) -> Iterator[Draft]:
     """A draft of a new bundle, which replaces any earlier one in the folder."""
-    require_free(folder)
+    require_free(folder, manifest.graphs)
     made = [parent for parent in (folder, *folder.parents) if not parent.exists()]
     try:
         with _staging(folder):
@@ -139,18 +155,27 @@ def creating(folder: Path, manifest: Manifest) -> Iterator[Draft]:
                 parent.rmdir()
 
 
-def require_free(folder: Path) -> None:
+def require_free(folder: Path, graphs: Sequence[Graph] = ()) -> None:
     """Refuse a folder in which we would overwrite or delete files that are not a bundle's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(
             f"{folder} is a file, and a bundle is a folder.", "Choose another place with `output`."
         )
     journal.settle(folder)
-    taken = sorted(name for name in OWN_FILES if (folder / name).exists())
-    if taken and not _holds_bundle(folder):
+    if not _holds_bundle(folder):
+        engines = (graph.engine(variant) for graph in graphs for variant in BUILDABLE)
+        _refuse_to_replace(folder, {MANIFEST, *_possible_files(graphs), *engines})
+
+
+def _possible_files(graphs: Sequence[Graph]) -> set[str]:
+    return set().union(*(each.possible_files() for each in graphs))
+
+
+def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
+    if taken := sorted(name for name in names if (folder / name).exists()):
         raise InputError(
-            f"{folder} is not a bundle, and its {taken[0]} would be lost.",
-            "Choose another folder with `output`, or move that file.",
+            f"{folder} holds a file that is no bundle's, and its {taken[0]} would be lost.",
+            "Move that file, or choose another folder with `output`.",
         )
 
 
@@ -161,7 +186,7 @@ def _holds_bundle(folder: Path) -> bool:
         return False
     except ValueError:
         # A damaged bundle may be exported over; somebody else's file of the same name may not.
-        return (folder / FP32.onnx).exists()
+        return any(folder.glob("fp32*.onnx"))
     return isinstance(content, dict) and "vitexport_version" in content
 
 

@@ -48,8 +48,9 @@ def _show(found: "vitexport.BundleInfo", commands: list[str]) -> None:
         show_table(["engine", *summary.FILE_COLUMNS, "runs here", "built with"], rows, "<>><<<")
     else:
         show("It has no engines.")
-    show()
-    show("To make it again:")
+    if commands:
+        show()
+        show("To make it again:")
     for command in commands:
         show(f"  {command}")
     for caveat in found.caveats:
@@ -57,6 +58,5 @@ def _show(found: "vitexport.BundleInfo", commands: list[str]) -> None:
 
 
 def _row(file: "vitexport.FileInfo") -> list[str]:
-    *cells, verdict = summary.file_cells(file.size, file.check)
-    is_data = file.name.endswith(".npz")
-    return [file.name, *cells, "DAMAGED" if file.error else "-" if is_data else verdict]
+    *cells, verdict = summary.file_cells(file.name, file.size, file.check)
+    return [file.name, *cells, "DAMAGED" if file.error else verdict]

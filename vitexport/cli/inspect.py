@@ -19,6 +19,7 @@ def inspect(
     output: Annotated[Path, options.output("DIR", "The folder for the PNGs and the page.")] = Path(
         "inspection"
     ),
+    size: Annotated[str | None, options.grouped(options.SHAPES, "N|HxW", "Such as 384 or 224x320.")] = None,
     merge_tokens: Annotated[
         int, option("R", "Draw the effect of merging R tokens a block.", min=0, show_default=False)
     ] = 0,
@@ -30,7 +31,7 @@ def inspect(
     """
     with progress.task("Inspecting"):
         inspection = vitexport.inspect(
-            *models, image=image, output=output, merge_tokens=merge_tokens, **vars(loading)
+            *models, image=image, output=output, size=size, merge_tokens=merge_tokens, **vars(loading)
         )
     if as_json:
         show_json(inspection)

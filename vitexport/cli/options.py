@@ -73,6 +73,7 @@ MinAgreement = Annotated[
     float | None, option("FRACTION", f"{MIN_AGREEMENT} By default as before, or 0.97; 0.95 with merging.")
 ]
 Fp8 = Annotated[bool, switch("--fp8", "Also write FP8, for Thor, and for Ada or later desktops.")]
+NamedPrecision = Annotated[Precision | None, option(None, "Or name the precision.")]
 KeepFloat = Annotated[
     list[str] | None, option("NAME", "Keep this layer in float (FP32 in FP16). Repeatable.")
 ]
@@ -143,11 +144,18 @@ class Loading:
     trust_remote_code: Annotated[
         bool, grouped(WEIGHTS, None, "Run the code that an hf: model brings.", "--trust-remote-code")
     ] = False
-    size: Annotated[str | None, grouped(SHAPES, "N|HxW", "The image size, such as 384 or 224x320.")] = None
 
 
 @dataclass(frozen=True)
 class Exporting(Loading):
+    size: Annotated[
+        list[str] | None,
+        grouped(
+            SHAPES,
+            "N|HxW",
+            "Such as 384 or 480x640. With several, an image goes to the nearest in proportions.",
+        ),
+    ] = None
     entry: Annotated[str | None, grouped(WEIGHTS, "NAME", "Which weights of a checkpoint to load.")] = None
     batch: Annotated[str, grouped(SHAPES, "N|MIN:MAX", "The batch size, or a range such as 1:8.")] = "1"
     labels: Annotated[Path | None, grouped(SHAPES, "FILE", "Class names, as text, CSV or JSON.")] = None

@@ -24,6 +24,10 @@ def pack(
     backend: Annotated[
         BackendOption, option(None, "auto takes a verified engine, or else the ONNX file.")
     ] = "auto",
+    graph: Annotated[
+        str | None,
+        option("NAME", "One of several graphs: a size such as 480x640, or spatial.", "--graph", "--size"),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Write a Triton model repository, or a DeepStream configuration.
@@ -32,7 +36,13 @@ def pack(
     """
     with progress.task("Packing"):
         packed = vitexport.pack(
-            options.resolve(bundle), target, output=output, name=name, precision=precision, backend=backend
+            options.resolve(bundle),
+            target,
+            output=output,
+            name=name,
+            precision=precision,
+            backend=backend,
+            graph=graph,
         )
     if as_json:
         show_json(packed)

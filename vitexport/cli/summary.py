@@ -41,7 +41,8 @@ def predict_command(bundle: Path, frames: int | None) -> str:
 
 
 def stage_name(stage: "Check | Timing | NotRun") -> str:
-    return Variant(stage.precision, form=stage.form).name + " streaming" * stage.streaming
+    size = " {}x{}".format(*stage.size) if stage.size else ""
+    return Variant(stage.precision, stage.form).name + " streaming" * stage.streaming + size
 
 
 def show_model(manifest: "Manifest") -> None:
@@ -65,6 +66,11 @@ def show_model(manifest: "Manifest") -> None:
         for medium, check in decoding.items():
             explain(f"  Fast decoding of {medium} rests on {check.basis}.")
     show(f"Input    {takes.dtype}, {' x '.join(map(str, takes.shape[1:]))}, batch {batch}")
+    for each in manifest.graph.inputs[1:]:
+        show(f"         and {each.name}, {each.dtype}, which is given {list(each.default or ())}")
+    if len(manifest.sizes) > 1:
+        sizes = ", ".join(manifest.at(each).graph.name for each in manifest.sizes)
+        show(f"Sizes    {sizes}: each image goes to the one nearest its proportions")
     show(f"Output   {task_of(manifest)}{named}")
     if manifest.merging:
         show(f"Merging  {manifest.merging}")
@@ -76,9 +82,9 @@ def show_model(manifest: "Manifest") -> None:
 def onnx_files(bundle: "Bundle", precision: str = "") -> list[Made]:
     manifest = bundle.manifest
     return [
-        Made(name, manifest.size_of(name), manifest.check_of(name), bundle.seconds.get(name))
-        for name in manifest.files
-        if name.startswith(precision) and name.endswith(".onnx")
+        Made(name, manifest.size_of(name), manifest.files[name].check, bundle.seconds.get(name))
+        for name in manifest.shown_files
+        if name.startswith(precision) and ".onnx" in name
     ]
 
 
@@ -93,7 +99,7 @@ def show_files(bundle: "Bundle", files: Sequence[Made], outcome: str) -> None:
             f"{len(fp8.layers)} of {total} eligible layers are FP8{', and so is attention' * fp8.attention}."
         )
     rows = [
-        [name, *file_cells(size, check), "" if seconds is None else f"{seconds:.1f} s"]
+        [name, *file_cells(name, size, check), "" if seconds is None else f"{seconds:.1f} s"]
         for name, size, check, seconds in files
     ]
     show_table(["file", *FILE_COLUMNS, "time" * any(row[-1] for row in rows)], rows, "<>><>")
@@ -103,9 +109,12 @@ def show_files(bundle: "Bundle", files: Sequence[Made], outcome: str) -> None:
         note("Inconclusive: within its error limits, but only more images can prove it (check --data DIR).")
 
 
-def file_cells(size: int, check: "Check | None") -> list[str]:
+def file_cells(name: str, size: int, check: "Check | None") -> list[str]:
     agreement = f"{check.top1_agreement:.1%} of {check.samples}" if check else "-"
-    return [f"{size / 1e6:,.1f} MB", agreement, VERDICTS[check.verdict] if check else "not checked"]
+    unchecked = (
+        "shared weights" if name.endswith(".data") else "-" if name.endswith(".npz") else "not checked"
+    )
+    return [f"{size / 1e6:,.1f} MB", agreement, VERDICTS[check.verdict] if check else unchecked]
 
 
 def explain_checks(checks: Mapping[str, "Check"]) -> None:

@@ -2,12 +2,12 @@ from typing import Annotated
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import FASTEST, PRECISIONS
+from vitexport.bundle.names import FASTEST
+from vitexport.bundle.variants import one_precision
 from vitexport.cli import options, summary
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import Made, quoted
 from vitexport.cli.terminal import note, show, show_json
-from vitexport.errors import InputError
 
 
 def trt(
@@ -16,6 +16,10 @@ def trt(
     fp16: Annotated[bool, switch("--fp16", "Build the FP16 engine. This is the default.")] = False,
     int8: Annotated[bool, switch("--int8", "Build the INT8 engine.")] = False,
     fp8: Annotated[bool, switch("--fp8", "Build the FP8 engine, which an Orin cannot run.")] = False,
+    precision: options.NamedPrecision = None,
+    size: Annotated[
+        list[str] | None, option("HxW", "Build only this one of the bundle's sizes. Repeatable.")
+    ] = None,
     calib: options.Calib = None,
     keep_float: options.KeepFloat = None,
     weak_typing: Annotated[bool, switch("--weak-typing", "Let TensorRT 10 choose the types.")] = False,
@@ -32,10 +36,7 @@ def trt(
 
     Example: vitexport trt --int8 --calib photos
     """
-    chosen = [precision for precision, flag in zip(PRECISIONS, (fp32, fp16, int8, fp8), strict=True) if flag]
-    if len(chosen) > 1:
-        raise InputError("An engine has one precision.", "Pass one of --fp32, --fp16, --int8 and --fp8.")
-    precision = chosen[0] if chosen else "fp16"
+    precision = one_precision("fp16", precision, fp32=fp32, fp16=fp16, int8=int8, fp8=fp8)
     with progress.task("Making the engine"):
         engine = vitexport.build_engine(
             options.resolve(bundle),
@@ -46,6 +47,7 @@ def trt(
             workspace=workspace,
             optimization_level=optimization_level,
             retry=not no_retry,
+            size=size,
         )
     made = engine.bundle
     if as_json:
@@ -57,8 +59,9 @@ def trt(
     for name, check in engine.checks.items():
         path = made.path / name
         files.append(Made(name, path.stat().st_size, check, engine.seconds if path == engine.path else None))
+    more = f" and {len(engine.checks) - 1} more" * (len(engine.checks) > 1)
     outcome = ", and verified it on this GPU" if engine.verified else ". It is not verified: there is no GPU"
-    summary.show_files(made, files, f"Built {engine.path}{outcome}.")
+    summary.show_files(made, files, f"Built {engine.path}{more}{outcome}.")
     if not engine.verified:
         note(f"Next, on an RTX GPU: vitexport check {quoted(made.path)}. A Jetson builds its own engine.")
         return

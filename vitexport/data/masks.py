@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitexport.bundle.outputs import Array
+from vitexport.bundle.graphs import Array
 from vitexport.bundle.records import Size
 from vitexport.data.folders import find_files
 from vitexport.errors import InputError, first_line, warn

@@ -11,7 +11,7 @@ LAYER = "normalise"
 
 
 def use_uint8_input(model: ir.Model, recipe: Preprocessing) -> None:
-    (floats,) = model.graph.inputs
+    floats = model.graph.inputs[0]
     name, floats.name = floats.name, None
     leading = dims(floats)[:-3]  # The batch, and a clip's frames.
     pixels = ir.Value(

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError
+from vitexport.extras import quiet
 from vitexport.models import heads
 from vitexport.models.checkpoints import peft_adapters, trust
-from vitexport.models.random_weights import make_checkable
+from vitexport.models.random_weights import copy_weights, make_checkable
 from vitexport.models.registry import MODELS
 from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request, Source
 from vitexport.models.sources import (
@@ -46,12 +48,16 @@ def opened(request: Request, module: object = None, batch: int = 1) -> Iterator[
         yield _prepared(request, module, batch)
 
 
-def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
+def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> TorchModel:
     """The model behind a bundle. This downloads nothing, and runs only code that was run before."""
     weights, fix = manifest.weights, "Export it again."
     if manifest.was_a_module:
         raise InputError("it was passed as a module", fix)
-    source, started, recipe = Source.parse(manifest.model), weights.started_from, manifest.preprocessing
+    source, started, recipe = (
+        Source.parse(manifest.model),
+        weights.started_from,
+        manifest.at(size).preprocessing,
+    )
     init_from = Source.parse(started.model) if started else None
     checkpoint = Path(manifest.checkpoint) if manifest.checkpoint else None
     if checkpoint and not (checkpoint.is_file() and sha256(checkpoint) == weights.sha256):
@@ -76,6 +82,7 @@ def reopen(manifest: Manifest, cleanup: ExitStack) -> TorchModel:
             sampled_frames=manifest.sampled_frames,
             init_from=init_from,
             init=started.method if started else None,
+            first_size=manifest.graph.size,
         )
     )
     if request is None:
@@ -98,6 +105,11 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
         example = torch.rand(batch, *model.preprocessing.normalised_shape, generator=random)
         peft_adapters.merge(model, example)
         model = heads.resolve_task(model, example, request)
+    if request.random_weights and request.first_size not in (None, request.size):
+        with quiet():
+            copy_weights(
+                _prepared(replace(request, size=request.first_size), module, batch).module, model.module
+            )
     trust.remember(request)
     return model
 

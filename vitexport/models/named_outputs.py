@@ -4,13 +4,12 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import count
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from vitexport.bundle.graphs import DataType, TensorSpec
 from vitexport.bundle.names import INPUT, TASKS, TaskName
-from vitexport.bundle.outputs import Output
 from vitexport.errors import InputError, warn
 from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, with_batch
 from vitexport.models.request import Request
@@ -23,7 +22,6 @@ Tensors = Mapping[Place, Tensor]
 
 KEEP_ALL = "To keep every output as it is, pass `task='raw'`."
 _MOST_OUTPUTS = 64
-_EXACT_INTEGERS = 1 << 24
 
 
 def recognised(tensors: Tensors, example: Tensor) -> TaskName | None:
@@ -88,17 +86,13 @@ def _named(places: Iterable[Place]) -> dict[str, Place]:
     return named
 
 
-def _output(name: str, place: Place, tensor: Tensor, example: Tensor) -> Output:
+def _output(name: str, place: Place, tensor: Tensor, example: Tensor) -> TensorSpec:
     batched, fix = with_batch(tensor, example), "Leave it out of what the model returns."
     if len(batched) != len(example):
         raise InputError(f"{listed({place: tensor})} has no batch axis.", f"{fix} Or export with `batch=1`.")
     if not tensor.numel() or tensor.is_complex():
         raise InputError(f"{listed({place: tensor})} is empty or complex.", fix)
-    dtype: Literal["float32", "int64", "bool"] = "float32"
-    if not tensor.is_floating_point():
-        dtype = "bool" if tensor.dtype == torch.bool else "int64"
-        if tensor.long().abs().max() > _EXACT_INTEGERS:
-            raise InputError(
-                f"{spelled(place)} has integers above {_EXACT_INTEGERS:,}, which float32 rounds.", fix
-            )
-    return Output(name=name, shape=tuple(batched.shape[1:]), dtype=dtype)
+    dtype: DataType = (
+        "float32" if tensor.is_floating_point() else "bool" if tensor.dtype == torch.bool else "int64"
+    )
+    return TensorSpec(name=name, shape=tuple(batched.shape[1:]), dtype=dtype)

@@ -38,7 +38,7 @@ class BareAdapter(Adapter):
         super().__init__(wrapped, call)
         self.chosen: Place = ()
         self.named: dict[str, Place] = {}
-        """In place of that one vector, these tensors as they are, in float32 and with a batch axis."""
+        """In place of that one vector, these tensors with a batch axis, in float32, int64 or bool."""
 
     def all_outputs(self, images: Tensor) -> Any:
         return super().forward(images)
@@ -47,7 +47,7 @@ class BareAdapter(Adapter):
         output = self.all_outputs(images)
         if self.named:
             tensors = tensors_in(output)
-            return tuple(with_batch(tensors[place], images).float() for place in self.named.values())
+            return tuple(_widened(with_batch(tensors[place], images)) for place in self.named.values())
         vectors = vectors_among(tensors_in(output), images)
         return vectors.get(self.chosen, next(iter(vectors.values()), output))
 
@@ -62,6 +62,16 @@ class BareAdapter(Adapter):
             self(clips.clone())
             return True
         return False
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return (
+        tensor.float()
+        if tensor.is_floating_point()
+        else tensor
+        if tensor.dtype == torch.bool
+        else tensor.long()
+    )
 
 
 def tensors_in(output: object, place: Place = ()) -> dict[Place, Tensor]:

@@ -47,6 +47,19 @@ def make_checkable(model: TorchModel) -> None:
                 _steady(norm)
 
 
+def copy_weights(source: nn.Module, target: nn.Module) -> None:
+    """All that do not depend on the input's size. Of the buffers, only a norm's statistics are random."""
+    random = dict(source.named_parameters()) | {
+        name: each for name, each in source.named_buffers() if "running_" in name
+    }
+    own = target.state_dict()
+    target.load_state_dict(
+        {name: each for name, each in random.items() if name in own and own[name].shape == each.shape},
+        strict=False,
+    )
+    target.train().eval()
+
+
 def _steady(norm: Any) -> None:
     """A few images leave some channels all but constant, and those would magnify every rounding."""
     norm.running_var += 0.1 * (norm.running_var + norm.running_mean.square()).mean()

@@ -110,6 +110,8 @@ class Request:
     """Where nothing is exported, one output of several may be taken unasked."""
     channels: int | None = None
     prompts: tuple[str, ...] | None = None
+    first_size: Size | None = None
+    """Of a bundle of several sizes. Random weights are made at that one, so that all share them."""
 
     def __post_init__(self) -> None:
         self._settle_task()

@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from vitexport.bundle.graphs import TensorSpec
 from vitexport.bundle.names import MAX_CHANNELS, TaskName
-from vitexport.bundle.outputs import Output, joined
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line
 from vitexport.models.outputs import Place, listed, tensors_in
+from vitexport.tasks.rows import joined
 
 _NOT_THE_USERS = (
     *(sysconfig.get_path(part) for part in ("stdlib", "purelib")),
@@ -57,8 +58,10 @@ class TorchModel:
     """Its library's own way to get embeddings."""
     has_unknown_head: bool = False
     """Whether its library says that it neither classifies nor embeds."""
-    outputs: tuple[Output, ...] = ()
-    """Unless it gives one vector."""
+    outputs: tuple[TensorSpec, ...] = ()
+    """Without the batch. There are none if it gives one vector."""
+    other_inputs: tuple[TensorSpec, ...] = ()
+    """Those that its graph takes beside the image, likewise."""
     stated: Mapping[str, Any] = field(default_factory=dict)
     """How its library reads the outputs."""
     prompts: tuple[str, ...] | None = None

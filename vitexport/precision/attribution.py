@@ -15,8 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.names import PRECISIONS, Precision
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.graphs import Array, Tensors
+from vitexport.bundle.names import INPUT, PRECISIONS, Precision
+from vitexport.bundle.reading import Floats
 from vitexport.graph import files
 from vitexport.precision import activations
 from vitexport.precision.activations import Activation, given
@@ -25,7 +26,6 @@ from vitexport.precision.rounding import fold_weight_quantizers, round_fp16
 from vitexport.precision.session import (
     error_input,
     exposing,
-    feed,
     open_session,
     squared_change,
     with_error_inputs,
@@ -89,7 +89,7 @@ def attribute(
     precision: Precision,
     sites: dict[str, Site],
     int8_layers: Collection[str],
-    batches: Sequence[Pixels],
+    batches: Sequence[Tensors],
     threads: int | None = None,
 ) -> Attribution:
     lossy = files.load(file)
@@ -105,7 +105,7 @@ def attribute(
 
     with progress.task(f"Tracing the error of {precision}") as update, np.errstate(all="ignore"):
         for number, batch in enumerate(batches):
-            errors = sessions.measure(feed(exact, batch))
+            errors = sessions.measure(dict(batch))
             for done, (key, members) in enumerate(groups.items()):
                 update(number * len(groups) + done, len(batches) * len(groups))
                 _add(sums[key], members, errors, sessions)
@@ -120,14 +120,14 @@ def attribute(
             drifts = each.relative(each.own), each.relative(each.drift)
             layers.append(LayerDrift(name, narrowest, narrowest != precision, fraction, *drifts))
     layers.sort(key=lambda layer: -layer.share)
-    return Attribution(precision, file.name, sum(map(len, batches)), layers, blocks)
+    return Attribution(precision, file.name, sum(len(each[INPUT]) for each in batches), layers, blocks)
 
 
 @dataclass(frozen=True)
 class _Errors:
     """Of one batch."""
 
-    inputs: dict[str, Pixels]
+    inputs: dict[str, Array]
     logits: list[Floats]
     exact: dict[Activation, float]
     drift: dict[Activation, float]
@@ -150,7 +150,7 @@ class _Sessions:
             for replaced in (self._indices, [*shown, *self._indices])
         )
 
-    def measure(self, inputs: dict[str, Pixels]) -> _Errors:
+    def measure(self, inputs: dict[str, Array]) -> _Errors:
         found = self._exact.run([*(each.exact for each in self._matched), *self._indices], inputs)
         exact = dict(zip(self._matched, found, strict=False))
         pinned = inputs | dict(zip(map(given, self._indices), found[len(exact) :], strict=True))
@@ -179,7 +179,7 @@ class _Sessions:
             inputs, self.logits(inputs), {each: _squares(exact[each]) for each in exact}, drift, own
         )
 
-    def logits(self, inputs: dict[str, Pixels]) -> list[Floats]:
+    def logits(self, inputs: dict[str, Array]) -> list[Floats]:
         return self._perturbed.run(None, inputs)
 
 

@@ -6,14 +6,14 @@ import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle.graphs import Tensors
 from vitexport.graph import editing
 from vitexport.graph.editing import FP16, FP32, Emitter
 from vitexport.precision import fp32_rules
 from vitexport.precision.ranges import measure_ranges
 
 
-def convert_to_fp16(model: ir.Model, batches: Iterable[Pixels], keep_fp32: Collection[ir.Node] = ()) -> int:
+def convert_to_fp16(model: ir.Model, batches: Iterable[Tensors], keep_fp32: Collection[ir.Node] = ()) -> int:
     """In place. Returns the number of nodes that now compute in FP16."""
     return retype(model, {*keep_fp32, *fp32_rules.fragile_nodes(model, measure_ranges(model, batches))})
 

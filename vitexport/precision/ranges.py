@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle.graphs import Tensors
 from vitexport.graph import editing
 from vitexport.graph.editing import FP32, Emitter
-from vitexport.precision.session import feed, open_session
+from vitexport.precision.session import open_session
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Range:
     peak: float
 
 
-def measure_ranges(model: ir.Model, batches: Iterable[Pixels]) -> dict[str, Range]:
+def measure_ranges(model: ir.Model, batches: Iterable[Tensors]) -> dict[str, Range]:
     """By name, for every float tensor that a node makes, and every float constant."""
     copy = model.clone()
     names = []
@@ -36,7 +36,7 @@ def measure_ranges(model: ir.Model, batches: Iterable[Pixels]) -> dict[str, Rang
                 names.append(str(value.name))
 
     session = open_session(copy, optimize=False)
-    extremes = np.reshape([session.run(None, feed(model, batch)) for batch in batches], (-1, len(names), 2))
+    extremes = np.reshape([session.run(None, batch) for batch in batches], (-1, len(names), 2))
     smallest, peaks = extremes[..., 0].min(axis=0).tolist(), extremes[..., 1].max(axis=0).tolist()
     ranges = dict(zip(names, map(Range, smallest, peaks), strict=True))
     for name, value in model.graph.initializers.items():

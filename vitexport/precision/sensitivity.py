@@ -11,13 +11,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.reading import Floats
 from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.int8.sites import Layer, Site, in_groups
 from vitexport.precision.session import (
     error_input,
     exposing,
-    feed,
     open_session,
     squared_change,
     with_error_inputs,
@@ -31,7 +31,7 @@ _IMAGES, _LARGE_SAMPLES = 10, 3
 
 
 def fallbacks(
-    model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: Iterable[Pixels]
+    model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: Iterable[Tensors]
 ) -> Iterator[list[str]]:
     """More and more sites to keep in float, but never all. Those with most error for their work are first."""
     is_large = len(dims(model.graph.inputs[0])) == 5 or any(
@@ -51,7 +51,7 @@ def fallbacks(
 
 
 def measure_sensitivity(
-    model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: list[Pixels]
+    model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: list[Tensors]
 ) -> dict[str, float]:
     """Each site's mean squared error in the logits, with every other site in float."""
     tensors = [str(site.input.name) for site in sites.values()]
@@ -63,7 +63,7 @@ def measure_sensitivity(
     no_errors = {_error_input(layer): np.zeros([1] * len(dims(layer.output)), np.float32) for layer in layers}
     sensitivity = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Measuring each layer's sensitivity"):
-        clean = feed(model, batch) | no_errors
+        clean = dict(batch) | no_errors
         found = session.run([*results, *tensors], clean)
         reference, inputs = found[:count], found[count:]
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.

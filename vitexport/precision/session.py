@@ -10,9 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport.backends.cpu import create_session
-from vitexport.backends.runner import filled
-from vitexport.bundle.names import INPUT
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.reading import Floats
 from vitexport.graph import editing, files
 
 
@@ -22,11 +20,6 @@ def open_session(model: ir.Model, threads: int | None = None, *, optimize: bool 
         path = Path(folder) / "model.onnx"
         files.save(model, path, external=True)
         return create_session(path, threads, optimize=optimize)
-
-
-def feed(model: ir.Model, batch: Pixels) -> dict[str, Pixels]:
-    """The last batch of a folder may be short of a fixed batch size."""
-    return {INPUT: filled(batch, editing.batch_of(model))}
 
 
 def values_by_name(model: ir.Model) -> dict[str, ir.Value]:
@@ -69,9 +62,11 @@ def error_input(name: str) -> str:
 
 
 def squared_change(outputs: Sequence[Floats], reference: Sequence[Floats]) -> float:
-    """The mean square. Of several outputs, each counts in proportion to its own variance."""
+    """The mean square. Of several outputs, each counts in proportion to its own variance, and indices not."""
     total = 0.0
     for got, wanted in zip(outputs, reference, strict=True):
+        if wanted.dtype.kind != "f":
+            continue
         scale = float(wanted.var() or 1) if len(reference) > 1 else 1.0
         total += float(np.square(got - wanted, dtype=np.float64).mean()) / scale
     return math.inf if math.isnan(total) else total

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.names import METRICS
 from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.records import Check
-from vitexport.bundle.variants import weights_name
 from vitexport.data.calibration import stored_inputs
 from vitexport.media.preprocess import as_image
 from vitexport.media.samples import read_sample
@@ -36,10 +35,9 @@ _FLIPS_SHOWN = 24
 def latencies(bundle: Bundle, specs: list[RunSpec]) -> dict[int, float]:
     """Median milliseconds, by a stage's place."""
     timed = {place: each for place, each in enumerate(specs) if not each.is_widened}
-    samples = np.resize(bundle.references()[0], bundle.manifest.input.shape)
     with ExitStack() as cleanup:
         calls = [
-            one_run(cleanup.enter_context(open_runner(bundle, each)), samples) for each in timed.values()
+            one_run(bundle, cleanup.enter_context(open_pipeline(bundle, each))) for each in timed.values()
         ]
         times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING)) if calls else []
     return dict(zip(timed, map(median, times), strict=True))
@@ -98,26 +96,30 @@ def write(
         },
         layers=layers,
         peaks=peaks,
-        worst={check.precision: [_card(bundle, each) for each in worst.samples] for check, worst in lossy},
+        worst=[(check, [_card(bundle, check, each) for each in worst.samples]) for check, worst in lossy],
     )
     pages.write(path, page.encode(errors="backslashreplace"))
 
 
 def _size(bundle: Bundle, check: Check) -> int:
-    parts = check.variant.parts
-    names = [part.engine if check.backend == "tensorrt" else part.cpu_onnx for part in parts]
-    paths = (bundle.locate(each) for name in names for each in (name, weights_name(name)))
+    manifest, variant = bundle.manifest, check.variant
+    graphs = manifest.graphs_of("streaming" if check.streaming else "whole", check.size)
+    names = [
+        each.engine(variant) if check.backend == "tensorrt" else each.onnx(variant, for_cpu=True)
+        for each in graphs
+    ]
+    paths = map(bundle.locate, {each for name in names for each in manifest.with_weights(name)})
     return sum(path.stat().st_size for path in paths if path.exists())
 
 
-def _card(bundle: Bundle, drifted: Drifted) -> dict[str, object]:
-    manifest, source = bundle.manifest, drifted.source
+def _card(bundle: Bundle, check: Check, drifted: Drifted) -> dict[str, object]:
+    manifest, source = bundle.manifest.at(check.size), drifted.source
     if isinstance(source, Path):
         name, sample = f"{source.parent.name}/{source.name}", read_sample(source, manifest.preprocessing)
     else:
         name, sample = (
             stored_inputs(manifest.preprocessing).paths[source].name,
-            bundle.references()[0][source],
+            bundle.references(check.size)[0][source],
         )
     task, got, wanted = task_of(manifest), drifted.got, drifted.wanted
     image = as_image(sample, manifest.preprocessing)

@@ -19,10 +19,11 @@ CPPFLAGS += -I"$(DEEPSTREAM)/sources/includes" -I"$(CUDA)/include"
 
 
 def sources(manifest: Manifest) -> dict[str, str]:
-    steps, (queries, logits) = task_of(manifest).postprocessing, manifest.outputs[0].shape
+    steps, first = task_of(manifest).postprocessing, manifest.outputs[0]
     constants = {
-        "queries": queries,
-        "logits": logits,
+        "ranked": first.name == "labels",
+        "queries": first.shape[0],
+        "logits": first.shape[-1],
         "classes": manifest.classes,
         "scores": manifest.scores,
         "centred": steps.box_format == "cxcywh",

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from vitexport.backends.tensorrt.manifest import EngineManifest
 from vitexport.bundle.atomic import replacing
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import sha256
@@ -25,6 +26,8 @@ class Model:
     """The file to serve."""
 
     manifest: Manifest
+    """At the graph's size."""
+    graph: Graph
     precision: Precision
     files: list[Path]
     """An engine, or an ONNX file and any external weights."""

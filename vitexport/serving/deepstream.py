@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from statistics import harmonic_mean
 
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.records import TensorSpec
 from vitexport.errors import InputError
 from vitexport.serving import box_parser
 from vitexport.serving.contents import LABELS, Contents, Model
@@ -18,7 +18,7 @@ CONFIG_BEFORE_9 = "config_infer_before_9.txt"
 PREFERRED: tuple[Precision, ...] = ("fp16", "int8", "fp32")
 """Live video needs the speed, and on a board the FP32 engine is often there only for `check`."""
 _BUILT_ENGINES = "*.onnx_b*_gpu*_*.engine"
-_NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2, "fp8": 2}
+_NETWORK_MODES = {"fp32": 0, "int8": 1, "fp16": 2}
 _GPU_FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
 _DETECTOR, _CLASSIFIER, _OTHER = 0, 1, 100
 _COLOUR_FORMATS = {3: 0, 1: 2}
@@ -44,6 +44,8 @@ def contents(model: Model) -> Contents:
             f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
             f"Export it with `batch='1:{takes.batches[-1]}'`.",
         )
+    if len(model.graph.inputs) > 1 and task_of(manifest).truth != "boxes":
+        raise InputError("nvinfer fills a second input only for a detector.", "Use `target='triton'`.")
     settings: dict[str, object] = {
         "gie-unique-id": 1,
         "process-mode": 1,
@@ -91,12 +93,16 @@ def contents(model: Model) -> Contents:
     return Contents(CONFIG, files, caveats, cache=(_BUILT_ENGINES, box_parser.LIBRARY))
 
 
-def input_of(engine: Path, exported: TensorSpec) -> TensorSpec:
+def graph_of(engine: Path, exported: Graph) -> Graph:
     """nvinfer builds for batches up to its `batch-size`, which a user may have lowered."""
     found = re.search(r"\.onnx_b([1-9]\d*)_gpu", engine.name)
-    if not (found and exported.max_batch):
+    if not (found and len(exported.batches) > 1):
         return exported
-    return exported.model_copy(update={"max_batch": min(int(found[1]), exported.max_batch)})
+    most = {"max_batch": min(int(found[1]), exported.batches[-1])}
+    inputs, outputs = (
+        tuple(each.model_copy(update=most) for each in side) for side in (exported.inputs, exported.outputs)
+    )
+    return exported.model_copy(update={"inputs": inputs, "outputs": outputs})
 
 
 def _sources(model: Model) -> dict[str, dict[str, object]]:
@@ -104,7 +110,7 @@ def _sources(model: Model) -> dict[str, dict[str, object]]:
     if model.engine:
         # Beside an engine, an ONNX file would let nvinfer replace it, unchecked, whenever it fails to load.
         # The mode is read only for a build, so here it is a label.
-        mode = _NETWORK_MODES[model.precision]
+        mode = _NETWORK_MODES.get(model.precision, _NETWORK_MODES["fp16"])
         return {CONFIG: {"model-engine-file": model.files[0].name, "network-mode": mode}}
     # Every mode but FP32's sets a builder flag, which TensorRT refuses on a strongly typed network.
     sources = {CONFIG: _to_build(model, "fp32") | {"strongly-typed": 1}}

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 #include <cstring>
 #include <vector>
 
@@ -11,6 +12,7 @@ namespace {
 
 enum class Scores { softmax, sigmoid, given };
 
+constexpr bool kRanked = $ranked;  // The model gives labels, boxes and scores, and no logits.
 constexpr unsigned kQueries = $queries;
 constexpr unsigned kLogits = $logits;
 constexpr unsigned kClasses = $classes;  // One fewer where the last logit stands for no object.
@@ -19,11 +21,14 @@ constexpr bool kCentred = $centred;  // Otherwise a box is its two corners.
 constexpr bool kInPixels = $in_pixels;
 constexpr bool kBestClassOnly = $best_class_only;
 
-const float* find(const std::vector<NvDsInferLayerInfo>& layers, const char* name, unsigned size) {
+// Older DeepStream headers have no name for this type.
+constexpr int kInt64 = 4;
+
+template <class T = float>
+T* find(const std::vector<NvDsInferLayerInfo>& layers, const char* name, unsigned size, int type = FLOAT) {
   for (const auto& layer : layers) {
-    if (std::strcmp(layer.layerName, name) == 0 && layer.dataType == FLOAT &&
-        layer.inferDims.numElements == size) {
-      return static_cast<const float*>(layer.buffer);
+    if (std::strcmp(layer.layerName, name) == 0 && layer.dataType == type && layer.inferDims.numElements == size) {
+      return static_cast<T*>(layer.buffer);
     }
   }
   return nullptr;
@@ -64,16 +69,21 @@ extern "C" bool vitexport_parse_boxes(const std::vector<NvDsInferLayerInfo>& lay
                                       const NvDsInferNetworkInfo& network,
                                       const NvDsInferParseDetectionParams& settings,
                                       std::vector<NvDsInferObjectDetectionInfo>& objects) {
-  const float* logits = find(layers, "logits", kQueries * kLogits);
+  const float* logits = kRanked ? find(layers, "scores", kQueries) : find(layers, "logits", kQueries * kLogits);
+  const auto* labels = find<std::int64_t>(layers, "labels", kQueries, kInt64);
   const float* boxes = find(layers, "boxes", kQueries * 4);
   const auto& thresholds = settings.perClassPreclusterThreshold;
-  if (!logits || !boxes || thresholds.size() < kClasses) return false;
+  if (!logits || !boxes || (kRanked && !labels) || thresholds.size() < kClasses) return false;
 
-  std::vector<float> scores(kLogits);
+  std::vector<float> scores(std::max(kLogits, kClasses));
   for (unsigned query = 0; query < kQueries; ++query) {
     auto object = to_object(boxes + 4 * query, network);
     if (!(object.width > 0 && object.height > 0)) continue;
-    to_scores(logits + query * kLogits, scores);
+    if (kRanked) {
+      for (unsigned index = 0; index < kClasses; ++index) scores[index] = labels[query] == index ? logits[query] : 0;
+    } else {
+      to_scores(logits + query * kLogits, scores);
+    }
     const unsigned best = std::max_element(scores.begin(), scores.begin() + kClasses) - scores.begin();
     for (unsigned index = 0; index < kClasses; ++index) {
       if (scores[index] > thresholds[index] && (index == best || !kBestClassOnly)) {
@@ -91,3 +101,11 @@ extern "C" bool vitexport_parse_boxes(const std::vector<NvDsInferLayerInfo>& lay
 }
 
 CHECK_CUSTOM_PARSE_FUNC_PROTOTYPE(vitexport_parse_boxes)
+
+// nvinfer calls this once, for the inputs that are no image. It scales boxes from the network's pixels itself.
+extern "C" bool NvDsInferInitializeInputLayers(const std::vector<NvDsInferLayerInfo>& layers,
+                                               const NvDsInferNetworkInfo& network, unsigned largest_batch) {
+  auto* sizes = find<std::int64_t>(layers, "orig_target_sizes", 2, kInt64);
+  for (unsigned at = 0; sizes && at < 2 * largest_batch; ++at) sizes[at] = at % 2 ? network.height : network.width;
+  return sizes || layers.empty();
+}

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import ValidationError, model_validator
 
+from vitexport.bundle.graphs import MODEL, Graph
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import PACK_CHECK, REFERENCE, PackTarget, Precision
+from vitexport.bundle.names import PACK_CHECK, PackTarget, Precision
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Record, first_fault
 from vitexport.bundle.variants import Form, Variant
@@ -20,13 +21,31 @@ class Packed(Record):
     form: Form | None
     for_tensorrt: bool
     manifest: Manifest
+    graph: str = MODEL
+
+    @property
+    def served(self) -> Graph:
+        return next(each for each in self.manifest.graphs if each.name == self.graph)
+
+    @property
+    def reference(self) -> str:
+        return self.manifest.at(self.served.size).graph.reference
+
+    @model_validator(mode="after")
+    def _has_its_graph(self) -> "Packed":
+        if self.graph not in (each.name for each in self.manifest.graphs):
+            raise ValueError("the manifest has no such graph")
+        return self
 
     @property
     def variant(self) -> Variant:
-        return Variant(self.precision, form=self.form)
+        return Variant(self.precision, self.form)
 
     def files(self, bundle: Bundle) -> dict[str, str | Path]:
-        return {PACK_CHECK: self.model_dump_json(indent=1) + "\n", REFERENCE: bundle.file(REFERENCE)}
+        return {
+            PACK_CHECK: self.model_dump_json(indent=1) + "\n",
+            self.reference: bundle.file(self.reference),
+        }
 
 
 def read_pack(folder: Path) -> tuple[Packed, Bundle]:
@@ -42,6 +61,6 @@ def read_pack(folder: Path) -> tuple[Packed, Bundle]:
     except ValidationError as error:
         raise InputError(f"{folder / PACK_CHECK} is wrong at {first_fault(error)}.", again) from error
     bundle = Bundle(folder, packed.manifest)
-    if problem := bundle.damage(REFERENCE):
+    if problem := bundle.damage(packed.reference):
         raise InputError(f"The pack {folder} is damaged: {problem}.", again)
     return packed, bundle

@@ -3,13 +3,13 @@
 import json
 from pathlib import Path
 
+from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.records import TensorSpec
 from vitexport.serving.contents import LABELS, Contents, Model
 from vitexport.tasks import task_of
 
 CONFIG = "config.pbtxt"
-DATATYPES = {"float32": "FP32", "uint8": "UINT8"}
+DATATYPES = {"float32": "FP32", "uint8": "UINT8", "int64": "INT64", "bool": "BOOL"}
 JSON_LENGTH = "Inference-Header-Content-Length"
 """The HTTP header that says where the JSON ends and the binary tensors begin."""
 _KINDS = {"cpu": "KIND_CPU", "cuda": "KIND_GPU", "tensorrt": "KIND_GPU"}
@@ -19,27 +19,28 @@ _GRAPHS_UP_TO = 16
 
 def contents(model: Model, name: str, backend: str) -> Contents:
     """With `auto`, Triton puts the model on a GPU if it has one."""
-    manifest, takes = model.manifest, model.manifest.input
+    manifest, graph, takes = model.manifest, model.graph, model.graph.inputs[0]
+    pipeline = manifest.graphs_of(graph.pipeline)
     # Triton's batches start at 1. Any other batch axis is to it a side like the rest.
     # An engine's fixed 1 counts as a batch, since Triton launches CUDA graphs only for a model that has one.
     batches = takes.shape[0] == 1 and (takes.max_batch is not None or model.engine is not None)
     leading = [] if batches else [-1 if takes.max_batch else takes.shape[0]]
     # It would rank several rows as one.
-    has_labels = task_of(manifest).ranks_classes and takes.shape[0] == 1
+    has_labels = task_of(manifest).ranks_classes and takes.shape[0] == 1 and graph == pipeline[-1]
     file = "model.plan" if model.engine else "model.onnx"
     lines = [
         f"name: {_quoted(name)}",
         f"platform: {_quoted(platform(bool(model.engine)))}",
         f"max_batch_size: {takes.batches[-1] if batches else 0}",
-        *_tensor("input", takes.name, DATATYPES[takes.dtype], [*leading, *takes.shape[1:]]),
     ]
-    for each in manifest.layout.outputs:
-        sides = [*leading, *each.shape]
-        lines += _tensor("output", each.name, "FP32", sides, LABELS if has_labels else None)
+    for each in graph.inputs:
+        lines += _tensor("input", each, leading)
+    for each in graph.outputs:
+        lines += _tensor("output", each, leading, LABELS if has_labels else None)
     if batches and takes.max_batch:
         lines.append("dynamic_batching {}")
     if model.engine:
-        specs = _graph_specs(takes) if batches else []
+        specs = _graph_specs(graph) if batches else []
         lines += ["optimization {", "  cuda {", "    graphs: true", *specs, "  }", "}"]
     if backend in _KINDS:
         lines.append(f"instance_group {{ kind: {_KINDS[backend]} }}")
@@ -57,6 +58,15 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     caveats = [f"Clients must do the preprocessing: {manifest.preprocessing}."]
     if takes.dtype == "uint8":
         caveats[0] += " The model applies the mean and std itself."
+    caveats += [
+        f"They must also send {each.name}, such as {list(each.default)}."
+        for each in graph.inputs
+        if each.default
+    ]
+    if len(pipeline) > 1:
+        caveats.append(
+            f"Clients call the graphs {' and '.join(each.name for each in pipeline)} in turn: pack each."
+        )
     if manifest.postprocessing:
         caveats.append(
             "Clients must also decode the outputs, as the parameter vitexport.postprocessing says."
@@ -84,10 +94,13 @@ def parameters(manifest: Manifest) -> dict[str, str]:
     return found
 
 
-def _graph_specs(takes: TensorSpec) -> list[str]:
+def _graph_specs(graph: Graph) -> list[str]:
     """By itself Triton captures only batch 1 and the largest, and the dynamic batcher makes any size."""
-    shape = f"input {{ key: {_quoted(takes.name)} value {{ dim: {list(takes.shape[1:])} }} }}"
-    sizes = (size for size in takes.batches if size <= _GRAPHS_UP_TO or size == takes.batches[-1])
+    shape = " ".join(
+        f"input {{ key: {_quoted(each.name)} value {{ dim: {list(each.shape[1:])} }} }}"
+        for each in graph.inputs
+    )
+    sizes = (size for size in graph.batches if size <= _GRAPHS_UP_TO or size == graph.batches[-1])
     return [f"    graph_spec {{ batch_size: {size} {shape} }}" for size in sizes]
 
 
@@ -100,8 +113,13 @@ def _parameter(name: str, value: str) -> list[str]:
     ]
 
 
-def _tensor(role: str, name: str, kind: str, dims: list[int], labels: str | None = None) -> list[str]:
-    fields = [f"name: {_quoted(name)}", f"data_type: TYPE_{kind}", f"dims: {dims or [1]}"]
+def _tensor(role: str, tensor: TensorSpec, leading: list[int], labels: str | None = None) -> list[str]:
+    dims = [*leading, *tensor.shape[1:]]
+    fields = [
+        f"name: {_quoted(tensor.name)}",
+        f"data_type: TYPE_{DATATYPES[tensor.dtype]}",
+        f"dims: {dims or [1]}",
+    ]
     if not dims:  # One value for each sample. Triton takes no empty dims.
         fields.append("reshape { shape: [] }")
     if labels:

@@ -9,10 +9,8 @@ from urllib.request import Request, urlopen
 
 import numpy as np
 
-from vitexport.backends.runner import Runner, RunSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.outputs import joined
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.backends.runner import Feeds, Runner, RunSpec
+from vitexport.bundle.graphs import Array, Graph
 from vitexport.errors import InputError, MachineError, first_line
 from vitexport.serving.triton import DATATYPES, JSON_LENGTH
 
@@ -21,22 +19,29 @@ _TIMEOUT = 600
 
 
 class TritonRunner(Runner):
-    def __init__(self, manifest: Manifest, spec: RunSpec, url: str, name: str) -> None:
-        super().__init__(manifest, spec, Path(name))
+    def __init__(self, graph: Graph, spec: RunSpec, url: str, name: str) -> None:
+        super().__init__(graph, spec, Path(name))
         self._server = _base_url(url)
         self._url = f"{self._server}/v2/models/{quote(name)}/infer"
         self.what, self.where = name, f"the server at {self._server}"
 
-    def _infer(self, batch: Pixels) -> Floats:
-        tensor = {"name": self.input.name, "shape": batch.shape, "datatype": DATATYPES[self.input.dtype]}
+    def infer(self, feeds: Feeds) -> dict[str, Array]:
+        given = [np.asarray(feeds[each.name]) for each in self.graph.inputs]
         asked = {
-            "inputs": [tensor | {"parameters": {"binary_data_size": batch.nbytes}}],
-            "outputs": [{"name": each.name, "parameters": {"binary_data": True}} for each in self.outputs],
+            "inputs": [
+                {"name": each.name, "shape": values.shape, "datatype": DATATYPES[each.dtype]}
+                | {"parameters": {"binary_data_size": values.nbytes}}
+                for each, values in zip(self.graph.inputs, given, strict=True)
+            ],
+            "outputs": [
+                {"name": each.name, "parameters": {"binary_data": True}} for each in self.graph.outputs
+            ],
         }
         header = json.dumps(asked).encode()
         headers = {JSON_LENGTH: str(len(header)), "Content-Type": "application/octet-stream"}
+        body = b"".join([header, *(each.tobytes() for each in given)])
         try:
-            with urlopen(Request(self._url, header + batch.tobytes(), headers), timeout=_TIMEOUT) as reply:
+            with urlopen(Request(self._url, body, headers), timeout=_TIMEOUT) as reply:
                 body, length = reply.read(), reply.headers[JSON_LENGTH]
         except HTTPError as error:
             said = error.read(300).decode(errors="replace")
@@ -50,20 +55,22 @@ class TritonRunner(Runner):
                 "Start Triton, and give `url` its HTTP port, by default 8000.",
             ) from error
         try:
-            return self._read(body, int(length), len(batch))
+            return self._read(body, int(length), len(given[0]))
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(
                 f"{self._server} does not give this pack's outputs for {self.what}.",
                 "Check that it is Triton, and that it has loaded this pack.",
             ) from error
 
-    def _read(self, body: bytes, start: int, rows: int) -> Floats:
-        shapes, found = {each.name: each.batched(rows) for each in self.outputs}, {}
+    def _read(self, body: bytes, start: int, rows: int) -> dict[str, Array]:
+        blocks = {}
         for output in json.loads(body[:start])["outputs"]:
-            name, size = output["name"], output["parameters"]["binary_data_size"]
-            found[name] = np.frombuffer(body[start : start + size], "<f4").reshape(shapes[name])
-            start += size
-        return joined([found[name] for name in shapes])
+            size = output["parameters"]["binary_data_size"]
+            blocks[output["name"]], start = body[start : start + size], start + size
+        return {
+            each.name: np.frombuffer(blocks[each.name], each.dtype).reshape(each.batched(rows))
+            for each in self.graph.outputs
+        }
 
 
 def _base_url(url: str) -> str:

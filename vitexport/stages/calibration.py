@@ -1,22 +1,39 @@
 """Which images INT8 is calibrated on, and whether the model finds enough in them."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from vitexport import progress
-from vitexport.backends.runner import Runner
+from vitexport.backends.pipeline import Pipeline
+from vitexport.bundle.graphs import Graph, Tensors
 from vitexport.bundle.names import BUILT_IN
-from vitexport.bundle.reading import Bundle, Floats
+from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.data.calibration import BETTER_CALIBRATION, CalibrationData, calibration_data
 from vitexport.errors import InputError, warn
 from vitexport.tasks import task_of
+from vitexport.verify.checks import rows
 
 LEAST_VARIETY = 0.2
 """docs/gates.md has the sets on either side of it."""
 _FEWEST_FOR_VARIETY, _FIRST_FOR_VARIETY, _MOST_FOR_VARIETY = 4, 12, 100
+
+
+@dataclass(frozen=True)
+class GraphFeeds:
+    """Batches of samples, as all of a graph's inputs."""
+
+    graph: Graph
+    batches: progress.Counted[Pixels]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return map(self.graph.feeds, self.batches)
 
 
 def read_calibration(bundle: Bundle, folder: Path | None) -> CalibrationData:
@@ -48,7 +65,7 @@ def recorded_calibration(bundle: Bundle) -> CalibrationData:
     return data
 
 
-def require_variety(bundle: Bundle, exact: Runner, data: CalibrationData) -> None:
+def require_variety(bundle: Bundle, exact: Pipeline, data: CalibrationData) -> None:
     """Where the model gives every image the same outputs, so does a broken one, and the gate sees nothing."""
     manifest, images = bundle.manifest, replace(data.calibration, views=1)
     task = task_of(manifest)
@@ -57,14 +74,14 @@ def require_variety(bundle: Bundle, exact: Runner, data: CalibrationData) -> Non
         return
     stored, outputs = (
         _spread(bundle.references()[1]),
-        np.empty((0, manifest.layout.thinned.width), np.float32),
+        np.empty((0, task.flat.thinned.width), np.float32),
     )
     # Most sets show it at once. A rare class may take longer. A specialised model may give wild outputs on
     # the built-in photos, which dwarf those on its own, so the spread is not the only sign.
     for batch in progress.track(
         replace(images, paths=images.paths[:_MOST_FOR_VARIETY]), "Judging the images"
     ):
-        outputs = np.concatenate([outputs, manifest.layout.thin(exact.run(batch))])
+        outputs = np.concatenate([outputs, task.flat.thin(rows(exact, batch))])
         if len(outputs) >= min(_FIRST_FOR_VARIETY, len(images.paths)) and (
             _spread(outputs) >= LEAST_VARIETY * stored or task.tells_apart(outputs)
         ):

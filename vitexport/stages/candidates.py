@@ -3,18 +3,18 @@
 A GPU may gain less than a CPU from merging, and more from INT8. Each that misses its gate is left out.
 """
 
-from dataclasses import replace
-
 from vitexport import progress
+from vitexport.backends.runner import specs_of
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
 from vitexport.graph.files import load_fp32
 from vitexport.precision.attention import find_attentions
 from vitexport.precision.int8.integer_model import make_integer_model
 from vitexport.precision.int8.tensorrt_form import tensorrt_form
-from vitexport.stages.precision import Conversion, add_precision
+from vitexport.stages.conversion import Conversion
+from vitexport.stages.precision import add_precision
 from vitexport.stages.precisions import fp16
-from vitexport.stages.staging import write_model
+from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify.budgets import record_caveats
 from vitexport.verify.checks import enforce
 
@@ -38,15 +38,20 @@ def add_candidates(draft: Draft, conversion: Conversion) -> None:
 def _add_unmerged_int8(draft: Draft, conversion: Conversion) -> None:
     data, held_out = conversion.data, conversion.held_out
     assert data and held_out and conversion.candidate
-    integers = make_integer_model(load_fp32(draft, draft.manifest.exact), conversion.candidate.grids)
-    unmerged, images = Variant("int8", form="unmerged"), fp16.range_images(draft, data)
-    variants = [unmerged] * bool(draft.manifest.merging)
-    variants += [replace(unmerged, form="attention")] * bool(find_attentions(integers.smoothed))
+    variants = [Variant("int8", "unmerged")] * bool(draft.manifest.merging)
+    variants += [Variant("int8", "attention")] * bool(
+        find_attentions(load_fp32(draft, None, draft.manifest.exact))
+    )
     for variant in variants:
         with draft.attempt():
-            batches = progress.track(images, "Measuring ranges")
-            write_model(draft, variant.onnx, tensorrt_form(integers, batches, attention=variant != unmerged))
-            enforce(held_out.check_files(draft, variant, for_cpu=False), "")
+            for spec in specs_of(draft.manifest, variant):
+                ((graph, feeds),) = range_feeds(draft, spec, data)
+                integers = make_integer_model(
+                    load_fp32(draft, graph, draft.manifest.exact), conversion.candidate.grids
+                )
+                batches, attention = progress.track(feeds, "Measuring ranges"), variant.form == "attention"
+                write_model(draft, graph, variant, tensorrt_form(integers, batches, attention=attention))
+                enforce(held_out.check_files(draft, spec, for_cpu=False), "")
             known = () if draft.manifest.quantization else data.fingerprints
             draft.update(candidate_agreement=held_out.budget.min_agreement, candidate_fingerprints=known)
     if draft.manifest.candidate_agreement:

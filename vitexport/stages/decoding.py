@@ -1,6 +1,6 @@
 """Recording whether fast decoding holds for a model, which is what `decode="auto"` goes by."""
 
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData, stored_inputs
@@ -14,5 +14,5 @@ def add_decoding_checks(draft: Draft, data: CalibrationData | None) -> None:
     recipe = draft.manifest.preprocessing
     paths = data.calibration.paths if data and not data.is_built_in else ()
     paths = [*paths, *stored_inputs(recipe).paths][: _MOST_CLIPS if recipe.frames else _MOST_IMAGES]
-    with open_runner(draft, RunSpec(draft.manifest.exact)) as runner:
-        draft.update(fast_decoding=check_fast_decoding(draft, runner, paths, is_new=True))
+    with open_pipeline(draft, RunSpec(draft.manifest.exact)) as pipeline:
+        draft.update(fast_decoding=check_fast_decoding(draft, pipeline, paths, is_new=True))

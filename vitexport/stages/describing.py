@@ -1,13 +1,14 @@
 """What a new bundle says about its model: the source's own facts, and the user's options over them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vitexport import __version__
+from vitexport.bundle.graphs import MODEL, Graph, TensorSpec
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.names import OUTPUT
+from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Streaming, TensorSpec
 from vitexport.data.labels import LabelFile, Labels, require_count
 from vitexport.errors import InputError, warn
 from vitexport.media.recipes import Overrides, uncropped
@@ -46,7 +47,6 @@ def manifest(
     settings: Mapping[str, str | None] | None = None,
 ) -> Manifest:
     """`outputs` are the model's on some images. `settings` are the user's word on how they are read."""
-    max_batch = batches[-1] if len(batches) > 1 else None
     task, asked = task_class(model.task), {name: each for name, each in (settings or {}).items() if each}
     for name in asked.keys() - task.settings:
         raise InputError(
@@ -62,12 +62,12 @@ def manifest(
     fields |= task.describe(model.task, model.outputs, outputs, stated)
     labels = _labels(model, given, fields["classes"] or width) if task.has_labels else None
     labels = labels and class_names.with_wordnet_ids(labels)
-    encoders = model.encoders
+    gives = fields.pop("outputs", None) or [TensorSpec(name=OUTPUT, shape=(width,))]
     return Manifest(
         vitexport_version=__version__,
         model=model.name,
         weights=model.weights,
-        input=TensorSpec(dtype=recipe.dtype, shape=(batches[0], *recipe.sample_shape), max_batch=max_batch),
+        graphs=tuple(_graphs(model, recipe, gives, batches)),
         preprocessing=recipe,
         task=model.task,
         **fields,
@@ -76,8 +76,36 @@ def manifest(
         labels=labels.names if labels else None,
         class_ids=labels.ids if labels else None,
         sampled_frames=model.sampled_frames,
-        streaming=Streaming(step_frames=encoders.step_frames, width=encoders.width) if encoders else None,
     )
+
+
+def _graphs(
+    model: TorchModel, recipe: Preprocessing, gives: Sequence[TensorSpec], batches: range
+) -> Iterator[Graph]:
+    def graph(sizes: range, takes: Sequence[TensorSpec], gives: Sequence[TensorSpec], **about: Any) -> Graph:
+        inputs, outputs = (tuple(each.in_batches(sizes) for each in side) for side in (takes, gives))
+        return Graph(inputs=inputs, outputs=outputs, **about)
+
+    yield graph(
+        batches, [TensorSpec(dtype=recipe.dtype, shape=recipe.sample_shape), *model.other_inputs], gives
+    )
+    if encoders := model.encoders:
+        frames, *frame = recipe.sample_shape
+        step = TensorSpec(dtype=recipe.dtype, shape=(encoders.step_frames, *frame))
+        vector = TensorSpec(name=OUTPUT, shape=(encoders.width,), on_device=True)
+        vectors = TensorSpec(shape=(frames // encoders.step_frames, encoders.width))
+        yield graph(range(1, 2), [step], [vector], name="spatial", pipeline="streaming")
+        yield graph(range(1, 2), [vectors], gives, name="temporal", pipeline="streaming")
+
+
+def as_one_of_several(manifest: Manifest) -> Manifest:
+    """With its graphs named by their size, to stand beside those of other sizes."""
+    size, own = format_size(manifest.preprocessing.size), {"preprocessing": manifest.preprocessing}
+    named = (
+        each.model_copy(update=own | {"name": size if each.name == MODEL else f"{each.name}-{size}"})
+        for each in manifest.graphs
+    )
+    return manifest.model_copy(update={"graphs": tuple(named)})
 
 
 def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | None:

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from vitexport import __version__
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.gpu import Gpu
-from vitexport.backends.runner import RunSpec
+from vitexport.backends.runner import RunSpec, specs_of
 from vitexport.backends.tensorrt.build import BuildError, ParseError, build, build_log
 from vitexport.backends.tensorrt.kernels import Kernel, from_inspector
 from vitexport.backends.tensorrt.library import Library, Listener
@@ -16,9 +16,11 @@ from vitexport.backends.tensorrt.manifest import EngineManifest, FailedAttempt
 from vitexport.backends.tensorrt.plan import Layers, Network, read_layers
 from vitexport.backends.tensorrt.run import TensorRtRunner
 from vitexport.backends.tensorrt.settings import Settings, what_to_try
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import TIMING_CACHE, Precision
 from vitexport.bundle.reading import sha256
-from vitexport.bundle.variants import Form, Variant
+from vitexport.bundle.records import Size
+from vitexport.bundle.variants import INT8, INT8_FALLBACK, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, warn
 from vitexport.verify.checks import check_on_references, describe_failure
@@ -29,50 +31,51 @@ class EngineJob:
     draft: Draft
     library: Library
     gpu: Gpu | None
-    precision: Precision
+    variant: Variant
     retry: bool
-    form: Form | None = None
 
     @property
-    def _whole(self) -> Variant:
-        return Variant(self.precision, form=self.form)
+    def precision(self) -> Precision:
+        return self.variant.precision
 
-    def add(self, settings: Settings) -> dict[str, EngineManifest]:
-        """By file name: the whole model's engine, and then its two encoders' if it streams."""
+    def add(self, settings: Settings, sizes: Sequence[Size | None]) -> dict[str, EngineManifest]:
+        """By file name, an engine for each graph of those sizes."""
         built: dict[str, EngineManifest] = {}
         with self._logged() as log:
-            for variant in self.draft.manifest.variants(self.precision, self.form):
-                manifests = self._first_that_works(variant, settings, log)
-                built |= dict(zip((part.engine for part in variant.parts), manifests, strict=True))
-                settings = manifests[0].settings
+            for spec in specs_of(self.draft.manifest, self.variant, "tensorrt"):
+                if spec.size in sizes:
+                    manifests = self._first_that_works(spec, settings, log)
+                    names = (each.engine(self.variant) for each in spec.graphs(self.draft.manifest))
+                    built |= dict(zip(names, manifests, strict=True))
+                    settings = manifests[0].settings
         return built
 
     @contextmanager
     def _logged(self) -> Iterator[Listener]:
         """The log has the name of a failure until all has passed, so an earlier engine keeps its own."""
-        path = self.draft.path / self._whole.engine_log(failed=True)
+        path = self.draft.path / self.variant.engine_log(failed=True)
         try:
             with build_log(self.library, path) as log:
                 log(logging.INFO, f"vitexport {__version__}, {self.library}, on {self.gpu or 'no GPU'}")
                 yield log
         except GateError as error:
             raise GateError(error.cause, f"TensorRT's log is {path}. {error.fix}") from error
-        path.replace(self.draft.stage(self._whole.engine_log()))
+        path.replace(self.draft.stage(self.variant.engine_log()))
 
-    def _first_that_works(self, variant: Variant, first: Settings, log: Listener) -> list[EngineManifest]:
+    def _first_that_works(self, spec: RunSpec, first: Settings, log: Listener) -> list[EngineManifest]:
         # Weakly typed FP16 is built from fp32.onnx, which knows nothing of `keep_float`.
         is_typed = self.precision == "fp8" or (
             self.precision == "fp16" and self.draft.manifest.keep_float.get("fp16")
         )
         may_weaken = self.library.has_weak_typing and not is_typed
-        has_file = self._has_fallback_file(variant)
+        has_file = self._has_fallback_file(spec)
         settings = first = first.model_copy(update={"fallback_file": first.fallback_file and has_file})
         target, failed = self.library.target(self.gpu), list[FailedAttempt]()
         untried = first.fallbacks(target, may_weaken=may_weaken, has_fallback_file=has_file)
         while True:
             log(logging.INFO, f"Building {self.precision} with {settings}")
             try:
-                manifests = self._attempt(variant, settings)
+                manifests = self._attempt(spec, settings)
                 break
             except BuildError as error:
                 log(logging.ERROR, str(error))
@@ -80,43 +83,47 @@ class EngineJob:
                 if isinstance(error, ParseError):  # The parser knows of no optimization level.
                     untried = [each for each in untried if each.weak_typing != settings.weak_typing]
                 if not (self.retry and untried):
-                    raise self._giving_up(failed, untried) from error
+                    raise self._giving_up(spec, failed, untried) from error
                 settings = untried.pop(0)
                 warn(f"{error} Trying again with {settings}.")
         if failed:
             warn(f"It worked with {settings}. The engine may be slower for it: time it with `bench()`.")
-        for part, manifest in zip(variant.parts, manifests, strict=True):
+        for graph, manifest in zip(spec.graphs(self.draft.manifest), manifests, strict=True):
             self.draft.write_json(
-                part.engine_manifest, manifest.model_copy(update={"failed_attempts": tuple(failed)})
+                graph.engine_record(self.variant),
+                manifest.model_copy(update={"failed_attempts": tuple(failed)}),
             )
         return manifests
 
-    def _giving_up(self, failed: Sequence[FailedAttempt], untried: Sequence[Settings]) -> GateError:
+    def _giving_up(
+        self, spec: RunSpec, failed: Sequence[FailedAttempt], untried: Sequence[Settings]
+    ) -> GateError:
         wider = None
         if self.precision != "fp32":
-            wider = self.draft.call_to_build("fp32" if self.precision == "fp16" else "fp16")
+            wider = self.draft.call_to_build("fp32" if self.precision == "fp16" else "fp16", size=spec.size)
         others = "; ".join(str(each.settings) for each in failed[1:])
         fix = what_to_try(self.library.target(self.gpu), wider, untried)
-        if self._whole.name == "int8" and not self._has_fallback_file(self._whole):
+        if self.variant == INT8 and not self._has_fallback_file(spec):
             fix += f" If an earlier release made this INT8, make it again: {self.draft.call_to_add('int8')}"
         return GateError(
             f"{failed[0].cause}{f' It also failed with: {others}.' * bool(others)} No engine was written.",
             fix,
         )
 
-    def _has_fallback_file(self, variant: Variant) -> bool:
-        return replace(variant, fallback=True).onnx in self.draft.manifest.files
+    def _has_fallback_file(self, spec: RunSpec) -> bool:
+        first = spec.graphs(self.draft.manifest)[0]
+        return self.variant == INT8 and first.onnx(INT8_FALLBACK) in self.draft.manifest.files
 
-    def _attempt(self, variant: Variant, settings: Settings) -> list[EngineManifest]:
-        """One for each of its parts, which are verified together."""
+    def _attempt(self, spec: RunSpec, settings: Settings) -> list[EngineManifest]:
+        """One for each of its graphs, which are verified together."""
         manifests, networks, plans = zip(
-            *(self._build(part, settings) for part in variant.parts), strict=True
+            *(self._build(each, settings) for each in spec.graphs(self.draft.manifest)), strict=True
         )
         check = None
         if self.gpu:
-            with open_runner(self.draft, RunSpec(variant, "tensorrt")) as runner:
-                check = check_on_references(self.draft, runner)
-                engines = (each for each in runner.parts if isinstance(each, TensorRtRunner))
+            with open_pipeline(self.draft, spec) as pipeline:
+                check = check_on_references(self.draft, pipeline)
+                engines = (each for each in pipeline.runners if isinstance(each, TensorRtRunner))
                 inspected = [from_inspector(each.information()) for each in engines]
             plans = tuple(shown or logged for shown, logged in zip(inspected, plans, strict=True))
         layers = list(map(read_layers, plans, networks))
@@ -128,12 +135,11 @@ class EngineJob:
             for manifest, found in zip(manifests, layers, strict=True)
         ]
 
-    def _build(self, part: Variant, settings: Settings) -> tuple[EngineManifest, Network, list[Kernel]]:
-        draft, source = self.draft, settings.source(part).onnx
+    def _build(self, graph: Graph, settings: Settings) -> tuple[EngineManifest, Network, list[Kernel]]:
+        draft, source = self.draft, graph.onnx(settings.source(self.variant))
         timings = cache.read_bytes() if (cache := draft.locate(TIMING_CACHE)).is_file() else b""
-        takes, _ = draft.manifest.tensors(part)
-        built = build(self.library, self.gpu, draft.file(source), takes, self.precision, settings, timings)
-        (plan := draft.stage(part.engine)).write_bytes(built.plan)
+        built = build(self.library, self.gpu, draft.file(source), graph, self.precision, settings, timings)
+        (plan := draft.stage(graph.engine(self.variant))).write_bytes(built.plan)
         if built.timing_cache is not None:
             draft.stage(TIMING_CACHE).write_bytes(built.timing_cache)
         manifest = EngineManifest(
@@ -145,10 +151,9 @@ class EngineJob:
             source_sha256=draft.manifest.files[source].sha256,
             sha256=sha256(plan),
             random_weights=draft.manifest.random_weights,
-            half=part.encoder,
             settings=settings,
         )
-        draft.write_json(part.engine_manifest, manifest)
+        draft.write_json(graph.engine_record(self.variant), manifest)
         return manifest, built.network, built.kernels
 
     def _require_sound(self, layers: Sequence[Layers]) -> None:
@@ -157,7 +162,7 @@ class EngineJob:
                 f"{self.library} stores the unscaled sums of {unscaled} INT8 products in FP16, "
                 "where they can overflow."
             )
-        if self.form == "attention" and layers[0].kernels and not layers[0].quantized_attention:
+        if self.variant.form == "attention" and layers[0].kernels and not layers[0].quantized_attention:
             raise BuildError(f"{self.library} did not fuse the attention in INT8. {layers[0]}")
         # FP32 is left to its gate, which nothing narrower passes. A temporal encoder may have no INT8.
         if self.precision != "fp32" and layers[0].lacks(self.precision):

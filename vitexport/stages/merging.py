@@ -2,8 +2,8 @@
 
 import onnx_ir as ir
 
-from vitexport.backends.choice import open_runner
-from vitexport.backends.runner import RunSpec
+from vitexport.backends.choice import open_pipeline
+from vitexport.backends.runner import RunSpec, specs_of
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import FP32, UNMERGED
@@ -13,7 +13,7 @@ from vitexport.graph.files import load_fp32
 from vitexport.graph.token_merging.schedule import merge_by_schedule
 from vitexport.graph.token_merging.tome import merge_tokens
 from vitexport.stages.held_out import HeldOut
-from vitexport.stages.staging import OUR_FAULT, check_file, write_model
+from vitexport.stages.staging import OUR_FAULT, check_files, write_model
 from vitexport.verify.budgets import record_caveats
 from vitexport.verify.checks import enforce
 
@@ -45,17 +45,21 @@ def require_mergeable(manifest: Manifest) -> None:
 
 def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
     """fp32.onnx becomes unmerged.onnx, and its merging form takes the name."""
-    write_model(draft, UNMERGED.onnx, load_fp32(draft))
-    check_file(draft, UNMERGED, OUR_FAULT)
+    for graph in draft.manifest.graphs:
+        write_model(draft, graph, UNMERGED, load_fp32(draft, graph))
+    for spec in specs_of(draft.manifest, UNMERGED):
+        check_files(draft, spec, OUR_FAULT)
     draft.update(merging=merging)
-    write_model(draft, FP32.onnx, merged(load_fp32(draft, UNMERGED), merging))
+    for graph in draft.manifest.graphs:
+        write_model(draft, graph, FP32, merged(load_fp32(draft, graph, UNMERGED), merging))
     advice = "Or judge it on your own images with `calib=DIR`: the built-in ones are few."
     if held_out.has_own_images:
         advice = "`tune()` finds the most that fits."
-    enforce(
-        held_out.check_files(draft, FP32, for_cpu=True),
-        f"Merge fewer tokens, start in a later block, or lower `min_agreement`. {advice}",
-    )
+    for spec in specs_of(draft.manifest, FP32):
+        enforce(
+            held_out.check_files(draft, spec, for_cpu=True),
+            f"Merge fewer tokens, start in a later block, or lower `min_agreement`. {advice}",
+        )
     record_caveats(draft, "fp32")
 
 
@@ -63,8 +67,8 @@ def require_room(draft: Draft, held_out: HeldOut) -> None:
     """Otherwise every layer would fall back to float in turn before the budget failed."""
     if not draft.manifest.merging:
         return
-    with open_runner(draft, RunSpec(FP32)) as runner:
-        check = held_out.judge(draft, runner)
+    with open_pipeline(draft, RunSpec(FP32)) as pipeline:
+        check = held_out.judge(draft, pipeline)
     if not check.passed:
         raise GateError(
             f"Token merging alone misses the budget: {check.basis}. Nothing was written.",

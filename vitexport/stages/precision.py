@@ -2,36 +2,17 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from vitexport import extras
 from vitexport.bundle.names import Precision
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
 from vitexport.crashes import ON_ORINS, Crash, run_apart
-from vitexport.data.calibration import CalibrationData
-from vitexport.errors import InputError, MachineError
-from vitexport.stages.held_out import HeldOut
-from vitexport.targets import FIRST_OPSET_WITH_FP8
-
-if TYPE_CHECKING:
-    from vitexport.precision.int8.recipe import Candidate
-
-
-@dataclass(frozen=True)
-class Conversion:
-    """How to make a precision. Images and a budget that are left out are those the bundle was made with."""
-
-    data: CalibrationData | None = None
-    min_agreement: float | None = None
-    keep_float: tuple[str, ...] = ()
-    held_out: HeldOut | None = None
-    """If one has been prepared already, from the same images and budget."""
-    candidate: "Candidate | None" = None
-    """The INT8 layers and their scales, if a search has chosen them already."""
+from vitexport.errors import MachineError
+from vitexport.stages.conversion import Conversion
 
 
 def add_precision(draft: Draft, precision: Precision, conversion: Conversion) -> None:
@@ -41,7 +22,7 @@ def add_precision(draft: Draft, precision: Precision, conversion: Conversion) ->
         raise _lacking_tools(
             draft,
             precision,
-            f"This machine lacks the tools that make {Variant(precision).onnx}.",
+            f"This machine lacks the tools that make {draft.manifest.graph.onnx(Variant(precision))}.",
             f"The bundle's own {precision} needs neither `calib` nor `keep_float`. " * has_one,
         )
     draft.keep_float(precision, conversion.keep_float)
@@ -85,11 +66,12 @@ def _apart(draft: Draft, precision: Precision, change: Callable[[Draft], None]) 
     try:
         vars(draft).update(vars(run_apart(partial(_changed, draft, change))))
     except Crash as crash:
+        name = draft.manifest.graph.onnx(Variant(precision))
         what, why = (
             ("ONNX Runtime", ON_ORINS) if crash.in_onnxruntime else ("A process", "Memory may be short.")
         )
         raise MachineError(
-            f"{what} crashed while making {Variant(precision).onnx} ({crash}). Nothing was written.",
+            f"{what} crashed while making {name} ({crash}). Nothing was written.",
             f"{why} Run {draft.call_to_add(precision)} on the workstation and copy the bundle again: "
             "an engine is built without ONNX Runtime.",
         ) from crash
@@ -98,13 +80,6 @@ def _apart(draft: Draft, precision: Precision, change: Callable[[Draft], None]) 
 def _changed(draft: Draft, change: Callable[[Draft], None]) -> Draft:
     change(draft)
     return draft
-
-
-def require_fp8_opset(opset: int) -> None:
-    if opset < FIRST_OPSET_WITH_FP8:
-        raise InputError(
-            f"Opset {opset} has no FP8.", f"Export with `opset={FIRST_OPSET_WITH_FP8}` or later."
-        )
 
 
 def _lacking_tools(draft: Draft, precision: Precision, cause: str, note: str = "") -> MachineError:

@@ -6,24 +6,24 @@ from dataclasses import replace
 from operator import truediv
 from statistics import median
 
-import numpy as np
-
-from vitexport.backends.choice import NotRun, open_each, open_runner
+from vitexport.backends.choice import NotRun, open_each, open_pipeline
 from vitexport.backends.gpu import Gpu
-from vitexport.backends.runner import Runner, RunSpec
+from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.backends.tensorrt.manifest import Fastest
 from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle.names import FASTEST, Backend
 from vitexport.bundle.reading import Bundle, read_bundle
-from vitexport.bundle.records import Check
+from vitexport.bundle.records import Check, Size
 from vitexport.bundle.steps import step_of
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import editing
 from vitexport.errors import GateError, InputError, warn
+from vitexport.stages.conversion import Conversion
 from vitexport.stages.engine import EngineJob
 from vitexport.stages.frontier import Point, ranked
-from vitexport.stages.precision import Conversion, provide_precision
+from vitexport.stages.precision import provide_precision
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.timing import one_run, rounds_within, time_interleaved, warm_up
 
@@ -34,8 +34,9 @@ Result = tuple[Bundle, list[Point], Point]
 """The bundle with its new default, all that ran, and the winner."""
 
 
-def race_engines(bundle: Bundle, gpu: Gpu) -> Result:
-    specs = [RunSpec(each, "tensorrt") for each in _build_engines(bundle, gpu)]
+def race_engines(bundle: Bundle, gpu: Gpu, sizes: Sequence[Size | None]) -> Result:
+    """Each of those sizes gets its engines, and the first is timed."""
+    specs = [RunSpec(each, "tensorrt", size=sizes[0]) for each in _build_engines(bundle, gpu, sizes)]
     points, winner = _race(read_bundle(bundle), specs)
     times = {each.name: round(each.p50_ms, 3) for each in points}
     with editing(bundle) as draft:
@@ -45,8 +46,14 @@ def race_engines(bundle: Bundle, gpu: Gpu) -> Result:
         return draft.commit(), points, winner
 
 
-def race_on_cpu(bundle: Bundle, backends: Sequence[Backend], threads: int | None) -> Result:
-    specs = (RunSpec(Variant(each), on, threads) for each in bundle.manifest.precisions for on in backends)
+def race_on_cpu(
+    bundle: Bundle, backends: Sequence[Backend], threads: int | None, size: Size | None
+) -> Result:
+    specs = (
+        RunSpec(Variant(each), on, threads, size=size)
+        for each in bundle.manifest.precisions
+        for on in backends
+    )
     points, winner = _race(bundle, [each for each in specs if not each.is_widened])
     with editing(bundle) as draft:
         draft.update(tuning=winner.as_tuning(threads))
@@ -54,25 +61,23 @@ def race_on_cpu(bundle: Bundle, backends: Sequence[Backend], threads: int | None
         return draft.commit(), points, winner
 
 
-def _build_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
+def _build_engines(bundle: Bundle, gpu: Gpu, sizes: Sequence[Size | None]) -> list[Variant]:
     """Each is kept as soon as it is verified, and one that is there already is not built again."""
     library, manifest = library_for_building(), bundle.manifest
     own = [each for each in manifest.precisions if not (each == "fp8" and library.target(gpu).lacks_fp8)]
     # Beside a narrower precision, FP32 cannot win, and it takes the longest to build.
     variants, built = [*map(Variant, own[1:] or own), *manifest.candidates], []
     for variant in variants:
-        with suppress(InputError), open_runner(bundle, RunSpec(variant, "tensorrt")):
-            built.append(variant)
-            continue
         try:
-            with editing(bundle) as draft:
-                if not variant.form:
-                    provide_precision(draft, variant.precision, Conversion())
-                settings = Settings().fitted(library, gpu)
-                EngineJob(draft, library, gpu, variant.precision, not variant.form, variant.form).add(
-                    settings
-                )
-                draft.commit()
+            if missing := [
+                size for size in sizes if not _loads(bundle, RunSpec(variant, "tensorrt", size=size))
+            ]:
+                with editing(bundle) as draft:
+                    if not variant.form:
+                        provide_precision(draft, variant.precision, Conversion())
+                    job = EngineJob(draft, library, gpu, variant, retry=not variant.form)
+                    job.add(Settings().fitted(library, gpu), missing)
+                    draft.commit()
             built.append(variant)
         except GateError as error:
             if variant == variants[-1] and not built:
@@ -81,33 +86,37 @@ def _build_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
     return built
 
 
+def _loads(bundle: Bundle, spec: RunSpec) -> bool:
+    with suppress(InputError), open_pipeline(bundle, spec):
+        return True
+    return False
+
+
 def _race(bundle: Bundle, models: Sequence[RunSpec]) -> tuple[list[Point], Point]:
     """As a camera runs: at the smallest batch, and streaming if it can. The speed-ups are over the first."""
-    variants = bundle.manifest.variants
-    specs = [replace(each, variant=variants(each.precision, each.variant.form)[-1]) for each in models]
+    specs = [replace(each, pipeline=bundle.manifest.pipelines[-1][0]) for each in models]
     with ExitStack() as cleanup:
         not_run: list[NotRun] = []
-        runners = [cleanup.enter_context(each) for each in open_each(bundle, specs, not_run)]
+        pipelines = [cleanup.enter_context(each) for each in open_each(bundle, specs, not_run)]
         for each in not_run:
             warn(f"{each.precision} in {each.backend} is left out. {each.error}")
-        checks = [check_on_references(bundle, each) for each in runners]
-        sample = np.resize(bundle.references()[0], bundle.manifest.input.shape)
-        calls = [one_run(each, sample) for each in runners]
+        checks = [check_on_references(bundle, each) for each in pipelines]
+        calls = [one_run(bundle, each) for each in pipelines]
         if specs[0].on_gpu:
             warm_up(calls)
         times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
-    points = [_point(bundle, *each, times[0]) for each in zip(runners, checks, times, strict=True)]
+    points = [_point(bundle, *each, times[0]) for each in zip(pipelines, checks, times, strict=True)]
     if not (order := ranked(points)):
         raise GateError("Nothing in this bundle holds its gate here.", "See why with `check(BUNDLE)`.")
     return points, order[0]
 
 
-def _point(bundle: Bundle, runner: Runner, check: Check, times: list[float], first: list[float]) -> Point:
-    variant, merging = runner.spec.variant, runner.merging
+def _point(bundle: Bundle, pipeline: Pipeline, check: Check, times: list[float], first: list[float]) -> Point:
+    variant, merging = pipeline.spec.variant, pipeline.merging
     made = bundle.manifest.calibration_of(Variant(variant.precision))
     return Point(
         variant.precision,
-        runner.spec.backend,
+        pipeline.spec.backend,
         float_layers=len(made.float_layers) if made else 0,
         merge_tokens=merging.tokens if merging else 0,
         merge_from=min(merging.schedule, default=merging.first_block) if merging else 0,

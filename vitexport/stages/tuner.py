@@ -12,7 +12,8 @@ from statistics import median
 import numpy as np
 
 from vitexport import progress
-from vitexport.backends.runner import Runner, RunSpec, filled
+from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.runner import RunSpec
 from vitexport.bundle.names import Backend, Precision
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Merging
@@ -32,8 +33,8 @@ from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import merged, require_mergeable
 from vitexport.stages.precisions.int8 import calibrate, with_merging
 from vitexport.stages.schedules import SHAPES
-from vitexport.verify.checks import check_on_references
-from vitexport.verify.timing import rounds_within, time_interleaved
+from vitexport.verify.checks import check_on_references, rows
+from vitexport.verify.timing import one_run, rounds_within, time_interleaved
 
 _SECONDS_OF_TIMING = 3
 _FAST_INT8 = 1.3
@@ -75,15 +76,14 @@ class Tuner:
         bundle: Bundle,
         data: CalibrationData,
         held_out: HeldOut,
-        baseline: Runner,
+        baseline: Pipeline,
         scratch: Path,
         threads: int | None,
     ) -> None:
         """`bundle` holds the unmerged FP32 model, and `baseline` runs it in ONNX Runtime."""
         self._bundle, self._held_out, self._baseline = bundle, held_out, baseline
         self._scratch, self._threads = scratch, threads
-        self._sample = np.resize(bundle.references()[0], bundle.manifest.input.shape)
-        self.model = files.load_fp32(bundle, bundle.manifest.exact)
+        self.model = files.load_fp32(bundle, None, bundle.manifest.exact)
         self.data = data
         self.configurations: dict[Point, Configuration] = {}
         self._int8: Iterator[tuple[Point, IntegerModel]] = iter(())
@@ -139,10 +139,10 @@ class Tuner:
         takes = self._bundle.manifest.input
         count = _CLIPS_TO_COMPARE if self._bundle.manifest.preprocessing.frames else _IMAGES_TO_COMPARE
         batches = [
-            filled(each, takes.shape[0])
+            self._bundle.manifest.graph.feeds(each)
             for each in islice(self.data.calibration, math.ceil(count / takes.shape[0]))
         ]
-        wanted = [self._baseline.run(each) for each in batches]
+        wanted = [rows(self._baseline, each) for each in batches]
 
         def error_of(shape: Scaled) -> float:
             if not (schedule := shape(_SAVING_TO_COMPARE)):
@@ -150,7 +150,7 @@ class Tuner:
             session = open_session(
                 merged(self.model, Merging(schedule=schedule, min_agreement=1)), self._threads
             )
-            outputs = [session.run(None, {takes.name: each})[0] for each in batches]
+            outputs = [session.run(None, each)[0] for each in batches]
             return float(np.square(np.subtract(outputs, wanted)).mean())
 
         return min(progress.track(list(different), "Comparing schedules"), key=error_of)
@@ -168,7 +168,7 @@ class Tuner:
     def _on_fastest_backend(
         self, configuration: Configuration, integers: IntegerModel | None, backends: Sequence[Backend]
     ) -> Point:
-        path = self._scratch / Variant(configuration.precision).cpu_onnx
+        path = self._scratch / f"{Variant(configuration.precision).stem(for_cpu=True)}.onnx"
         with progress.task(f"Trying {configuration}"):
             model = (
                 cpu_form(with_merging(integers, configuration.merging))
@@ -191,14 +191,14 @@ class Tuner:
     def _measure(self, configuration: Configuration, path: Path, backend: Backend) -> Point:
         manifest = self._bundle.manifest.model_copy(update={"merging": configuration.merging})
         spec = RunSpec(Variant(configuration.precision), backend, self._threads)
-        with spec.runner_class(manifest, spec, path) as runner:
+        with Pipeline(manifest, spec, [spec.runner_class(manifest.graph, spec, path)]) as pipeline:
             is_lossy = configuration.int8 or configuration.merging
             check = (
-                self._held_out.judge(self._bundle, runner)
+                self._held_out.judge(self._bundle, pipeline)
                 if is_lossy
-                else check_on_references(self._bundle, runner)
+                else check_on_references(self._bundle, pipeline)
             )
-            calls = [partial(each.run, self._sample) for each in (self._baseline, runner)]
+            calls = [one_run(self._bundle, each) for each in (self._baseline, pipeline)]
             before, after = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
         schedule = configuration.merging.schedule if configuration.merging else {}
         return Point(

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vitexport.bundle.outputs import Layout
 from vitexport.bundle.reading import Floats
 from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.rows import RowFormat
 
 Rows = NDArray[np.float64]
 
@@ -52,18 +52,18 @@ class Agreement(ABC):
     tied_fraction = 0.0
     """Of the images, on which a near tie inside the model may fall the other way even in FP32."""
 
-    def __init__(self, anchors: Floats | None = None, layout: Layout | None = None) -> None:
+    def __init__(self, anchors: Floats | None = None, flat: RowFormat | None = None) -> None:
         """`anchors` are the reference's outputs on other images: a scale for errors, and neighbours."""
         self.anchors = [] if anchors is None else list(anchors.astype(np.float64))
-        self.layout = layout
+        self.flat = flat
         self.got: list[Rows] = []
         self.wanted: list[Rows] = []
 
     def compared(self, got: Rows, wanted: Rows) -> dict[str, tuple[Rows, Rows]]:
         """What errors are measured on, by output. Each has its own scale, and the worst one counts."""
-        if self.layout is None:
+        if self.flat is None:
             return {"": (got, wanted)}
-        ours, theirs = (self.layout.thinned.split(each) for each in (got, wanted))
+        ours, theirs = (self.flat.thinned.split(each) for each in (got, wanted))
         return {name: (ours[name].reshape(len(got), -1), theirs[name].reshape(len(got), -1)) for name in ours}
 
     def add(self, got: Rows, wanted: Rows) -> None:

@@ -5,30 +5,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from vitexport.bundle.outputs import Array
+from vitexport.bundle.graphs import Array
 from vitexport.extras import require
 from vitexport.tasks.agreement import Scorer
+from vitexport.tasks.detections import Detections
 from vitexport.tasks.prediction import Prediction
 
 MOST_DETECTIONS = 100
 """In one image, as COCO counts them."""
 _OVERLAP = 0.5
 _RECALLS = np.linspace(0, 1, 101)
-
-
-class Detections(NamedTuple):
-    """One image's, the best first."""
-
-    classes: Array
-    scores: Array
-    boxes: Array
-
-    def taking(self, which: Array | slice) -> "Detections":
-        return Detections(*(each[which] for each in self))
 
 
 class Matches:

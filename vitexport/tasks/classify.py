@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.bundle.names import Scores
+from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.names import OUTPUT, Scores
 from vitexport.bundle.reading import Floats
 from vitexport.tasks.agreement import Agreement, Rows, Tally, is_clear
 from vitexport.tasks.prediction import Prediction, Score
@@ -81,9 +82,9 @@ class Classify(Task):
     def __str__(self) -> str:
         return f"{self.manifest.output_size} classes"
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        scores = as_scores(output, self.manifest.scores)
-        best = np.argsort(-output, kind="stable")[:top].tolist()
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
+        scores = as_scores(outputs[OUTPUT], self.manifest.scores)
+        best = np.argsort(-outputs[OUTPUT], kind="stable")[:top].tolist()
         best = [index for index in best if scores[index] >= self.threshold] if self.threshold else best
         return replace(into, top=[Score(index, self.labels[index], float(scores[index])) for index in best])
 

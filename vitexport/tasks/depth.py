@@ -7,10 +7,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
+from vitexport.bundle.graphs import Tensors, TensorSpec
 from vitexport.bundle.names import TaskName
-from vitexport.bundle.outputs import Output, Postprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle.records import Postprocessing, Size
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE
@@ -40,7 +40,7 @@ class Depth(Task):
     columns = ("min", "max", "file")
 
     def __str__(self) -> str:
-        return "a depth map of {} x {}".format(*self.layout.outputs[0].shape[-2:])
+        return "a depth map of {} x {}".format(*self.flat.outputs[0].shape[-2:])
 
     @classmethod
     def choose(cls, shapes: Shapes) -> dict[str, str] | None:
@@ -50,20 +50,20 @@ class Depth(Task):
 
     @classmethod
     def describe(
-        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+        cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
     ) -> Fields:
         return super().describe(name, outputs, rows, stated) | {"postprocessing": Postprocessing(**stated)}
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
-        values = output.reshape(self.layout.outputs[0].shape[-2:])
+        values = outputs["depth"].reshape(self.flat.outputs[0].shape[-2:])
         taps = taps_for(
             values.shape, into.size, self.manifest.preprocessing, self.postprocessing.interpolation
         )
         return replace(into, depth=resampled(values, *taps))
 
     def result_bytes(self, size: Size, *, saved: bool) -> int:
-        whole, widened = 4 * size[0] * size[1], 4 * self.layout.outputs[0].shape[-2] * size[1]
+        whole, widened = 4 * size[0] * size[1], 4 * self.flat.outputs[0].shape[-2] * size[1]
         # numpy saves through two buffers.
         saving = whole + whole // 8 + 2 * min(whole, 1 << 24) if saved else 0
         return super().result_bytes(size, saved=saved) + working_bytes(size) + 4 * widened + whole + saving

@@ -1,5 +1,6 @@
 """Detection as DETR does it: each query has logits and a box, and none needs suppressing.
 
+A model may also end in its own top-k, and give labels, boxes and scores.
 Two models are compared by mAP, with the reference's detections as the truth.
 """
 
@@ -10,16 +11,19 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
+from vitexport.bundle.graphs import Tensors, TensorSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import TaskName
-from vitexport.bundle.outputs import Array, Layout, Output, Postprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.errors import warn
+from vitexport.bundle.records import Postprocessing
+from vitexport.errors import InputError, warn
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
-from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Detections, Matches
+from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Matches
 from vitexport.tasks.classify import as_scores
-from vitexport.tasks.prediction import Box, Prediction
+from vitexport.tasks.detections import Detections
+from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.rows import RowFormat
 from vitexport.tasks.task import Fields, Shapes, Task, likeliest
 
 ENOUGH_OBJECTS = 30
@@ -28,6 +32,7 @@ _COMPARED_QUERIES, _SPARE, _SPARE_WITH_RANDOM_WEIGHTS = 10, 1, 30
 """Where queries are chosen by a top-k, a near tie may leave one without its match. Untrained, most tie."""
 _LARGEST_FRACTION = 4
 """No box reaches so far beyond the image, so larger numbers are pixels."""
+_RANKED = ("labels", "boxes", "scores")
 
 
 class SameBoxes(Agreement):
@@ -48,11 +53,11 @@ class SameBoxes(Agreement):
         }
 
     def _paired(self, got: Rows, wanted: Rows) -> dict[str, tuple[Rows, Rows]]:
-        ours, theirs = map(self._task.layout.split, (got, wanted))
+        ours, theirs = (self._task.queries(self._task.flat.split(each)) for each in (got, wanted))
         spare = _SPARE_WITH_RANDOM_WEIGHTS if self._task.manifest.random_weights else _SPARE
-        best = np.argsort(-self._task.scores(wanted).max(axis=1), kind="stable")[: _COMPARED_QUERIES + spare]
+        best = np.argsort(-self._task.scores(theirs).max(axis=1), kind="stable")[: _COMPARED_QUERIES + spare]
         if not np.isfinite(got).all():  # In whichever query, it must fail the gate.
-            ours = self._task.layout.split(np.full_like(got, np.nan))
+            ours = {name: np.full_like(each, np.nan) for name, each in ours.items()}
         with np.errstate(invalid="ignore", over="ignore"):
             distances = sum(
                 np.array([np.square(ours[name] - query).mean(axis=1) for query in each[best]])
@@ -66,8 +71,10 @@ class SameBoxes(Agreement):
 
     def add(self, got: Rows, wanted: Rows) -> None:
         for ours, theirs in zip(got, wanted, strict=True):
-            found = self._task.detections(ours, 0).taking(slice(MOST_DETECTIONS))
-            truth = self._task.detections(theirs, self._task.threshold).taking(slice(MOST_DETECTIONS))
+            found = self._task.detections(self._task.flat.split(ours), 0)[:MOST_DETECTIONS]
+            truth = self._task.detections(self._task.flat.split(theirs), self._task.threshold)[
+                :MOST_DETECTIONS
+            ]
             self._matches.add(found, truth)
             self._quiet += bool(np.isfinite(ours).all() and not (found.scores > self._task.threshold).any())
         self._samples += len(got)
@@ -93,13 +100,18 @@ class Detect(Task):
 
     def __init__(self, manifest: Manifest) -> None:
         super().__init__(manifest)
-        self.threshold = self.postprocessing.threshold
+        self.threshold, self._names = self.postprocessing.threshold, np.array(self.labels, object)
 
     def __str__(self) -> str:
-        return f"up to {self.layout.outputs[0].shape[0]} boxes of {len(self.labels)} classes"
+        return f"up to {self.flat.outputs[0].shape[0]} boxes of {len(self.labels)} classes"
 
     @classmethod
     def choose(cls, shapes: Shapes) -> dict[str, str] | None:
+        if (count := shapes.get("labels", ())) and [shapes.get(each) for each in _RANKED[1:]] == [
+            (*count, 4),
+            count,
+        ]:
+            return {name: name for name in _RANKED} if len(count) == 1 else None
         tables = [name for name, shape in shapes.items() if len(shape) == 2]
         fours = [name for name in tables if shapes[name][1] == 4]
         # Four classes look like boxes too. DETR's order then holds: the logits come first.
@@ -110,9 +122,12 @@ class Detect(Task):
 
     @classmethod
     def describe(
-        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+        cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
     ) -> Fields:
-        logits, boxes = Layout(tuple(outputs)).split(rows).values()
+        found = RowFormat(tuple(outputs)).split(rows)
+        if "labels" in found:
+            return {"outputs": tuple(outputs), **_of_ranked(found, dict(stated))}
+        logits, boxes = found.values()
         are_scores, last_wins = (
             logits.min() >= 0 and logits.max() <= 1,
             logits.argmax(2) == logits.shape[2] - 1,
@@ -138,13 +153,20 @@ class Detect(Task):
             "postprocessing": Postprocessing.model_validate(settings),
         }
 
-    def scores(self, row: Array) -> Rows:
-        """A row for each query, and a column for each class."""
-        return as_scores(self.layout.split(row)["logits"], self.manifest.scores)[:, : len(self.labels)]
+    def queries(self, outputs: Tensors) -> Tensors:
+        """Logits and boxes. A detection that the model has ranked is a query with one class's score."""
+        if "labels" not in outputs:
+            return outputs
+        is_its_class = outputs["labels"][:, None] == np.arange(len(self.labels))
+        return {"logits": is_its_class * outputs["scores"][:, None], "boxes": outputs["boxes"]}
 
-    def detections(self, row: Array, threshold: float) -> Detections:
+    def scores(self, queries: Tensors) -> Rows:
+        """A row for each query, and a column for each class."""
+        return as_scores(queries["logits"], self.manifest.scores)[:, : len(self.labels)]
+
+    def detections(self, outputs: Tensors, threshold: float) -> Detections:
         """With the boxes' corners in the pixels of the model's input."""
-        scores, boxes = self.scores(row), self.layout.split(row)["boxes"].astype(np.float64)
+        scores, boxes = self.scores(self.queries(outputs)), outputs["boxes"].astype(np.float64)
         if self.postprocessing.best_class_only:
             queries, classes = np.arange(len(scores)), scores.argmax(axis=1)
         else:
@@ -154,17 +176,16 @@ class Detect(Task):
             boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
         if not self.postprocessing.boxes_in_pixels:
             boxes = boxes * (self.manifest.preprocessing.size[::-1] * 2)
-        found = Detections(classes, scores[queries, classes], boxes[queries])
-        found = found.taking((found.scores > threshold) & np.isfinite(found.boxes).all(axis=1))
-        return found.taking(np.argsort(-found.scores, kind="stable"))
+        found = Detections(classes, scores[queries, classes], boxes[queries], self._names[classes])
+        found = found[(found.scores > threshold) & np.isfinite(found.boxes).all(axis=1)]
+        return found[np.argsort(-found.scores, kind="stable")]
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
-        classes, scores, boxes = self.detections(output, self.threshold)
+        found = self.detections(outputs, self.threshold)
         y, x, height, width = self.manifest.preprocessing.placed(into.size)
-        boxes = (boxes - (x, y) * 2) * ((into.size[1] / width, into.size[0] / height) * 2)
-        found = zip(classes.tolist(), scores.tolist(), boxes.round(2).tolist(), strict=True)
-        return replace(into, boxes=[Box(at, self.labels[at], score, tuple(box)) for at, score, box in found])
+        boxes = (found.boxes - (x, y) * 2) * ((into.size[1] / width, into.size[0] / height) * 2)
+        return replace(into, detections=replace(found, boxes=boxes.round(2)))
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return SameBoxes(anchors, self)
@@ -199,6 +220,19 @@ class Detect(Task):
             pen.rectangle((left, top, left + width, top + height), colour)
             pen.text((left + 2, top), text, "black" if np.dot(colour, (3, 6, 1)) > 1200 else "white", font)
         return image
+
+
+def _of_ranked(found: Tensors, stated: dict[str, Any]) -> Fields:
+    """Only its source can say how many classes it has, and what its boxes are measured in."""
+    classes, scores = stated.pop("classes", None), stated.pop("scores", "given")
+    if classes is None or not 0 <= found["labels"].min() <= found["labels"].max() < classes:
+        raise InputError(
+            "The model gives labels, boxes and scores, and does not say how to read them.",
+            "Export it without its postprocessor, so that it gives logits and boxes. Or pass `task='raw'`.",
+        )
+    if scores != "given":
+        raise InputError("The model makes its own scores.", "Leave out `scores`.")
+    return {"classes": classes, "scores": scores, "postprocessing": Postprocessing.model_validate(stated)}
 
 
 TASK = Detect

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.names import OUTPUT
 from vitexport.bundle.reading import Floats
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.prediction import Prediction
@@ -83,8 +85,8 @@ class Embed(Task):
     def __str__(self) -> str:
         return f"an embedding of {self.manifest.output_size} values"
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        return replace(into, embedding=output)
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
+        return replace(into, embedding=outputs[OUTPUT])
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return NearestNeighbour(anchors)

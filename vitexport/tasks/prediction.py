@@ -1,12 +1,14 @@
 """What the predictor gives for one sample."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from vitexport.bundle.outputs import Array
+from vitexport.bundle.graphs import Array
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
 from vitexport.results import Result
+from vitexport.tasks.detections import Detections
 
 _IN_PLACE_OF_TOP = ("error", "embedding", "values", "boxes", "classes", "depth", "outputs")
 _PLACES = {"time": 6, "end": 6, "timestamp": 3, "latency_ms": 2}
@@ -57,8 +59,8 @@ class Prediction(Result):
     """From a regression model, in place of `top`: its outputs, untouched."""
     size: Size | None = None
     """The upright image's height and width, where the result is in its pixels."""
-    boxes: list[Box] | None = None
-    """From a detector, the best first."""
+    detections: Detections | None = None
+    """From a detector, as arrays. `boxes` has the same one by one."""
     classes: list[Area] | None = None
     """Those in `mask`, the largest first."""
     mask: Array | None = field(default=None, compare=False, repr=False)
@@ -76,6 +78,14 @@ class Prediction(Result):
     latency_ms: float | None = field(default=None, compare=False)
     """From then until this was ready."""
 
+    @cached_property
+    def boxes(self) -> list[Box] | None:
+        """From a detector, the best first."""
+        if (found := self.detections) is None:
+            return None
+        rows = (each.tolist() for each in (found.classes, found.labels, found.scores, found.boxes))
+        return [Box(index, label, score, tuple(box)) for index, label, score, box in zip(*rows, strict=True)]
+
     @property
     def array_name(self) -> str | None:
         """Of the field that is too large for JSON, if it has one."""
@@ -88,7 +98,7 @@ class Prediction(Result):
 
     def _as_json(self) -> dict[str, Any]:
         """A large array is not in it, but the file that it was saved in is."""
-        found: dict[str, Any] = vars(self) | {"file": None}
+        found: dict[str, Any] = vars(self) | {"file": None, "detections": None, "boxes": self.boxes}
         if any(found[name] is not None for name in _IN_PLACE_OF_TOP):
             found["top"] = None
         if self.embedding is not None:

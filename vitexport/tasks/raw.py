@@ -7,11 +7,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from vitexport.bundle.outputs import Array, Layout, Output
+from vitexport.bundle.graphs import Array, Tensors, TensorSpec
 from vitexport.bundle.reading import Floats
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE
+from vitexport.tasks.rows import RowFormat
 from vitexport.tasks.task import Shapes, Task
 
 
@@ -20,8 +21,8 @@ class CloseTensors(Agreement):
 
     name = "agreement of every output within a quarter of its spread"
 
-    def __init__(self, anchors: Floats | None, layout: Layout) -> None:
-        super().__init__(anchors, layout)
+    def __init__(self, anchors: Floats | None, flat: RowFormat) -> None:
+        super().__init__(anchors, flat)
         self._errors: list[Rows] = []
         self._pooled, self._sums, self._squares = 0, np.zeros(1), np.zeros(1)
         for row in self.anchors:
@@ -53,20 +54,19 @@ class Raw(Task):
     columns = ("output", "min", "max", "file")
 
     def __str__(self) -> str:
-        return ", ".join(f"{each.name} {_sides(each.shape)}" for each in self.layout.outputs)
+        return ", ".join(f"{each.name} {_sides(each.shape)}" for each in self.flat.outputs)
 
     @classmethod
     def choose(cls, shapes: Shapes) -> dict[str, str] | None:
         return {name: name for name in shapes} or None
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        found = self.layout.split(output)
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         return replace(
-            into, outputs={each.name: _typed(found[each.name], each) for each in self.layout.outputs}
+            into, outputs={each.name: _typed(outputs[each.name], each) for each in self.flat.outputs}
         )
 
     def agreement(self, anchors: Floats | None) -> Agreement:
-        return CloseTensors(anchors, self.layout)
+        return CloseTensors(anchors, self.flat)
 
     def captions(self, prediction: Prediction) -> list[str]:
         return [
@@ -88,8 +88,8 @@ class Raw(Task):
                     np.save(member, values)
 
 
-def _typed(values: Floats, output: Output) -> Array:
-    return values if output.dtype == "float32" else np.asarray(np.rint(values), output.dtype)
+def _typed(values: Array, output: TensorSpec) -> Array:
+    return np.asarray(values if values.dtype == output.dtype else np.rint(values), output.dtype)
 
 
 def _sides(shape: tuple[int, ...]) -> str:

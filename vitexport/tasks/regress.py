@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.names import OUTPUT
 from vitexport.bundle.reading import Floats
 from vitexport.phrases import counted
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
@@ -46,8 +48,8 @@ class Regress(Task):
     def __str__(self) -> str:
         return counted(self.manifest.output_size, "regression value")
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        return replace(into, values=output.tolist())
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
+        return replace(into, values=outputs[OUTPUT].tolist())
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return CloseValues(anchors)

@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.names import TaskName
-from vitexport.bundle.outputs import Array, Output, Postprocessing
+from vitexport.bundle.graphs import Array, Tensors, TensorSpec
+from vitexport.bundle.names import OUTPUT, TaskName
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle.records import Postprocessing, Size
 from vitexport.errors import InputError
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
@@ -92,7 +92,7 @@ class Segment(Task):
     columns = ("index", "label", "area", "file")
 
     def __str__(self) -> str:
-        return "a mask of {} x {} in {} classes".format(*self.layout.outputs[0].shape[1:], len(self.labels))
+        return "a mask of {} x {} in {} classes".format(*self.flat.outputs[0].shape[1:], len(self.labels))
 
     @classmethod
     def choose(cls, shapes: Shapes) -> dict[str, str] | None:
@@ -102,7 +102,7 @@ class Segment(Task):
 
     @classmethod
     def describe(
-        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+        cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
     ) -> Fields:
         if (classes := outputs[0].shape[0]) > _MOST_CLASSES:
             raise InputError(
@@ -115,14 +115,14 @@ class Segment(Task):
 
     def by_class(self, row: Array) -> Array:
         """A row of logits for each class. A lone map is class 1, against a background of class 0."""
-        logits = row.reshape(self.layout.outputs[0].shape[0], -1)
+        logits = row.reshape(self.flat.outputs[0].shape[0], -1)
         if len(logits) > 1:
             return logits
         return np.vstack([np.full_like(logits, 0.5 if self.manifest.scores == "given" else 0), logits])
 
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
-        logits = self.by_class(output).reshape(-1, *self.layout.outputs[0].shape[1:])
+        logits = self.by_class(outputs[OUTPUT]).reshape(-1, *outputs[OUTPUT].shape[1:])
         mask = best_class(
             logits, *taps_for(logits.shape[1:], into.size, self.manifest.preprocessing, "bilinear")
         )

@@ -9,20 +9,21 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from PIL import Image
 
+from vitexport.bundle.graphs import Tensors, TensorSpec
 from vitexport.bundle.manifest import Manifest, size_key
 from vitexport.bundle.names import TaskName
-from vitexport.bundle.outputs import Output, Postprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle.records import Postprocessing, Size
 from vitexport.errors import InputError
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Scorer
 from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.rows import RowFormat, with_stride
 
 Shapes = Mapping[str, tuple[int, ...]]
 """A module's outputs by name, without the batch."""
 Fields = dict[str, Any]
-"""Some of a manifest's."""
+"""Some of a manifest's, and its graph's `outputs` without the batch."""
 
 
 class Task(ABC):
@@ -51,7 +52,8 @@ class Task(ABC):
     """Whether calibration images on which the outputs hardly differ are refused."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self.manifest, self.labels, self.layout = manifest, manifest.class_names, manifest.layout
+        self.manifest, self.labels = manifest, manifest.class_names
+        self.flat = RowFormat(tuple(each.of_a_sample() for each in manifest.graph.outputs))
         self.postprocessing = manifest.postprocessing or Postprocessing()
 
     def __str__(self) -> str:
@@ -64,11 +66,11 @@ class Task(ABC):
 
     @classmethod
     def describe(
-        cls, name: TaskName, outputs: Sequence[Output], rows: Floats, stated: Mapping[str, Any]
+        cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
     ) -> Fields:
         """From the model's outputs on some images, and the settings that its source or the user `stated`."""
         if outputs:
-            return {"outputs": tuple(each.thinned() for each in outputs)}
+            return {"outputs": tuple(map(with_stride, outputs))}
         return {size_key(name): rows.shape[1]}
 
     def with_threshold(self, threshold: float | None) -> "Task":
@@ -88,12 +90,12 @@ class Task(ABC):
         return task
 
     @abstractmethod
-    def decode(self, output: Floats, into: Prediction, top: int) -> Prediction:
-        """`into` already has the sample's source and time, and for a spatial task its size."""
+    def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
+        """Of one sample. `into` already has its source and time, and for a spatial task its size."""
 
     def result_bytes(self, size: Size, *, saved: bool) -> int:
         """The most memory that it takes to decode, draw and perhaps save the result for such an image."""
-        return 4 * 4 * self.layout.width
+        return 4 * 4 * self.flat.width
 
     @abstractmethod
     def agreement(self, anchors: Floats | None) -> Agreement: ...
@@ -123,20 +125,20 @@ class Task(ABC):
 
     def summary(self, output: Floats) -> str | None:
         """One short line, for a report."""
-        if len(output) != self.layout.width:  # A thinned row cannot be decoded.
+        if len(output) != self.flat.width:  # A thinned row cannot be decoded.
             return None
         if not np.isfinite(output).all():
             return "NaN or infinity"
-        lines = self.captions(self.decode(output, self.at_input_size(), 1))
+        lines = self.captions(self.decode(self.flat.split(output), self.at_input_size(), 1))
         return ", ".join(lines[:4] + ["..."] * (len(lines) > 4)) or None
 
     def drawn(self, output: Floats, seen: Image.Image) -> Image.Image | None:
         """Its boxes or its map, on a copy of the image as the model has `seen` it, for a report."""
-        if not (self.is_spatial and len(output) == self.layout.width and np.isfinite(output).all()):
+        if not (self.is_spatial and len(output) == self.flat.width and np.isfinite(output).all()):
             return None
         image = seen.copy()
         image.thumbnail((drawing.PAGE_SIDE, drawing.PAGE_SIDE))
-        return self.draw(self.decode(output, self.at_input_size(), 1), image)
+        return self.draw(self.decode(self.flat.split(output), self.at_input_size(), 1), image)
 
     def at_input_size(self) -> Prediction:
         """To decode into, for the image as the model sees it."""

@@ -31,15 +31,15 @@ def budget_of(manifest: Manifest, variant: Variant) -> Budget:
 def lossy_file(manifest: Manifest, spec: RunSpec) -> str | None:
     """The file that had to hold a budget for this to run, if one did."""
     if spec.variant.is_quantized:
-        return spec.variant.onnx_for(spec.backend)
-    return FP32.onnx if manifest.merging_of(spec.variant) else None
+        return spec.onnx(spec.graphs(manifest)[0])
+    return manifest.at(spec.size).graph.onnx(FP32) if manifest.merging_of(spec.variant) else None
 
 
 def is_for_own_images(manifest: Manifest, variant: Variant) -> bool:
     """Whether it was made and judged with the user's images, as `tune`'s candidates always are."""
     if made := manifest.calibration_of(variant):
         return made.calibration != BUILT_IN
-    merging = manifest.files[FP32.onnx].check
+    merging = manifest.files[manifest.graph.onnx(FP32)].check
     return bool(variant.form) or (merging is not None and merging.reference != stored_reference(manifest))
 
 
@@ -73,7 +73,7 @@ def record_caveats(draft: Draft, precision: Precision) -> None:
     for name, file in draft.manifest.files.items():
         check = file.check if file.reference_noise is not None else None
         if check and check.precision == precision and (found := caveat(draft.manifest, check.variant, name)):
-            draft.annotate(name, check.model_copy(update={"caveat": found}), file.reference_noise)
+            draft.annotate([name], check.model_copy(update={"caveat": found}), file.reference_noise)
             last = found
     if last:
         warn(last)

@@ -61,9 +61,15 @@ class CheckWithChanges(Check):
     """Against their labels, whether or not the reference is too."""
 
 
+def best_class(output: Floats, manifest: Manifest) -> int | None:
+    """None for NaN or infinity."""
+    logits = as_logits(output[None].astype(np.float64), manifest.scores == "given")
+    return int(logits.argmax()) if np.isfinite(output).all() else None
+
+
 class Changes:
     def __init__(self, manifest: Manifest) -> None:
-        self._probabilities, self._names = manifest.scores == "given", manifest.class_names
+        self._manifest, self._names = manifest, manifest.class_names
         if len(self._names) == 1:
             self._names += (f"not {self._names[0]}",)
         self._counts = _Counts()
@@ -71,9 +77,7 @@ class Changes:
         self._wrong: list[Flip] = []
 
     def add(self, source: Path, truth: int | None, got: Floats, wanted: Floats) -> None:
-        logits = as_logits(np.array([got, wanted], np.float64), self._probabilities)
-        reference = int(logits[1].argmax())
-        predicted = int(logits[0].argmax()) if np.isfinite(got).all() else None
+        reference, predicted = best_class(wanted, self._manifest) or 0, best_class(got, self._manifest)
         self._counts[truth, reference, predicted] += 1
         if predicted != reference or truth not in (None, predicted):
             flip = Flip(
@@ -84,10 +88,6 @@ class Changes:
             )
             self.flipped += [flip] * (predicted != reference)
             self._wrong += [flip] * (truth not in (None, predicted))
-
-    def top1(self) -> tuple[float | None, float | None]:
-        """The stage's and the reference's, where the images have classes."""
-        return _top1(self._counts)
 
     def added_to(self, check: Check) -> CheckWithChanges:
         pairs = Counter((each.reference, each.predicted) for each in self.flipped if each.predicted)

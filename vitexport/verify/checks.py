@@ -1,18 +1,22 @@
-"""Comparing a runner with a reference, and refusing what fails."""
+"""Comparing a pipeline with a reference, and refusing what fails."""
 
 import logging
 from collections.abc import Iterator
 from itertools import cycle
+from typing import NamedTuple
 
 from vitexport import progress
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.cpu import CpuRunner
-from vitexport.backends.runner import Ran, Runner, RunSpec
+from vitexport.backends.pipeline import Batch, Pipeline
+from vitexport.backends.runner import Runner, RunSpec
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.records import Check
 from vitexport.errors import GateError
 from vitexport.tasks import task_of
+from vitexport.tasks.rows import joined
 from vitexport.verify.budgets import budget_of, caveat, is_for_own_images, lossy_file, stored_reference
 from vitexport.verify.drift import Drift, Worst
 from vitexport.verify.gates import FP16_ERROR, Verdict, judge_fp16, judge_fp32
@@ -20,34 +24,45 @@ from vitexport.verify.gates import FP16_ERROR, Verdict, judge_fp16, judge_fp32
 _log = logging.getLogger(__name__)
 
 
-def rounding_runner(bundle: Bundle, spec: RunSpec) -> Runner:
-    """A file for TensorRT on the CPU, as a GPU would round it. This needs the ONNX tooling."""
+class RunInfo(NamedTuple):
+    """All that a verdict needs to know of a pipeline, which may be on another machine."""
+
+    spec: RunSpec
+    how: str
+
+
+def open_rounding(bundle: Bundle, spec: RunSpec) -> Pipeline:
+    """The files for TensorRT on the CPU, as a GPU would round them. This needs the ONNX tooling."""
     from vitexport.precision.rounding import open_rounding_session
 
-    def open_part(bundle: Bundle, part: RunSpec) -> Runner:
-        path = bundle.file(part.variant.onnx)
-        runner = CpuRunner(bundle.manifest, part, path, open_rounding_session(path, part.threads))
-        # The two encoders are named in one phrase, which says it once.
-        runner.what = path.name + " with every FP16 tensor rounded" * (part.variant.part != "spatial")
+    def open_runner(bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
+        path = bundle.file(graph.onnx(spec.variant))
+        runner = CpuRunner(graph, spec, path, open_rounding_session(path, spec.threads))
+        runner.note = " with every FP16 tensor rounded"
         return runner
 
-    return open_runner(bundle, spec, open_part)
+    return open_pipeline(bundle, spec, open_runner)
 
 
-def new_drift(bundle: Bundle, anchors: Floats | None = None, views: int = 1) -> Drift:
-    return Drift(task_of(bundle.manifest).agreement(anchors), views, bundle.manifest.layout)
+def rows(pipeline: Pipeline, batch: Batch) -> Floats:
+    return joined(pipeline.run(batch).values())
+
+
+def new_drift(manifest: Manifest, anchors: Floats | None = None, views: int = 1) -> Drift:
+    task = task_of(manifest)
+    return Drift(task.agreement(anchors), views, task.flat)
 
 
 def measure(
-    runner: Runner,
+    pipeline: Pipeline,
     batches: progress.Counted[Pixels],
     wanted: Floats,
     drift: Drift,
     worst: Worst | None = None,
 ) -> Drift:
     """`worst` is told of each sample, by its place."""
-    for batch in progress.track(batches, f"Checking {runner.spec.precision}"):
-        first, outputs = drift.samples, runner.run(batch)
+    for batch in progress.track(batches, f"Checking {pipeline.spec.precision}"):
+        first, outputs = drift.samples, rows(pipeline, batch)
         drift.add(outputs, wanted[first : first + len(batch)])
         if worst is not None:
             for place, output in enumerate(outputs, first):
@@ -55,10 +70,10 @@ def measure(
     return drift
 
 
-def measure_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = None) -> Drift:
-    inputs, wanted = bundle.references()
+def measure_on_references(bundle: Bundle, pipeline: Pipeline, worst: Worst | None = None) -> Drift:
+    inputs, wanted = bundle.references(pipeline.spec.size)
     batches = list(in_batches(inputs, bundle.manifest.input.batches))
-    return measure(runner, batches, wanted, new_drift(bundle), worst)
+    return measure(pipeline, batches, wanted, new_drift(pipeline.manifest), worst)
 
 
 def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
@@ -70,46 +85,46 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
         samples = samples[size:]
 
 
-def check_on_references(bundle: Bundle, runner: Runner, worst: Worst | None = None) -> Check:
-    drift = measure_on_references(bundle, runner, worst)
-    if (name := lossy_file(bundle.manifest, runner.spec)) is None:
+def check_on_references(bundle: Bundle, pipeline: Pipeline, worst: Worst | None = None) -> Check:
+    drift = measure_on_references(bundle, pipeline, worst)
+    if (name := lossy_file(bundle.manifest, pipeline.spec)) is None:
         return to_check(
-            runner, stored_reference(bundle.manifest), drift, judge(bundle, runner, drift, stored=True)
+            pipeline, stored_reference(bundle.manifest), drift, judge(bundle, pipeline, drift, stored=True)
         )
-    return check_as_made(bundle.manifest, runner, drift, name)
+    return check_as_made(bundle.manifest, pipeline, drift, name)
 
 
-def check_as_made(manifest: Manifest, runner: Runner, drift: Drift, name: str) -> Check:
+def check_as_made(manifest: Manifest, pipeline: Pipeline, drift: Drift, name: str) -> Check:
     """The stored photos may be unlike the user's, so a lossy file is also held to what it gave on them."""
-    verdict = budget_of(manifest, runner.spec.variant).judge_stored(
+    verdict = budget_of(manifest, pipeline.spec.variant).judge_stored(
         drift,
-        for_own_images=is_for_own_images(manifest, runner.spec.variant),
+        for_own_images=is_for_own_images(manifest, pipeline.spec.variant),
         made_with=manifest.files[name].reference_noise or 0.0,
         # Merging may cause less error than FP16 is allowed.
-        least=FP16_ERROR if runner.spec.precision == "fp16" else 0.0,
+        least=FP16_ERROR if pipeline.spec.precision == "fp16" else 0.0,
     )
-    check = to_check(runner, stored_reference(manifest), drift, verdict)
+    check = to_check(pipeline, stored_reference(manifest), drift, verdict)
     return check.model_copy(
-        update={"caveat": caveat(manifest, runner.spec.variant, name) if check.passed else None}
+        update={"caveat": caveat(manifest, pipeline.spec.variant, name) if check.passed else None}
     )
 
 
-def judge(bundle: Bundle, runner: Runner | Ran, drift: Drift, *, stored: bool = False) -> Verdict:
-    budget = budget_of(bundle.manifest, runner.spec.variant)
-    if lossy_file(bundle.manifest, runner.spec):
+def judge(bundle: Bundle, pipeline: Pipeline | RunInfo, drift: Drift, *, stored: bool = False) -> Verdict:
+    budget = budget_of(bundle.manifest, pipeline.spec.variant)
+    if lossy_file(bundle.manifest, pipeline.spec):
         return budget.judge(drift)
-    verdict = judge_fp32(drift) if runner.spec.precision == "fp32" else judge_fp16(drift)
+    verdict = judge_fp32(drift) if pipeline.spec.precision == "fp32" else judge_fp16(drift)
     return budget.judge_float(verdict, drift, stored=stored)
 
 
 def to_check(
-    runner: Runner | Ran, reference: str, drift: Drift, verdict: Verdict, top1: float | None = None
+    pipeline: Pipeline | RunInfo, reference: str, drift: Drift, verdict: Verdict, top1: float | None = None
 ) -> Check:
-    _log.info("%s: %s, by %s", runner.how, verdict.outcome, verdict.basis)
+    _log.info("%s: %s, by %s", pipeline.how, verdict.outcome, verdict.basis)
     return Check(
-        precision=runner.spec.precision,
-        backend=runner.spec.backend,
-        how=runner.how,
+        precision=pipeline.spec.precision,
+        backend=pipeline.spec.backend,
+        how=pipeline.how,
         reference=reference,
         samples=drift.samples,
         top1_agreement=drift.top1_agreement,
@@ -119,11 +134,12 @@ def to_check(
         passed=verdict.passed,
         basis=verdict.basis,
         top1=top1,
-        streaming=runner.spec.variant.streaming,
+        streaming=pipeline.spec.streaming,
         verdict=verdict.outcome,
         agreement_interval=drift.agreement_interval,
         more_images=verdict.more_images,
-        form=runner.spec.variant.form,
+        form=pipeline.spec.variant.form,
+        size=pipeline.spec.size,
     )
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from vitexport import progress
-from vitexport.backends.runner import Runner
+from vitexport.backends.pipeline import Pipeline
 from vitexport.bundle.names import Medium
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Bundle
@@ -35,28 +35,30 @@ _GRAIN = 6
 
 
 def check_fast_decoding(
-    bundle: Bundle, runner: Runner, paths: Sequence[Path], *, is_new: bool
+    bundle: Bundle, pipeline: Pipeline, paths: Sequence[Path], *, is_new: bool
 ) -> dict[Medium, Check]:
     """Each image, or each video's middle frame, is made into a large JPEG and into a video frame.
 
     As for a precision, doubt counts against it only while the bundle is made.
     """
-    recipe = bundle.manifest.preprocessing
+    recipe = pipeline.manifest.preprocessing
     if recipe.takes_bands:  # They are never decoded fast.
         return {}
     one_frame = recipe.model_copy(update={"frames": None})
     media: tuple[Medium, ...] = ("frames",) if recipe.frames else ("photos", "frames")
-    drifts = {medium: checks.new_drift(bundle) for medium in media}
+    drifts = {medium: checks.new_drift(pipeline.manifest) for medium in media}
     tracked = progress.track(paths, "Checking fast decoding")
     for _, image in readable(tracked, lambda path: _large(as_rgb(read_clip(path, one_frame)[0]), recipe)):
         for medium, drift in drifts.items():
             decoded = (_as_photo if medium == "photos" else _as_frame)(image, recipe)
-            exact, fast = runner.run([sample_of([each] * (recipe.frames or 1), recipe) for each in decoded])
+            exact, fast = checks.rows(
+                pipeline, [sample_of([each] * (recipe.frames or 1), recipe) for each in decoded]
+            )
             drift.add(fast[None], exact[None])
     gate = budget(bundle.manifest, MIN_AGREEMENT)
     judge = gate.judge_new if is_new else gate.judge
     return {
-        medium: checks.to_check(runner, f"exact decoding of {medium}", drift, judge(drift))
+        medium: checks.to_check(pipeline, f"exact decoding of {medium}", drift, judge(drift))
         for medium, drift in drifts.items()
     }
 

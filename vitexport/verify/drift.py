@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vitexport.bundle.outputs import Layout
 from vitexport.bundle.reading import Floats
 from vitexport.tasks.agreement import Agreement, Rows
+from vitexport.tasks.rows import RowFormat
 from vitexport.verify.intervals import lower_end, upper_end
 
 _TINY = 1e-30
@@ -58,9 +58,9 @@ class _Errors:
 class Drift:
     """Of a model with several outputs, each figure is the worst output's."""
 
-    def __init__(self, agreement: Agreement, views: int = 1, layout: Layout | None = None) -> None:
-        """`views` is how many samples are cut from each image. `layout` thins the rows that are added."""
-        self.agreement, self._views, self._layout = agreement, views, layout
+    def __init__(self, agreement: Agreement, views: int = 1, flat: RowFormat | None = None) -> None:
+        """`views` is how many samples are cut from each image. `flat` thins the rows that are added."""
+        self.agreement, self._views, self._flat = agreement, views, flat
         self._independent: tuple[int, float] | None = None
         self.samples = 0
         self._outputs = defaultdict[str, _Errors](_Errors)
@@ -71,7 +71,7 @@ class Drift:
 
     def add(self, outputs: Floats, reference: Floats) -> None:
         got, wanted = (
-            (self._layout.thin(each) if self._layout else each).astype(np.float64)
+            (self._flat.thin(each) if self._flat else each).astype(np.float64)
             for each in (outputs, reference)
         )
         self.samples += len(wanted)
@@ -185,13 +185,13 @@ class Drifted:
 
 
 class Worst:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, flat: RowFormat) -> None:
+        self._flat = flat
         self.samples: list[Drifted] = []
 
     def add(self, source: Path | int, got: Floats, wanted: Floats) -> None:
         if len(got) != len(wanted):
-            got = self._layout.thin(got)
+            got = self._flat.thin(got)
         with np.errstate(all="ignore"):
             error = float(np.nan_to_num(np.sqrt(np.square(got - wanted).mean()), nan=np.inf, posinf=np.inf))
         self.samples.append(Drifted(source, error, got, wanted))

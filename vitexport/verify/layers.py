@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.bundle.variants import Variant
+from vitexport.bundle.graphs import Graph, Tensors
+from vitexport.bundle.reading import Bundle
+from vitexport.bundle.records import Size
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError
@@ -28,12 +29,12 @@ _IMAGES, _CLIPS = 4, 1
 """The model runs once for each layer on each."""
 
 
-def few_batches(bundle: Bundle, samples: Sequence[Sample] | None) -> list[Pixels]:
+def few_batches(bundle: Bundle, samples: Sequence[Sample] | None, size: Size | None = None) -> list[Tensors]:
     """Spread evenly over the user's images, or else over the stored ones."""
-    recipe, size = bundle.manifest.preprocessing, bundle.manifest.input.shape[0]
+    recipe, graph = bundle.manifest.at(size).preprocessing, bundle.manifest.at(size).graph
     count, chosen = _CLIPS if recipe.frames else _IMAGES, []
     if samples is None:
-        stored = bundle.references()[0]
+        stored = bundle.references(size)[0]
         chosen = list(stored[:: math.ceil(len(stored) / count)])
     else:
         step = math.ceil(len(samples) / count)
@@ -41,28 +42,32 @@ def few_batches(bundle: Bundle, samples: Sequence[Sample] | None) -> list[Pixels
             with suppress(InputError):  # The check itself names the unreadable ones.
                 read = readable(samples[start : start + step], lambda each: read_sample(each.path, recipe))
                 chosen.append(next(read)[1])
-    return list(in_batches(np.array(chosen), range(size, size + 1)))
+    return list(map(graph.feeds, in_batches(np.array(chosen), graph.batches[:1])))
 
 
-def by_layer(bundle: Bundle, specs: list[RunSpec], batches: list[Pixels]) -> list[Attribution]:
-    """Against fp32.onnx. An engine hides its activations, so its ONNX file is rounded as on a GPU."""
-    lossy = [each for each in specs if each.precision != "fp32" and each.variant == Variant(each.precision)]
+def by_layer(bundle: Bundle, specs: list[RunSpec], batches: list[Tensors]) -> list[Attribution]:
+    """At the first's size. An engine hides its activations, so its ONNX file is rounded as on a GPU."""
+    graph = bundle.manifest.at(specs[0].size).graph
+    whole = (each for each in specs if each.graphs(bundle.manifest) == [graph] and not each.variant.form)
+    lossy = [each for each in whole if each.precision != "fp32"]
     if not lossy:
         return []
-    exact, made = files.load_fp32(bundle), bundle.manifest.quantization
+    exact, made = files.load_fp32(bundle, graph), bundle.manifest.quantization
     found = []
     for spec in lossy:
-        file = bundle.file(spec.variant.onnx_for(spec.backend))
-        sites = _sites(bundle, exact) if spec.variant.is_quantized else {}
+        file = bundle.file(spec.onnx(graph))
+        sites = _sites(bundle, graph, exact) if spec.variant.is_quantized else {}
         smoothed = made.int8_layers if made and spec.precision == "int8" else ()
         drifts = attribute(exact, file, spec.precision, sites, smoothed, batches, spec.threads)
         found.append(_with_reasons(drifts, sites, bundle.manifest.keep_float.get(spec.precision, ())))
     return found
 
 
-def _sites(bundle: Bundle, fp32: ir.Model) -> dict[str, Site]:
+def _sites(bundle: Bundle, graph: Graph, fp32: ir.Model) -> dict[str, Site]:
     """As they were calibrated, which is before any merging."""
-    return find_sites(files.load_fp32(bundle, bundle.manifest.exact) if bundle.manifest.merging else fp32)
+    return find_sites(
+        files.load_fp32(bundle, graph, bundle.manifest.exact) if bundle.manifest.merging else fp32
+    )
 
 
 def _with_reasons(found: Attribution, sites: dict[str, Site], kept: tuple[str, ...]) -> Attribution:
@@ -81,9 +86,9 @@ def _with_reasons(found: Attribution, sites: dict[str, Site], kept: tuple[str, .
     return replace(found, layers=layers, keep_float=kept)
 
 
-def peaks_by_module(bundle: Bundle, batches: list[Pixels]) -> dict[str, float]:
+def peaks_by_module(bundle: Bundle, batches: list[Tensors], size: Size | None = None) -> dict[str, float]:
     """The largest magnitude that each module makes in FP32, in the order in which they run."""
-    model = files.load_fp32(bundle)
+    model = files.load_fp32(bundle, bundle.manifest.at(size).graph)
     ranges = measure_ranges(model, progress.track(batches, "Measuring ranges"))
     peaks: dict[str, float] = {}
     module = "model"

@@ -4,11 +4,12 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
-from vitexport.backends.choice import open_runner
-from vitexport.backends.runner import RunSpec, filled
+from vitexport.backends.choice import open_pipeline
+from vitexport.backends.runner import RunSpec
+from vitexport.bundle.graphs import filled
 from vitexport.bundle.reading import Bundle, open_bundle
 from vitexport.bundle.variants import Variant
 from vitexport.crashes import BESIDE_THE_PACKAGE, PYTHON, Crash
@@ -37,7 +38,8 @@ def own_peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    path, batch, variant, *rest = json.loads(sys.argv[1])
-    with open_runner(bundle := open_bundle(path), RunSpec(Variant(*variant), *rest)) as runner:
-        runner.run(filled(bundle.references()[0][:batch], batch))
+    path, batch, variant, *rest, size = json.loads(sys.argv[1])
+    spec = replace(RunSpec(Variant(*variant), *rest), size=size and tuple(size))
+    with open_pipeline(bundle := open_bundle(path), spec) as pipeline:
+        pipeline.run(filled(bundle.references(spec.size)[0][:batch], batch))
     sys.stdout.write(f"\n{own_peak_bytes()}\n")

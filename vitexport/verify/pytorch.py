@@ -3,7 +3,7 @@
 import numpy as np
 
 from vitexport import progress
-from vitexport.backends.runner import filled
+from vitexport.bundle.graphs import filled
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.data.calibration import stored_inputs

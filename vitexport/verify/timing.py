@@ -10,26 +10,29 @@ from itertools import accumulate, takewhile
 from statistics import median
 from typing import Literal
 
+import numpy as np
+
 from vitexport import progress
-from vitexport.backends.runner import Runner
-from vitexport.backends.streaming import StepCache, StreamingRunner
-from vitexport.bundle.reading import Pixels
+from vitexport.backends.pipeline import Pipeline
+from vitexport.bundle.reading import Bundle
 
 _WARM_UP_ROUNDS = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 100
 _CLEAR_GAIN = 1.02
 
 
-def one_run(runner: Runner, samples: Pixels) -> Callable[[], object]:
-    """When streaming, it is the next window, in which one time step is new."""
-    if not isinstance(runner, StreamingRunner):
-        return partial(runner.run, samples)
-    cache, window, length = StepCache(runner), deque(samples[0]), runner.step_frames
+def one_run(bundle: Bundle, pipeline: Pipeline, batch: int | None = None) -> Callable[[], object]:
+    """Of stored photos, by default the fewest. With state, it is the next clip, of which one hop is new."""
+    takes = pipeline.input
+    samples = np.resize(bundle.references(pipeline.spec.size)[0], takes.batched(batch or takes.shape[0]))
+    if (run := pipeline.new_state()) is None:
+        return partial(pipeline.run, samples)
+    window = deque(samples[0])
 
     def advance() -> None:
-        # To the cache, a view is another frame.
-        window.extend(window.popleft().view() for _ in range(length))
-        cache.run(list(window))
+        # To the state, a view is another frame.
+        window.extend(window.popleft().view() for _ in range(pipeline.usual_hop))
+        run(list(window))
 
     return advance
 

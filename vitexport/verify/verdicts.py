@@ -1,5 +1,6 @@
 """Each stage's verdict: on the stored images, on the user's, or on those distributed over a cluster."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from vitexport.backends.runner import RunSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Outcome
 from vitexport.bundle.reading import Bundle, Floats, reopen_bundle
-from vitexport.bundle.records import Check
+from vitexport.bundle.records import Check, Size
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, warn
@@ -24,7 +25,7 @@ from vitexport.tasks import task_of
 from vitexport.tasks.agreement import Scorer
 from vitexport.tasks.prediction import Prediction
 from vitexport.verify import budgets, checks
-from vitexport.verify.changes import Changes
+from vitexport.verify.changes import Changes, best_class
 from vitexport.verify.comparing import Compared, Comparer, Setup, open_faithful
 from vitexport.verify.drift import Worst
 from vitexport.verify.evidence import Evidence, LeftOut
@@ -58,10 +59,10 @@ def worst_of(outcomes: list[Outcome | None]) -> Outcome:
 
 def on_stored_images(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:
     found, worst, not_run = [], list[Worst](), list[NotRun]()
-    for runner in open_each(bundle, specs, not_run, open_faithful):
-        with runner:
-            worst.append(Worst(bundle.manifest.layout))
-            found.append(checks.check_on_references(bundle, runner, worst[-1]))
+    for pipeline in open_each(bundle, specs, not_run, open_faithful):
+        with pipeline:
+            worst.append(Worst(task_of(pipeline.manifest).flat))
+            found.append(checks.check_on_references(bundle, pipeline, worst[-1]))
     return Verdicts(found[0].samples, budgets.stored_reference(bundle.manifest), found, worst, not_run)
 
 
@@ -91,16 +92,27 @@ def _start_worker(
 
 
 class _Accuracy:
-    """One model's metrics on labelled images."""
+    """One model's figures on labelled images, each at the input size that it goes to."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._task = task_of(manifest).for_scoring()
+        self._tasks = {size: task_of(manifest.at(size)).for_scoring() for size in manifest.sizes}
         self._scorer: Scorer | None = None
+        self._right: list[bool | None] = []
+        """Of a classifier, for each image: whether it gets its class, if it has one."""
+        self.samples = 0
 
     def add(self, compared: Compared, output: Floats) -> None:
-        if compared.truth is not None and (scorer := self._scorer or self._task.scorer()):
-            scorer.add(self._task.decode(output, Prediction(None, [], size=compared.size), 1), compared.truth)
+        task, self.samples = self._tasks[compared.input_size], self.samples + 1
+        if task.ranks_classes:
+            label = compared.sample.label
+            self._right.append(None if label is None else best_class(output, task.manifest) == label)
+        if compared.truth is not None and (scorer := self._scorer or task.scorer()):
+            into = Prediction(None, [], size=compared.size)
+            scorer.add(task.decode(task.flat.split(output), into, 1), compared.truth)
             self._scorer = scorer
+
+    def top1(self) -> float | None:
+        return self._right.count(True) / self.samples if self._right and None not in self._right else None
 
     def metrics(self) -> dict[str, float] | None:
         return self._scorer.metrics() or None if self._scorer else None
@@ -109,11 +121,11 @@ class _Accuracy:
 class _Tally:
     """One stage's figures on some of the images."""
 
-    def __init__(self, bundle: Bundle, anchors: Floats) -> None:
-        self.drift, self.worst = checks.new_drift(bundle, anchors), Worst(bundle.manifest.layout)
-        self.independent = checks.new_drift(bundle, anchors)
-        self.changes = Changes(bundle.manifest) if task_of(bundle.manifest).ranks_classes else None
-        self.accuracy = _Accuracy(bundle.manifest)
+    def __init__(self, bundle: Bundle, size: Size | None, accuracy: _Accuracy) -> None:
+        sized, anchors = bundle.manifest.at(size), bundle.references(size)[1]
+        self.drift, self.independent = checks.new_drift(sized, anchors), checks.new_drift(sized, anchors)
+        self.worst, self.accuracy = Worst(task_of(sized).flat), accuracy
+        self.changes = Changes(sized) if task_of(sized).ranks_classes else None
 
     def add(self, compared: Compared, got: Floats, *, is_similar: bool) -> None:
         sample, wanted = compared.sample, compared.wanted
@@ -125,43 +137,48 @@ class _Tally:
         if self.changes:
             self.changes.add(sample.path, sample.label, got, wanted)
 
-    def top1(self) -> tuple[float | None, float | None]:
-        return self.changes.top1() if self.changes else (None, None)
+
+def _tallies(bundle: Bundle, setup: Setup) -> list[_Tally]:
+    """The stages that differ only in size are one model to its user, so they share their accuracy."""
+    accuracies = defaultdict[RunSpec, _Accuracy](partial(_Accuracy, bundle.manifest))
+    return [_Tally(bundle, spec.size, accuracies[replace(spec, size=None)]) for spec, _ in setup.stages]
 
 
 def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
-    anchors, manifest = bundle.references()[1], bundle.manifest
-    evidence = Evidence(manifest, has_int8=any(ran.spec.precision == "int8" for ran in setup.stages))
-    others, calibration = ([_Tally(bundle, anchors) for _ in setup.stages] for _ in range(2))
-    reference = _Accuracy(manifest), _Accuracy(manifest)
+    manifest = bundle.manifest
+    evidence = Evidence(manifest, has_int8=any(each.spec.precision == "int8" for each in setup.stages))
+    others, calibration = _tallies(bundle, setup), _tallies(bundle, setup)
+    references = _Accuracy(manifest), _Accuracy(manifest)
     for _, each in readable(results, evidence.unless_unreadable):
         # A NaN is a failure wherever it is met.
-        kind = evidence.sort(each.sample, each.fingerprint) if np.isfinite(each.outputs).all() else "new"
+        is_finite = np.isfinite(list(each.outputs.values())).all()
+        kind = evidence.sort(each.sample, each.fingerprint) if is_finite else "new"
         if kind != "duplicate":
-            for tally, output in zip(
-                calibration if kind == "calibration" else others, each.outputs, strict=True
-            ):
-                tally.add(each, output, is_similar=kind == "similar")
-            reference[kind == "calibration"].add(each, each.wanted)
-    has_others = bool(others[0].drift.samples)
-    counted = others if has_others else calibration
+            for place, output in each.outputs.items():
+                (calibration if kind == "calibration" else others)[place].add(
+                    each, output, is_similar=kind == "similar"
+                )
+            references[kind == "calibration"].add(each, each.wanted)
+    has_others = bool(references[0].samples)
+    counted, reference = others if has_others else calibration, references[not has_others]
     evidence.note(has_others)
 
-    found = [
-        _check(bundle, setup, place, tally, has_others=has_others) for place, tally in enumerate(counted)
-    ]
-    reference_top1 = counted[0].top1()[1]
-    if reference_top1 == 0 and not manifest.random_weights:
+    places = [place for place, tally in enumerate(counted) if tally.drift.samples]
+    unmet = {each.spec.size for each in setup.stages} - {setup.stages[place].spec.size for place in places}
+    if unmet:
+        names = ", ".join(manifest.at(size).graph.name for size in manifest.sizes if size in unmet)
+        warn(f"None of these images goes to the size {names}, which is therefore not checked.")
+    found = [_check(bundle, setup, place, counted[place], has_others=has_others) for place in places]
+    if reference.top1() == 0 and not manifest.random_weights:
         warn("Not one image gets its class. Are the data's classes in the order of the model's outputs?")
-    worst = [tally.worst for tally in counted]
-    count, metrics = counted[0].drift.samples, reference[not has_others].metrics()
+    worst, top1, metrics = [counted[place].worst for place in places], reference.top1(), reference.metrics()
     return Verdicts(
-        count, setup.reference, found, worst, setup.not_run, reference_top1, evidence.left_out, metrics
+        reference.samples, setup.reference, found, worst, setup.not_run, top1, evidence.left_out, metrics
     )
 
 
 def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_others: bool) -> Check:
-    ran, top1, metrics = setup.stages[place], tally.top1()[0], tally.accuracy.metrics()
+    ran, top1, metrics = setup.stages[place], tally.accuracy.top1(), tally.accuracy.metrics()
     if stored := setup.stored.get(place):
         # Comparing it with itself could not fail.
         basis = stored.basis if top1 is None else f"{stored.basis}; only its top-1 is from your images"

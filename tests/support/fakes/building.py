@@ -25,7 +25,7 @@ class IOptimizationProfile:
     __slots__ = ("_batches",)
 
     def set_shape(self, name, smallest, usual, largest):
-        if not (name == "input" and smallest <= usual <= largest and smallest[1:] == largest[1:]):
+        if not (smallest <= usual <= largest and smallest[1:] == largest[1:]):
             raise RuntimeError("Shape provided for profile is inconsistent")
         self._batches = smallest[0], usual[0], largest[0]
 

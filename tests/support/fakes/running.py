@@ -13,6 +13,7 @@ from tests.support.fakes.building import fails, start
 from tests.support.fakes.cuda import ALIGNMENT
 
 _SPELLINGS = {"fp32": "Float", "fp16": "Half", "int8": "Int8", "fp8": "FP8"}
+TYPES = {"FLOAT": np.float32, "UINT8": np.uint8, "INT64": np.int64, "BOOL": np.bool_}
 
 
 class Runtime:
@@ -63,7 +64,7 @@ class ICudaEngine:
         return list(self._ends())[index]
 
     def get_tensor_dtype(self, name):
-        return "UINT8" if "uint8" in self._end(name).type else "FLOAT"
+        return self._end(name).type.removeprefix("tensor(").rstrip(")").upper()
 
     def get_tensor_shape(self, name):
         return tuple(side if isinstance(side, int) else -1 for side in self._end(name).shape)
@@ -118,6 +119,7 @@ class IExecutionContext:
         "_has_run",
         "_logger",
         "_rows",
+        "_shaped",
         "_shape_changes",
         "active_optimization_profile",
     )
@@ -126,7 +128,7 @@ class IExecutionContext:
         self._gpu, self._logger, self._engine = engine._gpu, engine._logger, weakref.ref(engine)
         self._addresses, self._rows = {}, engine.get_tensor_shape("input")[0]
         self._shape_changes, self._has_run, self._busy = 0, False, threading.Lock()
-        self.active_optimization_profile = 0
+        self.active_optimization_profile, self._shaped = 0, {}
 
     def __del__(self):
         self._gpu.released.append("context")
@@ -145,6 +147,7 @@ class IExecutionContext:
         fits = smallest <= shape[0] <= largest and tuple(shape[1:]) == self.get_tensor_shape(name)[1:]
         if not fits or fails(self._gpu, "resize", self._logger):
             return False
+        self._shaped[name] = shape[0]
         self._rows, self._has_run, self._shape_changes = shape[0], False, self._shape_changes + 1
         return True
 
@@ -161,6 +164,10 @@ class IExecutionContext:
         gpu.require(
             len(self._addresses) == self._engine().num_io_tensors and self._rows > 0,
             "run before its addresses and shape are set",
+        )
+        inputs = self._engine()._session.get_inputs() if self._engine()._header["profiles"] else ()
+        gpu.require(
+            all(self._shaped.get(each.name) == self._rows for each in inputs), "an input's shape is stale"
         )
         gpu.require(self._busy.acquire(blocking=False), "one context on two threads")
         time.sleep(0)  # The real call lets other threads run.
@@ -184,7 +191,7 @@ class IExecutionContext:
 def _kernel(gpu, owner, addresses, shape_changes):
     def tensor(context, name):
         shape = context.get_tensor_shape(name)
-        dtype = np.dtype(np.uint8 if context._engine().get_tensor_dtype(name) == "UINT8" else np.float32)
+        dtype = np.dtype(TYPES[context._engine().get_tensor_dtype(name)])
         size = math.prod(shape) * dtype.itemsize
         return gpu.view(addresses[name], "device", size)[:size].view(dtype).reshape(shape)
 
@@ -193,7 +200,7 @@ def _kernel(gpu, owner, addresses, shape_changes):
         gpu.require(context is not None, "work outlived its context")
         gpu.require(context._shape_changes == shape_changes, "a graph from before the shape changed")
         session = context._engine()._session
-        outputs = session.run(None, {"input": tensor(context, "input")})
+        outputs = session.run(None, {each.name: tensor(context, each.name) for each in session.get_inputs()})
         for each, values in zip(session.get_outputs(), outputs, strict=True):
             tensor(context, each.name)[...] = gpu.spoil(values)
 

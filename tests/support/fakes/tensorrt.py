@@ -26,7 +26,7 @@ def tensorrt_module(gpu, version):
         LayerInformationFormat=_named("JSON"),
         LayerType=_named("SOFTMAX", "MATRIX_MULTIPLY", "CONVOLUTION"),
         init_libnvinfer_plugins=lambda logger, namespace: gpu.calls.update(["init_libnvinfer_plugins"]),
-        DataType=_named("FLOAT", "UINT8"),
+        DataType=_named(*running.TYPES),
         Builder=with_machine(building.Builder),
         OnnxParser=with_machine(building.OnnxParser),
         Runtime=with_machine(running.Runtime),

@@ -17,8 +17,8 @@ from vitexport.backends.tensorrt.library import Library, Listener
 from vitexport.backends.tensorrt.plan import Network
 from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.backends.tensorrt.settings import Settings
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import Precision
-from vitexport.bundle.records import TensorSpec
 from vitexport.targets import RTX
 
 
@@ -43,7 +43,7 @@ def build(
     library: Library,
     gpu: Gpu | None,
     onnx_file: Path,
-    takes: TensorSpec,
+    graph: Graph,
     precision: Precision,
     settings: Settings,
     timing_cache: bytes,
@@ -73,7 +73,7 @@ def build(
             library.rtx_target(gpu) if gpu else trt.ComputeCapability.SM120, 0
         ):
             raise BuildError(because())
-    if takes.max_batch and not _add_profiles(builder, config, takes):
+    if len(graph.batches) > 1 and not _add_profiles(builder, config, graph):
         raise BuildError(because())
     # RTX times nothing while building, and touching the cache would make it demand a GPU.
     cache = None if library.name == RTX else _attach_cache(config, timing_cache)
@@ -90,18 +90,19 @@ def build(
         raise BuildError(because())
     timings = None if cache is None else config.get_timing_cache().serialize()
     return Built(
-        memoryview(plan), None if timings is None else bytes(timings), _survey(trt, network, takes), kernels
+        memoryview(plan), None if timings is None else bytes(timings), _survey(trt, network, graph), kernels
     )
 
 
-def _add_profiles(builder: Any, config: Any, takes: TensorSpec) -> bool:
+def _add_profiles(builder: Any, config: Any, graph: Graph) -> bool:
     """A profile's kernels are tuned for one size. A folder runs in the largest, and a camera in the smallest.
 
     The one that covers the range is first, since that is the one that other programs use.
     """
-    for batch in (takes.batches[-1], takes.batches[0]):
-        profile, tuned = builder.create_optimization_profile(), takes.batched(batch)
-        profile.set_shape(takes.name, takes.shape, tuned, tuned)
+    for batch in (graph.batches[-1], graph.batches[0]):
+        profile = builder.create_optimization_profile()
+        for each in graph.inputs:
+            profile.set_shape(each.name, each.shape, each.batched(batch), each.batched(batch))
         if config.add_optimization_profile(profile) < 0:
             return False
     return True
@@ -119,9 +120,10 @@ def _logged_kernels(library: Library) -> Iterator[list[Kernel]]:
         yield kernels
 
 
-def _survey(trt: Any, network: Any, takes: TensorSpec) -> Network:
+def _survey(trt: Any, network: Any, graph: Graph) -> Network:
     """It changes the network, so it comes after the build."""
-    network.get_input(0).shape = takes.shape  # Or every side that holds the batch would be unknown.
+    for place, each in enumerate(graph.inputs):
+        network.get_input(place).shape = each.shape  # Or every side that holds the batch would be unknown.
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     multiply_adds = {}
     for layer in layers:

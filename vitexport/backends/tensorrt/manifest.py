@@ -10,10 +10,11 @@ from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.library import Library, load_library
 from vitexport.backends.tensorrt.plan import Layers
 from vitexport.backends.tensorrt.settings import Settings
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import FASTEST, Precision
 from vitexport.bundle.reading import Bundle, sha256
-from vitexport.bundle.records import Check, Record
-from vitexport.bundle.variants import WHOLE_MODELS, Encoder, Form, Variant
+from vitexport.bundle.records import Check, Record, Size
+from vitexport.bundle.variants import BUILDABLE, Form, Variant
 from vitexport.errors import InputError, warn
 from vitexport.targets import BLACKWELL, RTX, STANDARD, Target
 
@@ -35,7 +36,6 @@ class EngineManifest(Record):
     random_weights: bool
     verified: bool = False
     check: Check | None = None
-    half: Encoder | None = None
     settings: Settings = Settings()
     """Those that worked."""
     failed_attempts: tuple[FailedAttempt, ...] = ()
@@ -79,13 +79,17 @@ def fastest_engine(bundle: Bundle) -> Variant | None:
     return Variant(found.precision, form=found.form)
 
 
+def has_engine(bundle: Bundle, variant: Variant, size: Size | None) -> bool:
+    return bundle.locate(bundle.manifest.at(size).graph.engine(variant)).exists()
+
+
+def built_sizes(bundle: Bundle, variant: Variant) -> list[Size | None]:
+    return [size for size in bundle.manifest.sizes if has_engine(bundle, variant, size)]
+
+
 def built_engines(bundle: Bundle, precision: Precision | None) -> list[Variant]:
-    """The whole models that have an engine: in any precision, or only in the one given."""
-    return [
-        each
-        for each in WHOLE_MODELS
-        if precision in (None, each.precision) and bundle.locate(each.engine).exists()
-    ]
+    """Those that have an engine of some size: in any precision, or only in the one given."""
+    return [each for each in BUILDABLE if precision in (None, each.precision) and built_sizes(bundle, each)]
 
 
 def own_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
@@ -93,35 +97,39 @@ def own_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
     built = built_engines(bundle, None)
     foreign = {}
     for variant in built:
+        graphs = [bundle.manifest.at(size).graph for size in built_sizes(bundle, variant)]
         with suppress(InputError):  # Loading it says what is wrong.
-            _, manifest = read_engine(bundle, variant)
-            if not manifest.fits(manifest.library_here(), gpu):
-                foreign[variant] = manifest
+            records = [read_engine(bundle, each, variant)[1] for each in graphs]
+            if not any(each.fits(each.library_here(), gpu) for each in records):
+                foreign[variant] = graphs[0], records[0]
     if len(foreign) == len(built):
         return built
-    for variant, manifest in foreign.items():
+    for variant, (graph, manifest) in foreign.items():
         warn(
-            f"{variant.engine} is passed over, since {manifest.maker} built it. "
+            f"{graph.engine(variant)} is passed over, since {manifest.maker} built it. "
             f"Rebuild it here: {bundle.call_to_build(variant.precision, variant.form)}"
         )
     return [each for each in built if each not in foreign]
 
 
-def read_engine(bundle: Bundle, variant: Variant) -> tuple[Path, EngineManifest]:
+def read_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, EngineManifest]:
     """An engine that was built from the bundle's present ONNX file. Its own hash is not yet compared."""
-    path, precision = bundle.locate(variant.engine), variant.precision
+    path = bundle.locate(graph.engine(variant))
     if not path.exists():
-        bundle.require(precision)
+        bundle.require(variant.precision)
         raise InputError(
-            f"{bundle.path} has no {path.stem} engine.", f"Build it with: {bundle.call_to_build(precision)}"
+            f"{bundle.path} has no {path.stem} engine.",
+            f"Build it with: {bundle.call_to_build(variant.precision, variant.form, graph.size)}",
         )
     try:
-        manifest = EngineManifest.model_validate_json(bundle.locate(variant.engine_manifest).read_bytes())
+        manifest = EngineManifest.model_validate_json(
+            bundle.locate(graph.engine_record(variant)).read_bytes()
+        )
     except (OSError, ValidationError) as error:
-        raise unusable(bundle, variant, "has no readable JSON beside it") from error
-    source = bundle.manifest.files.get(manifest.settings.source(variant).onnx)
+        raise unusable(bundle, graph, variant, "has no readable JSON beside it") from error
+    source = bundle.manifest.files.get(graph.onnx(manifest.settings.source(variant)))
     if source is None or source.sha256 != manifest.source_sha256:
-        raise unusable(bundle, variant, f"was built from another {manifest.source}")
+        raise unusable(bundle, graph, variant, f"was built from another {manifest.source}")
     return path, manifest
 
 
@@ -130,8 +138,8 @@ def require_whole(path: Path, manifest: EngineManifest, refusal: Callable[[str],
         raise refusal("is damaged, or is not the engine that was built")
 
 
-def unusable(bundle: Bundle, variant: Variant, problem: str, detail: str = "") -> InputError:
+def unusable(bundle: Bundle, graph: Graph, variant: Variant, problem: str, detail: str = "") -> InputError:
     return InputError(
-        f"{bundle.path / variant.engine} {problem}.{detail}",
-        f"Rebuild it here: {bundle.call_to_build(variant.precision, variant.form)}",
+        f"{bundle.path / graph.engine(variant)} {problem}.{detail}",
+        f"Rebuild it here: {bundle.call_to_build(variant.precision, variant.form, graph.size)}",
     )

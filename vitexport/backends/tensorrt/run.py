@@ -2,18 +2,20 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vitexport.backends.gpu import Gpu, find_gpu
-from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec, filled
+from vitexport.backends.runner import USE_THE_CPU, Feeds, Runner, RunSpec, Tensor, closed
+from vitexport.backends.tensorrt.cuda import DeviceArray
 from vitexport.backends.tensorrt.library import Library
 from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
 from vitexport.backends.tensorrt.session import EngineSession
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.reading import Bundle, Floats, Pixels
+from vitexport.bundle.graphs import Graph
+from vitexport.bundle.reading import Bundle
 from vitexport.errors import InputError, MachineError
 
 
@@ -22,37 +24,37 @@ class TensorRtRunner(Runner):
 
     def __init__(
         self,
-        manifest: Manifest,
+        graph: Graph,
         spec: RunSpec,
         path: Path,
         library: Library,
         gpu: Gpu,
         refusal: Callable[[str], InputError],
     ) -> None:
-        """Any plan with the model's input and outputs. `refusal` makes the error for one that is unfit."""
-        super().__init__(manifest, spec, path)
-        self._session = EngineSession(library, path.read_bytes(), self.input, self.outputs, refusal)
+        """Any plan with the graph's inputs and outputs. `refusal` makes the error for one that is unfit."""
+        super().__init__(graph, spec, path)
+        self._session = EngineSession(library, path.read_bytes(), graph, refusal)
         self._lock = threading.Lock()
         # Also at exit, while CUDA is still there, and after any thread that is still running.
         self._finalize = weakref.finalize(self, _close, self._session, self._lock)
         self.where = f"{library} on {gpu}" + ", as a CUDA graph" * self._session.replays
 
     @classmethod
-    def open(cls, bundle: Bundle, spec: RunSpec) -> Runner:
+    def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
         gpu = require_gpu(USE_THE_CPU)
-        path, built = read_engine(bundle, spec.variant)
+        path, built = read_engine(bundle, graph, spec.variant)
         library = built.library_here()
         library.require_precision(spec.precision, gpu)
         detail = f" It was built with {built.maker}, and this is {library} on {gpu}."
-        refusal = partial(unusable, bundle, spec.variant, detail=detail)
+        refusal = partial(unusable, bundle, graph, spec.variant, detail=detail)
         if not built.fits(library, gpu):
             raise refusal("is for another machine")
         require_whole(path, built, refusal)
-        runner = cls(bundle.manifest, spec, path, library, gpu, refusal)
-        runner.what = spec.variant.engine
+        runner = cls(graph, spec, path, library, gpu, refusal)
+        runner.what = graph.engine(spec.variant)
         # If it was built without a GPU, loading is the first chance to see its outputs.
-        rebuild = f"Rebuild it on this machine: {bundle.call_to_build(spec.precision, spec.variant.form)}"
-        runner.fix_if_it_drifts = None if built.verified else rebuild
+        call = bundle.call_to_build(spec.precision, spec.variant.form, graph.size)
+        runner.fix_if_it_drifts = None if built.verified else f"Rebuild it on this machine: {call}"
         return runner
 
     def information(self) -> str | None:
@@ -60,29 +62,34 @@ class TensorRtRunner(Runner):
         with self._alone() as session:
             return session.information()
 
-    def start(self, batch: Pixels) -> Callable[[], Floats]:
+    def infer(self, feeds: Feeds) -> dict[str, Any]:
         with self._alone() as session:
-            flight = session.start(filled(self._accept(batch), self.input.shape[0]))
+            return session.run(feeds)
 
-        def wait() -> Floats:
+    def start(self, feeds: Feeds) -> Callable[[], dict[str, Any]]:
+        with self._alone() as session:
+            started = session.start(feeds)
+
+        def wait() -> dict[str, Any]:
             with self._alone() as session:
-                return session.wait(flight)[: len(batch)]
+                return session.wait(started)
 
         return wait
 
-    def close(self) -> None:
-        super().close()
-        self._finalize()
+    def concatenate(self, parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+        on_gpu = [each for each in parts if isinstance(each, DeviceArray)]
+        if len(on_gpu) < len(parts):
+            return super().concatenate(parts, shape)
+        return DeviceArray([block for each in on_gpu for block in each.blocks], shape, on_gpu[0].dtype)
 
-    def _infer(self, batch: Pixels) -> Floats:
-        with self._alone() as session:
-            return session.run(batch)
+    def close(self) -> None:
+        self._finalize()
 
     @contextmanager
     def _alone(self) -> Iterator[EngineSession]:
         with self._lock:
             if not self._finalize.alive:
-                raise InputError("This model has been closed.", "Load it again.")
+                raise closed()
             yield self._session
 
 

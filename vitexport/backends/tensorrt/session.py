@@ -1,6 +1,6 @@
 """All that one loaded engine holds on the GPU. It is for one thread at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -8,55 +8,46 @@ from typing import Any
 import numpy as np
 
 from vitexport.backends.gpu import call_in_cleanup
-from vitexport.backends.tensorrt.cuda import Buffer, CudaGraph, Stream
+from vitexport.backends.runner import Feeds
+from vitexport.backends.tensorrt.cuda import Buffer, CudaGraph, DeviceArray, Stream
 from vitexport.backends.tensorrt.library import Library
-from vitexport.bundle.outputs import joined
-from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import TensorSpec
+from vitexport.bundle.graphs import Array, Graph, TensorSpec
 from vitexport.errors import MachineError, warn
 
 _REPLAY_TOLERANCE = 1e-2
 """Of the largest output. Kernels that add atomically differ a little from run to run."""
+_TYPES = {"float32": "FLOAT", "uint8": "UINT8", "int64": "INT64", "bool": "BOOL"}
 
 
 @dataclass
-class Flight:
-    """A batch that has been started."""
-
-    outputs: Floats | None = None
+class StartedBatch:
+    outputs: dict[str, Any] | None = None
 
 
 class EngineSession:
     def __init__(
-        self,
-        library: Library,
-        plan: bytes,
-        takes: TensorSpec,
-        gives: Sequence[TensorSpec],
-        refusal: Callable[[str], Exception],
+        self, library: Library, plan: bytes, graph: Graph, refusal: Callable[[str], Exception]
     ) -> None:
         """`refusal` makes the error for a plan that is unfit, from what is wrong with it."""
-        self._library, self._takes, self._gives = library, takes, gives
+        self._library, self._takes, self._gives = library, graph.inputs, graph.outputs
         self._runtime: Any = None
         self._engine: Any = None
         self._context: Any = None
         self._graph: CudaGraph | None = None
         self._rows = 0
-        self._flying: Flight | None = None
-        self._spares: list[Buffer] = []
+        self._running: StartedBatch | None = None
+        self._spares: list[dict[str, Buffer]] = []
         # TensorRT-RTX captures graphs itself, since it compiles kernels as it goes.
         self._may_capture = not hasattr(library.api, "CudaGraphStrategy")
         library.take_errors()
         with ExitStack() as cleanup:
             self._stream, self._uploads = Stream(cleanup), Stream(cleanup)
             self._spares_cleanup = cleanup.enter_context(ExitStack())
-            self._input, *self._results = (
-                Buffer(each.batched(each.batches[-1]), each.dtype, cleanup) for each in (takes, *gives)
-            )
+            self._buffers = _buffers((*self._takes, *self._gives), cleanup)
             cleanup.callback(self._release)
             self._load(plan, refusal)
             for _ in range(2):  # The second is captured, so that no real frame pays for either.
-                self.run(np.zeros(self._takes.shape, self._takes.dtype))
+                self.run(graph.feeds(np.zeros(self._takes[0].shape)))
             self._cleanup = cleanup.pop_all()
 
     @property
@@ -64,48 +55,44 @@ class EngineSession:
         """Whether the last batch size runs as our CUDA graph."""
         return self._graph is not None
 
-    def run(self, batch: Pixels) -> Floats:
-        self._land()
-        rows, is_new_size = len(batch), len(batch) != self._rows
-        if is_new_size:
+    def run(self, feeds: Feeds) -> dict[str, Any]:
+        self._collect()
+        rows = len(feeds[self._takes[0].name])
+        if is_new_size := rows != self._rows:
             self._resize(rows)
-        self._input.host[:rows] = batch
-        with self._drained_on_error():
-            self._input.upload(rows, self._stream)
-            self._launch()
-        outputs = self._outputs()
+        outputs = self._run(feeds)
         # Only a size that repeats is captured: a context holds one graph, and each new size discards it.
         if self._may_capture and not (self._graph or is_new_size):
-            self._capture(outputs)
+            self._capture(feeds, outputs)
         return outputs
 
-    def start(self, batch: Pixels) -> Flight:
+    def start(self, feeds: Feeds) -> StartedBatch:
         """It is uploaded while the last batch still runs, and then queued behind that."""
-        rows = len(batch)
-        if rows != self._rows or (self._may_capture and not self._graph):
-            return Flight(self.run(batch))
-        # The engine's own input is in use, and the last batch may not yet have left its spare.
-        shape = self._takes.batched(self._takes.batches[-1])
+        rows = len(feeds[self._takes[0].name])
+        on_gpu = any(isinstance(each, DeviceArray) for each in feeds.values())
+        if on_gpu or rows != self._rows or (self._may_capture and not self._graph):
+            return StartedBatch(self.run(feeds))
+        # The engine's own inputs are in use, and the last batch may not yet have left its spares.
         while len(self._spares) < 2:
-            self._spares.append(Buffer(shape, self._takes.dtype, self._spares_cleanup))
-        spare = self._spares[0]
-        spare.host[:rows] = batch
+            self._spares.append(_buffers(self._takes, self._spares_cleanup))
         with self._drained_on_error():
-            spare.upload(rows, self._uploads)
+            for name, spare in self._spares[0].items():
+                spare.fill(feeds[name], self._uploads)
             self._uploads.synchronize()
-            self._land()
-            spare.copy_to(self._input, rows, self._stream)
+            self._collect()
+            for name, spare in self._spares[0].items():
+                spare.copy_to(self._buffers[name], rows, self._stream)
             self._launch()
         self._spares.reverse()
-        self._flying = Flight()
-        return self._flying
+        self._running = StartedBatch()
+        return self._running
 
-    def wait(self, flight: Flight) -> Floats:
-        if flight is self._flying:
-            self._land()
-        self._expect(flight.outputs is not None, "finish a batch")
-        assert flight.outputs is not None
-        return flight.outputs
+    def wait(self, started: StartedBatch) -> dict[str, Any]:
+        if started is self._running:
+            self._collect()
+        self._expect(started.outputs is not None, "finish a batch")
+        assert started.outputs is not None
+        return started.outputs
 
     def close(self) -> None:
         self._cleanup.close()
@@ -125,7 +112,7 @@ class EngineSession:
         if self._engine is None:
             raise refusal(f"does not load in {library} ({library.take_errors()})")
         if self._tensors() != self._expected_tensors():
-            raise refusal("does not have the bundle's input and output")
+            raise refusal("does not have the bundle's inputs and outputs")
         if self._may_capture:
             self._context = self._engine.create_execution_context()
         else:
@@ -137,8 +124,8 @@ class EngineSession:
         self._bind()
 
     def _bind(self) -> None:
-        for tensor, buffer in zip((self._takes, *self._gives), (self._input, *self._results), strict=True):
-            self._expect(self._context.set_tensor_address(tensor.name, buffer.address), f"bind {tensor.name}")
+        for name, buffer in self._buffers.items():
+            self._expect(self._context.set_tensor_address(name, buffer.address), f"bind {name}")
 
     def _tensors(self) -> dict[str, tuple[object, ...]]:
         names = [self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)]
@@ -149,16 +136,18 @@ class EngineSession:
 
     def _expected_tensors(self) -> dict[str, tuple[object, ...]]:
         """TensorRT takes only addresses, so any other would read or write past our buffers."""
-        types = {"uint8": self._library.api.DataType.UINT8, "float32": self._library.api.DataType.FLOAT}
-        return {each.name: (types[each.dtype], *each.shape[1:]) for each in (self._takes, *self._gives)}
+        types, ends = self._library.api.DataType, (*self._takes, *self._gives)
+        return {each.name: (getattr(types, _TYPES[each.dtype]), *each.shape[1:]) for each in ends}
 
     def _resize(self, rows: int) -> None:
         self._drop_graph()
         self._rows = 0
-        if self._takes.max_batch:
+        if self._takes[0].max_batch:
             self._choose_profile(rows)
-            shape = self._takes.batched(rows)
-            self._expect(self._context.set_input_shape(self._takes.name, shape), f"take a batch of {rows}")
+            for each in self._takes:
+                self._expect(
+                    self._context.set_input_shape(each.name, each.batched(rows)), f"take a batch of {rows}"
+                )
         for each in self._gives:
             gives, wanted = tuple(self._context.get_tensor_shape(each.name)), each.batched(rows)
             self._expect(gives == wanted, f"give {' x '.join(map(str, wanted))} outputs, but {gives}")
@@ -166,7 +155,7 @@ class EngineSession:
 
     def _choose_profile(self, rows: int) -> None:
         """The first covers the range. A second, where there is one, is tuned for the smallest batch alone."""
-        profile = int(rows == self._takes.shape[0] and self._engine.num_optimization_profiles > 1)
+        profile = int(rows == self._takes[0].shape[0] and self._engine.num_optimization_profiles > 1)
         if profile != self._context.active_optimization_profile:
             try:
                 switched = self._context.set_optimization_profile_async(profile, int(self._stream.handle))
@@ -175,19 +164,27 @@ class EngineSession:
             self._expect(switched, f"switch to the kernels for a batch of {rows}")
             self._bind()
 
+    def _run(self, feeds: Feeds) -> dict[str, Any]:
+        with self._drained_on_error():
+            for each in self._takes:
+                self._buffers[each.name].fill(feeds[each.name], self._stream)
+            self._launch()
+        return self._outputs()
+
     def _launch(self) -> None:
         (self._graph.launch if self._graph else self._enqueue)()
 
     def _enqueue(self) -> None:
         self._expect(self._context.execute_async_v3(int(self._stream.handle)), "run the engine")
-        for buffer in self._results:
-            buffer.download(self._rows, self._stream)
+        for each in self._gives:
+            if not each.on_device:
+                self._buffers[each.name].download(self._rows, self._stream)
 
-    def _land(self) -> None:
+    def _collect(self) -> None:
         """Whoever needs the engine next collects the outputs, so a caller that is away blocks nobody."""
-        flight, self._flying = self._flying, None
-        if flight:
-            flight.outputs = self._outputs()
+        started, self._running = self._running, None
+        if started:
+            started.outputs = self._outputs()
 
     @contextmanager
     def _drained_on_error(self) -> Iterator[None]:
@@ -197,22 +194,25 @@ class EngineSession:
             call_in_cleanup("cudaStreamSynchronize", self._stream.handle)  # A copy may be under way.
             raise
 
-    def _outputs(self) -> Floats:
+    def _outputs(self) -> dict[str, Any]:
+        rows, buffers = self._rows, self._buffers
+        kept = {
+            each.name: buffers[each.name].keep(rows, self._stream) for each in self._gives if each.on_device
+        }
         self._stream.synchronize()
-        return joined([buffer.host[: self._rows].copy() for buffer in self._results])
+        return {
+            each.name: kept.get(each.name) or buffers[each.name].host[:rows].copy() for each in self._gives
+        }
 
-    def _capture(self, wanted: Floats) -> None:
+    def _capture(self, feeds: Feeds, outputs: Feeds) -> None:
         """The graph is kept only if it gives what the plain run has just given."""
-        if not np.isfinite(wanted).all():
+        if not np.isfinite(wanted := _values(outputs)).all():
             return
         try:
             self._graph = CudaGraph(self._stream, self._enqueue)
-            for buffer in self._results:
-                buffer.spoil(self._stream)
-            with self._drained_on_error():
-                self._input.upload(self._rows, self._stream)
-                self._launch()
-            error = np.abs(self._outputs() - wanted).max()
+            for each in self._gives:
+                self._buffers[each.name].spoil(self._stream)
+            error = np.abs(_values(self._run(feeds)) - wanted).max()
             if error <= _REPLAY_TOLERANCE * np.abs(wanted).max():
                 return
             reason = "Its replay gave other numbers."
@@ -242,3 +242,11 @@ class EngineSession:
                 f"{self._library} could not {action}: {self._library.take_errors()}.",
                 "Check the GPU's free memory, or rebuild the engine.",
             )
+
+
+def _buffers(tensors: tuple[TensorSpec, ...], cleanup: ExitStack) -> dict[str, Buffer]:
+    return {each.name: Buffer(each.batched(each.batches[-1]), each.dtype, cleanup) for each in tensors}
+
+
+def _values(outputs: Feeds) -> Array:
+    return np.concatenate([np.asarray(each).ravel() for each in outputs.values()], dtype=np.float64)

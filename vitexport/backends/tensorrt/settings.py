@@ -65,9 +65,7 @@ class Settings(Record):
     def __str__(self) -> str:
         changed = self.model_dump(include={"weak_typing", "optimization_level"}, exclude_defaults=True)
         keywords = ", ".join(f"{name}={value}" for name, value in changed.items())
-        words = [Variant("int8", fallback=True).onnx] * self.fallback_file + [f"`{keywords}`"] * bool(
-            keywords
-        )
+        words = ["int8-fallback.onnx"] * self.fallback_file + [f"`{keywords}`"] * bool(keywords)
         return " and ".join(words) or "the default settings"
 
 

@@ -1,7 +1,8 @@
 """`file.onnx`: someone else's export. As it is, in ONNX Runtime, it is the reference for every stage."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from onnx import version_converter
 from onnx_ir.passes import common
 from torch import Tensor, nn
 
+from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.names import INPUT, MAX_CHANNELS
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Size, TensorSpec, Weights
+from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line
 from vitexport.extras import require
-from vitexport.media.recipes import with_channels
+from vitexport.media.recipes import make_recipe, with_channels
 from vitexport.models import tracing
 from vitexport.models.checkpoints import layouts
 from vitexport.models.outputs import WRAPPED, BareAdapter
@@ -28,6 +30,8 @@ from vitexport.targets import OLDEST
 
 _MASK = "pixel_mask"
 """The second input of transformers' detectors. With no padding it is all ones."""
+_SIZES = "orig_target_sizes"
+"""The second input of RT-DETR's and D-FINE's own files: the width and height that boxes are scaled to."""
 _QUANTIZED = re.compile("Quantize|Integer|QLinear|NBits")
 _FLOAT_FILE = "Pass the FP32 file that it was made from: `fp16` and `int8` lower the precision, and check it."
 
@@ -40,18 +44,21 @@ class OnnxFile(nn.Module):
         self.path, model = path, _read(path)
         _require_plain_fp32(model, path)
         inputs = [each for each in model.graph.inputs if not each.is_initializer()]
-        images = [each for each in inputs if each.name != _MASK]
+        images = [each for each in inputs if each.name not in (_MASK, _SIZES)]
         if len(images) != 1 or len(images[0].shape or ()) != 4 or images[0].dtype != ir.DataType.FLOAT:
             found = ", ".join(f"{each.name} ({each.dtype}, {each.shape})" for each in inputs) or "nothing"
             raise InputError(f"{path} takes {found}.", "It must take one float32 batch of images.")
         self.input = str(images[0].name)
         self.mask = next((each for each in inputs if each.name == _MASK), None)
+        self.sizes = next((each for each in inputs if each.name == _SIZES), None)
+        self.classes = _class_count(model.graph)
         sides = [side if isinstance(side, int) and side > 0 else None for side in images[0].shape or ()]
         self.channels_last = _may_be_channels(sides[3]) and not _may_be_channels(sides[1])
         self.sides = [sides[axis] for axis in ((0, 3, 1, 2) if self.channels_last else range(4))]
         self._session = _session(path)
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
+    def forward(self, images: Tensor, boxes_in: Size | None = None) -> dict[str, Tensor]:
+        """Boxes are in the pixels of that height and width, which by default are the images' own."""
         if self.sides[0] not in (None, len(images)):
             raise InputError(
                 f"{self.path} takes batches of {self.sides[0]}.", f"Pass `batch={self.sides[0]}`."
@@ -59,6 +66,9 @@ class OnnxFile(nn.Module):
         feed = {self.input: (images.movedim(1, -1) if self.channels_last else images).contiguous().numpy()}
         if self.mask is not None:
             feed[_MASK] = self._ones(images.shape)
+        if self.sizes is not None and self.sizes.dtype is not None:
+            height, width = boxes_in or images.shape[2:]
+            feed[_SIZES] = np.array([[width, height]] * len(images), self.sizes.dtype.numpy())
         names = [each.name for each in self._session.get_outputs()]
         found = zip(names, self._session.run(None, feed), strict=True)
         return {name: torch.from_numpy(each) for name, each in found if isinstance(each, np.ndarray)}
@@ -101,9 +111,14 @@ class OnnxFile(nn.Module):
             )
             ones = tape.op("Constant", [], {"value": ir.tensor(self._ones((1, *shape[1:])))})
             own[_MASK].replace_all_uses_with(tape.op("Expand", [ones, sides]))
+        inputs = [images]
+        if self.sizes is not None:
+            own[_SIZES].name = f"{_SIZES}/inner"
+            inputs.append(ir.val(_SIZES, ir.DataType.INT64, [batch, 2]))
+            own[_SIZES].replace_all_uses_with(tape.op("Cast", inputs[1:], {"to": self.sizes.dtype}))
         if tape.nodes:
             graph.insert_before(graph[0], tape.nodes)
-        graph.inputs[:] = [images]
+        graph.inputs[:] = inputs
 
     def _ones(self, images: Sequence[int]) -> Any:
         assert self.mask is not None and self.mask.dtype is not None
@@ -125,27 +140,67 @@ def load(request: Request) -> TorchModel:
         raise InputError(f"{path} takes {channels} channels.", f"The most is {MAX_CHANNELS}.")
     recipe = with_channels(layouts.T2T.preprocessing(size), channels)
     weights = Weights(origin="onnx", source=str(path), sha256=sha256(path))
-    return TorchModel(str(path), BareAdapter(module), weights, recipe, assumed="an ONNX file")
+    model = TorchModel(str(path), BareAdapter(module), weights, recipe, assumed="an ONNX file")
+    return model if module.sizes is None else _as_rt_detr(model, module)
 
 
-def graph_of(
-    adapter: nn.Module, takes: Sequence[int], max_batch: int | None, gives: Sequence[TensorSpec]
-) -> ir.Model:
+def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
+    """It is given its own input's size, so its boxes are mapped to the image as any other detector's are."""
+    height, width = size = model.preprocessing.size
+    sizes = TensorSpec(name=_SIZES, dtype="int64", shape=(2,), default=(width, height))
+    # Its authors stretch the image, and only scale its values to 0 to 1.
+    recipe = with_channels(make_recipe(size, None, "bilinear", (0.0,), (1.0,)), model.preprocessing.channels)
+    model = replace(model, preprocessing=recipe, other_inputs=(sizes,), assumed="a file like RT-DETR's")
+    images = torch.rand(
+        file.sides[0] or 1, *recipe.normalised_shape, generator=torch.Generator().manual_seed(0)
+    )
+    found = model.call(images.numpy())
+    if not {("labels",), ("boxes",), ("scores",)} <= found.keys():
+        return model
+    boxes, wider = found["boxes",], file(images, (height, 2 * width))["boxes"]
+    if boxes.shape[-1] != 4 or not torch.allclose(wider, boxes * torch.tensor([2, 1, 2, 1]), 1e-4, 1e-3):
+        raise InputError(
+            f"The boxes of {file.path} do not scale with {_SIZES} as a width and a height.",
+            "Export it without its postprocessor, so that it gives logits and boxes.",
+        )
+    stated = {"classes": file.classes, "box_format": "xyxy", "boxes_in_pixels": True}
+    return replace(model, task="detect", stated=stated)
+
+
+def _class_count(graph: ir.Graph) -> int | None:
+    """A label is what is left when a place in the top-k of all queries' scores is divided by that count."""
+    pending, seen, divisors = [each for each in graph.outputs if each.name == "labels"], set(), set[int]()
+    while pending:
+        if (node := pending.pop().producer()) and node.op_type != "TopK" and node not in seen:
+            seen.add(node)
+            pending += filter(None, node.inputs)
+            if node.op_type in ("Mod", "Div"):
+                divisors.update(_scalar(node.inputs[1]))
+    return divisors.pop() if len(divisors) == 1 else None
+
+
+def _scalar(value: ir.Value | None) -> Iterator[int]:
+    """The one whole number that it holds, if it is such a constant."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    if tensor is not None and tensor.size == 1 and tensor.dtype.is_integer():
+        yield int(tensor.numpy().item())
+
+
+def graph_of(adapter: nn.Module, takes: Sequence[int], wanted: Graph) -> ir.Model:
     file = adapter.get_submodule(WRAPPED)
     assert isinstance(adapter, BareAdapter) and isinstance(file, OnnxFile)
-    places = list(adapter.named.values()) or [adapter.chosen]
-    return file.graph(takes, max_batch, {str(at[0]): each for at, each in zip(places, gives, strict=True)})
+    names = (str(place[0]) for place in list(adapter.named.values()) or [adapter.chosen])
+    return file.graph(takes, wanted.inputs[0].max_batch, dict(zip(names, wanted.outputs, strict=True)))
 
 
 def _as_result(tape: Any, value: ir.Value, spec: TensorSpec, batch: int | str) -> ir.Value:
-    floats = (
-        value if value.dtype == ir.DataType.FLOAT else tape.op("Cast", [value], {"to": ir.DataType.FLOAT})
-    )
+    dtype = ir.DataType.from_numpy(np.dtype(spec.dtype))
+    typed = value if value.dtype == dtype else tape.op("Cast", [value], {"to": dtype})
     if len(value.shape or ()) == len(spec.shape):
-        result = tape.op("Identity", [floats])
+        result = tape.op("Identity", [typed])
     else:
-        result = tape.op("Reshape", [floats, _constant(tape, [-1, *spec.shape[1:]])])
-    result.dtype, result.shape = ir.DataType.FLOAT, ir.Shape([batch, *spec.shape[1:]])
+        result = tape.op("Reshape", [typed, _constant(tape, [-1, *spec.shape[1:]])])
+    result.dtype, result.shape = dtype, ir.Shape([batch, *spec.shape[1:]])
     return result
 
 

@@ -40,13 +40,14 @@ class IntegerModel:
 
 
 def make_integer_model(model: ir.Model, grids: Mapping[str, Grid]) -> IntegerModel:
-    """Sites without a grid stay as they are. So does `model`."""
+    """Only the sites that it has, and that have a grid, are changed, in a copy."""
     smoothed = model.clone()
+    sites = find_sites(smoothed)
+    grids = {name: grid for name, grid in grids.items() if name in sites}
     chosen = {
-        str(layer.node.name): (grids[name], place)
-        for name, site in find_sites(smoothed).items()
-        if name in grids
-        for place, layer in enumerate(site.layers)
+        str(layer.node.name): (grid, place)
+        for name, grid in grids.items()
+        for place, layer in enumerate(sites[name].layers)
     }
     smooth(smoothed, grids)
     return IntegerModel(smoothed, chosen)

@@ -12,12 +12,13 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.reading import Floats
 from vitexport.errors import GateError
 from vitexport.precision.int8.sites import Site
-from vitexport.precision.session import exposing, feed, open_session
+from vitexport.precision.session import exposing, open_session
 
-Splits = tuple[progress.Counted[Pixels], progress.Counted[Pixels]]
+Splits = tuple[progress.Counted[Tensors], progress.Counted[Tensors]]
 
 SAMPLE_ROWS = 1536
 _FEWEST_ROWS_AN_IMAGE = 16
@@ -87,7 +88,7 @@ def collect(model: ir.Model, sites: Mapping[str, Site], splits: Splits) -> dict[
     with progress.task("Calibrating") as update:
         for done, batch in enumerate(chain(first, second)):
             update(done, len(first) + len(second))
-            values = dict(zip(tensors, session.run(tensors, feed(model, batch)), strict=True))
+            values = dict(zip(tensors, session.run(tensors, batch), strict=True))
             for site, found in zip(sites.values(), statistics.values(), strict=True):
                 outputs = (values[str(each.activated.name)].reshape(-1, 1) for each in site.convolutions)
                 found.outputs = list(map(Extent.including, found.outputs, outputs))

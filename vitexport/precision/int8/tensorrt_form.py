@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle.graphs import Tensors
 from vitexport.graph import editing
 from vitexport.graph.editing import Emitter
 from vitexport.graph.layers import Linear, epilogue_of
@@ -25,7 +25,7 @@ _LEAST_PEAK = 1e-6
 
 
 def tensorrt_form(
-    integer_model: IntegerModel, batches: Iterable[Pixels], *, attention: bool = False
+    integer_model: IntegerModel, batches: Iterable[Tensors], *, attention: bool = False
 ) -> ir.Model:
     """`batches` are for measuring what must stay FP32, and with `attention` the ranges within that."""
     model, layers = integer_model.rounded(full_range)

@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from vitexport.bundle.outputs import Array
-from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import TensorSpec, first_fault
+from vitexport.bundle.graphs import Array, Graph, Tensors, TensorSpec, filled
+from vitexport.bundle.records import first_fault
 from vitexport.errors import GateError, InputError, first_line
 from vitexport.serving.http.replies import json_with
 from vitexport.serving.triton import DATATYPES, JSON_LENGTH
-from vitexport.tasks.task import Task
 
 _FOLLOW_THE_PROTOCOL = "Send an inference request of the Open Inference Protocol."
 _SEND_A_BATCH = "Send a preprocessed batch. An image file goes to POST /predict."
+_CHECK_THE_SIZES = f"Check binary_data_size and {JSON_LENGTH}."
 _OTHER_ITEMS, _OTHER_BYTES = 10_000, 5_000_000
-"""Of a request, beside its tensor."""
+"""Of a request, beside its tensors."""
 _LONGEST_NUMBER = len("-1.1754943508222875e-38,")
 _WRITTEN_AT_ONCE = 1 << 12
 
@@ -47,15 +46,15 @@ class _Input(_Output):
 class InferRequest(BaseModel):
     id: str | None = Field(None, max_length=10_000)
     parameters: _Parameters = Field(default_factory=_Parameters)
-    inputs: list[_Input] = Field(min_length=1, max_length=1)
+    inputs: list[_Input] = Field(min_length=1, max_length=16)
     outputs: list[_Output] | None = Field(None, max_length=256)
 
 
-def reading_bytes(body: bytes, json_length: str | None, task: Task) -> int:
+def reading_bytes(body: bytes, json_length: str | None, graph: Graph) -> int:
     """The most memory that `read_request` takes. Parsed, JSON can be thirty times its size."""
-    length, takes = _json_length(body, json_length), task.manifest.input
+    length = _json_length(body, json_length)
     values, lists, objects, quotes = (body.count(each, 0, length) for each in (b",", b"[", b"{", b'"'))
-    most = takes.batches[-1] * math.prod(takes.shape[1:])
+    most = graph.batches[-1] * sum(math.prod(each.shape[1:]) for each in graph.inputs)
     # Other threads would also stand still while millions of them were made.
     if max(values, lists // 2) > most + _OTHER_ITEMS or max(objects, quotes) > _OTHER_ITEMS:
         raise InputError(
@@ -80,7 +79,8 @@ def _json_length(body: bytes, stated: str | None) -> int:
         raise InputError(f"{JSON_LENGTH} is not a number.", _FOLLOW_THE_PROTOCOL) from error
 
 
-def read_request(body: bytes, json_length: str | None, task: Task) -> tuple[InferRequest, Pixels]:
+def read_request(body: bytes, json_length: str | None, graph: Graph) -> tuple[InferRequest, Tensors]:
+    """With every input, for as many samples as the first has. One that is left out has its default."""
     length = _json_length(body, json_length)
     try:
         # Each call of a Python function lets other threads run. The parser itself never does.
@@ -94,19 +94,30 @@ def read_request(body: bytes, json_length: str | None, task: Task) -> tuple[Infe
         raise InputError(f"The request is not JSON: {first_line(error)}.", _FOLLOW_THE_PROTOCOL) from error
     if any(each.parameters.shared_memory_region for each in (*request.inputs, *(request.outputs or ()))):
         raise InputError("This server opens no shared memory.", "Send the tensors in the request.")
-    known, asked = [each.name for each in task.layout.outputs], [each.name for each in request.outputs or ()]
+    known, asked = [each.name for each in graph.outputs], [each.name for each in request.outputs or ()]
     if len(set(asked) & set(known)) != len(asked):
         raise InputError(f"The model's outputs are {', '.join(known)}.", "Ask for some of those, each once.")
-    (given,) = request.inputs
-    batch = _values(given, memoryview(body)[length:], task.manifest.input)
-    given.data = None
-    return request, batch
+    takes, binary, inputs = {each.name: each for each in graph.inputs}, memoryview(body)[length:], {}
+    for given in request.inputs:
+        size = given.parameters.binary_data_size or 0
+        inputs[given.name] = _values(given, binary[:size], takes.pop(given.name, None), graph)
+        binary, given.data = binary[size:], None
+    if len(binary):
+        raise InputError(f"{len(binary):,} bytes follow the inputs.", _CHECK_THE_SIZES)
+    if len(rows := set(map(len, inputs.values()))) > 1 or any(
+        each.default is None for each in takes.values()
+    ):
+        names = " and ".join(each.name for each in graph.inputs)
+        raise InputError(f"The model takes {names}, in batches of one size.", _SEND_A_BATCH)
+    return request, {name: filled(np.array([each.default]), *rows) for name, each in takes.items()} | inputs
 
 
-def _values(given: _Input, binary: memoryview, takes: TensorSpec) -> Pixels:
+def _values(given: _Input, binary: memoryview, known: TensorSpec | None, graph: Graph) -> Array:
+    """A name that is not known, or is sent twice, gets the error of the first input."""
+    takes = known or graph.inputs[0]
     datatype, largest = DATATYPES[takes.dtype], takes.batches[-1]
     fits = tuple(given.shape[1:]) == takes.shape[1:] and 1 <= given.shape[0] <= largest
-    if (given.name, given.datatype, fits) != (takes.name, datatype, True):
+    if not (known and fits and given.datatype == datatype):
         raise InputError(
             f"The model takes {takes.name!r} as {datatype} of shape {[-1, *takes.shape[1:]]}, "
             f"in batches of up to {largest}. This is {given.name!r} as {given.datatype} of {given.shape}.",
@@ -117,7 +128,7 @@ def _values(given: _Input, binary: memoryview, takes: TensorSpec) -> Pixels:
         if not given.parameters.binary_data_size == len(binary) == count * dtype.itemsize:
             raise InputError(
                 f"That shape is {count * dtype.itemsize:,} bytes, and {len(binary):,} follow the JSON.",
-                f"Check binary_data_size and {JSON_LENGTH}.",
+                _CHECK_THE_SIZES,
             )
         values = np.frombuffer(binary, dtype).copy()  # Or it would keep the JSON too.
     else:
@@ -137,53 +148,62 @@ def _from_list(data: Any, count: int, dtype: np.dtype[Any]) -> Array:
         raise problem from error
     with np.errstate(invalid="ignore", over="ignore"):
         values = exact.astype(dtype)
-    if exact.size != count or (dtype.kind == "u" and (values != exact).any()):
+    if exact.size != count or (dtype.kind != "f" and (values != exact).any()):
         raise problem
     return values
 
 
-def replying_bytes(request: InferRequest, batch: Pixels, task: Task) -> int:
-    """The most memory from the batch to its reply."""
-    sizes = {each.name: math.prod(each.shape) for each in task.layout.outputs}
-    line = 200 + 40 * max(map(len, task.manifest.labels or [""]))
-    total = 4 * 4 * task.layout.width
-    for asked, is_binary in _asked(request, task):
+def replying_bytes(request: InferRequest, inputs: Tensors, graph: Graph, labels: Sequence[str]) -> int:
+    """The most memory from the inputs to the reply."""
+    sizes = {
+        each.name: math.prod(each.shape[1:]) * (2 if each.dtype == "int64" else 1) for each in graph.outputs
+    }
+    line, total = 200 + 40 * max(map(len, labels), default=0), 4 * 4 * sum(sizes.values())
+    for asked, is_binary in _asked(request, graph):
         size = sizes[asked.name]
         if count := asked.parameters.classification:
             total += 16 * size + line * min(count, size)
         else:
             total += size * (4 if is_binary else _LONGEST_NUMBER)
-    return len(batch) * total + 2 * batch.nbytes + _OTHER_BYTES
+    return (
+        len(inputs[graph.inputs[0].name]) * total
+        + 2 * sum(each.nbytes for each in inputs.values())
+        + _OTHER_BYTES
+    )
 
 
 def write_reply(
-    request: InferRequest, rows: Sequence[Floats], task: Task, about: dict[str, str]
+    request: InferRequest,
+    samples: Sequence[Tensors],
+    graph: Graph,
+    labels: Sequence[str],
+    about: dict[str, str],
 ) -> tuple[list[bytes], list[bytes]]:
     """The JSON, and the binary data that follows it."""
-    if not all(np.isfinite(row).all() for row in rows):
+    if not all(np.isfinite(row).all() for sample in samples for row in sample.values()):
         raise GateError(
             "The model gave NaN or infinity.", "Check the input's preprocessing, or serve more precision."
         )
-    found, outputs, blocks = task.layout.split(np.stack(rows)), [], []
-    for asked, is_binary in _asked(request, task):
-        values, count = found[asked.name], asked.parameters.classification
-        texts = _classified(values, count, task) if count else None
+    outputs, blocks = [], []
+    for asked, is_binary in _asked(request, graph):
+        values, count = np.stack([each[asked.name] for each in samples]), asked.parameters.classification
+        texts = _classified(values, count, labels) if count else None
         output: dict[str, Any] = {
             "name": asked.name,
-            "datatype": "BYTES" if texts else "FP32",
+            "datatype": "BYTES" if texts else DATATYPES[values.dtype.name],
             "shape": (len(values), len(texts) // len(values)) if texts else values.shape,
         }
         if is_binary:
-            blocks.append(b"".join(map(_prefixed, texts)) if texts else np.asarray(values, "<f4").tobytes())
+            blocks.append(b"".join(map(_prefixed, texts)) if texts else values.tobytes())
             output["parameters"] = {"binary_data_size": len(blocks[-1])}
         data = {} if is_binary else {"data": list(_as_list(texts or values.ravel()))}
         outputs += [b",", *json_with(output, data)]
     return json_with({**about, "id": request.id}, {"outputs": [b"[", *outputs[1:], b"]"]}), blocks
 
 
-def _asked(request: InferRequest, task: Task) -> Iterator[tuple[_Output, bool]]:
+def _asked(request: InferRequest, graph: Graph) -> Iterator[tuple[_Output, bool]]:
     """Each output, and whether it is wanted in binary."""
-    for asked in request.outputs or [_Output(name=each.name) for each in task.layout.outputs]:
+    for asked in request.outputs or [_Output(name=each.name) for each in graph.outputs]:
         own = asked.parameters.binary_data
         yield asked, request.parameters.binary_data_output if own is None else own
 
@@ -198,13 +218,12 @@ def _as_list(items: list[str] | Array) -> Iterator[bytes]:
     yield b"]"
 
 
-def _classified(values: Floats, count: int, task: Task) -> list[str]:
+def _classified(values: Array, count: int, labels: Sequence[str]) -> list[str]:
     """Each sample's largest values, as value:index:label."""
-    labels = task.manifest.labels if task.ranks_classes else None
     return [
         f"{row[index]:f}:{index}" + (f":{labels[index]}" if labels else "")
         for row in values.reshape(len(values), -1)
-        for index in np.argsort(-row, kind="stable")[:count].tolist()
+        for index in np.argsort(-row.astype(np.float64), kind="stable")[:count].tolist()
     ]
 
 

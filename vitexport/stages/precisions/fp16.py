@@ -1,11 +1,8 @@
-"""fp32.onnx to a checked fp16.onnx."""
-
-import math
-from collections.abc import Sequence
-from itertools import islice
+"""The float model to checked FP16 files."""
 
 from vitexport import progress
-from vitexport.bundle.reading import Bundle, Pixels
+from vitexport.backends.runner import specs_of
+from vitexport.bundle.reading import Bundle
 from vitexport.bundle.variants import Form, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
@@ -14,28 +11,24 @@ from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.fp16 import convert_to_fp16
 from vitexport.stages.calibration import recorded_calibration
-from vitexport.stages.precision import Conversion
-from vitexport.stages.staging import check_file, inputs_by_part, write_model
-from vitexport.verify.checks import in_batches, rounding_runner
-
-_OWN_IMAGES, _OWN_CLIPS = 16, 4
-
-
-def range_images(bundle: Bundle, data: CalibrationData | None) -> list[Pixels]:
-    """What FP16's ranges are measured on: the stored images, and some of the user's."""
-    size = bundle.manifest.input.shape[0]
-    count = _OWN_CLIPS if bundle.manifest.preprocessing.frames else _OWN_IMAGES
-    own = islice(data.calibration, math.ceil(count / size)) if data and not data.is_built_in else ()
-    return [*in_batches(bundle.references()[0], range(size, size + 1)), *own]
+from vitexport.stages.conversion import Conversion
+from vitexport.stages.staging import check_files, range_feeds, write_model
+from vitexport.verify.checks import open_rounding
 
 
 def add(draft: Draft, conversion: Conversion, form: Form | None = None) -> None:
-    images = range_images(draft, conversion.data or _recorded_images(draft))
-    for variant in draft.manifest.variants("fp16", form):
-        for part, inputs in inputs_by_part(draft, variant, images).items():
-            _write(draft, part, inputs, conversion.keep_float)
+    data = conversion.data or _recorded_images(draft)
+    for spec in specs_of(draft.manifest, Variant("fp16", form)):
+        for graph, feeds in range_feeds(draft, spec, data):
+            model = load_fp32(draft, graph, spec.variant)
+            if graph == draft.manifest.graph:
+                layer_names.require_known(model, conversion.keep_float)
+            kept = layer_names.named_nodes(model, conversion.keep_float)
+            convert_to_fp16(model, progress.track(feeds, "Measuring ranges"), kept)
+            write_model(draft, graph, spec.variant, model)
+            del model, kept
         fix = "This model needs more precision than FP16 has: use FP32, or `keep_float`."
-        check_file(draft, variant, fix, rounding_runner)
+        check_files(draft, spec, fix, open_rounding)
 
 
 def _recorded_images(bundle: Bundle) -> CalibrationData | None:
@@ -45,12 +38,3 @@ def _recorded_images(bundle: Bundle) -> CalibrationData | None:
     except InputError as error:
         warn(f"FP16's ranges are measured on the built-in photos alone. {error.cause}")
         return None
-
-
-def _write(draft: Draft, part: Variant, inputs: list[Pixels], keep_float: Sequence[str]) -> None:
-    model = load_fp32(draft, part)
-    if not part.encoder:
-        layer_names.require_known(model, keep_float)
-    kept = layer_names.named_nodes(model, keep_float)
-    convert_to_fp16(model, progress.track(inputs, "Measuring ranges"), kept)
-    write_model(draft, part.onnx, model)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from vitexport import progress
+from vitexport.backends.runner import specs_of
 from vitexport.bundle.records import Fp8
+from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
-from vitexport.data.calibration import CalibrationData
 from vitexport.errors import GateError, InputError, warn
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
@@ -15,12 +16,11 @@ from vitexport.precision.fp8 import convert_to_fp8, fp8_sites, output_errors
 from vitexport.precision.int8.sites import Site
 from vitexport.precision.ranges import measure_ranges
 from vitexport.precision.sensitivity import fallbacks
-from vitexport.stages.calibration import recorded_calibration
+from vitexport.stages.calibration import GraphFeeds, recorded_calibration
+from vitexport.stages.conversion import Conversion, require_fp8_opset
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import require_room
-from vitexport.stages.precision import Conversion, require_fp8_opset
-from vitexport.stages.precisions.fp16 import range_images
-from vitexport.stages.staging import inputs_by_part, write_model
+from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify.budgets import record_caveats
 
 
@@ -28,7 +28,7 @@ def add(draft: Draft, conversion: Conversion) -> None:
     require_fp8_opset(draft.manifest.opset)
     data = conversion.data or recorded_calibration(draft)
     budget = conversion.min_agreement or draft.manifest.default_agreement
-    exact = load_fp32(draft, draft.manifest.exact)
+    exact = load_fp32(draft, None, draft.manifest.exact)
     layer_names.require_known(exact, conversion.keep_float)
     asked = layer_names.named_sites(fp8_sites(exact), conversion.keep_float)
     sites = {name: site for name, site in fp8_sites(exact).items() if name not in asked}
@@ -37,20 +37,24 @@ def add(draft: Draft, conversion: Conversion) -> None:
             "FP8 would gain nothing: no large linear layer with channels in multiples of 16 is left for it.",
             "Use FP16.",
         )
-    held_out = conversion.held_out or HeldOut.prepare(draft, data, budget)
-    variants, images = draft.manifest.variants("fp8"), range_images(draft, data)
+    held_out = conversion.held_out or HeldOut(draft, data, budget)
+    specs = specs_of(draft.manifest, Variant("fp8"))
     ranges = {
-        part: measure_ranges(load_fp32(draft, part), progress.track(inputs, "Measuring ranges"))
-        for variant in variants
-        for part, inputs in inputs_by_part(draft, variant, images).items()
+        graph: measure_ranges(load_fp32(draft, graph), progress.track(feeds, "Measuring ranges"))
+        for spec in specs
+        for graph, feeds in range_feeds(draft, spec, data)
     }
-    for number, (floats, attention) in enumerate(_attempts(exact, sites, data)):
+    calibration = GraphFeeds(draft.manifest.graph, data.calibration)
+    for number, (floats, attention) in enumerate(_attempts(exact, sites, calibration)):
         kept = [name for name in sites if name not in floats]
-        layers, attentions = {str(each.node.name) for name in kept for each in sites[name].layers}, 0
-        for part, found in ranges.items():
-            attentions += convert_to_fp8(model := load_fp32(draft, part), found, layers, attention=attention)
-            write_model(draft, part.onnx, model)
-        checks = [held_out.check_files(draft, each, for_cpu=False) for each in variants]
+        attentions = 0
+        for graph, found in ranges.items():
+            # Its nodes may be numbered otherwise than the first graph's, but its sites have the same names.
+            own = fp8_sites(load_fp32(draft, graph, draft.manifest.exact))
+            layers = {str(each.node.name) for name in kept if name in own for each in own[name].layers}
+            attentions += convert_to_fp8(model := load_fp32(draft, graph), found, layers, attention=attention)
+            write_model(draft, graph, Variant("fp8"), model)
+        checks = [held_out.check_files(draft, each, for_cpu=False) for each in specs]
         if all(check.passed for check in checks):
             break
         if number == 0:
@@ -74,10 +78,8 @@ def add(draft: Draft, conversion: Conversion) -> None:
     record_caveats(draft, "fp8")
 
 
-def _attempts(
-    model: ir.Model, sites: dict[str, Site], data: CalibrationData
-) -> Iterator[tuple[list[str], bool]]:
+def _attempts(model: ir.Model, sites: dict[str, Site], feeds: GraphFeeds) -> Iterator[tuple[list[str], bool]]:
     """The sites to keep in float, and whether attention is FP8. It is given up once a quarter of them are."""
     yield [], True
-    for floats in fallbacks(model, sites, output_errors, data.calibration):
+    for floats in fallbacks(model, sites, output_errors, feeds):
         yield floats, len(floats) < len(sites) / 4

@@ -9,10 +9,12 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.backends.cpu import CpuRunner
-from vitexport.backends.runner import RunSpec
-from vitexport.bundle.reading import Bundle, Pixels
+from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.runner import RunSpec, specs_of
+from vitexport.bundle.graphs import Graph, Tensors
+from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Check, Merging, Quantization
-from vitexport.bundle.variants import Encoder, Variant
+from vitexport.bundle.variants import INT8, INT8_FALLBACK
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import GateError, warn
@@ -27,16 +29,14 @@ from vitexport.precision.int8.scales import Grid
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.tensorrt_form import tensorrt_form, widen_scales
 from vitexport.precision.session import open_session
-from vitexport.stages.calibration import recorded_calibration
+from vitexport.stages.calibration import GraphFeeds, recorded_calibration
+from vitexport.stages.conversion import Conversion
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import merged, require_room
-from vitexport.stages.precision import Conversion
-from vitexport.stages.precisions.fp16 import range_images
-from vitexport.stages.staging import inputs_by_part, write_model
+from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify import checks
 from vitexport.verify.budgets import record_caveats
 
-INT8 = Variant("int8")
 _NARROW_ERROR, _NARROW_RATIO = 0.18, 2
 """An error on the stored photos over this, and so many times that on the user's, means narrow ranges."""
 
@@ -45,15 +45,16 @@ _NARROW_ERROR, _NARROW_RATIO = 0.18, 2
 class _Part:
     """What one ONNX file is made from."""
 
-    graph: ir.Model
+    graph: Graph
+    model: ir.Model
     grids: dict[str, Grid]
-    inputs: list[Pixels]
+    feeds: list[Tensors]
 
     def in_integers(self, bundle: Bundle) -> IntegerModel:
-        return with_merging(make_integer_model(self.graph, self.grids), bundle.manifest.merging)
+        return with_merging(make_integer_model(self.model, self.grids), bundle.manifest.merging)
 
     def without_output_projections(self) -> "_Part":
-        sites = find_sites(self.graph)
+        sites = find_sites(self.model)
         projections = [name for name, site in sites.items() if reads_attention(site.input)]
         floats = layer_names.named_sites(sites, projections)
         return replace(self, grids={name: grid for name, grid in self.grids.items() if name not in floats})
@@ -65,9 +66,9 @@ def add(draft: Draft, conversion: Conversion) -> None:
     if data.is_built_in:
         own = "videos" if draft.manifest.preprocessing.frames else "images"
         warn(f"INT8 is calibrated on the built-in photos. Your own {own} are better: pass `calib=DIR`.")
-    model = load_fp32(draft, draft.manifest.exact)
+    model = load_fp32(draft, None, draft.manifest.exact)
     layer_names.require_known(model, conversion.keep_float)
-    held_out = conversion.held_out or HeldOut.prepare(draft, data, min_agreement)
+    held_out = conversion.held_out or HeldOut(draft, data, min_agreement)
     if conversion.candidate:
         found = iter([conversion.candidate])
     else:
@@ -92,68 +93,80 @@ def calibrate(
     Ranges from a narrow domain clip all else, which no float layer mends: the file would fail as soon as the
     light changed, and the stored photos could no longer tell a sound engine from a broken one.
     """
-    found = candidates(model, data.calibration.split(), keep_float)
+    graph = bundle.manifest.graph
+
+    def search(data: CalibrationData) -> Iterator[Candidate]:
+        first, second = (GraphFeeds(graph, each) for each in data.calibration.split())
+        return candidates(model, (first, second), keep_float)
+
     if data.is_built_in:
-        return data, found
-    first = next(found)
+        return data, search(data)
+    first = next(found := search(data))
     session = open_session(cpu_form(make_integer_model(model, first.grids)))
-    with CpuRunner(bundle.manifest, RunSpec(INT8), Path(INT8.cpu_onnx), session) as runner:
-        error = checks.measure_on_references(bundle, runner).relative_error
-        if not (
-            error > _NARROW_ERROR and error > _NARROW_RATIO * held_out.measure(bundle, runner).relative_error
+    spec = RunSpec(INT8)
+    with Pipeline(
+        bundle.manifest, spec, [CpuRunner(graph, spec, Path(spec.onnx(graph)), session)]
+    ) as pipeline:
+        error = checks.measure_on_references(bundle, pipeline).relative_error
+        if (
+            error <= _NARROW_ERROR
+            or not error > _NARROW_RATIO * held_out.measure(bundle, pipeline).relative_error
         ):
             return data, chain([first], found)
-    data = data.widened()
-    return data, candidates(model, data.calibration.split(), keep_float)
+    return data.widened(), search(data.widened())
 
 
 def _try(
     draft: Draft, held_out: HeldOut, data: CalibrationData, model: ir.Model, candidate: Candidate
 ) -> Check:
-    """Stage the files of both forms, and record them if all pass. `model` is the unmerged one."""
-    images, by_encoder, made = range_images(draft, data), {}, []
-    for variant in draft.manifest.variants("int8"):
-        inputs, parts = inputs_by_part(draft, variant, images), []
-        for part in variant.parts:
-            graph, grids = model, candidate.grids
-            if part.encoder:  # Its layers have the whole model's names and inputs, so the same grids serve.
-                graph = load_fp32(draft, part)
-                grids = {name: grids[name] for name in find_sites(graph) if name in grids}
-                by_encoder[part.encoder] = tuple(grids)
-            parts.append(_Part(graph, grids, inputs[part]))
+    """Stage the files of both forms, and record them if all pass. `model` is the first graph, unmerged.
+
+    Every graph's layers have that one's names and inputs, so one calibration serves them all.
+    """
+    made: dict[RunSpec, list[_Part]] = {}
+    for spec in specs_of(draft.manifest, INT8):
+        parts = made[spec] = []
+        for graph, feeds in range_feeds(draft, spec, data):
+            own = model if graph == draft.manifest.graph else load_fp32(draft, graph, draft.manifest.exact)
+            grids = {name: candidate.grids[name] for name in find_sites(own) if name in candidate.grids}
+            parts.append(_Part(graph, own, grids, feeds))
         integers = [each.in_integers(draft) for each in parts]
-        for part, each in zip(variant.parts, integers, strict=True):
-            write_model(draft, part.cpu_onnx, cpu_form(each))
-        if not (check := held_out.check_files(draft, variant, for_cpu=True)).passed:
+        for part, each in zip(parts, integers, strict=True):
+            write_model(draft, part.graph, INT8, cpu_form(each), for_cpu=True)
+        if not (check := held_out.check_files(draft, spec, for_cpu=True)).passed:
             return check
-        if not (check := _for_tensorrt(draft, held_out, variant, parts, integers)).passed:
+        if not (check := _for_tensorrt(draft, held_out, spec, parts, integers)).passed:
             return check
-        made.append((variant, parts))
         del integers
-    for variant, parts in made:
-        _add_fallback(draft, held_out, replace(variant, fallback=True), parts)
-    _record(draft, held_out, data, candidate, by_encoder)
+    for spec, parts in made.items():
+        _add_fallback(draft, held_out, replace(spec, variant=INT8_FALLBACK), parts)
+    fewer = [each for parts in made.values() for each in parts if len(each.grids) < len(candidate.grids)]
+    _record(draft, held_out, data, candidate, {each.graph.name: tuple(each.grids) for each in fewer})
     return check
 
 
 def _for_tensorrt(
-    draft: Draft, held_out: HeldOut, variant: Variant, parts: list[_Part], integers: list[IntegerModel]
+    draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part], integers: list[IntegerModel]
 ) -> Check:
-    for part, source, each in zip(variant.parts, parts, integers, strict=True):
-        write_model(draft, part.onnx, tensorrt_form(each, progress.track(source.inputs, "Measuring ranges")))
-    return held_out.check_files(draft, variant, for_cpu=False)
+    for part, each in zip(parts, integers, strict=True):
+        feeds = progress.track(part.feeds, "Measuring ranges")
+        write_model(draft, part.graph, spec.variant, tensorrt_form(each, feeds))
+    return held_out.check_files(draft, spec, for_cpu=False)
 
 
-def _add_fallback(draft: Draft, held_out: HeldOut, variant: Variant, parts: list[_Part]) -> None:
+def _add_fallback(draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part]) -> None:
     """It is made now, since a board that turns out to need it lacks the tools."""
-    safe = [each.without_output_projections() for each in parts]
+    safe, names = (
+        [each.without_output_projections() for each in parts],
+        [each.graph.onnx(spec.variant) for each in parts],
+    )
     if any(len(new.grids) < len(old.grids) for new, old in zip(safe, parts, strict=True)) and safe[0].grids:
-        check = _for_tensorrt(draft, held_out, variant, safe, [each.in_integers(draft) for each in safe])
+        check = _for_tensorrt(draft, held_out, spec, safe, [each.in_integers(draft) for each in safe])
         if check.passed:
             return
-        warn(f"{variant.onnx} is left out, so TensorRT 11 may give no INT8 engine: {check.basis}.")
-    for part in variant.parts:
-        draft.remove(part.onnx)
+        warn(f"{names[0]} is left out, so TensorRT 11 may give no INT8 engine: {check.basis}.")
+    for name in names:
+        draft.remove(name)
 
 
 def with_merging(integers: IntegerModel, merging: Merging | None) -> IntegerModel:
@@ -166,7 +179,7 @@ def _record(
     held_out: HeldOut,
     data: CalibrationData,
     candidate: Candidate,
-    by_encoder: dict[Encoder, tuple[str, ...]],
+    by_graph: dict[str, tuple[str, ...]],
 ) -> None:
     if candidate.int8_fraction < 0.5:
         warn(f"Only {candidate.int8_fraction:.0%} of the multiply-adds are INT8: it gains little or nothing.")
@@ -183,8 +196,7 @@ def _record(
             int8_layers=tuple(candidate.grids),
             float_layers=tuple(candidate.float_layers),
             int8_share=round(candidate.int8_fraction, 3),
-            int8_layers_by_half=by_encoder,
-            scale_type="fp32",
+            int8_layers_by_graph=by_graph,
             built_in_added=data.built_in_added,
             fingerprints=data.fingerprints,
         ),
@@ -196,14 +208,15 @@ def upgrade_int8(draft: Draft) -> None:
     """The integers stay, so it needs no calibration images and is held to the old file's error."""
     before = draft.manifest
     assert before.quantization is not None
-    for variant in before.variants("int8"):
-        for part in variant.parts:
-            widen_scales(model := files.load(draft.file(part.onnx)))
-            write_model(draft, part.onnx, model)
-        with checks.rounding_runner(draft, RunSpec(variant)) as runner:
-            drift = checks.measure_on_references(draft, runner)
-            check = checks.check_as_made(before, runner, drift, variant.onnx)
+    for spec in specs_of(before, INT8):
+        for graph in spec.graphs(before):
+            widen_scales(model := files.load(draft.file(graph.onnx(INT8))))
+            write_model(draft, graph, INT8, model)
+        names = [each.onnx(INT8) for each in spec.graphs(before)]
+        with checks.open_rounding(draft, spec) as pipeline:
+            drift = checks.measure_on_references(draft, pipeline)
+            check = checks.check_as_made(before, pipeline, drift, names[0])
         checks.enforce(check, f"Make it anew: {draft.call_to_add('int8')}")
-        draft.annotate(variant.onnx, check, reference_noise=drift.relative_error)
+        draft.annotate(names, check, reference_noise=drift.relative_error)
     draft.update(quantization=before.quantization.model_copy(update={"scale_type": "fp32"}))
     warn("int8.onnx had FP16 scales, which overflow in TensorRT. It is rewritten with FP32 scales.")

@@ -1,0 +1,153 @@
+"""How a model's graphs are called, and what is kept between calls. Gates, timing and predictors run one."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from vitexport.backends.runner import Closable, Runner, RunSpec, Tensor, closed
+from vitexport.bundle.graphs import Array, Tensors
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import PipelineName
+from vitexport.bundle.reading import Pixels
+from vitexport.errors import InputError
+
+Batch = ArrayLike | Mapping[str, ArrayLike]
+"""Preprocessed samples, or the graph's inputs by name. One that has a default may be left out."""
+State = Callable[[Sequence[Pixels]], Tensors]
+"""It runs the clips of one video or camera, in order, and gives each one's outputs."""
+
+
+class Pipeline(Closable):
+    """One graph, called once for each batch. A subclass calls several."""
+
+    def __init__(self, manifest: Manifest, spec: RunSpec, runners: Sequence[Runner]) -> None:
+        """It takes over the runners, of which there is one for each of its graphs."""
+        self.manifest, self.spec, self.runners = manifest.at(spec.size), spec, runners
+        self.input, self.merging = self.manifest.input, manifest.merging_of(spec.variant)
+        self.overlaps = runners[0].overlaps and len(runners) == 1
+        self.fix_if_it_drifts = next(filter(None, (each.fix_if_it_drifts for each in runners)), None)
+        self._is_closed = False
+
+    @property
+    def how(self) -> str:
+        """What really runs, in words."""
+        files, last = " and ".join(each.what for each in self.runners), self.runners[-1]
+        return f"{files}{last.note}, in {last.where}" + (f", merging {self.merging}" if self.merging else "")
+
+    @property
+    def usual_hop(self) -> int:
+        """The frames between one clip and the next: half a clip."""
+        return (self.manifest.preprocessing.frames or 1) // 2 or 1
+
+    def run(self, batch: Batch) -> dict[str, Array]:
+        """Any number of samples, whatever batch size the model was exported with."""
+        inputs, largest = self._accept(batch), self.input.batches[-1]
+        parts = [
+            self._start({name: each[first : first + largest] for name, each in inputs.items()})()
+            for first in range(0, len(inputs[self.input.name]), largest)
+        ]
+        return {
+            each.name: np.concatenate(
+                [np.empty(each.batched(0), each.dtype), *(it[each.name] for it in parts)]
+            )
+            for each in self.manifest.graph.outputs
+        }
+
+    def start(self, batch: Batch) -> Callable[[], dict[str, Array]]:
+        """Up to the largest batch. What it returns waits for the outputs."""
+        return self._start(self._accept(batch))
+
+    def new_state(self) -> State | None:
+        """None where nothing is kept between calls, so that samples of any source may share a batch."""
+        return None
+
+    def by_graph(self) -> list["Pipeline"]:
+        """Itself, and where it calls several graphs, one for each of them alone. They share its runners."""
+        alone = (self.manifest.model_copy(update={"graphs": (each.graph,)}) for each in self.runners)
+        parts = [
+            Pipeline(manifest, self.spec, [each]) for manifest, each in zip(alone, self.runners, strict=True)
+        ]
+        return [self, *parts] if len(parts) > 1 else [self]
+
+    def close(self) -> None:
+        self._is_closed = True
+        for runner in self.runners:
+            runner.close()
+
+    def _start(self, inputs: Tensors) -> Callable[[], dict[str, Array]]:
+        wait, count = self.runners[0].start(self.manifest.graph.feeds(inputs)), len(inputs[self.input.name])
+        return lambda: {name: np.asarray(each)[:count] for name, each in wait().items()}
+
+    def _accept(self, batch: Batch) -> dict[str, Array]:
+        if self._is_closed:
+            raise closed()
+        takes, fix = (
+            self.manifest.graph.inputs,
+            "Stack the results of preprocess(), or pass images to predict().",
+        )
+        given = batch if isinstance(batch, Mapping) else {self.input.name: batch}
+        inputs, names = (
+            {name: np.asarray(each) for name, each in given.items()},
+            [each.name for each in takes],
+        )
+        if not {each.name for each in takes if each.default is None} <= set(inputs) <= set(names):
+            raise InputError(f"The model takes {', '.join(names)}, not {list(inputs)}.", "Use those names.")
+        for each in (each for each in takes if each.name in inputs):
+            values, kind = inputs[each.name], {"float32": "f", "int64": "i"}.get(each.dtype)
+            is_of_its_type = values.dtype.kind == kind or values.dtype == each.dtype
+            if values.shape != (*inputs[names[0]].shape[:1], *each.shape[1:]) or not is_of_its_type:
+                shape, role = ", ".join(map(str, each.shape[1:])), f" as {each.name}" * (len(names) > 1)
+                raise InputError(
+                    f"The model takes {'float' if kind == 'f' else each.dtype} batches "
+                    f"of shape (N, {shape}){role}, not {values.dtype} of shape {values.shape}.",
+                    fix,
+                )
+        return inputs
+
+
+class Streaming(Pipeline):
+    """ViViT's spatial and temporal encoders, run apart so that a time step is encoded once for all clips."""
+
+    @property
+    def usual_hop(self) -> int:
+        """One time step, which costs hardly more than any other hop."""
+        return self.runners[0].graph.inputs[0].shape[1]
+
+    def new_state(self) -> State:
+        # A frame is known by its identity. Steps hold their frames, or the ids could be given to others.
+        encoded: dict[tuple[int, ...], tuple[Sequence[Pixels], Tensor]] = {}
+
+        def run(frames: Sequence[Pixels]) -> Tensors:
+            if self._is_closed:
+                raise closed()
+            present, length = set(map(id, frames)), self.usual_hop
+            for key in [key for key in encoded if not present.issuperset(key)]:
+                del encoded[key]
+            vectors = []
+            for step in (frames[first : first + length] for first in range(0, len(frames), length)):
+                if (key := tuple(map(id, step))) not in encoded:
+                    encoded[key] = step, self._encode(np.stack(step))
+                vectors.append(encoded[key][1])
+            return self._classify(vectors)
+
+        return run
+
+    def _start(self, inputs: Tensors) -> Callable[[], dict[str, Array]]:
+        clips = (np.split(clip, len(clip) // self.usual_hop) for clip in inputs[self.input.name])
+        found = [self._classify(list(map(self._encode, steps))) for steps in clips]
+        return lambda: {name: np.stack([each[name] for each in found]) for name in found[0]}
+
+    def _encode(self, step: Pixels) -> Tensor:
+        spatial = self.runners[0]
+        (vector,) = spatial.infer(spatial.graph.feeds(step[None])).values()
+        return vector
+
+    def _classify(self, vectors: Sequence[Tensor]) -> Tensors:
+        temporal = self.runners[1]
+        (takes,) = temporal.graph.inputs
+        outputs = temporal.infer({takes.name: temporal.concatenate(vectors, takes.shape)})
+        return {name: each[0] for name, each in outputs.items()}
+
+
+PIPELINES: dict[PipelineName, type[Pipeline]] = {"whole": Pipeline, "streaming": Streaming}
