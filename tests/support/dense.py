@@ -64,3 +64,42 @@ class Many(nn.Module):
             "file": self.anchors,
             "is it/so?": images[:, 0, :2, 0] > 9,
         }
+
+
+class Ranking(nn.Module):
+    """A detector with its top-k inside, as RT-DETR's authors deploy theirs."""
+
+    def __init__(self, detector, kept):
+        super().__init__()
+        self.detector, self.kept = detector, kept
+
+    def forward(self, images, sizes):
+        found = self.detector(images)
+        logits, boxes = found["logits" if "logits" in found else "pred_logits"], found["pred_boxes"]
+        corners = torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], 2)
+        scores, places = logits.sigmoid().flatten(1).topk(self.kept)
+        queries = places // int(logits.shape[2])
+        corners = (corners * sizes.repeat(1, 2)[:, None]).gather(1, queries[..., None].repeat(1, 1, 4))
+        return places - queries * int(logits.shape[2]), corners, scores
+
+    def write(self, path, size=SIZE):
+        torch.onnx.export(
+            self.eval(),
+            (torch.rand(1, 3, *size), torch.tensor([size[::-1]])),
+            path,
+            input_names=["images", "orig_target_sizes"],
+            output_names=["labels", "boxes", "scores"],
+            dynamic_axes={"images": {0: "N"}, "orig_target_sizes": {0: "N"}},
+            opset_version=16,
+            dynamo=False,
+        )
+        return path
+
+
+def rt_detr_like():
+    """Four classes, each scored by a sigmoid."""
+    detector = Detector()
+    with torch.no_grad():
+        detector.classes.weight /= 4
+        detector.classes.bias.fill_(-1)
+    return Ranking(detector, 20)

@@ -259,8 +259,12 @@ class Manifest(Record):
 
     @property
     def shown_files(self) -> list[str]:
-        """All but the weights that count towards one file's size."""
-        return [name for name in self.files if name not in map(weights_name, self.files)]
+        """All but the weights that count towards one file's size. Shared ones follow the files that read them."""
+        names, own = list(self.files), set(map(weights_name, self.files))
+        shown = (name for name in names if name not in own)
+        return sorted(
+            shown, key=lambda name: (names.index(self.with_weights(name)[-1]), name.endswith(".data"))
+        )
 
     def with_weights(self, name: str) -> list[str]:
         """That file, and the one of its external weights if it has any."""
@@ -284,12 +288,12 @@ class Manifest(Record):
     def complete(self) -> bool:
         variants = (FP32, self.exact, *map(Variant, self.precisions))
         needed = {self.at(size).graph.reference for size in self.sizes} | {
-            name
+            graph.onnx(variant, for_cpu=for_cpu)
             for graph in self.graphs
             for variant in variants
             for for_cpu in (False, True)
-            for name in self.with_weights(graph.onnx(variant, for_cpu=for_cpu))
         }
+        needed |= {each.weights for each in self.files.values() if each.weights}
         int8_parts = {
             bool(self.quantization),
             self.has(INT8),

@@ -119,8 +119,8 @@ class IExecutionContext:
         "_has_run",
         "_logger",
         "_rows",
-        "_shaped",
         "_shape_changes",
+        "_shaped",
         "active_optimization_profile",
     )
 

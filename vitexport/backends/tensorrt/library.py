@@ -99,6 +99,8 @@ class Library:
             self._listeners.remove(listener)
 
     def _receive(self, level: int, message: str) -> None:
+        if "has Int64 binding" in message:  # The parser warns of it for every such input and output.
+            level = logging.INFO
         if level >= logging.ERROR:
             self._errors.append(message)
         for listener in tuple(self._listeners):

@@ -154,7 +154,7 @@ def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
     images = torch.rand(
         file.sides[0] or 1, *recipe.normalised_shape, generator=torch.Generator().manual_seed(0)
     )
-    found = model.call(images.numpy())
+    found = replace(model, module=file).call(images.numpy())
     if not {("labels",), ("boxes",), ("scores",)} <= found.keys():
         return model
     boxes, wider = found["boxes",], file(images, (height, 2 * width))["boxes"]
