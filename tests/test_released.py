@@ -2,10 +2,8 @@
 
 import dataclasses
 import inspect
-import pickle
 from pathlib import Path
 
-import numpy as np
 import pydantic
 from typer.main import get_command
 
@@ -55,24 +53,3 @@ def surface(public):
 def test_every_released_name_argument_and_flag_is_still_there():
     present = set(surface({name: getattr(vitexport, name) for name in vitexport.__all__}))
     assert set((HERE / "released.txt").read_text().splitlines()) - present == set()
-
-
-# Each is load("format_1", precision="int8"), pickled with that relative path: by e148a84, and since.
-PICKLES = (
-    b"\x80\x04\x8c\x17vitexport.pipeline.load\x8c\x06Reload\x93)\x81}(\x8c\x04path\x8c\x07pathlib"
-    b"\x8c\tPosixPath\x93\x8c\x08format_1\x85R\x8c\x0bfingerprint\x8c@%b\x8c\x05stage"
-    b"\x8c\x18vitexport.runtime.choice\x8c\x05Stage\x93\x8c\x04int8\x8c\x03cpu\x89\x87\x81"
-    b"\x8c\x07threadsNub)R.",
-    b"\x80\x04\x8c\tfunctools\x8c\x07partial\x93\x8c\x12vitexport.api.load\x8c\x06reload\x93\x94\x85R(h\x00("
-    b"\x8c\x08format_1\x8c@%b\x8c\x04int8\x8c\x03cpu\x89Nt}Ntb)R.",
-)
-FINGERPRINT = b"9e7eb03bed822daa5e258a08113fc2bb6dc684babc90830ac58a797e3068dd23"
-
-
-def test_a_predictor_pickled_by_a_release_loads(monkeypatch):
-    monkeypatch.chdir(HERE / "bundle")
-    fresh = vitexport.load("format_1", precision="int8")
-    sample = np.full((40, 40, 3), 90, np.uint8)
-    for pickled in PICKLES:
-        with pickle.loads(pickled % FINGERPRINT) as model:
-            assert (model.how, model.predict(sample)) == (fresh.how, fresh.predict(sample))

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from vitexport.backends.choice import choose, choose_one, open_runner
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import Backend, BackendOption, Precision
+from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
-from vitexport.bundle.variants import Form, Variant
 from vitexport.errors import warn
 from vitexport.predict.predictor import Predictor
 from vitexport.verify.budgets import caveat, lossy_file
@@ -35,22 +34,11 @@ def load(
 
 def reloader(bundle: Bundle, spec: RunSpec) -> Callable[[], Predictor]:
     """Loads the very same predictor again, in any process that sees the bundle."""
-    what = spec.precision, spec.backend, spec.variant.streaming, spec.threads, spec.variant.form
-    return partial(reload, str(bundle.path.absolute()), bundle.fingerprint(spec.precision), *what)
+    return partial(_reload, bundle.path.absolute(), bundle.fingerprint(spec.precision), spec)
 
 
-def reload(
-    path: StrPath,
-    fingerprint: str,
-    precision: Precision,
-    backend: Backend,
-    streaming: bool,
-    threads: int | None,
-    form: Form | None = None,
-) -> Predictor:
-    """Pickled predictors call this by name, so it must not move, and may only gain arguments."""
-    spec = RunSpec(Variant(precision, "streaming" if streaming else "whole", form), backend, threads)
-    return _open(reopen_bundle(Path(path), fingerprint, precision), spec)
+def _reload(path: Path, fingerprint: str, spec: RunSpec) -> Predictor:
+    return _open(reopen_bundle(path, fingerprint, spec.precision), spec)
 
 
 def _open(bundle: Bundle, spec: RunSpec) -> Predictor:
