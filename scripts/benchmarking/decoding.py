@@ -30,21 +30,23 @@ _TIMER = """
 import sys, time
 from pathlib import Path
 import av
-from vitexport.bundle.records import Preprocessing
-from vitexport.media.frames import Frame
+from vitexport.media import frames
 from vitexport.media.images import read_image
-from vitexport.media.preprocess import preprocess
+from vitexport.media.preprocess import Preprocessing, preprocess
 
-recipe, is_release = Preprocessing.model_validate_json(sys.argv[1]), hasattr(Frame, "decoded")
+is_release = not hasattr(frames, "VideoFrame")
+preprocessing = Preprocessing.model_validate_json(sys.argv[1])
 for path in map(Path, map(str.strip, sys.stdin)):
     if path.stem != "JPEG":
         frame = av.VideoFrame.from_image(read_image(path)).reformat(format="yuv420p")
     start = time.process_time()
     if path.stem == "JPEG":
-        image = read_image(path) if is_release else read_image(path, shrink_for=recipe)
+        image = read_image(path) if is_release else read_image(path, shrink_for=preprocessing)
+    elif is_release:
+        image = frames.Frame.decoded(frame, 0, 1).image
     else:
-        image = Frame.decoded(frame, 0, 1).image if is_release else Frame(frame).shrunk_for(recipe)
-    preprocess(image, recipe)
+        image = frames.VideoFrame(frame).shrunk_for(preprocessing)
+    preprocess(image, preprocessing)
     print(1000 * (time.process_time() - start), flush=True)
 """
 

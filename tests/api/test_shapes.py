@@ -14,6 +14,7 @@ import vitexport
 from tests.support import tiny
 from tests.support.drawing import blobs, write_folder
 from tests.support.graphs import Function, assert_same, in_torch, operators
+from tests.support.loading import runner_of
 from vitexport import InputError, VitexportWarning
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import RunSpec
@@ -54,7 +55,7 @@ def test_in_a_range_each_row_is_that_image_alone(ranged, file):
     runner = (
         rounding_runner(ranged, RunSpec(Variant("int8")))
         if "TensorRT" in file
-        else vitexport.load(ranged, precision=file)._runner
+        else runner_of(vitexport.load(ranged, precision=file))
     )
     inputs, wanted = (part[:7] for part in ranged.references())
     alone = np.concatenate([runner._infer(sample[None]) for sample in inputs])

@@ -14,7 +14,7 @@ from tests.support.drawing import blobs, write_video
 from tests.support.loading import opened
 from vitexport import InputError
 from vitexport.media.recipes import HALF, Overrides, make_recipe, with_channels
-from vitexport.media.samples import read_sample
+from vitexport.media.sources import read_sample
 
 VALUES = np.random.default_rng(0).integers(0, 65536, (5, 8, 12)).astype(np.uint16)
 LAST = np.moveaxis(VALUES, 0, -1)

@@ -13,7 +13,7 @@ from vitexport import InputError
 from vitexport.data.calibration import Inputs
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.recipes import Overrides
-from vitexport.media.samples import read_sample
+from vitexport.media.sources import read_sample
 
 COLOUR = np.asarray(blobs(0))
 GREY = np.asarray(blobs(0).convert("L"))

@@ -13,13 +13,18 @@ from PIL import Image
 
 from tests.support.client import encoded
 from tests.support.drawing import blobs, write_clip, write_png
-from vitexport.media.cost import decoding_bytes
+from vitexport.media.cost import decoding_cost
 from vitexport.media.encoded import Encoded
-from vitexport.media.fast import Fast
+from vitexport.media.fast import EXACT, Fast
 from vitexport.media.recipes import HALF, make_recipe
+from vitexport.media.sources import Reader
 
 PHOTOS = make_recipe((224, 224), 0.9, "bicubic", HALF, HALF)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+def decoding_bytes(file, fast=EXACT):
+    return decoding_cost(file, Reader([PHOTOS], fast))[0]
 
 
 def assert_bounded(recipe, folder):
@@ -62,8 +67,8 @@ def test_the_largest_photos_fit_and_what_is_refused_costs_little(tmp_path):
     png = write_png(tmp_path / "a.png", np.zeros((24, 24, 3), np.uint16)).read_bytes()
     header = png[12:29].replace(small, side)
     png = png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:]
-    assert decoding_bytes(Encoded(jpeg), PHOTOS, Fast(photos=True)) < 250e6
+    assert decoding_bytes(Encoded(jpeg), Fast(photos=True)) < 250e6
     for content in (jpeg, png):
-        assert 500e6 < decoding_bytes(Encoded(content), PHOTOS) < 650e6
-        assert decoding_bytes(Encoded(content, max_pixels=10**7), PHOTOS) < 20e6
-        assert decoding_bytes(Encoded(content[:11]), PHOTOS) < 20e6
+        assert 500e6 < decoding_bytes(Encoded(content)) < 650e6
+        assert decoding_bytes(Encoded(content, max_pixels=10**7)) < 20e6
+        assert decoding_bytes(Encoded(content[:11])) < 20e6

@@ -15,10 +15,8 @@ from tests.support.client import encoded
 from tests.support.drawing import blobs, write_clip, write_video
 from vitexport import InputError
 from vitexport.media.encoded import Encoded
-from vitexport.media.fast import EXACT
-from vitexport.media.images import read_for
 from vitexport.media.recipes import make_recipe
-from vitexport.media.samples import clips_of
+from vitexport.media.sources import Reader, read_clip
 
 IMAGE = blobs(0, (40, 24))
 RGB = make_recipe((16, 16), None, "bilinear", (0.5,) * 3, (0.5,) * 3)
@@ -57,6 +55,10 @@ FILES = {
 }
 
 
+def read(preprocessing, file):
+    return Reader([preprocessing]).frame(file).read()
+
+
 def damage(content, count):
     chance = random.Random(0)
     for _ in range(count):
@@ -73,27 +75,25 @@ def damage(content, count):
 def test_an_image_is_the_same_as_on_disk_and_damage_is_an_input_error(name, tmp_path):
     recipe, content = FILES[name]
     (tmp_path / name).write_bytes(content)
-    on_disk, in_memory = (
-        read_for(recipe, EXACT, False, each) for each in (tmp_path / name, Encoded(content))
-    )
+    on_disk, in_memory = (read(recipe, each) for each in (tmp_path / name, Encoded(content)))
     assert (in_memory.size, in_memory.tobytes()) == (on_disk.size, on_disk.tobytes())
     for damaged in damage(content, 25):
         with suppress(InputError):
-            assert np.prod(read_for(recipe, EXACT, False, Encoded(damaged, max_pixels=10**5)).size) <= 10**5
+            assert np.prod(read(recipe, Encoded(damaged, max_pixels=10**5)).size) <= 10**5
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])
 def test_a_video_is_the_same_as_on_disk_and_damage_is_an_input_error(name, tmp_path):
     path = write_clip(tmp_path / name, [blobs(seed, (48, 32)) for seed in range(9)], "libx264")
-    on_disk, in_memory = (next(clips_of(each, CLIPS, 1)) for each in (path, Encoded(path.read_bytes())))
+    on_disk, in_memory = (read_clip(each, CLIPS) for each in (path, Encoded(path.read_bytes())))
     assert np.array_equal(in_memory, on_disk) and len({each.tobytes() for each in in_memory}) == 4
     with pytest.raises(InputError, match="more than 1,000 pixels"):
-        next(clips_of(Encoded(path.read_bytes(), max_pixels=1000), CLIPS, 1))
+        read_clip(Encoded(path.read_bytes(), max_pixels=1000), CLIPS)
     with pytest.raises(InputError, match="is a video, where one image is needed"):
-        read_for(RGB, EXACT, False, Encoded(path.read_bytes()))
+        read(RGB, Encoded(path.read_bytes()))
     for damaged in damage(path.read_bytes(), 15):
         with suppress(InputError):
-            assert len(next(clips_of(Encoded(damaged, max_pixels=10**5), CLIPS, 1))) == 4
+            assert len(read_clip(Encoded(damaged, max_pixels=10**5), CLIPS)) == 4
 
 
 def test_a_playlist_in_memory_opens_nothing(mirror, tmp_path, monkeypatch):
@@ -102,11 +102,11 @@ def test_a_playlist_in_memory_opens_nothing(mirror, tmp_path, monkeypatch):
     concat = "ffconcat version 1.0\nfile {}\n"
     hls = "#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{}\n#EXT-X-ENDLIST\n"
     (tmp_path / "list").write_text(concat.format("a.ts"))
-    assert len(next(clips_of(tmp_path / "list", CLIPS, 1))) == 4, "on disk it is followed"
+    assert len(read_clip(tmp_path / "list", CLIPS)) == 4, "on disk it is followed"
     for name in ("a.ts", tmp_path / "a.ts", f"{mirror.url}/a.ts"):
         for text in (concat, hls):
             with pytest.raises(InputError):
-                next(clips_of(Encoded(text.format(name).encode(), "list.m3u8"), CLIPS, 1))
+                read_clip(Encoded(text.format(name).encode(), "list.m3u8"), CLIPS)
     assert mirror.requests == []
 
 

@@ -12,7 +12,7 @@ import vitexport
 from tests.support import tiny
 from tests.support.drawing import blobs, difference, write_clip
 from vitexport import InputError, VitexportWarning
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.preprocess import preprocess, resized_size
 from vitexport.media.recipes import HALF, make_recipe
@@ -43,7 +43,7 @@ def assert_alike(fast, exact, recipe):
 )
 def test_any_frame(width, height, recipe, pixel_shape, pixels):
     decoded = av.VideoFrame.from_image(blobs(1, (width, height))).reformat(format=pixels)
-    frame = Frame(decoded, pixel_shape=pixel_shape)
+    frame = VideoFrame(decoded, pixel_shape=pixel_shape)
     fast, exact = frame.shrunk_for(recipe), frame.image
     if min(frame.size) > 200:
         assert fast.size[::-1] == resized_size(frame.size, recipe)

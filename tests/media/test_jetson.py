@@ -48,9 +48,14 @@ def assert_same_video(frames, path):
 
 
 def test_a_file_arrives_scaled_and_with_its_own_times(video):
-    frames = list(jetson.read_file(video, RECIPE))
-    assert {frame.size for frame in frames} == {(80, 106)}
+    frames = list(jetson.read_file(video, [RECIPE]))
+    assert {(frame.image.size, frame.size) for frame in frames} == {((106, 80), (240, 320))}
     assert_same_video(frames, video)
+
+
+def test_it_is_scaled_for_the_nearest_of_several_sizes(video):
+    sizes = [make_recipe(size, None, "bilinear", HALF, HALF) for size in ((48, 16), (24, 32))]
+    assert {frame.image.size for frame in jetson.read_file(video, sizes)} == {(64, 48)}
 
 
 @pytest.mark.parametrize(
@@ -65,22 +70,22 @@ def test_a_file_arrives_scaled_and_with_its_own_times(video):
 def test_ffmpeg_takes_over_and_no_frame_is_lost(decoder, reason, in_hardware, video, monkeypatch):
     monkeypatch.setattr(jetson, "DECODER", decoder)
     with pytest.warns(VitexportWarning, match=reason):
-        frames = list(jetson.read_file(video, RECIPE))
-    assert sum(frame.size == (80, 106) for frame in frames) == in_hardware
+        frames = list(jetson.read_file(video, [RECIPE]))
+    assert sum(frame.image.size == (106, 80) for frame in frames) == in_hardware
     assert_same_video(frames, video)
 
 
 def test_a_rotated_file_is_left_to_ffmpeg(tmp_path):
     path = write_clip(tmp_path / "a.mp4", [blobs(0, (320, 240))], "libx264", matrix=(90,))
     with pytest.warns(VitexportWarning, match="rotated"):
-        assert_same_video(list(jetson.read_file(path, RECIPE)), path)
+        assert_same_video(list(jetson.read_file(path, [RECIPE])), path)
 
 
 def test_a_cut_off_file_is_left_to_ffmpeg_which_names_the_loss(video):
     video.write_bytes(video.read_bytes()[: video.stat().st_size * 3 // 4])
     losses = []
     with pytest.warns(VitexportWarning, match="it is damaged"):
-        frames = list(jetson.read_file(video, RECIPE, losses.append))
+        frames = list(jetson.read_file(video, [RECIPE], losses.append))
     assert f"breaks off after {len(frames)} frames" in losses[-1]
 
 
@@ -100,9 +105,9 @@ def test_predict_uses_it_unless_told_otherwise(video, vit_bundle, monkeypatch, t
 def test_rtsp(monkeypatch, vit_bundle):
     monkeypatch.setattr(jetson, "DECODER", "openh264dec")
     with closing(RtspCamera()) as camera:
-        reader = jetson.RtspReader(parse_camera(camera.url), RECIPE, lambda: None)
+        reader = jetson.RtspReader(parse_camera(camera.url), [RECIPE], lambda: None)
         with closing(reader.connect(5)) as frames:
-            assert [frame.size for frame in islice(frames, 3)] == [(80, 106)] * 3
+            assert [frame.image.size for frame in islice(frames, 3)] == [(106, 80)] * 3
 
         monkeypatch.setattr(jetson, "DECODER", "nvv4l2decoder")
         with (
@@ -116,7 +121,7 @@ def test_rtsp(monkeypatch, vit_bundle):
 @pytest.mark.parametrize(("flip", "size"), [(0, (80, 142)), (1, (142, 80))])
 def test_a_csi_camera_is_scaled_before_its_frames_are_copied(flip, size, monkeypatch):
     monkeypatch.undo()
-    camera = jetson.scaled(parse_camera(f"csi://0?flip={flip}"), RECIPE)
+    camera = jetson.scaled(parse_camera(f"csi://0?flip={flip}"), [RECIPE])
     text = " ".join(camera.pipeline)
     for real, fake in {
         "nvarguscamerasrc sensor-id=0": "videotestsrc num-buffers=1",

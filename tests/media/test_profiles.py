@@ -10,7 +10,6 @@ import pytest
 from PIL import Image, ImageCms
 
 from tests.support.drawing import blobs, difference
-from vitexport.media.fast import original_size
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.kinds import has_heif
 from vitexport.media.recipes import HALF, make_recipe
@@ -62,7 +61,7 @@ def test_display_p3(name, tmp_path):
 def test_a_jpeg_that_is_decoded_fast(tmp_path):
     in_p3(IMAGE).resize((960, 800)).save(tmp_path / "a.jpg", icc_profile=P3, quality=98)
     shown = read_image(tmp_path / "a.jpg", shrink_for=make_recipe((80, 96), None, "bilinear", HALF, HALF))
-    assert difference(shown, IMAGE).mean() < 2 and original_size(shown) == (800, 960)
+    assert difference(shown, IMAGE).mean() < 2 and shown.size == (96, 80)
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif"])

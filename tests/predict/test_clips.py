@@ -15,6 +15,7 @@ from tests.support.cameras import need_gstreamer
 from tests.support.client import Client
 from tests.support.drawing import blobs, difference, write_video, write_with_sound
 from tests.support.graphs import assert_same, normal
+from tests.support.loading import runner_of
 from tests.support.plans import assert_sound_plan
 from vitexport import InputError, VitexportWarning
 from vitexport.backends.cpu import CpuRunner
@@ -268,7 +269,7 @@ def test_a_session_gives_the_files_clips_from_one_reused_buffer(options, model, 
 
 def test_each_camera_has_its_own_cache_of_time_steps(model, monkeypatch):
     need_gstreamer()
-    spatial, steps = model._runner.spatial, []
+    spatial, steps = runner_of(model).spatial, []
     monkeypatch.setattr(spatial, "run", lambda step, run=spatial.run: steps.append(1) or run(step))
     camera = "gst:videotestsrc is-live=true num-buffers=40 ! video/x-raw,width=80,height=64,framerate=60/1"
     assert {each.camera for each in model.stream(camera, camera)} == {0, 1}

@@ -20,6 +20,7 @@ import pytest
 import vitexport
 from tests.support.cameras import PASSWORD, RtspCamera, need_gstreamer
 from tests.support.drawing import difference
+from tests.support.loading import runner_of
 from vitexport import MachineError, VitexportWarning
 from vitexport.media.live.cameras import parse_camera
 from vitexport.media.live.gstreamer import read_pipeline
@@ -158,8 +159,8 @@ def test_what_this_machine_lacks(model, monkeypatch):
 
 def test_one_of_several_cameras_comes_back_after_its_time_out(camera, detector):
     model, sizes = vitexport.load(detector, threads=1), []
-    start = model._runner.start
-    model._runner.start = lambda batch: sizes.append(len(batch)) or start(batch)
+    start = runner_of(model).start
+    runner_of(model).start = lambda batch: sizes.append(len(batch)) or start(batch)
     with closing(model.stream(camera.url, PATTERN.format(""), timeout=2)) as stream:
         first = next(each for each in stream if each.camera == 0 and not each.error)
         while max(sizes) < 2:

@@ -18,7 +18,6 @@ from vitexport.backends.choice import open_runner
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.variants import FP32
-from vitexport.predict.batching import _one_ahead
 from vitexport.verify.whole_path import slowest_step
 
 CAMERA = "gst:videotestsrc is-live=true pattern=ball ! video/x-raw,width=160,height=120,framerate=30/1"
@@ -75,17 +74,6 @@ def test_a_fault_in_flight_is_an_error_and_never_an_old_result(built, fake_gpu):
             with pytest.raises(MachineError):
                 wait()
         fake_gpu.failing.clear()
-
-
-def test_an_error_comes_after_the_batches_before_it():
-    def started():
-        yield from "ab"
-        raise InputError("Bad.", "Mend it.")
-
-    results = _one_ahead(started())
-    assert list(islice(results, 2)) == ["a", "b"]
-    with pytest.raises(InputError):
-        next(results)
 
 
 def test_frames_that_wait_are_batched_and_not_dropped(built, fake_gpu):

@@ -14,7 +14,7 @@ from tests.support.drawing import blobs, write_folder, write_video
 from vitexport import InputError
 from vitexport.media.authorship import is_own
 from vitexport.predict import npy
-from vitexport.predict.saving import _Names
+from vitexport.predict.saving import Names
 from vitexport.tasks.prediction import Prediction
 
 
@@ -83,7 +83,7 @@ def test_results_inside_the_input_folder_are_no_inputs(segmenter, cli, tmp_path)
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_two_results_share_a_name(seed):
-    chance, names = random.Random(seed), _Names(Path(), ".png")
+    chance, names = random.Random(seed), Names(Path(), ".png")
     stems = ["a", "A", "a-2", "a-2-2", "a.00000040", "a.00000040-2", "a.00000000"]
     given = [
         Prediction(f"{chance.choice('xy')}/{chance.choice(stems)}.bin", [], chance.choice([None, 0, 0.04]))
@@ -93,7 +93,7 @@ def test_no_two_results_share_a_name(seed):
 
 
 def test_names_take_no_memory_for_a_frame_and_no_search_for_a_repeat(tmp_path, monkeypatch):
-    names = _Names(tmp_path, ".png")
+    names = Names(tmp_path, ".png")
 
     def kept_after(indices):
         for index in indices:

@@ -16,8 +16,8 @@ from vitexport.media import jetson
 from vitexport.media.live import feed
 from vitexport.media.live.cameras import Unauthorized, parse_camera
 from vitexport.media.live.gstreamer import read_pipeline
-from vitexport.media.live.round_robin import Outage, follow
 from vitexport.media.recipes import HALF, make_recipe
+from vitexport.predict.live import feeds_of, follow, from_cameras
 
 BUSY, TIMED_OUT = "Failed to create CaptureSession", "NvBufSurfaceFromFd Failed"
 RECIPE = make_recipe((32, 32), None, "bilinear", HALF, HALF)
@@ -34,10 +34,6 @@ def argus(tmp_path, monkeypatch):
     need_gstreamer()
     monkeypatch.setattr(feed, "_FIRST_PAUSE", 0.01)
     return lambda *runs: fake_argus(tmp_path, monkeypatch, *runs)
-
-
-def feed_of(name):
-    return feed.Feed(parse_camera(name), iter, FOR_EVER, FOR_EVER, RECIPE)
 
 
 @pytest.mark.parametrize("camera", ["csi://0", "gst:nvarguscamerasrc ! nvvidconv"])
@@ -60,11 +56,12 @@ def test_one_that_stays_busy_fails_with_argus_reason(argus, cli, vit_bundle):
 
 
 @pytest.mark.parametrize("words", [BUSY, ""])
-def test_a_server_shows_the_reason_and_waits_for_it(words, argus):
+def test_a_server_shows_the_reason_and_waits_for_it(words, argus, model):
     argus(*[(0, words)] * 4, (99, ""))
-    with closing(follow([feed_of("csi://0")], 1, Event(), for_ever=True)) as events:
-        outage, taken = islice(events, 2)
-    assert isinstance(outage, Outage) and (words or "it ended") in outage.error.cause and taken[0].item
+    running = [parse_camera("csi://0")], model.configure(), Event(), FOR_EVER
+    with closing(from_cameras(*running, for_ever=True)) as predictions:
+        outage, taken = islice(predictions, 2)
+    assert (words or "it ended") in outage.error and taken.top
 
 
 def test_live_times_come_from_the_clock(model):
@@ -100,13 +97,18 @@ def test_a_pipeline_that_has_stalled_is_not_left_running(model, monkeypatch):
     assert children[0].poll() is not None
 
 
-def test_a_rejected_password_is_tried_ever_more_seldom():
+def test_a_rejected_password_is_tried_ever_more_seldom(model):
     """Its waits are recorded, and not waited."""
     waits, stop = [], Event()
     with closing(FakeMjpegCamera(500, 3, answers=(200, 401, 401, 403, 503, 200, 401))) as camera:
-        source = feed_of(camera.url)
+        (source,) = feeds_of(
+            [parse_camera(camera.url)],
+            run := model.configure(),
+            FOR_EVER,
+            lambda _, frames: filter(lambda _: False, frames),
+        )
         source._stopped.wait = lambda seconds: waits.append(seconds) or len(waits) < 12 or stop.set()
-        list(follow([source], 1, stop, for_ever=True))
+        list(follow([source], run, stop, for_ever=True))
     assert waits[:12] == [0.25, 10, 60, 300, 1, 0.25, 10, 60, 300, 900, 3600, 3600]
 
 
@@ -127,10 +129,10 @@ def test_a_password_is_in_no_childs_command_line(monkeypatch):
         )
         source = f"gst:rtspsrc latency=0 location=rtsp://127.0.0.1:{camera.port}/camera user-id=admin"
         pipeline = f"{source} user-pw = {PASSWORD} ! parsebin ! openh264dec"
-        in_hardware = jetson.RtspReader(parse_camera(camera.url), RECIPE, lambda: None).connect(10)
+        in_hardware = jetson.RtspReader(parse_camera(camera.url), [RECIPE], lambda: None).connect(10)
         for frames in (read_pipeline(parse_camera(pipeline), 10), in_hardware):
             with closing(frames):
-                assert next(frames).size in ((120, 160), (64, 64))
+                assert next(frames).image.size in ((160, 120), (64, 64))
                 shown = command_line(children[-1])
             assert shown and b"w0rd" not in shown and children[-1].returncode is not None
         with pytest.raises(Unauthorized):

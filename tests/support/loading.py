@@ -19,3 +19,8 @@ def opened_with_notes(source, **options):
         warnings.simplefilter("always")
         model = opened(source, **options)
     return model, "\n".join(str(note.message) for note in notes if note.category is VitexportWarning)
+
+
+def runner_of(predictor):
+    (runner,) = predictor._scheduler.runners.values()
+    return runner

@@ -29,10 +29,8 @@ from vitexport.extras import quiet
 from vitexport.media.fast import Fast
 from vitexport.media.live.cameras import is_live
 from vitexport.media.preprocess import preprocess_clip
-from vitexport.media.samples import read_clip
+from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video
-from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
 from vitexport.results import Result
 from vitexport.tasks import task_of
@@ -136,7 +134,7 @@ def bench(
             _predict_rate(opened.manifest, each, files, decode)
             for each in progress.track(runners, "Predicting")
         ]
-        whole = {each: _whole_path(opened.manifest, each, source, fast, runs) for each in runners if source}
+        whole = {each: _whole_path(opened.manifest, each, source, decode, runs) for each in runners if source}
     timings, engines = [], {}
     for runner, each, rate in zip(progress.track(runners, "Measuring memory"), times, rates, strict=True):
         spec, streaming = runner.spec, runner.spec.variant.streaming
@@ -214,13 +212,18 @@ def _predict_rate(manifest: Manifest, runner: Runner, files: list[Path], decode:
     start = time.perf_counter()
     with quiet():  # Still clips are as good as any for timing.
         views = 1 if any(map(is_video, files)) else None
-        Predictor(manifest, runner).predict(list(files), views=views, decode=decode)
+        _predictor(manifest, runner).predict(list(files), views=views, decode=decode)
     return len(files) / (time.perf_counter() - start)
 
 
-def _whole_path(manifest: Manifest, runner: Runner, source: str, fast: Fast, runs: int) -> WholePath | None:
+def _whole_path(
+    manifest: Manifest, runner: Runner, source: str, decode: Decode, runs: int
+) -> WholePath | None:
     if manifest.streaming and not runner.spec.variant.streaming:
         return None
-    batcher = Batcher(task_of(manifest), runner, top=1)
-    sampler = Sampler(manifest.preprocessing, hop=batcher.usual_hop, fast=fast)
-    return time_whole_path(source, sampler, batcher, runs * runner.input.batches[-1])
+    run = _predictor(manifest, runner).configure(top=1, decode=decode)
+    return time_whole_path(source, run, runs * runner.input.batches[-1])
+
+
+def _predictor(manifest: Manifest, runner: Runner) -> Predictor:
+    return Predictor([task_of(manifest)], {manifest.preprocessing.size: runner})

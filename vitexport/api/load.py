@@ -11,6 +11,7 @@ from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
 from vitexport.errors import warn
 from vitexport.predict.predictor import Predictor
+from vitexport.tasks import task_of
 from vitexport.verify.budgets import caveat, lossy_file
 from vitexport.verify.checks import check_on_references, enforce
 
@@ -49,4 +50,5 @@ def _open(bundle: Bundle, spec: RunSpec) -> Predictor:
         if runner.fix_if_it_drifts:
             enforce(check_on_references(bundle, runner), runner.fix_if_it_drifts)
         cleanup.pop_all()
-    return Predictor(bundle.manifest, runner, reloader(bundle, spec))
+    runners = {bundle.manifest.preprocessing.size: runner}
+    return Predictor([task_of(bundle.manifest)], runners, reloader(bundle, spec))

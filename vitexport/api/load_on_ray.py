@@ -16,10 +16,11 @@ from vitexport.errors import InputError
 from vitexport.media.live.cameras import is_live
 from vitexport.phrases import counted
 from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
-from vitexport.predict.jobs import files_in
+from vitexport.predict.files import files_in
 from vitexport.predict.predictor import GivenViews, Loaded, Predictor
 from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.table import tabulating
+from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 
 
@@ -30,7 +31,9 @@ class ClusterPredictor(Loaded):
         self._cluster, self._reload, self._needs = cluster, reloader(bundle, spec), Needs.of(spec)
         self._workers = cluster.workers(self._needs)
         how = cluster.call(partial(_how_it_runs, self._reload), self._needs)
-        super().__init__(bundle.manifest, spec, f"{how}, on up to {counted(self._workers, 'Ray worker')}")
+        super().__init__(
+            task_of(bundle.manifest), spec, f"{how}, on up to {counted(self._workers, 'Ray worker')}"
+        )
 
     def stream(
         self,
@@ -47,29 +50,21 @@ class ClusterPredictor(Loaded):
         overwrite: bool = False,
     ) -> Generator[Prediction, None, None]:
         """What a local predictor's `stream` gives for files and folders, in the same order."""
-        require_savable(output, self._task)
+        require_savable(output, self.task)
         names = [os.fspath(path) for path in paths]
         if any(map(is_live, names)):
             raise InputError("A camera cannot be distributed over a cluster.", "Leave out `ray`.")
         if not (files := [name for name, _ in files_in(without_own(names, output, csv))]):
             return
         folder = None if all(Path(name).is_absolute() for name in names) else Path.cwd()
-        options = {
-            "top": top,
-            "views": views,
-            "every": every,
-            "hop": hop,
-            "duration": duration,
-            "decode": decode,
-            "threshold": threshold,
-        }
-        start = partial(_start, self._reload, folder, options)
+        options = {"top": top, "threshold": threshold, "views": views, "decode": decode}
+        start = partial(_start, self._reload, folder, **options, every=every, hop=hop, duration=duration)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:
             saved = saving(
-                (each for shard in results for each in shard), output, self._task, overwrite=overwrite
+                (each for shard in results for each in shard), output, self.task, overwrite=overwrite
             )
-            yield from tabulating(saved, csv, self._task, overwrite=overwrite)
+            yield from tabulating(saved, csv, self.task, overwrite=overwrite)
 
     def close(self) -> None:
         self._cluster.close()
@@ -104,7 +99,7 @@ def _how_it_runs(reload: Callable[[], Predictor]) -> str:
 
 
 def _start(
-    reload: Callable[[], Predictor], folder: Path | None, options: dict[str, Any]
+    reload: Callable[[], Predictor], folder: Path | None, **options: Any
 ) -> Callable[[list[str]], list[Prediction]]:
     """In a worker, which is a process of its own."""
     try:

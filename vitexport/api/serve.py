@@ -24,17 +24,14 @@ from vitexport.bundle.names import (
 from vitexport.bundle.reading import StrPath, bundle_folder
 from vitexport.errors import InputError
 from vitexport.extras import SERVING, require
-from vitexport.media.live.cameras import Camera
+from vitexport.media.live.cameras import Camera, parse_cameras
 from vitexport.media.preprocess import require_rgb
-from vitexport.predict.live import parse_cameras
 from vitexport.results import Result
 from vitexport.serving.contents import model_name
 from vitexport.serving.http.access import Access, url_of
 
 if TYPE_CHECKING:
-    from vitexport.predict.jobs import Sampler
-    from vitexport.predict.predictor import Predictor
-    from vitexport.serving.http.service import Settings
+    from vitexport.serving.http.service import Service
 
 _SPARE_DESCRIPTORS, _DESCRIPTORS_A_CAMERA = 96, 16
 """Clients never get these. A connection that has been dropped keeps its own for a moment."""
@@ -46,9 +43,7 @@ class Server(Closable, Result):
 
     def __init__(
         self,
-        model: "Predictor",
-        sampler: "Sampler",
-        settings: "Settings",
+        service: "Service",
         access: Access,
         listener: socket.socket,
         cameras: Sequence[Camera],
@@ -57,13 +52,11 @@ class Server(Closable, Result):
         from vitexport.serving.http.app import create_app
         from vitexport.serving.http.cameras import Cameras
         from vitexport.serving.http.connections import HttpServer
-        from vitexport.serving.http.service import Service
 
-        self.url, self.name, self.how = url_of(listener), settings.name, model.how
+        self.url, self.name, self.how = url_of(listener), service.settings.name, service.model.how
         self.needs_token = access.token is not None
-        self._stop = Event()
-        self._service = Service(model, sampler, settings)
-        self._cameras = Cameras(cameras, self._service)
+        self._service, self._cameras, self._stop = service, Cameras(cameras, service), Event()
+        self.model, self.cameras = service.model, self._cameras.stats
         spare = _SPARE_DESCRIPTORS + _DESCRIPTORS_A_CAMERA * len(cameras)
         self._http = HttpServer(create_app(self._service, self._cameras, access), listener, spare=spare)
         tasks = [self._http.run, *[partial(self._cameras.run, self._stop, timeout)] * bool(cameras)]
@@ -88,15 +81,11 @@ class Server(Closable, Result):
         for thread in self._threads:
             thread.join()
         self._service.close()
-        self._service.model.close()
+        self.model.close()
 
     def _as_json(self) -> dict[str, Any]:
         about = {"url": self.url, "model": self.name, "how": self.how, "needs_token": self.needs_token}
-        return {
-            **about,
-            "cameras": [each.source for each in self._cameras.stats],
-            **self._service.model._caveats,
-        }
+        return about | {"cameras": [each.source for each in self.cameras]} | self.model.caveats
 
     def _run(self, task: Callable[[], None]) -> None:
         try:
@@ -135,17 +124,17 @@ def serve(
     access = Access.settle(host, port, require_token=require_token)
     for module in SERVING:
         require(module, extra="serve")
-    from vitexport.serving.http.service import Settings
+    from vitexport.serving.http.service import Service, Settings
 
-    settings = Settings(name, top, threshold, round(max_body * 1e6), max_queue)
+    settings = Settings(name, round(max_body * 1e6), max_queue)
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(access.listen())
         # Uploaded clips share no time steps.
         model = load(bundle, precision=precision, backend=backend, threads=threads, streaming=bool(cameras))
         cleanup.enter_context(model)
-        sampler = model._sampler(model._batcher(top, threshold), decode, every, hop)
+        run = model.configure(top, threshold, decode, every, hop)
         for each in sources:
-            require_rgb(each.name, sampler.recipe)
-        server = Server(model, sampler, settings, access, listener, sources, timeout)
+            require_rgb(each.name, run.reader.preprocessing)
+        server = Server(Service(model, run, settings), access, listener, sources, timeout)
         cleanup.pop_all()
     return server

@@ -125,9 +125,9 @@ def predict(
                     failed = True
                     complain(f"Error: {with_flags(prediction.error, [str(prediction.source)])}")
                 if as_json:
-                    show_json(model._line(prediction))
+                    show_json(model.line(prediction))
                 elif not prediction.error:
-                    _show(prediction, model._task.captions(prediction), live and len(inputs) > 1)
+                    _show(prediction, model.task.captions(prediction), live and len(inputs) > 1)
     if live:
         failed = any(each.error for each in cameras.values())  # One that came back has not failed.
         show_cameras(cameras, model.frames)
@@ -135,7 +135,7 @@ def predict(
     written = [path for path, version in earlier.items() if _version(path) != version or path.is_dir()]
     if rows and output in written:
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
-    if predicted and model._task.suffix:
+    if predicted and model.task.suffix:
         note(
             f"Wrote {counted(predicted, 'file')} in {output}."
             if output

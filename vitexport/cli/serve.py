@@ -87,4 +87,4 @@ def serve(
             note(f"Next: open that in a browser, or: curl{header} -F image=@IMAGE {server.url}/predict")
         server.wait(stop)
         note("Finishing the requests under way.")
-    summary.show_cameras(dict(enumerate(server._cameras.stats)), server._service.model.frames)
+    summary.show_cameras(dict(enumerate(server.cameras)), server.model.frames)

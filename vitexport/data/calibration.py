@@ -19,10 +19,10 @@ from vitexport.data.fingerprints import Seen, fingerprint, is_flat
 from vitexport.data.folders import find_files, readable
 from vitexport.errors import InputError, warn
 from vitexport.media.bands import Picture
-from vitexport.media.fast import EXACT
-from vitexport.media.images import built_in_folder, read_for
+from vitexport.media.clips import panned
+from vitexport.media.images import built_in_folder
 from vitexport.media.preprocess import sample_of
-from vitexport.media.samples import panned, read_clip
+from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video
 
 _MAX_HELD_OUT = 300
@@ -73,7 +73,7 @@ class Inputs:
         if is_video(path):
             frames = [_view(each, view) for each in read_clip(path, recipe, (view + 0.5) / self.views)]
         else:
-            image = _view(read_for(recipe, EXACT, False, path), view)
+            image = _view(read_clip(path, recipe)[0], view)
             frames = panned(image, recipe.frames) if recipe.frames else [image]
         return sample_of(frames, recipe)
 

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, VitexportError, first_line, warn
-from vitexport.media import tiff
+from vitexport.errors import InputError, warn
 from vitexport.media.bit_depth import white_of
-from vitexport.media.encoded import MAX_VALUES, Encoded, File, max_pixels, too_large, true_suffix
-from vitexport.media.kinds import pillow_formats
+from vitexport.media.encoded import MAX_VALUES
 from vitexport.phrases import counted
 
 _PHOTO_MEAN, _PHOTO_STD = 0.45, 0.25
@@ -70,72 +68,49 @@ def as_rgb(picture: Picture) -> Image.Image:
     return picture.preview() if isinstance(picture, Bands) else picture
 
 
-def is_array_file(path: File) -> bool:
-    return path.suffix.lower() == ".npy"
-
-
-def read_bands(path: File, recipe: Preprocessing) -> Bands:
-    try:
-        if is_array_file(path):
-            return to_bands(_array(path), recipe, str(path))
-        if true_suffix(path) == ".tif":
-            return to_bands(tiff.read_values(path), recipe, str(path), channels_last=True)
-        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
-            if image.width * image.height > max_pixels(path):
-                raise too_large(path)
-            return to_bands(values_of(image), recipe, str(path), channels_last=True)
-    except FileNotFoundError as error:
-        raise InputError(f"{path} does not exist.", "Check the path.") from error
-    except VitexportError:
-        raise
-    except Exception as error:  # Three libraries' parsers, each of which fails in its own ways.
-        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else first_line(error)
-        raise InputError(
-            f"{path} cannot be read: {reason}.", "Use a TIFF, or a .npy file of numbers."
-        ) from error
-
-
-def values_of(image: Image.Image) -> NDArray[Any]:
+def from_image(image: Image.Image, preprocessing: Preprocessing, name: str) -> Bands:
     upright = ImageOps.exif_transpose(image) or image
-    return np.asarray(upright.convert() if upright.mode == "P" else upright)
+    values = np.asarray(upright.convert() if upright.mode == "P" else upright)
+    return to_bands(values, preprocessing, name, channels_last=True)
 
 
 def to_bands(
-    array: NDArray[Any], recipe: Preprocessing, name: str = "The array", *, channels_last: bool = False
+    array: NDArray[Any], preprocessing: Preprocessing, name: str = "The array", *, channels_last: bool = False
 ) -> Bands:
-    """Integers are scaled to 0 to 1 by their type, unless the recipe is in the files' own units."""
+    """Integers are scaled to 0 to 1 by their type, unless the preprocessing is in the files' own units."""
     if array.dtype.kind not in "buif" or not 0 < array.size <= MAX_VALUES:
         raise InputError(
             f"{name} holds {array.size:,} values of {array.dtype}.", f"Pass 1 to {MAX_VALUES:,} real numbers."
         )
-    planes = _channels_first(array, recipe.channels, name, channels_last)
+    planes = _channels_first(array, preprocessing.channels, name, channels_last)
     values = np.array(planes, np.float32, order="C")
-    if array.dtype.kind in "ui" and not recipe.own_units:
-        if not recipe.bit_depth and array.dtype.itemsize > 1 and array.dtype.name != "uint16":
+    if array.dtype.kind in "ui" and not preprocessing.own_units:
+        if not preprocessing.bit_depth and array.dtype.itemsize > 1 and array.dtype.name != "uint16":
             raise InputError(
                 f"{name} holds {array.dtype}, which does not say what its range is.",
                 "Save it as uint8, uint16 or floats, or export with `bit_depth=N`.",
             )
-        values /= white_of(np.moveaxis(planes, 0, -1), recipe.bit_depth, name)
-    elif not recipe.own_units and np.abs(values).mean(where=np.isfinite(values)) > _FAR_OVER_1:
+        values /= white_of(np.moveaxis(planes, 0, -1), preprocessing.bit_depth, name)
+    elif not preprocessing.own_units and np.abs(values).mean(where=np.isfinite(values)) > _FAR_OVER_1:
         raise InputError(
             f"{name} has floats far above 1, and the model's mean and std are for 0 to 1.",
             "Scale them, or export with `channels`, `mean` and `std` in the files' own units.",
         )
     if not (known := np.isfinite(values)).all():
         warn("An image has NaN or infinite values, which are read as their channel's mean.")
-        values = np.where(known, values, _by_channel(recipe.mean))
+        values = np.where(known, values, _by_channel(preprocessing.mean))
     return Bands(values)
 
 
-def from_photo(image: Image.Image, recipe: Preprocessing) -> Bands:
+def from_photo(image: Image.Image, preprocessing: Preprocessing) -> Bands:
     """A built-in photo as a stand-in. Each band mixes the colours in its own way, at the model's scale."""
-    places = np.linspace(0, 2, recipe.channels)
+    places = np.linspace(0, 2, preprocessing.channels)
     mixes = (1 - np.abs(places[:, None] - np.arange(3))).clip(min=0).astype(np.float32)
     bands = np.einsum("bc,yxc->byx", mixes, np.asarray(image, np.float32) / 255)
     return Bands(
         np.ascontiguousarray(
-            _by_channel(recipe.mean) + _by_channel(recipe.std) * (bands - _PHOTO_MEAN) / _PHOTO_STD
+            _by_channel(preprocessing.mean)
+            + _by_channel(preprocessing.std) * (bands - _PHOTO_MEAN) / _PHOTO_STD
         )
     )
 
@@ -160,8 +135,3 @@ def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last
         f"{name} has shape {shape}, and the model takes {counted(channels, 'channel')}.",
         f"Pass a TIFF or a .npy file with {channels}, or export with `channels=N`.",
     )
-
-
-def _array(path: File) -> NDArray[Any]:
-    """One on disk is mapped, so that it is read only once its size has been accepted."""
-    return np.load(path.open()) if isinstance(path, Encoded) else np.lib.format.open_memmap(path, "r")

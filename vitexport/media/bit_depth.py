@@ -49,14 +49,14 @@ def white_of(values: NDArray[Any], bit_depth: int | None, name: object) -> int:
 def to_bytes(values: NDArray[Any], white: int) -> NDArray[np.uint8]:
     """A strip at a time, since the floats of a large image would take gigabytes. NaN is black."""
     pixels = np.empty(values.shape, np.uint8)
-    for rows in _strips(values):
-        pixels[rows] = np.rint(np.nan_to_num(values[rows].astype(np.float32) * (255 / white)).clip(0, 255))
+    for strip, scaled in zip(_strips(values), _strips(pixels), strict=True):
+        scaled[:] = np.rint(np.nan_to_num(strip.astype(np.float32) * (255 / white)).clip(0, 255))
     return pixels
 
 
 def _are_widened_bytes(values: NDArray[Any]) -> bool:
     """Whether it is exactly an 8-bit image, saved in a wider type. One of only 0 and 1 is not."""
-    strips = (values[rows] for rows in _strips(values))
+    strips = _strips(values)
     return all(np.array_equal(each, np.rint(each.clip(0, 255))) for each in strips) and values.max() > 1
 
 
@@ -71,6 +71,5 @@ def _extent(values: NDArray[Any]) -> tuple[float, float]:
     return lowest, highest
 
 
-def _strips(values: NDArray[Any]) -> list[slice]:
-    rows = max(_VALUES_AT_ONCE // values[0].size, 1)
-    return [slice(top, top + rows) for top in range(0, len(values), rows)]
+def _strips(values: NDArray[Any]) -> list[NDArray[Any]]:
+    return np.array_split(values, values.size // _VALUES_AT_ONCE + 1)

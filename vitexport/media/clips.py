@@ -9,11 +9,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, warn
+from vitexport.media.bands import Picture
 
 T = TypeVar("T")
 
 MAX_VIEWS = 100
+_PAN_WINDOW = 0.85
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,20 @@ def first_frame(total: int, length: int, stride: int, place: float) -> int:
 
 def padded(frames: Sequence[T], length: int) -> list[T]:
     return [*frames, *[frames[-1]] * (length - len(frames))]
+
+
+def panned(image: Picture, length: int) -> list[Picture]:
+    """A clip in which a window moves across an image. A still would not show a model's sense of time."""
+    width, height = (max(round(_PAN_WINDOW * side), 1) for side in image.size)
+    corners = (
+        (round(at * (image.width - width)), round(at * (image.height - height))) for at in spread(length)
+    )
+    return [image.crop((left, top, left + width, top + height)) for left, top in corners]
+
+
+def note_if_short(name: str, frames: int, length: int) -> None:
+    if frames < length:
+        warn(f"{name} fills only {frames} of a clip's {length} frames, so its last frame is held.")
 
 
 class Window(Generic[T]):

@@ -11,10 +11,11 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.media import tiff
 from vitexport.media.encoded import Encoded
-from vitexport.media.fast import EXACT, Fast, ask_for_draft
+from vitexport.media.fast import ask_for_draft, upright_size
 from vitexport.media.images import has_deep_colours
 from vitexport.media.kinds import is_still, largest_frame, open_stream, pillow_formats
-from vitexport.media.preprocess import LONG_STRIP, resized_size
+from vitexport.media.preprocess import LONG_STRIP, nearest, resized_size
+from vitexport.media.sources import Reader
 
 _LEAST = 16 << 20
 """For the decoders' own tables, and the strips that are converted at once."""
@@ -40,40 +41,31 @@ _FRAMES_IN_A_DECODER = 28
 """H.264 and H.265 refer back to 16 at most, and keep motion vectors that take over half as much again."""
 
 
-def decoding_bytes(file: Encoded, preprocessing: Preprocessing, fast: Fast = EXACT) -> int:
-    """An upper bound on what `Sampler.prepare(file)` adds at its peak. Little, for a file that it refuses."""
-    if (header := _within_limits(file, preprocessing, fast)) is None:
-        return _LEAST
-    height, width, reading = header
-    # It may lie on its side.
-    resizing = max(_resizing(height, width, preprocessing), _resizing(width, height, preprocessing))
-    return _LEAST + reading + resizing + 2 * 4 * math.prod(preprocessing.normalised_shape)
+def decoding_cost(file: Encoded, reader: Reader) -> tuple[int, Size]:
+    """The most bytes that it takes to make a sample of it, and its size before it is turned upright.
 
-
-def stated_size(file: Encoded, preprocessing: Preprocessing) -> Size:
-    """Before it is turned upright. One pixel, for a file that decoding will refuse."""
-    header = _within_limits(file, preprocessing, EXACT)
-    return header[:2] if header else (1, 1)
-
-
-def _within_limits(file: Encoded, preprocessing: Preprocessing, fast: Fast) -> tuple[int, int, int] | None:
+    A file that decoding will refuse takes little, and has one pixel.
+    """
     with suppress(Exception):  # Each parser fails in its own way, and decoding will say how.
-        height, width, reading = _header(file, preprocessing, fast)
+        height, width, reading = _header(file, reader)
         if 0 < height * width <= file.max_pixels:
-            return height, width, reading
-    return None
+            sides = (height, width), (width, height)  # It may lie on its side.
+            resizing = max(_resizing(*size, each) for size in sides for each in reader.sizes)
+            sample = max(4 * math.prod(each.normalised_shape) for each in reader.sizes)
+            return _LEAST + reading + resizing + 2 * sample, (height, width)
+    return _LEAST, (1, 1)
 
 
-def _header(file: Encoded, preprocessing: Preprocessing, fast: Fast) -> tuple[int, int, int]:
+def _header(file: Encoded, reader: Reader) -> tuple[int, int, int]:
     """Its height and width, and the bytes that reading it takes."""
     if file.suffix == ".npy":
-        return _array(file, preprocessing)
+        return _array(file, reader.preprocessing)
     if file.suffix == ".tif":
-        return _tiff(file, preprocessing)
+        return _tiff(file, reader.preprocessing)
     try:
-        return _image(file, preprocessing, fast)
+        return _image(file, reader)
     except UnidentifiedImageError:
-        return _by_ffmpeg(file, preprocessing)
+        return _by_ffmpeg(file, reader.preprocessing)
 
 
 def _array(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
@@ -95,7 +87,7 @@ def _tiff(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
         return height, width, max(decoding, part.nbytes + 8 * height * width, 16 * height * width)
 
 
-def _image(file: Encoded, preprocessing: Preprocessing, fast: Fast) -> tuple[int, int, int]:
+def _image(file: Encoded, reader: Reader) -> tuple[int, int, int]:
     with Image.open(file.open(), formats=pillow_formats()) as image:
         each, bands = _BYTES_A_PIXEL.get(str(image.format), _BYTES_IN_OTHER_FORMATS), len(image.getbands())
         copies = 3
@@ -103,13 +95,14 @@ def _image(file: Encoded, preprocessing: Preprocessing, fast: Fast) -> tuple[int
             # Unless one scan has all its colours, which the header does not say, it is held in 16 bits too.
             shares = [across * down for _, across, down, _ in image.layer]
             coefficients, (width, height) = math.ceil(2 * sum(shares) / max(shares)), image.size
-            if fast.photos and not preprocessing.takes_bands and ask_for_draft(image, preprocessing):
+            is_fast = reader.fast.photos and not reader.preprocessing.takes_bands
+            if is_fast and ask_for_draft(image, nearest(reader.sizes, upright_size(image))):
                 return height, width, coefficients * height * width + each * image.height * image.width
             each, copies = max(each, 4 + coefficients), 0
         elif image.mode.startswith(("I", "F")) or has_deep_colours(image):
             each = max(each, 9 if image.mode == "RGB" else 14)
         each += _BYTES_FOR_ALPHA * image.has_transparency_data
-        each += _BYTES_A_BAND * bands * preprocessing.takes_bands
+        each += _BYTES_A_BAND * bands * reader.preprocessing.takes_bands
         return image.height, image.width, each * image.height * image.width + copies * len(file.content)
 
 

@@ -49,14 +49,14 @@ class Encoded:
 File = Path | Encoded
 
 
-def in_memory(given: Any) -> Any:
-    """Bytes and file objects become `Encoded`, in a list too, and all else stays as it is."""
-    if isinstance(given, list | tuple):
-        return list(map(in_memory, given))
+def file_of(given: Any) -> File | None:
+    """For a path, a file's bytes or an open file."""
+    if isinstance(given, str | os.PathLike):
+        return Path(given)
     if isinstance(given, bytes | bytearray | memoryview):
         return Encoded(bytes(given))
     if not callable(getattr(given, "read", None)):
-        return given
+        return given if isinstance(given, Encoded) else None
     if getattr(given, "closed", False):
         raise InputError(f"This {type(given).__name__} is closed.", "Pass it while it is open.")
     with suppress(AttributeError, OSError):  # From its start, as Pillow reads one. A pipe has none.
@@ -67,19 +67,6 @@ def in_memory(given: Any) -> Any:
         )
     name = getattr(given, "name", None)
     return Encoded(content, os.fspath(name) if isinstance(name, str | os.PathLike) else None)
-
-
-def file_of(given: object) -> File | None:
-    if isinstance(given, str | os.PathLike):
-        return Path(given)
-    return given if isinstance(given, Encoded) else None
-
-
-def source_of(given: object) -> str | None:
-    """The name by which a prediction knows it."""
-    if isinstance(given, str | os.PathLike):
-        return os.fspath(given)
-    return given.source if isinstance(given, Encoded) else None
 
 
 def true_suffix(file: File) -> str:

@@ -15,16 +15,14 @@ from vitexport.bundle.names import Decode, Medium
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import require_choice, warn
-from vitexport.media.bands import Picture
 from vitexport.media.preprocess import filter_of, resized_size
 
 if TYPE_CHECKING:
     from av import VideoFrame
 
 HEADROOM = 1.4
-"""A cruder filter stops at so many times the size that is needed, and the recipe's own does the rest."""
+"""A cruder filter stops at so many times the size that is needed, and the bundle's own does the rest."""
 _TURNED = (5, 6, 7, 8)
-_ORIGINAL_SIZE = "vitexport.original_size"
 _own = threading.local()
 
 
@@ -53,55 +51,44 @@ class Fast:
 EXACT = Fast()
 
 
-def draft_jpeg(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+def draft_jpeg(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     """A large JPEG is decoded at a half, a quarter or an eighth. Any other image is returned as it is."""
-    stored = image.size
-    if (draft := ask_for_draft(image, recipe)) is None:
-        return image
-    size, box = draft
-    return shrunk_from(
-        stored if _is_turned(image) else stored[::-1], image.resize(size, filter_of(recipe), box)
-    )
+    draft = ask_for_draft(image, preprocessing)
+    return image.resize(draft[0], filter_of(preprocessing), draft[1]) if draft else image
 
 
 def ask_for_draft(
-    image: Image.Image, recipe: Preprocessing
+    image: Image.Image, preprocessing: Preprocessing
 ) -> tuple[tuple[int, int], tuple[float, float, float, float]] | None:
     """If it will now be decoded smaller: the size to resize that to, and the box of it that is the image."""
     if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
         return None
     stored = image.size
-    height, width = resized_size(stored[::-1], recipe, turned=_is_turned(image))
+    height, width = resized_size(stored[::-1], preprocessing, turned=_is_turned(image))
     drafted = image.draft(None, (math.ceil(HEADROOM * width), math.ceil(HEADROOM * height)))
     return None if drafted is None or image.size == stored else ((width, height), drafted[1])
+
+
+def upright_size(image: Image.Image) -> Size:
+    """Of a JPEG that has only been opened."""
+    return image.size if _is_turned(image) else image.size[::-1]
 
 
 def _is_turned(image: Image.Image) -> bool:
     return image.getexif().get(ExifTags.Base.Orientation) in _TURNED
 
 
-def shrunk_from(size: Size, image: Image.Image) -> Image.Image:
-    """It remembers its upright height and width, in whose pixels boxes and masks are given."""
-    image.info[_ORIGINAL_SIZE] = size
-    return image
-
-
-def original_size(picture: Picture) -> Size:
-    size = picture.height, picture.width
-    return picture.info.get(_ORIGINAL_SIZE, size) if isinstance(picture, Image.Image) else size
-
-
 def is_worth_shrinking(size: Size, wanted: Size) -> bool:
     return all(side >= HEADROOM * less for side, less in zip(size, wanted, strict=True))
 
 
-def shrink_frame(frame: "VideoFrame", size: Size, recipe: Preprocessing) -> Image.Image:
+def shrink_frame(frame: "VideoFrame", size: Size, preprocessing: Preprocessing) -> Image.Image:
     """Scaled and converted to RGB in one step."""
     from av.video.reformatter import VideoReformatter
 
     if not hasattr(_own, "scaler"):  # It keeps its filters from frame to frame, and serves one thread.
         _own.scaler = VideoReformatter()
-    kind = "POINT" if recipe.interpolation == "nearest" else recipe.interpolation.upper()
+    kind = "POINT" if preprocessing.interpolation == "nearest" else preprocessing.interpolation.upper()
     # To packed RGB, swscale would halve the colours' resolution and come out a grey level darker.
     planar = _own.scaler.reformat(frame, size[1], size[0], "gbrp", interpolation=kind)
     return Image.fromarray(planar.to_ndarray())

@@ -1,8 +1,9 @@
-"""A frame of a file or a camera. It becomes an image only when it is needed, since most are skipped."""
+"""One image of any source. It is decoded only when it is needed, since most of a camera's are skipped."""
 
 import math
 import re
-from threading import Lock
+from abc import ABC, abstractmethod
+from threading import RLock
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -11,67 +12,108 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Size
+from vitexport.media.bands import Picture
 from vitexport.media.bit_depth import to_bytes, white_of
-from vitexport.media.fast import is_worth_shrinking, shrink_frame, shrunk_from
-from vitexport.media.preprocess import resized_size
+from vitexport.media.fast import EXACT, Fast, is_worth_shrinking, shrink_frame
+from vitexport.media.preprocess import preprocess, resized_size
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    import av
 
 
-class Frame:
+class Frame(ABC):
+    def __init__(self, content: Any, source: str | None = None, time: float = math.nan) -> None:
+        """`time` is in seconds since its video's first frame, and NaN where it has none."""
+        self.source, self.time, self.arrival = source, time, perf_counter()
+        self._content, self._lock = content, RLock()
+        self._size: Size | None = None
+        self._pixels: Pixels | None = None
+
+    @property
+    def size(self) -> Size:
+        """Upright, and before any shrinking. Boxes and masks are given in these pixels."""
+        self._size = self._size or self._measure()
+        return self._size
+
+    @size.setter
+    def size(self, size: Size) -> None:
+        self._size = size
+
+    def pixels(self, preprocessing: Preprocessing, fast: Fast) -> Pixels:
+        """It is preprocessed once, for all its clips, and keeps only that. To read it later, copy it now."""
+        with self._lock:
+            if self._pixels is None:
+                self._pixels = preprocess(self.read(preprocessing, fast), preprocessing)
+                self._size, self._content = self.size, None
+            return self._pixels
+
+    @abstractmethod
+    def read(self, preprocessing: Preprocessing | None = None, fast: Fast = EXACT) -> Picture:
+        """Upright. If it is decoded `fast`, it comes out at the size that the preprocessing resizes to."""
+
+    @abstractmethod
+    def _measure(self) -> Size: ...
+
+
+class VideoFrame(Frame):
+    """Its content is PyAV's frame, which is not yet RGB."""
+
     def __init__(
         self,
-        decoded: "VideoFrame",
-        time: float = 0,
+        decoded: "av.VideoFrame",
+        time: float = math.nan,
         pixel_shape: float = 1,
         bit_depth: int | None = None,
-        source: object = "A frame",
+        name: object = "A frame",
     ) -> None:
-        self.time = time
-        """Seconds since the first frame."""
-        self.arrival = perf_counter()
-        self.size: Size = decoded.height, max(1, round(decoded.width * pixel_shape))
+        super().__init__(decoded, time=time)
+        self._stored: Size = decoded.height, max(1, round(decoded.width * pixel_shape))
         """With square pixels, but not yet upright."""
-        self.unscaled: Size | None = None
-        """The size that it had, if the hardware has scaled it."""
-        self._decoded, self._lock, self._deep = decoded, Lock(), deep_values(decoded)
         # Now, so that a video whose range is wrong gets one error, and not one for each frame.
-        self._white = 255 if self._deep is None else white_of(colours_of(self._deep), bit_depth, source)
+        deep = deep_values(decoded)
+        self._white = 255 if deep is None else white_of(colours_of(deep), bit_depth, name)
 
     @property
     def is_ordinary(self) -> bool:
         """Upright, progressive, and in 8-bit 4:2:0, as nearly all cameras' frames are."""
-        is_plain = _orientation(self._decoded) == (False, 0) and not self._decoded.interlaced_frame
-        return is_plain and self._decoded.format.name in ("yuv420p", "yuvj420p")
+        is_plain = _orientation(self._content) == (False, 0) and not self._content.interlaced_frame
+        return is_plain and self._content.format.name in ("yuv420p", "yuvj420p")
 
     @property
     def image(self) -> Image.Image:
         """Upright, with square pixels, and made anew each time."""
         return self.shrunk_for(None)
 
-    def shrunk_for(self, recipe: Preprocessing | None) -> Image.Image:
-        """The same, but by fast decoding if it is much larger than the recipe needs."""
+    def read(self, preprocessing: Preprocessing | None = None, fast: Fast = EXACT) -> Image.Image:
+        return self.shrunk_for(preprocessing if fast.frames else None)
+
+    def shrunk_for(self, preprocessing: Preprocessing | None) -> Image.Image:
+        """By fast decoding, if it is much larger than the preprocessing needs."""
         with self._lock:  # PyAV's converter belongs to the frame.
-            is_mirrored, degrees = _orientation(self._decoded)
-            image = self._in_rgb(None if degrees % 90 else recipe, turned=degrees % 180 != 0)
+            is_mirrored, degrees = _orientation(self._content)
+            image = self._in_rgb(None if degrees % 90 else preprocessing, turned=degrees % 180 != 0)
         image = ImageOps.mirror(image) if is_mirrored else image
-        image = image.rotate(degrees, expand=True) if degrees else image
-        size = self.unscaled or (self.size[::-1] if degrees % 180 else self.size)
-        return image if degrees % 90 or not (recipe or self.unscaled) else shrunk_from(size, image)
+        return image.rotate(degrees, expand=True) if degrees else image
 
-    def _in_rgb(self, recipe: Preprocessing | None, *, turned: bool) -> Image.Image:
-        if self._deep is not None:
-            image = Image.fromarray(to_bytes(colours_of(self._deep), self._white)).convert("RGB")
-        elif recipe and is_worth_shrinking(self.size, size := resized_size(self.size, recipe, turned=turned)):
-            return shrink_frame(self._decoded, size, recipe)
+    def _measure(self) -> Size:
+        if (degrees := _orientation(self._content)[1]) % 90:
+            return self.image.size[::-1]
+        return self._stored[::-1] if degrees % 180 else self._stored
+
+    def _in_rgb(self, preprocessing: Preprocessing | None, *, turned: bool) -> Image.Image:
+        size = resized_size(self._stored, preprocessing, turned=turned) if preprocessing else self._stored
+        if (deep := deep_values(self._content)) is not None:
+            image = Image.fromarray(to_bytes(colours_of(deep), self._white)).convert("RGB")
+        elif preprocessing and is_worth_shrinking(self._stored, size):
+            return shrink_frame(self._content, size, preprocessing)
         else:
-            image = Image.fromarray(self._decoded.to_ndarray(format="rgb24"))
-        return image if image.size == self.size[::-1] else image.resize(self.size[::-1])
+            image = Image.fromarray(self._content.to_ndarray(format="rgb24"))
+        return image if image.size == self._stored[::-1] else image.resize(self._stored[::-1])
 
 
-def deep_values(frame: "VideoFrame") -> NDArray[Any] | None:
+def deep_values(frame: "av.VideoFrame") -> NDArray[Any] | None:
     """Of a 16-bit frame, in which a sensor may have left fewer bits. Other formats state theirs.
 
     It is grey or RGB, with any alpha last, and where possible a view of the frame's own memory.
@@ -90,7 +132,7 @@ def colours_of(values: NDArray[Any]) -> NDArray[Any]:
     return values[..., :3] if values.shape[2] > 2 else values[..., 0]
 
 
-def _orientation(frame: "VideoFrame") -> tuple[bool, int]:
+def _orientation(frame: "av.VideoFrame") -> tuple[bool, int]:
     """Whether to mirror it, and how far to turn it then, anticlockwise. `rotation` knows of no mirror."""
     try:
         matrix = frame.side_data.get("DISPLAYMATRIX")

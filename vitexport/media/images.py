@@ -1,4 +1,4 @@
-"""Any ordinary image, as the upright 8-bit RGB image that a viewer would show."""
+"""Any image, as the upright 8-bit RGB image that a viewer would show, or as a sensor's own bands."""
 
 import re
 from contextlib import suppress
@@ -7,31 +7,23 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media import bands, tiff
-from vitexport.media.bands import Picture
+from vitexport.media.bands import Bands
 from vitexport.media.bit_depth import to_bytes, white_of
-from vitexport.media.encoded import (
-    Encoded,
-    File,
-    file_of,
-    in_memory,
-    max_pixels,
-    size_of,
-    too_large,
-    true_suffix,
-)
-from vitexport.media.fast import Fast, draft_jpeg
-from vitexport.media.frames import Frame, colours_of, deep_values
+from vitexport.media.encoded import Encoded, File, file_of, max_pixels, size_of, too_large, true_suffix
+from vitexport.media.fast import draft_jpeg
+from vitexport.media.frames import VideoFrame, colours_of, deep_values
 from vitexport.media.kinds import HEIF_SUFFIXES, has_heif, is_still, kind_of, open_stream, pillow_formats
 from vitexport.media.profiles import in_srgb
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    import av
 
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any] | bytes | IO[bytes] | Encoded
 
@@ -55,34 +47,45 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
         return in_srgb(_on_white(ImageOps.exif_transpose(image) or image))
     if isinstance(image, np.ndarray):
         return in_srgb(_on_white(from_array(image, bgr)))
-    if file := file_of(in_memory(image)):
+    if file := file_of(image):
         return read_image(file, bit_depth)
-    raise InputError(
-        f"This {type(image).__name__} is not an image.",
+    raise not_an_image(image)
+
+
+def not_an_image(given: object) -> InputError:
+    return InputError(
+        f"This {type(given).__name__} is not an image.",
         "Pass a path, a file's bytes, a Pillow image or an RGB array.",
     )
 
 
-def read_for(recipe: Preprocessing, fast: Fast, bgr: bool, image: ImageLike) -> Picture:
-    """As `to_rgb`, but with the bands that the model takes. What is decoded fast comes out resized."""
-    file = file_of(image)
-    if file and (recipe.takes_bands or bands.is_array_file(file)):
-        is_built_in = isinstance(file, Path) and file.parent == built_in_folder()
-        return bands.from_photo(to_rgb(file), recipe) if is_built_in else bands.read_bands(file, recipe)
-    if isinstance(image, Image.Image) and recipe.takes_bands:
-        return bands.to_bands(bands.values_of(image), recipe, "The image", channels_last=True)
-    if isinstance(image, np.ndarray) and (
-        recipe.takes_bands or (recipe.channels == 1 and image.dtype != "u1")
-    ):
-        return bands.to_bands(image, recipe)
-    if fast.photos and file:
-        return read_image(file, recipe.bit_depth, shrink_for=recipe)
-    if fast.arrays and isinstance(image, np.ndarray) and _is_colour(image):
-        from av import VideoFrame
+def is_array_file(path: File) -> bool:
+    return path.suffix.lower() == ".npy"
 
-        frame = VideoFrame.from_numpy_buffer(np.ascontiguousarray(image), "bgr24" if bgr else "rgb24")
-        return Frame(frame).shrunk_for(recipe)
-    return to_rgb(image, bgr=bgr, bit_depth=recipe.bit_depth)
+
+def read_bands(path: File, preprocessing: Preprocessing) -> Bands:
+    if isinstance(path, Path) and path.parent == built_in_folder():
+        return bands.from_photo(read_image(path), preprocessing)
+    try:
+        if is_array_file(path):
+            # One on disk is mapped, so that it is read only once its size has been accepted.
+            array = np.load(path.open()) if isinstance(path, Encoded) else open_memmap(path, "r")
+            return bands.to_bands(array, preprocessing, str(path))
+        if true_suffix(path) == ".tif":
+            return bands.to_bands(tiff.read_values(path), preprocessing, str(path), channels_last=True)
+        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
+            if image.width * image.height > max_pixels(path):
+                raise too_large(path)
+            return bands.from_image(image, preprocessing, str(path))
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist.", "Check the path.") from error
+    except VitexportError:
+        raise
+    except Exception as error:  # Three libraries' parsers, each of which fails in its own ways.
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else first_line(error)
+        raise InputError(
+            f"{path} cannot be read: {reason}.", "Use a TIFF, or a .npy file of numbers."
+        ) from error
 
 
 def read_image(
@@ -112,7 +115,7 @@ def read_image(
         raise InputError(f"{path} is a folder.", "Name one image.") from error
     except UnidentifiedImageError as error:
         if still := _by_ffmpeg(path):
-            return Frame(still, bit_depth=bit_depth, source=path).image
+            return VideoFrame(still, bit_depth=bit_depth, name=path).image
         problem = "is not an image or video that Pillow or FFmpeg can read"
         if size_of(path) == 0:
             problem = "is empty"
@@ -130,7 +133,7 @@ def read_image(
         raise InputError(f"{path} cannot be read: {first_line(error)}.", "Copy it again.") from error
 
 
-def _by_ffmpeg(path: File) -> "VideoFrame | None":
+def _by_ffmpeg(path: File) -> "av.VideoFrame | None":
     """For what Pillow lacks."""
     import av
 
@@ -212,10 +215,6 @@ def from_array(array: NDArray[Any], bgr: bool) -> Image.Image:
     # Pillow swaps the channels as it copies them, which costs nothing more.
     mode, layout = "RGBA" if fourth == "A" else "RGB", ("BGR" if bgr else "RGB") + fourth
     return Image.frombytes(mode, array.shape[1::-1], np.ascontiguousarray(array).data, "raw", layout)
-
-
-def _is_colour(array: NDArray[Any]) -> bool:
-    return array.dtype == np.uint8 and array.shape[2:] == (3,) and array.size > 0
 
 
 def _has_alpha(array: NDArray[np.uint8]) -> bool:

@@ -1,7 +1,7 @@
 """Decoding and scaling in a Jetson's hardware, through GStreamer. Where that fails, FFmpeg takes over."""
 
 import os
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -14,11 +14,11 @@ from vitexport import progress
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import MachineError, warn
-from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import RGBA, CsiCamera, FFmpegCamera, GStreamerCamera
+from vitexport.media.frames import VideoFrame
+from vitexport.media.live.cameras import NEWEST_ONLY, RGBA, CsiCamera, FFmpegCamera, GStreamerCamera
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
-from vitexport.media.preprocess import resized_size
+from vitexport.media.preprocess import nearest, resized_size
 from vitexport.media.video.reading import Index, Report, read_frames
 
 DECODER, SCALER = "nvv4l2decoder", "nvvidconv"
@@ -31,7 +31,9 @@ _MOST_DIFFERENCE = 3.0
 _HALF_A_MILLISECOND = 0.0005
 
 
-def read_file(path: Path, recipe: Preprocessing, report: Report = warn) -> Generator[Frame, None, None]:
+def read_file(
+    path: Path, sizes: Sequence[Preprocessing], report: Report = warn
+) -> Generator[VideoFrame, None, None]:
     """The hardware is trusted only if its first frame is like FFmpeg's. If it stops, FFmpeg goes on."""
     index, count, time = Index(path), 0, -1.0
     (first,) = index.read(0, 1, 1, lambda frame: frame)
@@ -41,13 +43,13 @@ def read_file(path: Path, recipe: Preprocessing, report: Report = warn) -> Gener
         # By its descriptor, since gst-launch would read a name as its own syntax.
         with path.open("rb") as file, progress.task(f"Reading {path.name}") as update:
             source = f"filesrc location=/proc/{os.getpid()}/fd/{file.fileno()}"
-            pipeline = GStreamerCamera(path.name, (), _decoding(source, first, recipe))
+            pipeline = GStreamerCamera(path.name, (), _decoding(source, first, sizes))
             with closing(read_pipeline(pipeline, _PATIENCE, live=False)) as frames:
                 for frame in frames:
                     if not count:
-                        _require_alike(frame, first, recipe)
+                        _require_alike(frame, first, sizes)
                     update(count := count + 1, index.count)
-                    time, frame.unscaled = frame.time, first.size
+                    time, frame.size = frame.time, first.size
                     yield frame
         if count >= index.count:
             return
@@ -55,20 +57,22 @@ def read_file(path: Path, recipe: Preprocessing, report: Report = warn) -> Gener
     except (ConnectionError, MachineError) as error:
         reason = _reason(error)
     _note_fallback(str(path), reason)
-    with closing(read_frames(path, report=report, bit_depth=recipe.bit_depth)) as frames:
+    with closing(read_frames(path, report=report, bit_depth=sizes[0].bit_depth)) as frames:
         yield from (frame for frame in frames if frame.time > time + _HALF_A_MILLISECOND)
 
 
 class RtspReader:
     """It keeps to the hardware if that has once given a frame, and otherwise to FFmpeg."""
 
-    def __init__(self, camera: FFmpegCamera, recipe: Preprocessing, is_alive: Callable[[], None]) -> None:
+    def __init__(
+        self, camera: FFmpegCamera, sizes: Sequence[Preprocessing], is_alive: Callable[[], None]
+    ) -> None:
         """`is_alive` is called when the camera has answered, since the pipeline must then connect anew."""
-        self._camera, self._recipe, self._is_alive = camera, recipe, is_alive
+        self._camera, self._sizes, self._is_alive = camera, sizes, is_alive
         self._works: bool | None = None
 
-    def connect(self, patience: float, stopped: Event | None = None) -> Generator[Frame, None, None]:
-        camera, depth = self._camera, self._recipe.bit_depth
+    def connect(self, patience: float, stopped: Event | None = None) -> Generator[VideoFrame, None, None]:
+        camera, depth = self._camera, self._sizes[0].bit_depth
         if self._works is not False:
             with closing(read_stream(camera, patience, depth)) as frames:
                 first = next(frames)
@@ -76,18 +80,12 @@ class RtspReader:
             location = quote(camera.address, safe=":/?&=@%+,;[]")
             source = f'rtspsrc location="{location}" protocols=tcp latency=0 ! application/x-rtp,media=video'
             try:
-                words = (
-                    *_decoding(source, first, self._recipe),
-                    "!",
-                    "queue",
-                    "leaky=downstream",
-                    "max-size-buffers=1",
-                )
+                words = *_decoding(source, first, self._sizes), *NEWEST_ONLY.split()
                 pipeline = GStreamerCamera(camera.name, camera.secrets, words)
                 silence = patience if self._works else patience / 2
                 with closing(read_pipeline(pipeline, silence, stopped=stopped)) as frames:
                     for frame in frames:
-                        self._works, frame.unscaled = True, first.size
+                        self._works, frame.size = True, first.size
                         yield frame
             except (ConnectionError, MachineError) as error:
                 if self._works or (stopped and stopped.is_set()):
@@ -98,41 +96,44 @@ class RtspReader:
         yield from read_stream(camera, patience, depth)
 
 
-def scaled(camera: CsiCamera, recipe: Preprocessing) -> CsiCamera:
+def scaled(camera: CsiCamera, sizes: Sequence[Preprocessing]) -> CsiCamera:
     """Its frames are shrunk before they leave the GPU's memory."""
-    changes = {SCALER: (SCALER, BEST_FILTER), RGBA: (_caps(camera.size, recipe),)}
+    changes = {SCALER: (SCALER, BEST_FILTER), RGBA: (_caps(camera.size, sizes),)}
     return replace(
         camera, pipeline=tuple(new for word in camera.pipeline for new in changes.get(word, (word,)))
     )
 
 
 def read_scaled(
-    camera: CsiCamera, recipe: Preprocessing, patience: float, stopped: Event
-) -> Generator[Frame, None, None]:
-    with closing(read_pipeline(scaled(camera, recipe), patience, stopped=stopped)) as frames:
+    camera: CsiCamera, sizes: Sequence[Preprocessing], patience: float, stopped: Event
+) -> Generator[VideoFrame, None, None]:
+    with closing(read_pipeline(scaled(camera, sizes), patience, stopped=stopped)) as frames:
         for frame in frames:
-            frame.unscaled = camera.size
+            frame.size = camera.size
             yield frame
 
 
-def _decoding(source: str, first: Frame, recipe: Preprocessing) -> tuple[str, ...]:
+def _decoding(source: str, first: VideoFrame, sizes: Sequence[Preprocessing]) -> tuple[str, ...]:
     if not first.is_ordinary:
         raise ConnectionError("its frames are rotated, interlaced, or not in 8-bit 4:2:0")
     return tuple(
-        f"{source} ! parsebin ! {DECODER} ! {SCALER} {BEST_FILTER} ! {_caps(first.size, recipe)}".split()
+        f"{source} ! parsebin ! {DECODER} ! {SCALER} {BEST_FILTER} ! {_caps(first.size, sizes)}".split()
     )
 
 
-def _caps(size: Size, recipe: Preprocessing) -> str:
-    """Twice what the model needs, so that the last step is the recipe's own filter."""
-    height, width = (2 * side for side in resized_size(size, recipe))
+def _caps(size: Size, sizes: Sequence[Preprocessing]) -> str:
+    """Twice what the model needs, so that the last step is the preprocessing's own filter."""
+    height, width = (2 * side for side in resized_size(size, nearest(sizes, size)))
     height, width = (height, width) if height <= size[0] and width <= size[1] else size
     return f"{RGBA},width={width},height={height},pixel-aspect-ratio=1/1"
 
 
-def _require_alike(frame: Frame, wanted: Frame, recipe: Preprocessing) -> None:
-    size = resized_size(wanted.size, recipe)[::-1]
-    ours, theirs = (np.asarray(each.shrunk_for(recipe).resize(size), float) for each in (frame, wanted))
+def _require_alike(frame: VideoFrame, wanted: VideoFrame, sizes: Sequence[Preprocessing]) -> None:
+    preprocessing = nearest(sizes, wanted.size)
+    size = resized_size(wanted.size, preprocessing)[::-1]
+    ours, theirs = (
+        np.asarray(each.shrunk_for(preprocessing).resize(size), float) for each in (frame, wanted)
+    )
     if (difference := np.abs(ours - theirs).mean()) > _MOST_DIFFERENCE:
         raise ConnectionError(f"its first frame is {difference:.1f} grey levels from FFmpeg's")
 

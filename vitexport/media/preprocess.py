@@ -16,75 +16,86 @@ from vitexport.media.bit_depth import to_bytes
 LONG_STRIP = 16
 
 
-def preprocess(image: Picture, recipe: Preprocessing, place: float = 0.5) -> Pixels:
+def nearest(sizes: Sequence[Preprocessing], image: Size) -> Preprocessing:
+    """The one whose input is nearest in its proportions to an upright image, and the first on a tie."""
+
+    def stretch(each: Preprocessing) -> float:
+        # Its logarithm is the distance. Only one rounding keeps a tie exact.
+        one, other = image[0] * each.size[1], image[1] * each.size[0]
+        return max(one, other) / (min(one, other) or 1)
+
+    return min(sizes, key=stretch)
+
+
+def preprocess(image: Picture, preprocessing: Preprocessing, place: float = 0.5) -> Pixels:
     """An image as a sample or a clip's frame. `place` is the crop's on the long side, from 0 to 1."""
-    fitted = _fit(image, recipe, place)
+    fitted = _fit(image, preprocessing, place)
     if isinstance(fitted, Bands):
-        if not recipe.normalise_in_graph:
-            return _standardise(fitted.values, recipe)
+        if not preprocessing.normalise_in_graph:
+            return _standardise(fitted.values, preprocessing)
         return to_bytes(np.moveaxis(fitted.values, 0, -1), 1)
-    require_rgb("This video", recipe)
-    pixels = np.array(fitted) if recipe.channels == 3 else np.array(fitted.convert("L"))[..., None]
-    return pixels if recipe.normalise_in_graph else normalise(pixels, recipe)
+    require_rgb("This video", preprocessing)
+    pixels = np.array(fitted) if preprocessing.channels == 3 else np.array(fitted.convert("L"))[..., None]
+    return pixels if preprocessing.normalise_in_graph else normalise(pixels, preprocessing)
 
 
-def require_rgb(video: object, recipe: Preprocessing) -> None:
-    if recipe.takes_bands:
+def require_rgb(video: object, preprocessing: Preprocessing) -> None:
+    if preprocessing.takes_bands:
         raise InputError(
             f"{video} is read as 8-bit RGB, and the model takes a sensor's own values.",
             "Pass TIFFs, .npy files or arrays.",
         )
 
 
-def as_sample(frames: Sequence[Pixels], recipe: Preprocessing) -> Pixels:
-    """Preprocessed frames in the form that the model takes. For an image model there is one."""
-    return np.stack(frames) if recipe.frames else frames[0]
-
-
-def preprocess_clip(images: Sequence[Picture], recipe: Preprocessing, place: float = 0.5) -> list[Pixels]:
+def preprocess_clip(
+    images: Sequence[Picture], preprocessing: Preprocessing, place: float = 0.5
+) -> list[Pixels]:
     """A frame that is held, in a still or as padding, is done once."""
     distinct = {id(image): image for image in images}
-    done = {key: preprocess(image, recipe, place) for key, image in distinct.items()}
+    done = {key: preprocess(image, preprocessing, place) for key, image in distinct.items()}
     return [done[id(image)] for image in images]
 
 
-def sample_of(clip: Sequence[Picture], recipe: Preprocessing) -> Pixels:
-    return as_sample(preprocess_clip(clip, recipe), recipe)
+def sample_of(clip: Sequence[Picture], preprocessing: Preprocessing) -> Pixels:
+    frames = preprocess_clip(clip, preprocessing)
+    return np.stack(frames) if preprocessing.frames else frames[0]
 
 
-def normalise(pixels: Pixels, recipe: Preprocessing) -> Floats:
+def normalise(pixels: Pixels, preprocessing: Preprocessing) -> Floats:
     """Bytes with the channels last to floats with the channels first, for a sample or a batch."""
     # Channels first before the arithmetic: numpy is slow on rows of three.
     values = np.moveaxis(pixels, -1, -3).astype(np.float32, order="C")
     values /= np.float32(255)
-    return _standardise(values, recipe)
+    return _standardise(values, preprocessing)
 
 
-def _standardise(values: Floats, recipe: Preprocessing) -> Floats:
+def _standardise(values: Floats, preprocessing: Preprocessing) -> Floats:
     """In place."""
-    values -= np.array(recipe.mean, np.float32)[:, None, None]
-    values /= np.array(recipe.std, np.float32)[:, None, None]
+    values -= np.array(preprocessing.mean, np.float32)[:, None, None]
+    values /= np.array(preprocessing.std, np.float32)[:, None, None]
     return values
 
 
-def as_image(sample: Pixels, recipe: Preprocessing) -> Image.Image:
+def as_image(sample: Pixels, preprocessing: Preprocessing) -> Image.Image:
     """What the model sees of an image, or of a clip's middle frame."""
-    frame = sample[len(sample) // 2] if recipe.frames else sample
-    if recipe.takes_bands:
+    frame = sample[len(sample) // 2] if preprocessing.frames else sample
+    if preprocessing.takes_bands:
         return Bands(frame).preview()
-    if not recipe.normalise_in_graph:
-        frame = np.rint(255 * (np.moveaxis(frame, 0, -1) * recipe.std + recipe.mean)).clip(0, 255)
-    return Image.fromarray(np.broadcast_to(frame, (*recipe.size, 3)).astype(np.uint8))
+    if not preprocessing.normalise_in_graph:
+        frame = np.rint(255 * (np.moveaxis(frame, 0, -1) * preprocessing.std + preprocessing.mean)).clip(
+            0, 255
+        )
+    return Image.fromarray(np.broadcast_to(frame, (*preprocessing.size, 3)).astype(np.uint8))
 
 
-def _fit(image: Picture, recipe: Preprocessing, place: float) -> Picture:
-    height, width = recipe.size
-    resample = filter_of(recipe)
-    if recipe.letterbox:
-        top, left, rows, columns = recipe.placed((image.height, image.width))
+def _fit(image: Picture, preprocessing: Preprocessing, place: float) -> Picture:
+    height, width = preprocessing.size
+    resample = filter_of(preprocessing)
+    if preprocessing.letterbox:
+        top, left, rows, columns = preprocessing.placed((image.height, image.width))
         return image.resize((columns, rows), resample).crop((-left, -top, width - left, height - top))
-    full_height, full_width = resized_size((image.height, image.width), recipe)
-    to_pixel = round if recipe.crop_rounding == "nearest" else math.floor
+    full_height, full_width = resized_size((image.height, image.width), preprocessing)
+    to_pixel = round if preprocessing.crop_rounding == "nearest" else math.floor
     spare_width, spare_height = full_width - width, full_height - height
     across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
     left, top = to_pixel(spare_width * across), to_pixel(spare_height * down)
@@ -97,21 +108,27 @@ def _fit(image: Picture, recipe: Preprocessing, place: float) -> Picture:
     return image.resize((width, height), resample, kept)
 
 
-def filter_of(recipe: Preprocessing) -> Image.Resampling:
-    return Image.Resampling[recipe.interpolation.upper()]
+def filter_of(preprocessing: Preprocessing) -> Image.Resampling:
+    return Image.Resampling[preprocessing.interpolation.upper()]
 
 
-def resized_size(size: Size, recipe: Preprocessing, *, turned: bool = False) -> Size:
+def resized_size(size: Size, preprocessing: Preprocessing, *, turned: bool = False) -> Size:
     """Before the crop. For an image that is stored `turned` on its side, both sizes are as stored.
 
     The roundings are torchvision's and timm's, with which the weights were evaluated.
     """
     height, width = size
     if turned:
-        return resized_size((width, height), recipe)[::-1]
-    if recipe.short_side:
-        return int(recipe.short_side * height / min(size)), int(recipe.short_side * width / min(size))
-    if recipe.cover:
-        shrink = min(height / recipe.cover[0], width / recipe.cover[1])
+        return resized_size((width, height), preprocessing)[::-1]
+    if preprocessing.short_side:
+        return int(preprocessing.short_side * height / min(size)), int(
+            preprocessing.short_side * width / min(size)
+        )
+    if preprocessing.cover:
+        shrink = min(height / preprocessing.cover[0], width / preprocessing.cover[1])
         return round(height / shrink), round(width / shrink)
-    return recipe.placed(size)[2:] if recipe.letterbox else recipe.squash or recipe.size
+    return (
+        preprocessing.placed(size)[2:]
+        if preprocessing.letterbox
+        else preprocessing.squash or preprocessing.size
+    )

@@ -1,113 +1,113 @@
-"""The newest frames of one camera or of several, through one model."""
+"""The newest frames of cameras, in turn. One that is fast, slow or dead takes nothing from the others."""
 
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
-from pathlib import Path
 from threading import Event
-from typing import Protocol
 
-from vitexport.errors import InputError
-from vitexport.media.frames import Frame
-from vitexport.media.live.cameras import Camera, is_live, parse_camera
-from vitexport.media.live.round_robin import Outage, Taken, follow
-from vitexport.media.video.annotate import Drawing, annotating_live
+from vitexport.errors import GateError, InputError
+from vitexport.media.frames import VideoFrame
+from vitexport.media.live.cameras import Camera
+from vitexport.media.live.feed import Feed
+from vitexport.media.video.annotate import Viewer
 from vitexport.predict.ahead import WORKERS
-from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Pending, Sampler, SharedFrame
+from vitexport.predict.run import Job, Run, Stream
+from vitexport.predict.scheduler import Sample, Turn
 from vitexport.tasks.prediction import Prediction
+from vitexport.threads import join_within
 
-MAX_CAMERAS = 32
-
-
-class Viewer(Protocol):
-    """It sees all of one camera's frames, and how to draw the latest result on them."""
-
-    def watching(self, frames: Iterator[Frame]) -> Iterator[Frame]: ...
-    def show(self, drawing: Drawing) -> None: ...
-
-
-def parse_cameras(names: Sequence[str], timeout: float) -> list[Camera]:
-    for name in names:
-        if not (isinstance(name, str) and is_live(name)):
-            raise InputError(
-                f"{name if isinstance(name, str) else f'A {type(name).__name__}'} is not a camera.",
-                "Pass only cameras, each by itself: rtsp://..., /dev/video0, csi://0 or gst:PIPELINE.",
-            )
-    if len(names) > MAX_CAMERAS:
-        raise InputError(f"{len(names)} cameras are too many for one model.", f"Pass up to {MAX_CAMERAS}.")
-    if not timeout > 0:
-        raise InputError(f"`timeout={timeout}` waits for nothing.", "Pass seconds above 0, or inf.")
-    return list(map(parse_camera, names))
+_PAUSE = 0.1
+"""Between two looks at whether to stop."""
+_SECONDS_TO_FINISH, _SECONDS_FOR_A_FRAME = 3, 0.3
 
 
 def from_cameras(
     cameras: Sequence[Camera],
-    sampler: Sampler,
-    batcher: Batcher,
+    run: Run,
     stop: Event,
     timeout: float,
     viewers: Sequence[Viewer] = (),
     *,
     for_ever: bool = False,
 ) -> Generator[Prediction, None, None]:
-    """Nothing is read ahead, which would predict on an older frame than the newest.
+    """`for_ever` is a server's way: neither a camera's end nor a frame that overflows the model stops it."""
 
-    Nor does a batch wait to fill: it is the frames that came while the last one ran.
-    """
+    def jobs(index: int, frames: Iterator[VideoFrame]) -> Iterator[Job]:
+        into = Prediction(cameras[index].name, [], camera=index)
+        seen = map(viewers[index].watch, frames) if viewers else frames
+        return (partial(run.guarded, into, job) for job in Stream(run, into, is_live=True).sliding(seen))
 
-    def windows(index: int, frames: Iterator[Frame]) -> Iterator[list[SharedFrame]]:
-        return sampler.windows(viewers[index].watching(frames) if viewers else frames)
-
-    def prepare(taken: Taken[list[SharedFrame]]) -> Pending:
-        into = Prediction(cameras[taken.feed].name, [], dropped=taken.dropped, camera=taken.feed)
-        return sampler.prepare_window(into, taken.item, is_live=True)
-
-    def batch_of(taken: list[Taken[list[SharedFrame]]] | Outage) -> list[Pending]:
-        if isinstance(taken, Outage):
-            name, error = cameras[taken.feed].name, str(taken.error)
-            return [Pending(Prediction(name, [], error=error, camera=taken.feed, timestamp=time.time()))]
-        # The model is idle meanwhile, so this thread does its share.
-        others = pool.map(prepare, taken[1:])
-        return [prepare(taken[0]), *others]
-
-    each_ones = max(batcher.live_batch // len(cameras), 1)
-    feeds = [sampler.feed(each, partial(windows, at), timeout, each_ones) for at, each in enumerate(cameras)]
-    with (
-        ThreadPoolExecutor(WORKERS) as pool,
-        closing(follow(feeds, batcher.batch, stop, for_ever=for_ever)) as newest,
-    ):
-        for prediction in batcher.run_batches(map(batch_of, newest)):
+    with closing(follow(feeds_of(cameras, run, timeout, jobs), run, stop, for_ever=for_ever)) as turns:
+        for sample in run.scheduler.run(turns):
+            try:
+                prediction = run.decode(sample)
+            except GateError as error:
+                if not for_ever:
+                    raise
+                prediction = run.failed(sample.prediction, error).prediction
             if viewers and prediction.camera is not None and not prediction.error:
-                viewers[prediction.camera].show(partial(batcher.task.draw, prediction))
+                viewers[prediction.camera].show(partial(run.task.draw, prediction))
             yield prediction
 
 
-def recording_cameras(
+def feeds_of(
     cameras: Sequence[Camera],
-    sampler: Sampler,
-    batcher: Batcher,
-    stop: Event,
+    run: Run,
     timeout: float,
-    target: Path,
-    overwrite: bool,
-) -> Generator[Prediction, None, None]:
-    """`target` is the file for one camera, or a folder."""
-    is_file = bool(target.suffix) and not target.is_dir()
-    if is_file and len(cameras) > 1:
-        raise InputError(
-            f"Each camera gets a video of its own, and {target} is no folder.", "Pass `annotate=DIR`."
-        )
-    paths = [target] if is_file else [target / f"camera{index}.mp4" for index in range(len(cameras))]
-    with ExitStack() as stack:
-        annotators = [stack.enter_context(annotating_live(path, overwrite)) for path in paths]
-        errors = {}
-        with closing(from_cameras(cameras, sampler, batcher, stop, timeout, annotators)) as predictions:
-            for prediction in predictions:
-                errors[prediction.camera] = prediction.error
-                yield prediction
-        for index, annotator in enumerate(annotators):
-            if not (errors.get(index) or stop.is_set()):
-                annotator.finish()
+    jobs: Callable[[int, Iterator[VideoFrame]], Iterator[Job]],
+) -> list[Feed[Job]]:
+    # On a CPU a batch is hardly quicker, so several of one camera's frames would only delay the newest.
+    share = max(run.scheduler.batch // len(cameras), 1) if run.scheduler.spec.on_gpu else 1
+    return [
+        Feed(camera, partial(jobs, index), timeout, run.duration, run.reader, share)
+        for index, camera in enumerate(cameras)
+    ]
+
+
+def follow(
+    feeds: Sequence[Feed[Job]], run: Run, stop: Event, *, for_ever: bool = False
+) -> Generator[Turn, None, None]:
+    """A turn whenever a frame waits, until each feed has ended or is down. An outage is told only once."""
+    changed, line, reported = Event(), list(feeds), set[Feed[Job]]()
+    pool, keeps_trying = ThreadPoolExecutor(WORKERS), for_ever or len(feeds) > 1
+
+    def take() -> list[Sample]:
+        """A feed that is served goes to the back of the line."""
+        jobs: list[Job] = []
+        for feed in [each for each in line if each.is_waiting]:
+            if len(jobs) + feed.batch > run.scheduler.batch:
+                break
+            newest, dropped = feed.take()
+            jobs += [partial(job, dropped=0 if at else dropped) for at, job in enumerate(newest)]
+            line.append(line.pop(line.index(feed)))
+            reported.discard(feed)
+        others = pool.map(lambda job: job(), jobs[1:])
+        return [jobs[0](), *others]  # The model is idle meanwhile, so this thread does its share.
+
+    threads = [feed.start(changed, keeps_trying=keeps_trying, restarts=for_ever) for feed in feeds]
+    try:
+        while not stop.is_set():
+            changed.clear()
+            if has_frames := any(feed.is_waiting for feed in feeds):
+                yield take
+            # Asked first: a feed that ends between the two questions must still have its error seen.
+            ended, failures = [feed.has_ended for feed in feeds], [feed.failure() for feed in feeds]
+            for index, (feed, error) in enumerate(zip(feeds, failures, strict=True)):
+                if error and not (for_ever or isinstance(error, InputError)):
+                    raise error
+                if error and feed not in reported:
+                    reported.add(feed)
+                    yield [run.failed(Prediction(feed.name, [], camera=index), error)].copy
+            if not for_ever and all(map(any, zip(ended, failures, strict=True))):
+                return
+            if not has_frames:
+                changed.wait(_PAUSE)
+    finally:
+        for feed in feeds:
+            feed.stop()
+        pool.shutdown()
+        with_children = (thread for feed, thread in zip(feeds, threads, strict=True) if feed.has_child)
+        join_within(with_children, _SECONDS_TO_FINISH)
+        # FFmpeg's read of a stalled camera cannot be interrupted, and ends by itself.
+        join_within(threads, _SECONDS_FOR_A_FRAME)

@@ -1,39 +1,39 @@
 """Images, video and cameras in, predictions out."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Event
 from typing import Any, overload
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from vitexport.backends.board import find_jetson
 from vitexport.backends.runner import Closable, Runner, RunSpec
-from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import DEFAULT_TIMEOUT, Decode
 from vitexport.bundle.reading import Pixels, StrPath
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError, warn
 from vitexport.media.clips import Views
-from vitexport.media.encoded import in_memory
 from vitexport.media.fast import Fast
+from vitexport.media.frames import Frame
 from vitexport.media.images import ImageLike
-from vitexport.media.live.cameras import is_live
-from vitexport.media.preprocess import sample_of
-from vitexport.media.samples import Footage, has_frames
-from vitexport.predict import live
-from vitexport.predict.batching import Batcher
-from vitexport.predict.files import through_files
-from vitexport.predict.jobs import Sampler
+from vitexport.media.live.cameras import is_live, parse_cameras
+from vitexport.media.sources import Reader, Video
+from vitexport.predict import annotating
+from vitexport.predict.files import from_files
+from vitexport.predict.live import from_cameras
+from vitexport.predict.run import Job, Run, Stream
 from vitexport.predict.saving import require_savable, saving, without_own
-from vitexport.predict.session import FrameLike, Session, through_frames
+from vitexport.predict.scheduler import Scheduler
+from vitexport.predict.session import FrameLike, Session
 from vitexport.predict.table import tabulating
-from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.task import Task
 
 GivenViews = str | int | tuple[int, int] | None
 
@@ -43,42 +43,50 @@ _MOST_FRAMES_APART = 1_000_000
 class Loaded(Closable):
     """What any predictor says about its model. `precision`, `backend` and `how` are what really runs."""
 
-    def __init__(self, manifest: Manifest, spec: RunSpec, how: str) -> None:
+    def __init__(self, task: Task, spec: RunSpec, how: str) -> None:
         self.precision, self.backend, self.how = spec.precision, spec.backend, how
-        self._task = task_of(manifest)
-        self.labels, self.embedding_size = self._task.labels, manifest.embedding_size
+        self.task, manifest = task, task.manifest
+        self.labels, self.embedding_size = task.labels, manifest.embedding_size
         self.random_weights, self.untrained = manifest.random_weights, manifest.untrained
         self.frames = manifest.preprocessing.frames
         """In a clip. None for an image model."""
-        self._caveats = {"random_weights": self.random_weights or None, "untrained": self.untrained or None}
+        self.caveats = {"random_weights": self.random_weights or None, "untrained": self.untrained or None}
         """What each line of JSON adds to its prediction."""
 
-    def _line(self, prediction: Prediction) -> dict[str, Any]:
+    def line(self, prediction: Prediction) -> dict[str, Any]:
         """Of `predict --json`, before it is made `plain`."""
-        return prediction._as_json() | self._caveats
+        return prediction._as_json() | self.caveats
 
 
 class Predictor(Loaded):
     """A model that is loaded in this process. Threads may share one."""
 
     def __init__(
-        self, manifest: Manifest, runner: Runner, reload: Callable[[], "Predictor"] | None = None
+        self,
+        tasks: Sequence[Task],
+        runners: Mapping[Size, Runner],
+        reload: Callable[[], "Predictor"] | None = None,
     ) -> None:
-        super().__init__(manifest, runner.spec, runner.how)
-        self._manifest, self._runner, self._reload = manifest, runner, reload
+        """There is a task for each input size. Looking up one that has no runner may raise an InputError."""
+        self._scheduler, self._reload, self._is_jetson = Scheduler(runners), reload, bool(find_jetson())
+        self._sizes = [task.manifest.preprocessing for task in tasks]
+        self._tasks = {each.size: task for each, task in zip(self._sizes, tasks, strict=True)}
+        super().__init__(tasks[0], self._scheduler.spec, self._scheduler.how)
 
-    def preprocess(self, picture: Footage, *, bgr: bool = False, decode: Decode = "exact") -> Pixels:
+    def preprocess(
+        self, picture: ImageLike | Sequence[ImageLike], *, bgr: bool = False, decode: Decode = "exact"
+    ) -> Pixels:
         """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
-        recipe = self._manifest.preprocessing
-        return sample_of(
-            Sampler(recipe, bgr=bgr, fast=Fast.choose(decode, self._manifest)).middle(in_memory(picture)),
-            recipe,
-        )
+        run = self.configure(bgr=bgr, decode=decode)
+        (job,) = _whole(run, _open(run, picture))
+        return np.asarray(job().input)
 
     def run(self, batch: ArrayLike) -> Any:
         """The logits or embeddings for a batch of preprocessed samples. Named outputs come in a dict."""
-        rows = self._runner.run(batch)
-        return self._task.layout.split(rows) if self._manifest.outputs else rows
+        shape = np.shape(batch)[1:]
+        size = next((each for each in self._sizes if each.sample_shape == shape), self._sizes[0]).size
+        rows, task = self._scheduler.runners[size].run(batch), self._tasks[size]
+        return task.layout.split(rows) if task.manifest.outputs else rows
 
     @overload
     def predict(
@@ -119,22 +127,20 @@ class Predictor(Loaded):
         decoded, if that passed the bundle's gate; "fast" always does, and shrinks arrays in the same way.
         `threshold` is the score that a class or a box needs.
         """
-        batcher = self._batcher(top, threshold)
-        sampler = Sampler(
-            self._manifest.preprocessing,
-            self._parse(views),
-            bgr=bgr,
-            fast=Fast.choose(decode, self._manifest),
-        )
-        pictures = in_memory(pictures)
-        if not isinstance(pictures, list):
-            return next(batcher.run_batches([job()] for job in sampler.whole(pictures)))
-        if self.frames and len(pictures) > 1 and not any(map(has_frames, pictures)):
+        run = self.configure(top=top, threshold=threshold, views=views, decode=decode, bgr=bgr)
+        if not isinstance(pictures, list | tuple):
+            return run.now(job() for job in _whole(run, _open(run, pictures)))
+        opened: Iterable[Frame | Video] = (_open(run, each) for each in pictures)
+        if (
+            self.frames
+            and len(opened := list(opened)) > 1
+            and all(isinstance(each, Frame) for each in opened)
+        ):
             warn(
                 f"These {len(pictures)} images each get a prediction of their own, as a still clip. "
                 "To pass them as one clip, stack them: predict(np.stack(frames))."
             )
-        return list(batcher.run_jobs(job for each in pictures for job in sampler.whole(each)))
+        return list(run.in_order(job for each in opened for job in _whole(run, each)))
 
     def stream(
         self,
@@ -160,35 +166,36 @@ class Predictor(Loaded):
         embeddings, or a folder for masks, depths or raw outputs. `bgr` is for an iterator's arrays. The rest
         are the predict command's options.
         """
-        batcher = self._batcher(top, threshold)
         # An annotated copy needs the frames at their full size.
-        sampler = self._sampler(batcher, decode, every, hop, views, duration, in_full=annotate is not None)
-        require_savable(output, self._task)
-        if annotate is not None and not self._task.can_be_drawn:
-            raise InputError(
-                f"This model gives {self._task}, and no labels to draw.", "Leave out `annotate`."
-            )
+        run = self.configure(top, threshold, decode, every, hop, views, duration, bgr, annotate is not None)
+        require_savable(output, self.task)
+        if annotate is not None and not self.task.can_be_drawn:
+            raise InputError(f"This model gives {self.task}, and no labels to draw.", "Leave out `annotate`.")
         if len(paths) == 1 and _is_list_of_paths(paths[0]):
             paths = tuple(paths[0])  # type: ignore[arg-type]
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
         if has_iterator:
-            frames = _frames_among(paths, sampler, target)
-            predictions = through_frames(frames, replace(sampler, bgr=bgr), batcher, stop)
+            predictions = Session.through(_frames_among(paths, run, target), run, stop)
         elif not has_cameras:
             files = without_own(names, output, annotate, csv)
-            predictions = through_files(files, sampler, batcher, target, overwrite, stop)
-        elif sampler.views:
-            raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
-        else:
-            running = live.parse_cameras(names, timeout), sampler, batcher, stop, timeout
             predictions = (
-                live.recording_cameras(*running, target, overwrite) if target else live.from_cameras(*running)
+                annotating.on_files(files, run, stop, target, overwrite)
+                if target
+                else from_files(files, run, stop)
             )
-        saved = saving(predictions, output, self._task, stop, has_cameras or has_iterator, overwrite)
+        elif run.views:
+            raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
+        elif target:
+            predictions = annotating.on_cameras(
+                parse_cameras(names, timeout), run, stop, timeout, target, overwrite
+            )
+        else:
+            predictions = from_cameras(parse_cameras(names, timeout), run, stop, timeout)
+        saved = saving(predictions, output, self.task, stop, has_cameras or has_iterator, overwrite)
         with closing(predictions), closing(saved):
-            yield from tabulating(saved, csv, self._task, stop, has_cameras, overwrite)
+            yield from tabulating(saved, csv, self.task, stop, has_cameras, overwrite)
 
     def session(
         self,
@@ -200,11 +207,11 @@ class Predictor(Loaded):
         decode: Decode = "auto",
     ) -> Session:
         """For frames that you capture yourself. The options are those of `stream`."""
-        batcher = self._batcher(top, threshold)
-        return Session(self._sampler(batcher, decode, every, hop), batcher)
+        return Session(self.configure(top, threshold, decode, every, hop))
 
     def close(self) -> None:
-        self._runner.close()
+        for runner in self._scheduler.runners.values():
+            runner.close()
 
     def __reduce__(self) -> tuple[Callable[[], "Predictor"], tuple[()]]:
         """A pickle holds the bundle's path and what runs, and no weights."""
@@ -212,31 +219,30 @@ class Predictor(Loaded):
             raise TypeError("Only a predictor from vitexport.load can be pickled.")
         return self._reload, ()
 
-    def _batcher(self, top: int, threshold: float | None) -> Batcher:
-        return Batcher(self._task.with_threshold(threshold), self._runner, top)
-
-    def _sampler(
+    def configure(
         self,
-        batcher: Batcher,
-        decode: Decode,
+        top: int = 5,
+        threshold: float | None = None,
+        decode: Decode = "auto",
         every: int = 1,
         hop: int | None = None,
         views: GivenViews = None,
         duration: float | None = None,
-        *,
+        bgr: bool = False,
         in_full: bool = False,
-    ) -> Sampler:
+    ) -> Run:
+        """Internal: the options of `stream`, checked. `in_full` keeps a Jetson from scaling the frames."""
         self._require_fit(views, every, hop, duration)
-        fast = Fast.choose(decode, self._manifest, has_hardware=not in_full and bool(find_jetson()))
-        recipe, hop = self._manifest.preprocessing, hop or batcher.usual_hop
-        return Sampler(recipe, self._parse(views), every, hop, duration or math.inf, fast=fast)
-
-    def _parse(self, views: GivenViews) -> Views | None:
-        if views is not None and self._task.is_spatial:
-            raise InputError(f"Views cannot be averaged for {self._task}.", "Leave out `views`.")
-        return None if views is None else Views.parse(views)
+        fast = Fast.choose(decode, self.task.manifest, has_hardware=self._is_jetson and not in_full)
+        # Half a clip. Where time steps are kept, the smallest hop costs hardly more than any other.
+        hop = hop or self._scheduler.step or (self.frames or 1) // 2 or 1
+        reader, parsed = Reader(self._sizes, fast, bgr=bgr), None if views is None else Views.parse(views)
+        run = Run(self._scheduler, reader, self._tasks, parsed, every, hop, duration or math.inf)
+        return run.asking(top, threshold)
 
     def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
+        if views is not None and self.task.is_spatial:
+            raise InputError(f"Views cannot be averaged for {self.task}.", "Leave out `views`.")
         for option, count in (("every", every), ("hop", 1 if hop is None else hop)):
             if not (isinstance(count, Integral) and 1 <= count <= _MOST_FRAMES_APART):
                 raise InputError(
@@ -252,11 +258,25 @@ class Predictor(Loaded):
             )
 
 
+def _open(run: Run, given: object) -> Frame | Video:
+    takes_videos = bool(run.views or run.reader.preprocessing.frames)
+    if isinstance(opened := run.reader.open(given, takes_arrays=takes_videos), Video) and not takes_videos:
+        raise InputError(
+            f"{opened.content} is a video, and this model takes images.",
+            "stream() predicts for each frame, and predict(views=8) once for all.",
+        )
+    return opened
+
+
+def _whole(run: Run, opened: Frame | Video) -> Iterator[Job]:
+    return Stream(run, Prediction(opened.source, [])).whole(opened)
+
+
 def _is_list_of_paths(given: object) -> bool:
     return isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given)
 
 
-def _frames_among(given: Sequence[Any], sampler: Sampler, annotate: Path | None) -> Iterable[FrameLike]:
+def _frames_among(given: Sequence[Any], run: Run, annotate: Path | None) -> Iterable[FrameLike]:
     frames = given[0]
     if len(given) > 1:
         raise InputError(
@@ -269,6 +289,6 @@ def _frames_among(given: Sequence[Any], sampler: Sampler, annotate: Path | None)
             f"This {type(frames).__name__} is not a path, a camera or an iterator of frames.",
             "For one image or one file's bytes, call predict().",
         )
-    if sampler.views or annotate:
+    if run.views or annotate:
         raise InputError("`views` and `annotate` are for files and cameras.", "Leave them out.")
     return frames

@@ -1,4 +1,4 @@
-"""What `stream` writes: each image's mask, depth or outputs, or a copy of the image with its result on it."""
+"""What `stream` writes: each image's mask, depth or outputs, under a name of its own."""
 
 import os
 import re
@@ -11,20 +11,14 @@ from itertools import count
 from pathlib import Path, PurePath
 from threading import Event
 
-from PIL import ExifTags, Image
-
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, unwritable
-from vitexport.media.authorship import MARK, in_the_way, is_free, is_own, marked
-from vitexport.media.bands import as_rgb
-from vitexport.media.fast import EXACT
-from vitexport.media.images import read_for
+from vitexport.media.authorship import in_the_way, is_free, is_own, marked
 from vitexport.predict import npy
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
-_IMAGE_FORMATS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 _LONGEST_STEM = 200
 """In bytes. File systems stop at 255."""
 
@@ -60,37 +54,16 @@ def saving(
     if output is None or task.suffix is None:
         yield from npy.saving(predictions, output, task.manifest.embedding_size, stop, is_live, overwrite)
         return
-    names = _Names(Path(output), task.suffix)
+    names = Names(Path(output), task.suffix)
     for each in predictions:
         if not each.error:
             task.save(each, content := BytesIO())
-            _write(path := names.of(each), content.getvalue(), "output", overwrite)
+            write(path := names.of(each), content.getvalue(), "output", overwrite)
             each = replace(each, file=str(path))
         yield each
 
 
-def annotating_images(
-    predictions: Iterator[Prediction], sources: list[str], target: Path, task: Task, overwrite: bool
-) -> Iterator[Prediction]:
-    """`target` is the file for one image, or a folder."""
-    is_file = target.suffix.lower() in _IMAGE_FORMATS and not target.is_dir()
-    names = _Names(target, ".annotated.jpg")
-    if (is_file and len(sources) > 1) or (not is_file and target.suffix and not target.is_dir()):
-        raise InputError(
-            f"`annotate` draws on one video or image, or puts images in a folder. {target} fits neither.",
-            "Pass `annotate=DIR`, or for one image `annotate='NAME.jpg'`.",
-        )
-    if is_file and target.exists() and Path(sources[0]).exists() and target.samefile(sources[0]):
-        raise InputError(f"{target} is the image itself.", "Give `annotate` another name.")
-    for each in predictions:
-        if each.source and not each.error:
-            image = as_rgb(read_for(task.manifest.preprocessing, EXACT, False, each.source))
-            path = target if is_file else names.of(each)
-            _write(path, _encoded(task.draw(each, image), path.suffix.lower()), "annotate", overwrite)
-        yield each
-
-
-class _Names:
+class Names:
     """After the source, with a frame's time. No two results of a run share one, and no frame's is kept."""
 
     def __init__(self, folder: Path, suffix: str) -> None:
@@ -141,14 +114,7 @@ def _numbered(stem: str, number: int) -> str:
     return stem if number == 1 else f"{stem}-{number}"
 
 
-def _encoded(image: Image.Image, suffix: str) -> bytes:
-    (exif := Image.Exif())[ExifTags.Base.Software] = MARK
-    quality = {"quality": 90} if suffix in (".jpg", ".jpeg", ".webp") else {}
-    image.save(content := BytesIO(), Image.registered_extensions()[suffix], exif=exif, **quality)
-    return content.getvalue()
-
-
-def _write(path: Path, content: bytes, option: str, overwrite: bool) -> None:
+def write(path: Path, content: bytes, option: str, overwrite: bool) -> None:
     try:
         if not (overwrite or is_free(path)):
             raise in_the_way(path)

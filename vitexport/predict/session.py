@@ -2,34 +2,30 @@
 
 import math
 from collections.abc import Generator, Iterable
-from functools import partial
 from numbers import Real
 from threading import Event
-from time import perf_counter
 from typing import TYPE_CHECKING, TypeAlias
 
 from vitexport.errors import InputError
 from vitexport.media.clips import Window
-from vitexport.media.encoded import in_memory, source_of
 from vitexport.media.frames import Frame
-from vitexport.media.images import ImageLike, read_for
-from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler, SharedFrame, failed
+from vitexport.media.images import ImageLike
+from vitexport.predict.run import Run, Stream
 from vitexport.tasks.prediction import Prediction
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    import av
 
-FrameLike: TypeAlias = "ImageLike | VideoFrame"
+FrameLike: TypeAlias = "ImageLike | av.VideoFrame"
 
 
 class Session:
     """One video's or camera's frames, in order. Each needs its own, and they may share a predictor."""
 
-    def __init__(self, sampler: Sampler, batcher: Batcher) -> None:
-        self._sampler, self._batcher = sampler, batcher
-        self._window: Window[SharedFrame] = Window(sampler.recipe.frames or 1, sampler.hop)
-        self._pushed, self._time = 0, 0.0
+    def __init__(self, run: Run) -> None:
+        self._run, self._stream = run, Stream(run, Prediction(None, []), is_live=True)
+        self._window: Window[Frame] = Window(run.reader.preprocessing.frames or 1, run.hop)
+        self._pushed = 0
         self._start: float | None = None
 
     def push(self, frame: FrameLike, time: float | None = None, bgr: bool = False) -> Prediction | None:
@@ -40,49 +36,41 @@ class Session:
         """
         if time is not None and not (isinstance(time, Real) and math.isfinite(time)):
             raise InputError(f"A frame's time cannot be {time!r}.", "Pass seconds, or leave it out.")
-        frame = in_memory(frame)
-        shared, is_used = self._shared(frame, time, bgr), self._pushed % self._sampler.stride == 0
-        if is_used:
-            shared.pixels()
-        self._pushed, self._time = self._pushed + 1, shared.time
-        return self._predict(self._window.push(shared), source_of(frame)) if is_used else None
+        return self._push(self._open(frame, time, bgr))
 
-    def _shared(self, frame: FrameLike, time: float | None, bgr: bool) -> SharedFrame:
-        from av import VideoFrame
+    @classmethod
+    def through(cls, frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
+        """Each is asked for on the caller's thread, and only once the last is done, so that it is fresh."""
+        session = cls(run)
+        for given in frames:
+            frame = None
+            try:
+                if (frame := session._open(given, None, run.reader.bgr)).time >= run.duration:
+                    return
+                prediction = session._push(frame)
+            except InputError as error:
+                prediction = run.failed(Prediction(frame.source if frame else None, []), error).prediction
+            if prediction:
+                yield prediction
+            if stop.is_set():
+                return
+        if last := session._predict(session._window.last()):
+            yield last
 
-        sampler, arrival = self._sampler, perf_counter()
-        self._start = self._start or arrival
-        if time is None and isinstance(frame, VideoFrame) and frame.pts is not None and frame.time_base:
-            time = frame.time
-        time = arrival - self._start if time is None else float(time)
-        if isinstance(frame, VideoFrame):
-            return sampler.shared(Frame(frame, time, bit_depth=sampler.recipe.bit_depth))
-        return SharedFrame(
-            partial(read_for, sampler.recipe, sampler.fast, bgr, frame), sampler.recipe, time, arrival
-        )
+    def _open(self, given: FrameLike, time: float | None, bgr: bool) -> Frame:
+        frame = self._run.reader.frame(given, bgr)
+        self._start = self._start or frame.arrival
+        if time is not None or math.isnan(frame.time):
+            frame.time = frame.arrival - self._start if time is None else float(time)
+        return frame
 
-    def _predict(self, clip: list[SharedFrame] | None, source: str | None) -> Prediction | None:
+    def _push(self, frame: Frame) -> Prediction | None:
+        is_used = self._pushed % self._run.stride == 0
+        clip = self._window.push(self._stream.preprocess(frame)) if is_used else None
+        self._pushed += 1
+        return self._predict(clip, frame.source)
+
+    def _predict(self, clip: list[Frame] | None, source: str | None = None) -> Prediction | None:
         if clip is None:
             return None
-        pending = self._sampler.prepare_window(Prediction(source, []), clip, is_live=True)
-        return next(self._batcher.run_batches([[pending]]))
-
-
-def through_frames(
-    frames: Iterable[FrameLike], sampler: Sampler, batcher: Batcher, stop: Event
-) -> Generator[Prediction, None, None]:
-    """Each is asked for on the caller's thread, and only once the last is done, so a camera's is fresh."""
-    session = Session(sampler, batcher)
-    for frame in frames:
-        try:
-            prediction = session.push(frame, bgr=sampler.bgr)
-        except InputError as error:
-            prediction = failed(source_of(frame), error).prediction
-        if session._time >= sampler.duration:
-            return
-        if prediction:
-            yield prediction
-        if stop.is_set():
-            return
-    if last := session._predict(session._window.last(), None):
-        yield last
+        return self._run.now([self._stream.window(clip, self._stream.choose(clip[0]), source=source)])

@@ -4,6 +4,7 @@ import codecs
 import csv
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from io import FileIO, StringIO
 from pathlib import Path
@@ -53,7 +54,8 @@ def tabulating(
     try:
         table.write([[*names, *task.columns, "error"]])
         for each in predictions:
-            first = [(_time_of_day if name == "timestamp" else _cell)(each._rounded(name)) for name in names]
+            line = replace(each, embedding=None).to_dict()
+            first = [(_time_of_day if name == "timestamp" else _cell)(line.get(name)) for name in names]
             rows = [] if each.error else task.rows(each)
             table.write(
                 [[*first, *map(_cell, (*row, each.error))] for row in rows or [[None] * len(task.columns)]]

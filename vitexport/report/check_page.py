@@ -16,7 +16,7 @@ from vitexport.bundle.records import Check
 from vitexport.bundle.variants import weights_name
 from vitexport.data.calibration import stored_inputs
 from vitexport.media.preprocess import as_image
-from vitexport.media.samples import read_sample
+from vitexport.media.sources import read_sample
 from vitexport.report import pages
 from vitexport.tasks import task_of
 from vitexport.verify.budgets import budget_of

@@ -17,7 +17,7 @@ from vitexport.data.datasets import Sample
 from vitexport.data.fingerprints import fingerprint
 from vitexport.errors import InputError, warn
 from vitexport.media.preprocess import sample_of
-from vitexport.media.samples import read_clip
+from vitexport.media.sources import read_clip
 from vitexport.verify import checks
 from vitexport.verify.reference import open_reference
 

@@ -17,10 +17,10 @@ from vitexport.bundle.records import Check
 from vitexport.data.folders import readable
 from vitexport.media.bands import as_rgb
 from vitexport.media.fast import HEADROOM
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import resized_size, sample_of
-from vitexport.media.samples import read_clip
+from vitexport.media.sources import read_clip
 from vitexport.verify import checks
 from vitexport.verify.budgets import budget
 
@@ -80,7 +80,7 @@ def _as_photo(image: Image.Image, recipe: Preprocessing) -> Iterator[Image.Image
 
 
 def _as_frame(image: Image.Image, recipe: Preprocessing) -> Iterator[Image.Image]:
-    from av import VideoFrame
+    import av
 
-    yuv = VideoFrame.from_ndarray(np.asarray(image), format="rgb24").reformat(format="yuv420p")
-    return map(Frame(yuv).shrunk_for, (None, recipe))
+    yuv = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24").reformat(format="yuv420p")
+    return map(VideoFrame(yuv).shrunk_for, (None, recipe))

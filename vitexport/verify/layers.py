@@ -17,7 +17,7 @@ from vitexport.data.folders import readable
 from vitexport.errors import InputError
 from vitexport.graph import files
 from vitexport.graph.editing import layer_of
-from vitexport.media.samples import read_sample
+from vitexport.media.sources import read_sample
 from vitexport.precision.attribution import Attribution, attribute
 from vitexport.precision.int8.sites import Site, find_sites
 from vitexport.precision.layer_names import is_named, module_of, named_sites

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from statistics import fmean, median
@@ -14,14 +15,14 @@ from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.errors import InputError
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import is_live, parse_camera
-from vitexport.media.live.round_robin import Outage, Taken, follow
-from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler, SharedFrame
+from vitexport.predict.files import from_files
+from vitexport.predict.live import feeds_of, follow
+from vitexport.predict.run import Job, Run, Stream
+from vitexport.predict.scheduler import Sample, Turn
 from vitexport.tasks.prediction import Prediction
 from vitexport.verify.timing import percentile
 
 Step = Literal["camera", "decode", "preprocess", "inference"]
-Window = list[SharedFrame]
 
 _WARM_UP = 3
 _KEEPING_UP = 0.9
@@ -41,8 +42,8 @@ class WholePath:
     slowest: Step
 
 
-def time_whole_path(source: str, sampler: Sampler, batcher: Batcher, results: int) -> WholePath:
-    clock = _Clock(sampler, batcher, _WARM_UP + results)
+def time_whole_path(source: str, run: Run, results: int) -> WholePath:
+    clock = _Clock(run, _WARM_UP + results)
     name, finished = _from_camera(source, clock) if is_live(source) else _from_file(source, clock)
     if len(finished) < _WARM_UP + 2:
         raise InputError(f"{name} gave {len(finished)} results, too few to time.", "Pass a longer video.")
@@ -68,35 +69,37 @@ def slowest_step(steps: dict[Step, float]) -> Step:
 
 
 class _Clock:
-    def __init__(self, sampler: Sampler, batcher: Batcher, results: int) -> None:
-        self.sampler, self.batcher, self.results = sampler, batcher, results
+    def __init__(self, run: Run, results: int) -> None:
+        self.run, self.results = run, results
         self.seconds: dict[Step, list[float]] = {}
         self.latencies: list[float] = []
 
-    def reading(self, windows: Iterator[Window], *, live: bool) -> Iterator[Window]:
+    def reading(self, frames: Iterator[Frame], *, live: bool) -> Iterator[Job]:
         """A live source is mostly waited for, so its decoding is told from that by the thread's CPU time."""
+        jobs = Stream(self.run, Prediction(None, []), is_live=True).sliding(frames)
         while True:
             start, working = time.perf_counter(), time.thread_time()
-            if (window := next(windows, None)) is None:
+            if (job := next(jobs, None)) is None:
                 return
             self._add("camera" if live else "decode", time.perf_counter() - start)
             if live:
                 self._add("decode", time.thread_time() - working)
-            yield window
+            yield job
 
-    def predict(self, batches: Iterable[list[Window]]) -> list[float]:
+    def predict(self, turns: Iterable[Turn]) -> list[float]:
         """Returns when each result came."""
         finished: list[float] = []
-        for windows in batches:
+        for take in turns:
             start = time.perf_counter()
-            batch = [self.sampler.prepare_window(Prediction(None, []), each) for each in windows]
+            batch = take()
             prepared = time.perf_counter()
-            list(self.batcher.run_batches([batch]))
+            for sample in self.run.scheduler.run([batch.copy]):
+                sample.output.result()  # A camera's outage is raised.
+                self.latencies.append((self.run.decode(sample).latency_ms or 0) / 1000)
             now = time.perf_counter()
-            for window in windows:
-                self._add("preprocess", (prepared - start) / len(windows))
-                self._add("inference", (now - prepared) / len(windows))
-                self.latencies.append(now - window[-1].arrival)
+            for _ in batch:
+                self._add("preprocess", (prepared - start) / len(batch))
+                self._add("inference", (now - prepared) / len(batch))
                 finished.append(now)
             if len(finished) >= self.results:
                 break
@@ -107,26 +110,19 @@ class _Clock:
 
 
 def _from_camera(source: str, clock: _Clock) -> tuple[str, list[float]]:
-    def windows(frames: Iterator[Frame]) -> Iterator[Window]:
-        return clock.reading(clock.sampler.windows(frames), live=True)
-
     camera = parse_camera(source)
-    feed = clock.sampler.feed(camera, windows, DEFAULT_TIMEOUT, clock.batcher.live_batch)
-    with closing(follow([feed], feed.batch, Event())) as newest:
-        return camera.name, clock.predict(map(_windows_of, newest))
-
-
-def _windows_of(taken: list[Taken[Window]] | Outage) -> list[Window]:
-    if isinstance(taken, Outage):
-        raise taken.error
-    return [each.item for each in taken]
+    feeds = feeds_of([camera], clock.run, DEFAULT_TIMEOUT, lambda _, frames: clock.reading(frames, live=True))
+    with closing(follow(feeds, clock.run, Event())) as turns:
+        return camera.name, clock.predict(turns)
 
 
 def _from_file(source: str, clock: _Clock) -> tuple[str, list[float]]:
     """Twice: step by step for the latency, and for the rate with the steps overlapped."""
-    with closing(clock.sampler.frames_of(Path(source))) as frames:
-        count = len(
-            clock.predict([each] for each in clock.reading(clock.sampler.windows(frames), live=False))
-        )
-    with closing(clock.batcher.run_jobs(clock.sampler.files([source]))) as predictions:
+    with closing(clock.run.reader.frames(Path(source))) as frames:
+        count = len(clock.predict(partial(_alone, job) for job in clock.reading(frames, live=False)))
+    with closing(from_files([source], clock.run, Event())) as predictions:
         return source, [time.perf_counter() for _ in islice(predictions, count)]
+
+
+def _alone(job: Job) -> list[Sample]:
+    return [job()]

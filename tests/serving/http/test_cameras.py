@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.support.cameras import PASSWORD, RtspCamera, need_gstreamer
 from tests.support.client import PATTERN, events, wait_until
+from tests.support.loading import runner_of
 from vitexport import Prediction
 from vitexport.predict import camera_stats
 from vitexport.predict.camera_stats import CameraStats
@@ -53,7 +54,7 @@ def test_events_and_a_camera_that_is_off_at_first(serve, vit_bundle):
 
 def test_a_frame_that_gives_nan_is_an_error_and_the_next_is_not(serve, vit_bundle):
     client = serve(vit_bundle, PATTERN)
-    runner = client.server._service.model._runner
+    runner = runner_of(client.server.model)
     with client.open("/events") as own:
         runner._infer = lambda batch: np.full((1, 10), np.nan)
         assert "NaN" in next(each["error"] for each in events(own) if "error" in each)

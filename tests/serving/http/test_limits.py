@@ -20,8 +20,8 @@ from PIL import Image, PngImagePlugin
 
 from tests.support.client import Client, encoded, form, status_on, wait_until
 from tests.support.drawing import blobs
-from vitexport.predict.jobs import Sampler
-from vitexport.serving.http import budget, connections, service
+from tests.support.loading import runner_of
+from vitexport.serving.http import budget, connections, service, uploads
 
 PNG = encoded(blobs(0))
 LARGE = encoded(Image.new("L", (2500, 2500)))
@@ -116,7 +116,7 @@ def test_more_idle_connections_than_descriptors(vit_bundle):
 
 def test_a_full_queue_gets_503_and_health_says_so(serve, vit_bundle, monkeypatch):
     client = serve(vit_bundle, max_queue=2)
-    with holding(monkeypatch, client.server._service.model._runner, "start"):
+    with holding(monkeypatch, runner_of(client.server.model), "start"):
         waiting = [client.begin(len(PNG), PNG) for _ in range(2)]
         wait_until(lambda: client.server._service._inferring == client.metric(QUEUED) == 2)
         full, health = client("/predict", PNG), client("/health")
@@ -131,7 +131,7 @@ def test_a_full_queue_gets_503_and_health_says_so(serve, vit_bundle, monkeypatch
 def test_large_images_wait_for_memory_and_leave_some_for_a_small_one(serve, vit_bundle, monkeypatch):
     monkeypatch.setattr(budget, "WORK", 100_000_000)
     client = serve(vit_bundle, max_queue=8)
-    with holding(monkeypatch, Sampler, "prepare", lambda _, file: file.content == LARGE) as decoding:
+    with holding(monkeypatch, uploads, "_sample", lambda _, file: file.content == LARGE) as decoding:
         waiting = [client.begin(len(LARGE), LARGE) for _ in range(7)]
         wait_until(lambda: decoding and client.metric(QUEUED) == 7)
         assert 50e6 < client.metric(CLAIMED) < 100e6
@@ -180,14 +180,14 @@ def test_a_reply_is_counted_until_it_is_read_or_its_reader_is_dropped(serve, seg
 
 
 def test_a_failed_requests_pixels_do_not_wait_for_the_garbage_collector(client, monkeypatch):
-    prepare, kept = Sampler.prepare, []
+    prepare, kept = uploads._sample, []
 
     def failing(*arguments):
         kept.append(weakref.ref(pixels := np.zeros(1)))
         kept.append(weakref.ref(arguments[1]))
         return prepare(*arguments), pixels
 
-    monkeypatch.setattr(Sampler, "prepare", failing)
+    monkeypatch.setattr(uploads, "_sample", failing)
     gc.disable()
     try:
         assert client("/predict", PNG[:900]).status == 400

@@ -19,8 +19,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import vitexport
 from tests.support.client import Client, encoded, form, status_on, wait_until
 from tests.support.drawing import blobs
+from tests.support.loading import runner_of
 from vitexport import MachineError
-from vitexport.predict.batch_queue import BatchQueue
 
 PNG = encoded(blobs(0))
 
@@ -93,7 +93,7 @@ def test_a_large_body_gets_413(client):
 def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, built, serve):
     client, sizes, go = serve(built, backend=backend), [], Event()
     service, images = client.server._service, [encoded(blobs(seed)) for seed in range(11)]
-    runner, start = service.model._runner, service.model._runner.start
+    runner, start = runner_of(service.model), runner_of(service.model).start
     wanted = [service.model.predict(each).top[0].score for each in images]
     runner.start = lambda batch: (sizes.append(len(batch)), go.wait(30), start(batch))[-1]
     with ThreadPoolExecutor(len(images)) as pool:
@@ -105,19 +105,6 @@ def test_requests_that_wait_are_batched_and_each_gets_its_own_result(backend, bu
     assert sizes == [1, 4, 4, 2] and client.metric("vitexport_batch_size_count") == 4
     assert [each.result().json["top"][0]["score"] for each in replies] == pytest.approx(wanted, abs=1e-5)
     assert np.diff(sorted(wanted)).min() > 2e-5
-
-
-@pytest.mark.parametrize(("backend", "batches"), [("cpu", [1, 2, *[1] * 11]), ("tensorrt", [4, 2, 4, 4])])
-def test_lone_samples_do_not_wait_for_every_callers_batch(backend, batches, built):
-    with vitexport.load(built, backend=backend, threads=1) as model:
-        sample, sizes, go = model.preprocess(PNG), [], Event()
-        queue = BatchQueue(model._runner, lambda size: (sizes.append(size), go.wait(30)))
-        outputs = [each for _ in range(3) for each in queue.submit([sample] * 4)]
-        wait_until(lambda: sizes)
-        outputs += queue.submit([sample]) + queue.submit([sample])
-        go.set()
-        queue.close()
-    assert sizes == batches and all(each.result(0).shape == (10,) for each in outputs)
 
 
 def test_nan_fails_its_request_and_a_gpus_fault_ends_the_server(built, fake_gpu, serve):

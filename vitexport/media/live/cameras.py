@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -12,9 +12,11 @@ from vitexport.errors import InputError
 from vitexport.redaction import IN_PASSWORD, split_secrets, without_url_passwords
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp", "tcp")
+MAX_CAMERAS = 32
 SILENT = "it is silent"
 """The reason given for a connection that brings nothing."""
 RGBA = "video/x-raw,format=RGBA"
+NEWEST_ONLY = "! queue leaky=downstream max-size-buffers=1"
 _URL = re.compile(r"([a-z][a-z\d+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _CREDENTIALS = re.compile(rf"(\w+://[^:/]*:)((?:{IN_PASSWORD}.)*)(@.*)", re.DOTALL)
 _CAMERA_ELEMENT = re.compile(r"(?:^|[\s!])(nvarguscamera|nvv4l2camera|v4l2|rtsp)src\b")
@@ -79,6 +81,20 @@ def split_names(text: str) -> list[str]:
     return list(filter(None, re.split(r"\s+(?=\w+://|gst:|/dev/)", text.strip())))
 
 
+def parse_cameras(names: Sequence[str], timeout: float) -> list[Camera]:
+    for name in names:
+        if not (isinstance(name, str) and is_live(name)):
+            raise InputError(
+                f"{name if isinstance(name, str) else f'A {type(name).__name__}'} is not a camera.",
+                "Pass only cameras, each by itself: rtsp://..., /dev/video0, csi://0 or gst:PIPELINE.",
+            )
+    if len(names) > MAX_CAMERAS:
+        raise InputError(f"{len(names)} cameras are too many for one model.", f"Pass up to {MAX_CAMERAS}.")
+    if not timeout > 0:
+        raise InputError(f"`timeout={timeout}` waits for nothing.", "Pass seconds above 0, or inf.")
+    return list(map(parse_camera, names))
+
+
 def parse_camera(text: str) -> Camera:
     if text.startswith("gst:"):
         return _pipeline(text)
@@ -130,7 +146,7 @@ def _csi(text: str, rest: str) -> Camera:
         f"nvarguscamerasrc sensor-id={sensor} ! "
         f"video/x-raw(memory:NVMM),format=NV12,width={width},height={height},"
         f"framerate={settings.get('fps', 30)}/1 ! "
-        f"nvvidconv flip-method={flip} ! {RGBA} ! queue leaky=downstream max-size-buffers=1"
+        f"nvvidconv flip-method={flip} ! {RGBA} {NEWEST_ONLY}"
     )
     return CsiCamera(text, (), tuple(pipeline.split()), size[::-1] if flip % 2 else size)
 

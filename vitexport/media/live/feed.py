@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from threading import Condition, Event, Thread
@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, VitexportError, warn
 from vitexport.media import jetson
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import (
     SILENT,
     Busy,
@@ -23,6 +23,8 @@ from vitexport.media.live.cameras import (
 )
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
+from vitexport.media.preprocess import require_rgb
+from vitexport.media.sources import Reader
 
 T = TypeVar("T")
 
@@ -80,20 +82,19 @@ class Feed(Generic[T]):
     def __init__(
         self,
         camera: Camera,
-        group: Callable[[Iterator[Frame]], Iterator[T]],
+        group: Callable[[Iterator[VideoFrame]], Iterator[T]],
         timeout: float,
         duration: float,
-        recipe: Preprocessing,
-        *,
+        reader: Reader,
         batch: int = 1,
-        in_hardware: bool = False,
     ) -> None:
+        require_rgb(camera.name, reader.preprocessing)
         self._camera, self._group, self._timeout, self._duration = camera, group, timeout, duration
         self.name, self.batch = camera.name, batch
         self._stopped = Event()
-        self.has_child = in_hardware or isinstance(camera, GStreamerCamera)
+        self.has_child = reader.fast.in_hardware or isinstance(camera, GStreamerCamera)
         """Whether it may have a process to stop."""
-        self._connect = self._reader(recipe, in_hardware)
+        self._connect = self._connection(reader.sizes, reader.fast.in_hardware)
         self._latest: LatestQueue[T] = LatestQueue(batch)
         self._first_frame: float | None = None
         self._last_frame = time.monotonic()
@@ -117,6 +118,10 @@ class Feed(Generic[T]):
     def stop(self) -> None:
         self._stopped.set()
 
+    @property
+    def is_waiting(self) -> bool:
+        return not self._latest.is_empty
+
     def take(self) -> tuple[list[T], int]:
         """The newest items, up to a batch, and how many were dropped before them."""
         return self._latest.take(0) or ([], 0)
@@ -130,7 +135,7 @@ class Feed(Generic[T]):
 
     def failure(self) -> VitexportError | None:
         """Why it gives nothing at present. Its reader cannot say, since a driver's read may never return."""
-        if not self._latest.is_empty:
+        if self.is_waiting:
             return None
         if self._latest.exhausted:
             if self._error is None or isinstance(self._error, VitexportError):
@@ -207,25 +212,25 @@ class Feed(Generic[T]):
         if not self._keeps_trying:
             raise self._refusal from None
 
-    def _reader(
-        self, recipe: Preprocessing, in_hardware: bool
-    ) -> Callable[[float], Generator[Frame, None, None]]:
+    def _connection(
+        self, sizes: Sequence[Preprocessing], in_hardware: bool
+    ) -> Callable[[float], Generator[VideoFrame, None, None]]:
         """It makes one connection, given the longest silence to bear."""
         camera = self._camera
         if isinstance(camera, CsiCamera) and in_hardware:
-            return partial(jetson.read_scaled, camera, recipe, stopped=self._stopped)
+            return partial(jetson.read_scaled, camera, sizes, stopped=self._stopped)
         if isinstance(camera, GStreamerCamera):
             return partial(read_pipeline, camera, stopped=self._stopped)
         assert isinstance(camera, FFmpegCamera)
         if in_hardware and camera.address.startswith("rtsp"):
-            return partial(jetson.RtspReader(camera, recipe, self._heard_from).connect, stopped=self._stopped)
-        return partial(read_stream, camera, bit_depth=recipe.bit_depth)
+            return partial(jetson.RtspReader(camera, sizes, self._heard_from).connect, stopped=self._stopped)
+        return partial(read_stream, camera, bit_depth=sizes[0].bit_depth)
 
     def _heard_from(self) -> None:
         self._last_frame, self._fault = time.monotonic(), SILENT
         self._refusal = None
 
-    def _timed(self, frames: Iterator[Frame]) -> Iterator[Frame]:
+    def _timed(self, frames: Iterator[VideoFrame]) -> Iterator[VideoFrame]:
         """By their arrival. A stream's own stamps may be false: FFmpeg counts Motion JPEG at 25 fps."""
         for frame in frames:
             self._heard_from()

@@ -22,7 +22,7 @@ from typing import IO
 import numpy as np
 
 from vitexport.errors import MachineError
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import SILENT, Busy, GStreamerCamera, Unauthorized
 
 _LAUNCHER = "gst-launch-1.0"
@@ -41,7 +41,7 @@ _STAMP = re.compile(rf"{_REPORTER}: last-message = chain .*? pts: (\d+):(\d+):([
 
 def read_pipeline(
     camera: GStreamerCamera, patience: float, *, live: bool = True, stopped: Event | None = None
-) -> Generator[Frame, None, None]:
+) -> Generator[VideoFrame, None, None]:
     """Until the pipeline ends. A failure, or a silence longer than `patience`, is a ConnectionError.
 
     So is a camera's end. Frames that are not `live` come as fast as they are read, with their own times.
@@ -136,8 +136,8 @@ class _Log:
 
 def _frames(
     pipe: FileIO, log: _Log, patience: float, live: bool, stopped: Event
-) -> Generator[Frame, None, None]:
-    from av import VideoFrame
+) -> Generator[VideoFrame, None, None]:
+    import av
 
     _wait_for(log.settled.wait, 2 * patience, stopped)
     shape, start = log.shape, None
@@ -147,7 +147,7 @@ def _frames(
         now = 0.0 if live else log.next_stamp(patience)
         start = now if start is None else start
         pixels = np.frombuffer(data, np.uint8).reshape(shape[1], shape[0], 4)
-        yield Frame(VideoFrame.from_numpy_buffer(pixels, "rgba"), now - start, shape[2])
+        yield VideoFrame(av.VideoFrame.from_numpy_buffer(pixels, "rgba"), now - start, shape[2])
 
 
 def _read_exactly(pipe: FileIO, size: int, patience: float, stopped: Event) -> bytearray | None:

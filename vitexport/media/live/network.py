@@ -4,13 +4,13 @@ from collections.abc import Generator
 from contextlib import suppress
 
 from vitexport.errors import InputError, first_line
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import SILENT, FFmpegCamera, Unauthorized
 
 
 def read_stream(
     camera: FFmpegCamera, patience: float, bit_depth: int | None = None
-) -> Generator[Frame, None, None]:
+) -> Generator[VideoFrame, None, None]:
     """A camera has no end, so this always ends in a ConnectionError. `patience` is the longest silence."""
     import av
 
@@ -37,7 +37,7 @@ def read_stream(
                     frames = stream.decode(packet)
                 for frame in frames:
                     pixel_shape = float(stream.sample_aspect_ratio or 1)
-                    yield Frame(frame, 0, pixel_shape, bit_depth, camera.name)
+                    yield VideoFrame(frame, 0, pixel_shape, bit_depth, camera.name)
         reason = "it ended"
     except av.ExitError:
         reason = SILENT

@@ -2,18 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from copy import copy
 from itertools import takewhile
-from pathlib import Path
 from threading import Thread
 
 from PIL import Image
 
-from vitexport.errors import InputError
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.live.feed import LatestQueue
-from vitexport.media.video.reading import read_frames
-from vitexport.media.video.recording import Recording, recording
+from vitexport.media.video.recording import Recording
 
 Drawing = Callable[[Image.Image], Image.Image]
 """It puts one prediction on a frame."""
@@ -22,9 +19,9 @@ Drawing = Callable[[Image.Image], Image.Image]
 class FileAnnotator:
     """It reads the file a second time, so that no frame has to wait in memory for its prediction."""
 
-    def __init__(self, frames: Iterator[Frame], writer: Recording, duration: float) -> None:
+    def __init__(self, frames: Iterator[VideoFrame], writer: Recording, duration: float) -> None:
         self._frames, self._writer = takewhile(lambda frame: frame.time < duration, frames), writer
-        self._waiting: Frame | None = None
+        self._waiting: VideoFrame | None = None
         self._drawing: Drawing | None = None
         self._end = 0.0
 
@@ -45,59 +42,46 @@ class FileAnnotator:
             self._writer.write(self._drawing(frame.image), frame.time)
 
 
-class LiveAnnotator:
+class Viewer:
+    """It sees all of one camera's frames, and how to draw the latest result on them."""
+
+    def __init__(self) -> None:
+        self.latest: LatestQueue[VideoFrame] = LatestQueue()
+        self.drawing: Drawing = lambda image: image
+
+    def watch(self, frame: VideoFrame) -> VideoFrame:
+        self.latest.put(copy(frame))
+        return frame
+
+    def show(self, drawing: Drawing) -> None:
+        self.drawing = drawing
+
+
+class LiveAnnotator(Viewer):
     """Each frame gets the latest drawing. Where encoding is too slow for the camera, frames are left out."""
 
     def __init__(self, writer: Recording) -> None:
+        super().__init__()
         self._writer = writer
-        self._latest: LatestQueue[Frame] = LatestQueue()
-        self._drawing: Drawing = lambda image: image
         self._error: BaseException | None = None
         self._thread = Thread(target=self._encode, daemon=True)
         self._thread.start()
 
-    def watching(self, frames: Iterator[Frame]) -> Iterator[Frame]:
-        for frame in frames:
-            self._latest.put(frame)
-            yield frame
-
     def show(self, drawing: Drawing) -> None:
-        self._drawing = drawing
+        super().show(drawing)
         if self._error:
             raise self._error
 
-    def finish(self) -> None:
-        self._writer.is_whole = True
-
     def close(self) -> None:
-        self._latest.close()
+        self.latest.close()
         self._thread.join()
         if self._error:
             raise self._error
 
     def _encode(self) -> None:
         try:
-            while taken := self._latest.take():
+            while taken := self.latest.take():
                 (frame,), _ = taken
-                self._writer.write(self._drawing(frame.image), frame.time)
+                self._writer.write(self.drawing(frame.image), frame.time)
         except BaseException as error:
             self._error = error
-
-
-@contextmanager
-def annotating_file(
-    source: Path, target: Path, duration: float, bit_depth: int | None, overwrite: bool
-) -> Iterator[FileAnnotator]:
-    if target.exists() and source.exists() and target.samefile(source):
-        raise InputError(f"{target} is the video itself.", "Give `annotate` another name.")
-    with (
-        recording(target, overwrite) as writer,
-        closing(read_frames(source, report=None, bit_depth=bit_depth)) as frames,
-    ):
-        yield FileAnnotator(frames, writer, duration)
-
-
-@contextmanager
-def annotating_live(target: Path, overwrite: bool) -> Iterator[LiveAnnotator]:
-    with recording(target, overwrite) as writer, closing(LiveAnnotator(writer)) as annotator:
-        yield annotator

@@ -12,7 +12,7 @@ import numpy as np
 from vitexport import progress
 from vitexport.errors import InputError, first_line, warn
 from vitexport.media.encoded import File, max_pixels, too_large
-from vitexport.media.frames import Frame
+from vitexport.media.frames import VideoFrame
 from vitexport.media.kinds import kind_of, open_stream
 from vitexport.media.video import logs
 from vitexport.media.video.decoding import Decoder
@@ -33,7 +33,7 @@ def is_video(path: File) -> bool:
 
 def read_frames(
     path: Path, *, report: Report | None = warn, bit_depth: int | None = None
-) -> Generator[Frame, None, None]:
+) -> Generator[VideoFrame, None, None]:
     """Every frame that decodes. `report` is told of the rest, and is None for a second reading."""
     count, time = 0, 0.0
     with _opened(path) as decoder, progress.task(f"Reading {path.name}" if report else None) as update:
@@ -76,7 +76,7 @@ class Index:
             time = float(ordered[-1] - ordered[0]) * self._tick if len(ordered) else 0.0
             report(_cut_off(path, self.count, time, expected))
 
-    def read(self, start: int, count: int, stride: int, keep: Callable[[Frame], T]) -> list[T]:
+    def read(self, start: int, count: int, stride: int, keep: Callable[[VideoFrame], T]) -> list[T]:
         """What `keep` makes of up to `count` frames from that one on, and of at least one.
 
         It gets each as it is decoded, so a clip's frames need not all be held at their full size.
@@ -93,7 +93,7 @@ class Index:
         _report_damage(self.path, decoder, self._report)
         return kept or [keep(last)]  # Not every packet need give a frame.
 
-    def _seek(self, start: int, count: int, stride: int, keep: Callable[[Frame], T]) -> list[T]:
+    def _seek(self, start: int, count: int, stride: int, keep: Callable[[VideoFrame], T]) -> list[T]:
         """Nothing, unless it lands on the very frames: some containers can only seek roughly."""
         import av
 
@@ -110,7 +110,7 @@ class Index:
                 if frame.pts != stamp:
                     return []
                 time = (stamp - first) * self._tick
-                kept.append(keep(Frame(frame, time, decoder.pixel_shape, self._bit_depth, self.path)))
+                kept.append(keep(VideoFrame(frame, time, decoder.pixel_shape, self._bit_depth, self.path)))
             if len(kept) == len(stamps) and not decoder.is_damaged:
                 return kept
         return []
@@ -131,11 +131,11 @@ def _opened(path: File) -> Iterator[Decoder]:
         raise _unreadable(path, first_line(error)) from error
 
 
-def _frames(decoder: Decoder, bit_depth: int | None, path: File) -> Generator[Frame, None, None]:
+def _frames(decoder: Decoder, bit_depth: int | None, path: File) -> Generator[VideoFrame, None, None]:
     start = None
     for frame, time in decoder.frames():
         start = time if start is None else start
-        yield Frame(frame, time - start, decoder.pixel_shape, bit_depth, path)
+        yield VideoFrame(frame, time - start, decoder.pixel_shape, bit_depth, path)
 
 
 def _unreadable(path: File, fault: str | None) -> InputError:

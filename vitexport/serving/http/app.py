@@ -62,7 +62,7 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
             "started": started,
         }
         limits = {"max_body_mb": settings.max_body / 1e6, "max_queue": settings.max_queue}
-        return json_reply({**about, **model._caveats, **limits, "cameras": cameras.status()})
+        return json_reply({**about, **model.caveats, **limits, "cameras": cameras.status()})
 
     async def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))

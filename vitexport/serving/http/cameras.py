@@ -1,45 +1,56 @@
 """The server's cameras. A client knows one by its number, and sees only the name that has no password."""
 
-import time
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import replace
-from threading import Event
+from threading import Event, Lock
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from vitexport.bundle.reading import Floats
-from vitexport.errors import GateError, warn
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.errors import warn
 from vitexport.media.live.cameras import Camera
-from vitexport.predict.batching import Batcher
+from vitexport.media.video.annotate import Viewer
 from vitexport.predict.camera_stats import CameraStats
-from vitexport.predict.jobs import Pending
 from vitexport.predict.live import from_cameras
 from vitexport.serving.http.events import Broadcast
-from vitexport.serving.http.preview import Preview
-from vitexport.serving.http.replies import as_json
+from vitexport.serving.http.replies import as_jpeg, as_json
 from vitexport.serving.http.service import Service
 from vitexport.tasks.prediction import Prediction
 
+_SHORT_SIDE = 360
+_SHRINKING = Preprocessing(
+    size=(_SHORT_SIDE, _SHORT_SIDE), short_side=_SHORT_SIDE, interpolation="bilinear", mean=(0,), std=(1,)
+)
 
-class _Tolerant(Batcher):
-    """One frame on which the model overflows must not end the server."""
 
-    def decode(self, pending: Pending, views: list[Floats]) -> Prediction:
-        try:
-            return super().decode(pending, views)
-        except GateError as error:
-            return replace(pending.prediction, error=str(error), timestamp=time.time())
+class _Preview(Viewer):
+    """A camera's newest frame with its latest result drawn on. It costs nothing until somebody looks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._jpeg: bytes | None = None
+        self._lock = Lock()
+
+    def jpeg(self) -> bytes | None:
+        """Each frame is drawn at most once, however many are looking."""
+        with self._lock:
+            if taken := self.latest.take(0):
+                (frame,), _ = taken
+                height, width = frame.size  # A Jetson's scaler may have squashed its image.
+                scale = min(_SHORT_SIDE / min(height, width), 3 * _SHORT_SIDE / max(height, width))
+                size = max(round(scale * width), 1), max(round(scale * height), 1)
+                self._jpeg = as_jpeg(self.drawing(frame.shrunk_for(_SHRINKING).resize(size)))
+            return self._jpeg
 
 
 class Cameras:
     def __init__(self, cameras: Sequence[Camera], service: Service) -> None:
         self._cameras, self._service, self.broadcast = cameras, service, Broadcast()
         self.stats = [CameraStats(each.name) for each in cameras]
-        self._previews = [Preview() for _ in cameras]
+        self._previews = [_Preview() for _ in cameras]
         for index, stats in enumerate(self.stats):
             service.metrics.camera_up.labels(index, stats.source).set_function(stats.is_up)
 
@@ -49,11 +60,7 @@ class Cameras:
 
     def run(self, stop: Event, timeout: float) -> None:
         """Until `stop` is set, however long a camera is away."""
-        service, settings = self._service, self._service.settings
-        batcher = _Tolerant(
-            service.task.with_threshold(settings.threshold), service.model._runner, settings.top
-        )
-        running = self._cameras, service.sampler, batcher, stop, timeout, self._previews
+        running = self._cameras, self._service.run, stop, timeout, self._previews
         with closing(from_cameras(*running, for_ever=True)) as predictions:
             for prediction in predictions:
                 self._publish(prediction)
@@ -113,4 +120,4 @@ class Cameras:
             self.broadcast.send(index, self._line(prediction))
 
     def _line(self, prediction: Prediction) -> str:
-        return as_json(self._service.model._line(prediction))
+        return as_json(self._service.model.line(prediction))

@@ -10,6 +10,7 @@ from starlette.routing import Route
 
 from vitexport import __version__
 from vitexport.bundle.manifest import Manifest
+from vitexport.predict.scheduler import Sample
 from vitexport.serving import triton
 from vitexport.serving.http import tensors
 from vitexport.serving.http.bodies import read_body
@@ -48,7 +49,7 @@ def routes(service: Service) -> list[Route]:
             ticket.body.hold(batch.nbytes)
             del body
             await ticket.reserve(tensors.replying_bytes(asked, batch, task), *_TOO_LARGE)
-            rows = await service.infer(list(batch))
+            rows = await service.infer([Sample(service.manifest.preprocessing, each) for each in batch])
             text, binary = await ticket.aside(tensors.write_reply, asked, rows, task, about)
             if not binary:
                 return ticket.reply(text)

@@ -15,12 +15,11 @@ import numpy as np
 from PIL import PngImagePlugin
 from starlette.requests import Request
 
-from vitexport.bundle.reading import Floats, Pixels
 from vitexport.errors import InputError, MachineError
 from vitexport.predict.ahead import WORKERS
-from vitexport.predict.batch_queue import BatchQueue
-from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
+from vitexport.predict.run import Run
+from vitexport.predict.scheduler import Requests, Sample
 from vitexport.serving.http import budget, heap
 from vitexport.serving.http.budget import Busy, Claim, Share
 from vitexport.serving.http.connections import connection_of
@@ -41,24 +40,23 @@ _MOST_PNG_TEXT = 4 << 20
 @dataclass(frozen=True)
 class Settings:
     name: str
-    top: int
-    threshold: float | None
     max_body: int
     """In bytes."""
     max_queue: int
 
 
 class Service:
-    def __init__(self, model: Predictor, sampler: Sampler, settings: Settings) -> None:
-        self.model, self.sampler, self.settings = model, sampler, settings
+    def __init__(self, model: Predictor, run: Run, settings: Settings) -> None:
+        self.model, self.run, self.settings = model, run, settings
         self.fault: Exception | None = None
         """Why the model cannot run any more."""
-        self.task, self.manifest = model._task, model._manifest
-        takes = self.manifest.input
-        self.sample_bytes = math.prod(takes.shape[1:]) * np.dtype(takes.dtype).itemsize
+        self.task, self.manifest = model.task, model.task.manifest
+        inputs = [runner.input for runner in run.scheduler.runners.values()]
+        self.sample_bytes = max(math.prod(each.shape[1:]) * np.dtype(each.dtype).itemsize for each in inputs)
         # The first run is the slowest, and the largest batch takes all the memory that the model will.
         started = monotonic()
-        model.run(np.zeros((takes.batches[-1], *takes.shape[1:]), takes.dtype))
+        for each in inputs:
+            model.run(np.zeros(each.batched(each.batches[-1]), each.dtype))
         self._first_run = monotonic() - started
         heap.map_large_blocks()
         # Pillow inflates a PNG's text as it reads the header, which is before any memory has been claimed.
@@ -73,7 +71,7 @@ class Service:
         self.metrics = Metrics(about | {"task": self.manifest.task})
         self.metrics.queue.set_function(lambda: self.admitted)
         self.metrics.claimed.set_function(lambda: self.bodies.used + self.work.used)
-        self._queue = BatchQueue(model._runner, self.metrics.batches.observe)
+        self._queue = Requests(run.scheduler, self.metrics.batches.observe)
         # One more than a folder gets, so that a slow image does not hold up the others.
         self._lanes = [ThreadPoolExecutor(WORKERS + 1), *(ThreadPoolExecutor(WORKERS) for _ in _LANES)]
 
@@ -119,11 +117,12 @@ class Service:
 
         return await asyncio.wrap_future(self._lanes[lane].submit(run))
 
-    async def infer(self, samples: Sequence[Pixels]) -> list[Floats]:
+    async def infer(self, samples: Sequence[Sample]) -> list[Any]:
         self._answered = self._answered if self._inferring else monotonic()
         self._inferring += 1
         try:
-            return await asyncio.gather(*map(asyncio.wrap_future, self._queue.submit(samples)))
+            self._queue.submit(samples)
+            return await asyncio.gather(*(asyncio.wrap_future(each.output) for each in samples))
         except MachineError as error:  # After a GPU's fault, only a new process can use it again.
             self.fault = self.fault or error
             raise

@@ -10,12 +10,12 @@ from starlette.responses import Response
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import first_fault
 from vitexport.errors import InputError
-from vitexport.media import cost
 from vitexport.media.bands import as_rgb
+from vitexport.media.cost import decoding_cost
 from vitexport.media.encoded import Encoded
-from vitexport.media.fast import EXACT
-from vitexport.media.preprocess import as_sample
-from vitexport.media.samples import clips_of
+from vitexport.media.sources import Reader, read_clip
+from vitexport.predict.run import Run, Stream
+from vitexport.predict.scheduler import Sample
 from vitexport.serving.http.bodies import read_file
 from vitexport.serving.http.replies import Part, as_base64, as_jpeg, json_with
 from vitexport.serving.http.service import Service
@@ -33,30 +33,29 @@ _FEW_CLASSES = 100
 
 class Query(BaseModel, extra="forbid"):
     top: int
-    threshold: float | None
+    threshold: float | None = None
     annotate: bool = False
     arrays: bool = False
 
 
 async def predict(service: Service, request: Request) -> Response:
-    query, recipe, task = _query(service, request), service.manifest.preprocessing, service.task
-    batcher = service.model._batcher(query.top, query.threshold)
+    query, task, is_for_clips = _query(service, request), service.task, service.model.frames
+    run = service.run.asking(query.top, query.threshold)
     with service.ticket(request) as ticket:
         content, name = await read_file(request, service.settings.max_body, ticket.body, Query.model_fields)
-        upload = Encoded(content, name, _MOST_IN_A_FRAME if recipe.frames else _MOST_PIXELS)
+        upload = Encoded(content, name, _MOST_IN_A_FRAME if is_for_clips else _MOST_PIXELS)
         fix = "Scale it down first" + ", or leave out arrays" * query.arrays
-        await ticket.reserve(
-            await service.aside(_needed_bytes, service, upload, query), str(upload), f"{fix}."
-        )
-        pending = await ticket.aside(service.sampler.prepare, upload)
-        shown = await ticket.aside(_thumbnail, upload, recipe) if query.annotate else None
+        needed = await service.aside(_needed_bytes, service, upload, query)
+        await ticket.reserve(needed, str(upload), f"{fix}.")
+        sample = await ticket.aside(_sample, run, upload)
+        shown = await ticket.aside(_thumbnail, upload, sample.preprocessing) if query.annotate else None
         del content, upload
         ticket.body.hold(0)
-        outputs = await service.infer([as_sample(pending.frames, recipe)])
+        await service.infer([sample])
 
         def write() -> list[Part]:
-            prediction = batcher.decode(pending, outputs)
-            line, files = service.model._line(prediction), _arrays(task, prediction) if query.arrays else {}
+            prediction = run.decode(sample)
+            line, files = service.model.line(prediction), _arrays(task, prediction) if query.arrays else {}
             if shown:
                 line["captions"] = task.captions(prediction)
                 files["annotated"] = as_jpeg(task.draw(prediction, shown))
@@ -68,9 +67,8 @@ async def predict(service: Service, request: Request) -> Response:
 
 
 def _query(service: Service, request: Request) -> Query:
-    defaults = {"top": service.settings.top, "threshold": service.settings.threshold}
     try:
-        return Query.model_validate(defaults | dict(request.query_params))
+        return Query.model_validate({"top": service.run.top} | dict(request.query_params))
     except ValidationError as error:
         raise InputError(
             f"The query is wrong at {first_fault(error)}.",
@@ -80,16 +78,21 @@ def _query(service: Service, request: Request) -> Query:
 
 def _needed_bytes(service: Service, upload: Encoded, query: Query) -> int:
     """From its header. The image has been let go by the time that its result is made."""
-    task, recipe = service.task, service.manifest.preprocessing
-    size = cost.stated_size(upload, recipe) if task.is_spatial and task.suffix else (1, 1)
-    # It may lie on its side.
-    result = max(task.result_bytes(each, saved=query.arrays) for each in (size, size[::-1]))
-    line = 0 if task.suffix else _LINE_BYTES * task.layout.width
-    replying = result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes
+    task, reader = service.task, service.run.reader
     # The picture to draw on is decoded exactly.
-    return max(
-        cost.decoding_bytes(upload, recipe, EXACT if query.annotate else service.sampler.fast), replying
-    )
+    decoding, size = decoding_cost(upload, Reader(reader.sizes) if query.annotate else reader)
+    size = size if task.is_spatial and task.suffix else (1, 1)
+    sides = size, size[::-1]  # It may lie on its side.
+    tasks = service.run.tasks.values()
+    result = max(each.result_bytes(side, saved=query.arrays) for each in tasks for side in sides)
+    line = 0 if task.suffix else _LINE_BYTES * max(each.layout.width for each in tasks)
+    return max(decoding, result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes)
+
+
+def _sample(run: Run, upload: Encoded) -> Sample:
+    """An image model takes it for an image unasked, since no room was claimed to open a video."""
+    opened = run.reader.open(upload) if run.reader.preprocessing.frames else run.reader.frame(upload)
+    return Stream(run, Prediction(upload.source, [])).middle(opened)
 
 
 def _arrays(task: Task, prediction: Prediction) -> dict[str, bytes]:
@@ -100,7 +103,7 @@ def _arrays(task: Task, prediction: Prediction) -> dict[str, bytes]:
     return {key: content.getvalue()}
 
 
-def _thumbnail(upload: Encoded, recipe: Preprocessing) -> Image.Image:
-    image = as_rgb(next(clips_of(upload, recipe.model_copy(update={"frames": None}), 1))[0])
+def _thumbnail(upload: Encoded, preprocessing: Preprocessing) -> Image.Image:
+    image = as_rgb(read_clip(upload, preprocessing.model_copy(update={"frames": None}))[0])
     image.thumbnail((PAGE_SIDE, PAGE_SIDE))
     return image

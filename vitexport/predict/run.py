@@ -1,0 +1,175 @@
+"""One call's way from frames to samples, and from the model's outputs to predictions."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.reading import Pixels
+from vitexport.bundle.records import Size
+from vitexport.errors import GateError, InputError, VitexportError, warn
+from vitexport.media.bands import Picture
+from vitexport.media.clips import Views, note_if_short, sliding, spread
+from vitexport.media.frames import Frame
+from vitexport.media.preprocess import nearest, preprocess_clip
+from vitexport.media.sources import Reader, Video
+from vitexport.media.video.reading import Report
+from vitexport.predict.ahead import working_ahead
+from vitexport.predict.scheduler import Sample, Scheduler
+from vitexport.redaction import without_url_passwords
+from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.task import Task
+
+Job = Callable[..., Sample]
+"""It decodes and preprocesses one sample, on any thread. Keywords are fields for its prediction."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A predictor with the options of one call."""
+
+    scheduler: Scheduler
+    reader: Reader
+    tasks: Mapping[Size, Task]
+    views: Views | None = None
+    every: int = 1
+    hop: int = 1
+    duration: float = math.inf
+    top: int = 5
+
+    @property
+    def task(self) -> Task:
+        """For all but decoding, since the sizes' tasks differ in nothing else."""
+        return next(iter(self.tasks.values()))
+
+    @property
+    def stride(self) -> int:
+        """One in so many frames is used."""
+        return self.every * self.reader.preprocessing.frame_stride
+
+    def asking(self, top: int, threshold: float | None) -> "Run":
+        if top < 1:
+            raise InputError(f"The top {top} classes are none.", "Ask for 1 or more.")
+        tasks = {size: task.with_threshold(threshold) for size, task in self.tasks.items()}
+        return replace(self, tasks=tasks, top=top)
+
+    def now(self, samples: Iterable[Sample]) -> Prediction:
+        """For one sample or its views, on the caller's thread alone."""
+        return next(self._predictions(self.scheduler.run([each].copy for each in samples)))
+
+    def in_order(self, jobs: Generator[Job, None, None]) -> Generator[Prediction, None, None]:
+        """The next batch is read while this one runs, and on a GPU it is uploaded too."""
+        most = self.scheduler.batch
+        with working_ahead(jobs, most) as samples:
+            turns = (batch.copy for batch in iter(lambda: list(islice(samples, most)), []))
+            yield from self._predictions(self.scheduler.run(turns, has_more=lambda: True))
+
+    def decode(self, sample: Sample, views: Sequence[Any] = ()) -> Prediction:
+        """From its own output, which must be done, or from those of its views."""
+        if sample.prediction.error:
+            return sample.prediction
+        output = np.mean(views, axis=0) if views else sample.output.result().copy()
+        if not np.isfinite(output).all():
+            precision = self.scheduler.spec.precision
+            raise GateError(f"The {precision} model gave NaN or infinity.", "Use `precision='fp32'`.")
+        prediction = self.tasks[sample.preprocessing.size].decode(output, sample.prediction, self.top)
+        if sample.arrival is None:
+            return prediction
+        latency = time.perf_counter() - sample.arrival
+        return replace(prediction, timestamp=time.time() - latency, latency_ms=1000 * latency)
+
+    def failed(self, into: Prediction, error: VitexportError) -> Sample:
+        """A live one says when."""
+        source, now = into.source and without_url_passwords(into.source), into.camera is not None
+        known = replace(into, source=source, error=str(error), timestamp=time.time() if now else None)
+        (sample := Sample(self.reader.preprocessing, prediction=known)).output.set_exception(error)
+        return sample
+
+    def guarded(self, into: Prediction, job: Job, **known: Any) -> Sample:
+        """A bad file or frame is only its own error."""
+        try:
+            return job(**known)
+        except InputError as error:
+            return self.failed(into, error)
+
+    def _predictions(self, samples: Iterable[Sample]) -> Iterator[Prediction]:
+        views = []
+        for sample in samples:
+            if sample.is_view:
+                views.append(sample.output.result())
+            else:
+                yield self.decode(sample, views)
+                views = []
+
+
+class Stream:
+    """One image, video, session or connection to a camera, with what its samples share."""
+
+    def __init__(self, run: Run, into: Prediction, *, is_live: bool = False) -> None:
+        self._run, self._into, self._is_live = run, into, is_live
+        self._sizes, self._fast = run.reader.sizes, run.reader.fast
+        self._state: dict[Size, Any] = {}
+
+    def choose(self, frame: Frame) -> Preprocessing:
+        """Clips share their frames, and views are averaged, so all of those go by the first frame."""
+        chosen = nearest(self._sizes, frame.size)
+        if chosen.frames or self._run.views:
+            self._sizes = [chosen]
+        return chosen
+
+    def preprocess(self, frame: Frame) -> Frame:
+        frame.pixels(self.choose(frame), self._fast)
+        return frame
+
+    def whole(self, opened: Frame | Video, report: Report = warn) -> Iterator[Job]:
+        """For one prediction: its middle clip, or each of its views and then the sample that gathers them."""
+        if not (views := self._run.views):
+            yield partial(self.middle, opened)
+            return
+        for images in self._run.reader.clips(
+            opened, spread(views.clips), self._read, self._run.every, report
+        ):
+            gathering = self._sample(self._sizes[0])
+            yield from (partial(self._view, images, place) for place in spread(views.crops))
+        yield lambda: gathering
+
+    def middle(self, opened: Frame | Video) -> Sample:
+        clip = next(self._run.reader.clips(opened, [0.5], self.preprocess))
+        return self._of_clip(clip, self.choose(clip[0]))
+
+    def sliding(self, frames: Iterator[Frame]) -> Iterator[Job]:
+        used, length = islice(frames, 0, None, self._run.stride), self._sizes[0].frames or 1
+        for clip in sliding(used, length, self._run.hop):
+            yield partial(self.window, clip, self.choose(clip[0]))
+
+    def window(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
+        note_if_short(self._into.source or "The video", len(set(clip)), len(clip))
+        end = clip[-1].time if preprocessing.frames else None
+        sample = self._of_clip(clip, preprocessing, time=clip[0].time, end=end, **known)
+        sample.arrival = clip[-1].arrival if self._is_live else None
+        return sample
+
+    def _read(self, frame: Frame) -> Picture:
+        return frame.read(self.choose(frame), self._fast)
+
+    def _view(self, images: list[Picture], place: float) -> Sample:
+        sample = self._sample(self._sizes[0], preprocess_clip(images, self._sizes[0], place))
+        sample.is_view = True
+        return sample
+
+    def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
+        frames = [frame.pixels(preprocessing, self._fast) for frame in clip]
+        size = clip[0].size if self._run.task.is_spatial else None
+        return self._sample(preprocessing, frames, size=size, **known)
+
+    def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), **known: Any) -> Sample:
+        """A clip stays a list, by whose members a model knows the frames that it has seen."""
+        _ = self._run.scheduler.runners[preprocessing.size]  # A size that cannot run is this one's error.
+        given = None if not frames else frames if preprocessing.frames else frames[0]
+        return Sample(preprocessing, given, replace(self._into, **known), self._state)
