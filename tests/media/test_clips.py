@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 from vitexport import InputError
-from vitexport.media.clips import Views, first_frame, sliding
+from vitexport.media.clips import Views, Window, first_frame
+
+
+def sliding(frames, length, hop):
+    window = Window(length, hop)
+    yield from filter(None, map(window.push, frames))
+    yield from filter(None, [window.last()])
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ def test_a_cameras_rows_are_readable_however_it_ends(ending, tmp_path):
     program = f"""
 import os, resource, numpy
 from types import SimpleNamespace
-from vitexport.predict import npy, table
+from threading import Event
+from vitexport.predict.saving import saving
 from vitexport.tasks.prediction import Prediction
 
 def camera():
@@ -119,8 +120,9 @@ def camera():
     resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("e.npy") + 123,) * 2)
     yield Prediction("a", [], embedding=numpy.ones(100, "f4"))
 
-task = SimpleNamespace(columns=["row"], rows=lambda each: [[each.row]])
-list(table.tabulating(npy.saving(camera(), "e.npy", 100, is_live=True), "t.csv", task, is_live=True))
+task = SimpleNamespace(columns=["row"], rows=lambda each: [[each.row]], suffix=None)
+task.manifest = SimpleNamespace(embedding_size=100)
+list(saving(camera(), task, "e.npy", "t.csv", False, Event(), has_cameras=True, is_live=True))
 """
     environment = os.environ | {"PYTHONPATH": str(Path(vitexport.__file__).parents[1])}
     ended = subprocess.run(

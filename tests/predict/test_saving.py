@@ -4,6 +4,7 @@ import json
 import random
 import tracemalloc
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
@@ -58,8 +59,8 @@ def test_arrays_are_told_from_numpys_own(raw_bundle, photos, tmp_path):
     given = [Prediction("a", [], embedding=np.ones(4, np.float32))]
     np.save(mine := tmp_path / "e.npy", np.zeros((1, 4), np.float32))
     with pytest.raises(InputError, match=r"results are in .*e-2\.npy"):
-        list(npy.saving(iter(given), mine, 4))
-    list(npy.saving(iter(given * 2), tmp_path / "e-2.npy", 4))
+        list(npy.saving(iter(given), mine, 4, Event(), False, False))
+    list(npy.saving(iter(given * 2), tmp_path / "e-2.npy", 4, Event(), False, False))
     assert (np.load(mine).sum(), np.load(tmp_path / "e-2.npy", mmap_mode="r").sum()) == (0, 8)
     (result,) = vitexport.load(raw_bundle).stream(photos / "000.png", output=tmp_path)
     assert is_own(Path(result.file)) and list(np.load(result.file)) == list(result.outputs)

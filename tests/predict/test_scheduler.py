@@ -42,7 +42,10 @@ class FakeFeed:
     batch, has_ended, has_child, error, name = 1, False, False, None, "camera"
 
     def __init__(self, is_ready=lambda: True):
-        self._is_ready, self.is_waiting = is_ready, is_ready()
+        self._is_ready, self._is_waiting, self.latest = is_ready, is_ready(), self
+
+    def __bool__(self):
+        return self._is_waiting
 
     def start(self, changed, **_):
         self._changed = changed
@@ -58,7 +61,7 @@ class FakeFeed:
     def failure(self):
         """It is asked after each turn."""
         self._changed.set()
-        self.is_waiting = not self.error and self._is_ready()
+        self._is_waiting = not self.error and self._is_ready()
         return self.error
 
 

@@ -4,7 +4,9 @@ import os
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from vitexport.api.load import reloader
@@ -19,7 +21,6 @@ from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
 from vitexport.predict.files import files_in
 from vitexport.predict.predictor import GivenViews, Loaded, Predictor
 from vitexport.predict.saving import require_savable, saving, without_own
-from vitexport.predict.table import tabulating
 from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 
@@ -61,10 +62,7 @@ class ClusterPredictor(Loaded):
         start = partial(_start, self._reload, folder, **options, every=every, hop=hop, duration=duration)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:
-            saved = saving(
-                (each for shard in results for each in shard), output, self.task, overwrite=overwrite
-            )
-            yield from tabulating(saved, csv, self.task, overwrite=overwrite)
+            yield from saving(chain.from_iterable(results), self.task, output, csv, overwrite, Event())
 
     def close(self) -> None:
         self._cluster.close()

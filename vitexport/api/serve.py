@@ -53,7 +53,7 @@ class Server(Closable, Result):
         from vitexport.serving.http.cameras import Cameras
         from vitexport.serving.http.connections import HttpServer
 
-        self.url, self.name, self.how = url_of(listener), service.settings.name, service.model.how
+        self.url, self.name, self.how = url_of(listener), service.name, service.model.how
         self.needs_token = access.token is not None
         self._service, self._cameras, self._stop = service, Cameras(cameras, service), Event()
         self.model, self.cameras = service.model, self._cameras.stats
@@ -124,9 +124,8 @@ def serve(
     access = Access.settle(host, port, require_token=require_token)
     for module in SERVING:
         require(module, extra="serve")
-    from vitexport.serving.http.service import Service, Settings
+    from vitexport.serving.http.service import Service
 
-    settings = Settings(name, round(max_body * 1e6), max_queue)
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(access.listen())
         # Uploaded clips share no time steps.
@@ -135,6 +134,7 @@ def serve(
         run = model.configure(top, threshold, decode, every, hop)
         for each in sources:
             require_rgb(each.name, run.reader.preprocessing)
-        server = Server(Service(model, run, settings), access, listener, sources, timeout)
+        service = Service(model, run, name, round(max_body * 1e6), max_queue)
+        server = Server(service, access, listener, sources, timeout)
         cleanup.pop_all()
     return server

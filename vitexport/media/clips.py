@@ -5,7 +5,7 @@ A video that is too short for a clip is padded by holding its last frame.
 
 import re
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -71,12 +71,20 @@ def note_if_short(name: str, frames: int, length: int) -> None:
 class Window(Generic[T]):
     """A clip every `hop` frames, and a last one that ends with the video. Only one clip's frames are held."""
 
-    def __init__(self, length: int, hop: int) -> None:
+    def __init__(self, length: int, hop: int, stride: int = 1) -> None:
+        """One in `stride` frames is used, and only those count for the other two."""
         self._frames: deque[T] = deque(maxlen=length)
-        self._length, self._hop = length, hop
+        self._length, self._hop, self._stride, self._pushed = length, hop, stride, 0
         self._count, self._due, self._has_unseen = 0, length, False
 
+    @property
+    def uses_next(self) -> bool:
+        return self._pushed % self._stride == 0
+
     def push(self, frame: T) -> list[T] | None:
+        is_used, self._pushed = self.uses_next, self._pushed + 1
+        if not is_used:
+            return None
         self._frames.append(frame)
         self._count += 1
         self._has_unseen = self._count != self._due
@@ -89,10 +97,3 @@ class Window(Generic[T]):
         # A hop longer than a clip leaves frames out on purpose.
         is_wanted = self._hop <= self._length or self._due == self._length
         return padded(list(self._frames), self._length) if self._has_unseen and is_wanted else None
-
-
-def sliding(frames: Iterable[T], length: int, hop: int) -> Iterator[list[T]]:
-    window: Window[T] = Window(length, hop)
-    yield from filter(None, map(window.push, frames))
-    if last := window.last():
-        yield last

@@ -15,7 +15,7 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import MachineError, warn
 from vitexport.media.frames import VideoFrame
-from vitexport.media.live.cameras import NEWEST_ONLY, RGBA, CsiCamera, FFmpegCamera, GStreamerCamera
+from vitexport.media.live.cameras import NEWEST_ONLY, RGBA, Camera, FFmpegCamera, GStreamerCamera
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
 from vitexport.media.preprocess import nearest, resized_size
@@ -43,20 +43,19 @@ def read_file(
         # By its descriptor, since gst-launch would read a name as its own syntax.
         with path.open("rb") as file, progress.task(f"Reading {path.name}") as update:
             source = f"filesrc location=/proc/{os.getpid()}/fd/{file.fileno()}"
-            pipeline = GStreamerCamera(path.name, (), _decoding(source, first, sizes))
+            pipeline = _decoding(Camera(path.name), source, first, sizes)
             with closing(read_pipeline(pipeline, _PATIENCE, live=False)) as frames:
                 for frame in frames:
                     if not count:
                         _require_alike(frame, first, sizes)
                     update(count := count + 1, index.count)
-                    time, frame.size = frame.time, first.size
+                    time = frame.time
                     yield frame
         if count >= index.count:
             return
-        reason = f"it gave {count} of {index.count} frames"
+        raise ConnectionError(f"it gave {count} of {index.count} frames")
     except (ConnectionError, MachineError) as error:
-        reason = _reason(error)
-    _note_fallback(str(path), reason)
+        _note_fallback(str(path), error)
     with closing(read_frames(path, report=report, bit_depth=sizes[0].bit_depth)) as frames:
         yield from (frame for frame in frames if frame.time > time + _HALF_A_MILLISECOND)
 
@@ -80,45 +79,35 @@ class RtspReader:
             location = quote(camera.address, safe=":/?&=@%+,;[]")
             source = f'rtspsrc location="{location}" protocols=tcp latency=0 ! application/x-rtp,media=video'
             try:
-                words = *_decoding(source, first, self._sizes), *NEWEST_ONLY.split()
-                pipeline = GStreamerCamera(camera.name, camera.secrets, words)
+                pipeline = _decoding(camera, source, first, self._sizes, NEWEST_ONLY)
                 silence = patience if self._works else patience / 2
                 with closing(read_pipeline(pipeline, silence, stopped=stopped)) as frames:
                     for frame in frames:
-                        self._works, frame.size = True, first.size
+                        self._works = True
                         yield frame
             except (ConnectionError, MachineError) as error:
                 if self._works or (stopped and stopped.is_set()):
                     raise
                 self._works = False
-                _note_fallback(camera.name, _reason(error))
+                _note_fallback(camera.name, error)
                 self._is_alive()
         yield from read_stream(camera, patience, depth)
 
 
-def scaled(camera: CsiCamera, sizes: Sequence[Preprocessing]) -> CsiCamera:
-    """Its frames are shrunk before they leave the GPU's memory."""
-    changes = {SCALER: (SCALER, BEST_FILTER), RGBA: (_caps(camera.size, sizes),)}
-    return replace(
-        camera, pipeline=tuple(new for word in camera.pipeline for new in changes.get(word, (word,)))
-    )
+def scaled(camera: GStreamerCamera, sizes: Sequence[Preprocessing]) -> GStreamerCamera:
+    """A CSI camera's frames are shrunk before they leave the GPU's memory. Any other stays as it is."""
+    changes = {SCALER: (SCALER, BEST_FILTER), RGBA: (_caps(camera.size, sizes),)} if camera.size else {}
+    words = (new for word in camera.pipeline for new in changes.get(word, (word,)))
+    return replace(camera, pipeline=tuple(words))
 
 
-def read_scaled(
-    camera: CsiCamera, sizes: Sequence[Preprocessing], patience: float, stopped: Event
-) -> Generator[VideoFrame, None, None]:
-    with closing(read_pipeline(scaled(camera, sizes), patience, stopped=stopped)) as frames:
-        for frame in frames:
-            frame.size = camera.size
-            yield frame
-
-
-def _decoding(source: str, first: VideoFrame, sizes: Sequence[Preprocessing]) -> tuple[str, ...]:
+def _decoding(
+    camera: Camera, source: str, first: VideoFrame, sizes: Sequence[Preprocessing], ending: str = ""
+) -> GStreamerCamera:
     if not first.is_ordinary:
         raise ConnectionError("its frames are rotated, interlaced, or not in 8-bit 4:2:0")
-    return tuple(
-        f"{source} ! parsebin ! {DECODER} ! {SCALER} {BEST_FILTER} ! {_caps(first.size, sizes)}".split()
-    )
+    words = f"{source} ! parsebin ! {DECODER} ! {SCALER} {BEST_FILTER} ! {_caps(first.size, sizes)} {ending}"
+    return GStreamerCamera(camera.name, camera.secrets, tuple(words.split()), first.size)
 
 
 def _caps(size: Size, sizes: Sequence[Preprocessing]) -> str:
@@ -138,9 +127,6 @@ def _require_alike(frame: VideoFrame, wanted: VideoFrame, sizes: Sequence[Prepro
         raise ConnectionError(f"its first frame is {difference:.1f} grey levels from FFmpeg's")
 
 
-def _reason(error: ConnectionError | MachineError) -> str:
-    return error.cause.rstrip(".") if isinstance(error, MachineError) else str(error)
-
-
-def _note_fallback(name: str, reason: str) -> None:
+def _note_fallback(name: str, error: ConnectionError | MachineError) -> None:
+    reason = error.cause.rstrip(".") if isinstance(error, MachineError) else error
     warn(f"FFmpeg decodes {name} on the CPU, in place of the Jetson's hardware: {reason}.")

@@ -1,11 +1,12 @@
 """Predictions, as they pass, drawn on a copy of the images, the video or the cameras that they are for."""
 
+import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import partial
 from io import BytesIO
+from itertools import takewhile
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread
 
 from PIL import ExifTags, Image
 
@@ -13,10 +14,10 @@ from vitexport.errors import InputError
 from vitexport.media.authorship import MARK
 from vitexport.media.bands import as_rgb
 from vitexport.media.live.cameras import Camera
+from vitexport.media.live.feed import Drawing, Viewer
 from vitexport.media.sources import read_clip
-from vitexport.media.video.annotate import FileAnnotator, LiveAnnotator
 from vitexport.media.video.reading import is_video, read_frames
-from vitexport.media.video.recording import recording
+from vitexport.media.video.recording import Recording, recording
 from vitexport.predict.files import files_in, from_files
 from vitexport.predict.live import from_cameras
 from vitexport.predict.run import Run
@@ -29,25 +30,13 @@ _IMAGE_FORMATS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
 def on_files(
     paths: list[str], run: Run, stop: Event, target: Path, overwrite: bool
 ) -> Generator[Prediction, None, None]:
-    source, depth = Path(paths[0] if len(paths) == 1 else ""), run.reader.preprocessing.bit_depth
-    if source.is_dir() or not is_video(source):
-        with closing(from_files(paths, run, stop)) as predictions:
-            images = [Path(name) for name, _ in files_in(paths)]
-            yield from _on_images(predictions, images, run, target, overwrite)
-        return
-    _require_another(target, source, "video")
-    with (
-        recording(target, overwrite) as writer,
-        closing(read_frames(source, report=None, bit_depth=depth)) as frames,
-        closing(from_files(paths, run, stop)) as predictions,
-    ):
-        annotator = FileAnnotator(frames, writer, run.duration)
-        for each in predictions:
-            if not each.error:
-                annotator.show(partial(run.task.draw, each), each.time or 0.0, each.end)
-            yield each
-        if not stop.is_set():
-            annotator.finish()
+    with closing(from_files(paths, run, stop)) as predictions:
+        if len(paths) == 1 and not (source := Path(paths[0])).is_dir() and is_video(source):
+            yield from _on_video(predictions, source, run, stop, target, overwrite)
+        else:
+            yield from _on_images(
+                predictions, [Path(name) for name, _ in files_in(paths)], run, target, overwrite
+            )
 
 
 def on_cameras(
@@ -62,12 +51,68 @@ def on_cameras(
     paths = [target] if is_file else [target / f"camera{index}.mp4" for index in range(len(cameras))]
     with ExitStack() as stack:
         writers, errors = [stack.enter_context(recording(path, overwrite)) for path in paths], {}
-        annotators = [stack.enter_context(closing(LiveAnnotator(writer))) for writer in writers]
+        annotators = [stack.enter_context(closing(_LiveAnnotator(writer))) for writer in writers]
         for each in stack.enter_context(closing(from_cameras(cameras, run, stop, timeout, annotators))):
             errors[each.camera] = each.error
             yield each
         for index, writer in enumerate(writers):
             writer.is_whole = not (errors.get(index) or stop.is_set())
+
+
+class _LiveAnnotator(Viewer):
+    """Each frame gets the latest drawing. Where encoding is too slow for the camera, frames are left out."""
+
+    def __init__(self, writer: Recording) -> None:
+        super().__init__()
+        self._writer = writer
+        self._error: BaseException | None = None
+        self._thread = Thread(target=self._encode, daemon=True)
+        self._thread.start()
+
+    def show(self, drawing: Drawing) -> None:
+        super().show(drawing)
+        if self._error:
+            raise self._error
+
+    def close(self) -> None:
+        self.latest.close()
+        self._thread.join()
+        if self._error:
+            raise self._error
+
+    def _encode(self) -> None:
+        try:
+            while frames := self.latest.take(None)[0]:
+                self._writer.write(self.drawing(frames[0].image), frames[0].time)
+        except BaseException as error:
+            self._error = error
+
+
+def _on_video(
+    predictions: Iterator[Prediction], source: Path, run: Run, stop: Event, target: Path, overwrite: bool
+) -> Iterator[Prediction]:
+    """It reads the file a second time, so that no frame has to wait in memory for its prediction."""
+    _require_another(target, source, "video")
+    every = read_frames(source, report=None, bit_depth=run.reader.preprocessing.bit_depth)
+    frames, shown, frame = takewhile(lambda frame: frame.time < run.duration, every), None, None
+
+    def write_until(time: float) -> None:
+        nonlocal frame
+        while shown and (frame := frame or next(frames, None)) and frame.time < time:
+            writer.write(run.task.draw(shown, frame.image), frame.time)
+            frame = None
+
+    with recording(target, overwrite) as writer, closing(every):
+        for each in predictions:
+            if not each.error:
+                # A frame's drawing holds until the next. Where clips overlap, each has its half of that.
+                start, end = each.time or 0.0, (shown and shown.end) or 0.0
+                write_until(max((start + end) / 2, start))
+                shown = each
+            yield each
+        if not stop.is_set():
+            write_until(math.inf)
+            writer.is_whole = shown is not None
 
 
 def _on_images(

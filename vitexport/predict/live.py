@@ -9,8 +9,7 @@ from threading import Event
 from vitexport.errors import GateError, InputError
 from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import Camera
-from vitexport.media.live.feed import Feed
-from vitexport.media.video.annotate import Viewer
+from vitexport.media.live.feed import Feed, Viewer
 from vitexport.predict.ahead import WORKERS
 from vitexport.predict.run import Job, Run, Stream
 from vitexport.predict.scheduler import Sample, Turn
@@ -75,10 +74,10 @@ def follow(
     def take() -> list[Sample]:
         """A feed that is served goes to the back of the line."""
         jobs: list[Job] = []
-        for feed in [each for each in line if each.is_waiting]:
+        for feed in [each for each in line if each.latest]:
             if len(jobs) + feed.batch > run.scheduler.batch:
                 break
-            newest, dropped = feed.take()
+            newest, dropped = feed.latest.take()
             jobs += [partial(job, dropped=0 if at else dropped) for at, job in enumerate(newest)]
             line.append(line.pop(line.index(feed)))
             reported.discard(feed)
@@ -89,7 +88,7 @@ def follow(
     try:
         while not stop.is_set():
             changed.clear()
-            if has_frames := any(feed.is_waiting for feed in feeds):
+            if has_frames := any(feed.latest for feed in feeds):
                 yield take
             # Asked first: a feed that ends between the two questions must still have its error seen.
             ended, failures = [feed.has_ended for feed in feeds], [feed.failure() for feed in feeds]

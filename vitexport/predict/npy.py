@@ -9,38 +9,20 @@ from threading import Event
 from numpy.lib.format import write_array_header_1_0
 
 from vitexport.bundle.atomic import replacing
-from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, unwritable
 from vitexport.media.authorship import marked
 from vitexport.media.output_file import OutputFile, append
 from vitexport.tasks.prediction import Prediction
 
 
-def require_embeddings(output: StrPath | None, embedding_size: int | None) -> None:
-    if output is not None and embedding_size is None:
-        raise InputError(
-            "`output` is for embeddings, masks, depths and raw outputs, and this model gives none.",
-            "Export it with `features=True`, or leave out `output` and save the predictions themselves.",
-        )
-
-
 def saving(
-    predictions: Iterator[Prediction],
-    output: StrPath | None,
-    width: int | None,
-    stop: Event | None = None,
-    is_live: bool = False,
-    overwrite: bool = False,
+    predictions: Iterator[Prediction], target: Path, width: int, stop: Event, is_live: bool, overwrite: bool
 ) -> Generator[Prediction, None, None]:
-    """With an `output`, each embedding is given its row there.
+    """Each embedding is given its row.
 
     A camera's rows cannot be had again, so they are in a readable file at every moment. Those of files
     appear at the end, so that a part is not taken for the whole.
     """
-    if output is None or width is None:
-        yield from predictions
-        return
-    target, stop = Path(output), stop or Event()
     if target.suffix != ".npy" or target.is_dir():
         raise InputError(f"{target} is not the name of a .npy file.", "Pass `output='NAME.npy'`")
     rows, is_whole, path = _Rows(width), False, target

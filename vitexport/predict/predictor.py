@@ -30,8 +30,7 @@ from vitexport.predict.live import from_cameras
 from vitexport.predict.run import Job, Run, Stream
 from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.scheduler import Scheduler
-from vitexport.predict.session import FrameLike, Session
-from vitexport.predict.table import tabulating
+from vitexport.predict.session import FrameLike, Session, from_frames
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
@@ -130,12 +129,9 @@ class Predictor(Loaded):
         run = self.configure(top=top, threshold=threshold, views=views, decode=decode, bgr=bgr)
         if not isinstance(pictures, list | tuple):
             return run.now(job() for job in _whole(run, _open(run, pictures)))
-        opened: Iterable[Frame | Video] = (_open(run, each) for each in pictures)
-        if (
-            self.frames
-            and len(opened := list(opened)) > 1
-            and all(isinstance(each, Frame) for each in opened)
-        ):
+        lazily = (_open(run, each) for each in pictures)
+        opened = list(lazily) if self.frames else lazily
+        if self.frames and len(pictures) > 1 and all(isinstance(each, Frame) for each in opened):
             warn(
                 f"These {len(pictures)} images each get a prediction of their own, as a still clip. "
                 "To pass them as one clip, stack them: predict(np.stack(frames))."
@@ -177,25 +173,18 @@ class Predictor(Loaded):
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
         if has_iterator:
-            predictions = Session.through(_frames_among(paths, run, target), run, stop)
-        elif not has_cameras:
-            files = without_own(names, output, annotate, csv)
-            predictions = (
-                annotating.on_files(files, run, stop, target, overwrite)
-                if target
-                else from_files(files, run, stop)
-            )
-        elif run.views:
+            predictions = from_frames(_frames_among(paths, run, target), run, stop)
+        elif has_cameras and run.views:
             raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
-        elif target:
-            predictions = annotating.on_cameras(
-                parse_cameras(names, timeout), run, stop, timeout, target, overwrite
-            )
+        elif has_cameras:
+            live = parse_cameras(names, timeout), run, stop, timeout
+            predictions = annotating.on_cameras(*live, target, overwrite) if target else from_cameras(*live)
         else:
-            predictions = from_cameras(parse_cameras(names, timeout), run, stop, timeout)
-        saved = saving(predictions, output, self.task, stop, has_cameras or has_iterator, overwrite)
-        with closing(predictions), closing(saved):
-            yield from tabulating(saved, csv, self.task, stop, has_cameras, overwrite)
+            files = without_own(names, output, annotate, csv), run, stop
+            predictions = annotating.on_files(*files, target, overwrite) if target else from_files(*files)
+        kind = {"has_cameras": has_cameras, "is_live": has_cameras or has_iterator}
+        with closing(predictions):
+            yield from saving(predictions, self.task, output, csv, overwrite, stop, **kind)
 
     def session(
         self,

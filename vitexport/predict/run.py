@@ -15,7 +15,7 @@ from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Size
 from vitexport.errors import GateError, InputError, VitexportError, warn
 from vitexport.media.bands import Picture
-from vitexport.media.clips import Views, note_if_short, sliding, spread
+from vitexport.media.clips import Views, Window, note_if_short, spread
 from vitexport.media.frames import Frame
 from vitexport.media.preprocess import nearest, preprocess_clip
 from vitexport.media.sources import Reader, Video
@@ -47,11 +47,6 @@ class Run:
     def task(self) -> Task:
         """For all but decoding, since the sizes' tasks differ in nothing else."""
         return next(iter(self.tasks.values()))
-
-    @property
-    def stride(self) -> int:
-        """One in so many frames is used."""
-        return self.every * self.reader.preprocessing.frame_stride
 
     def asking(self, top: int, threshold: float | None) -> "Run":
         if top < 1:
@@ -85,9 +80,10 @@ class Run:
         return replace(prediction, timestamp=time.time() - latency, latency_ms=1000 * latency)
 
     def failed(self, into: Prediction, error: VitexportError) -> Sample:
-        """A live one says when."""
-        source, now = into.source and without_url_passwords(into.source), into.camera is not None
-        known = replace(into, source=source, error=str(error), timestamp=time.time() if now else None)
+        """It takes the place of a result. A camera's says when."""
+        now = None if into.camera is None else time.time()
+        source = into.source and without_url_passwords(into.source)
+        known = replace(into, source=source, error=str(error), timestamp=now)
         (sample := Sample(self.reader.preprocessing, prediction=known)).output.set_exception(error)
         return sample
 
@@ -114,59 +110,76 @@ class Stream:
     def __init__(self, run: Run, into: Prediction, *, is_live: bool = False) -> None:
         self._run, self._into, self._is_live = run, into, is_live
         self._sizes, self._fast = run.reader.sizes, run.reader.fast
-        self._state: dict[Size, Any] = {}
-
-    def choose(self, frame: Frame) -> Preprocessing:
-        """Clips share their frames, and views are averaged, so all of those go by the first frame."""
-        chosen = nearest(self._sizes, frame.size)
-        if chosen.frames or self._run.views:
-            self._sizes = [chosen]
-        return chosen
-
-    def preprocess(self, frame: Frame) -> Frame:
-        frame.pixels(self.choose(frame), self._fast)
-        return frame
+        length, stride = self._sizes[0].frames or 1, self._sizes[0].frame_stride * run.every
+        self._window, self._state = Window[Frame](length, run.hop, stride), dict[Size, Any]()
+        self._start: float | None = None
 
     def whole(self, opened: Frame | Video, report: Report = warn) -> Iterator[Job]:
         """For one prediction: its middle clip, or each of its views and then the sample that gathers them."""
         if not (views := self._run.views):
             yield partial(self.middle, opened)
             return
-        for images in self._run.reader.clips(
-            opened, spread(views.clips), self._read, self._run.every, report
-        ):
+        reader, every = self._run.reader, self._run.every
+        for images in reader.clips(opened, spread(views.clips), self._read, every, report):
             gathering = self._sample(self._sizes[0])
             yield from (partial(self._view, images, place) for place in spread(views.crops))
         yield lambda: gathering
 
     def middle(self, opened: Frame | Video) -> Sample:
-        clip = next(self._run.reader.clips(opened, [0.5], self.preprocess))
-        return self._of_clip(clip, self.choose(clip[0]))
+        clip = next(self._run.reader.clips(opened, [0.5], self._preprocess))
+        return self._of_clip(clip, self._choose(clip[0]))
 
-    def sliding(self, frames: Iterator[Frame]) -> Iterator[Job]:
-        used, length = islice(frames, 0, None, self._run.stride), self._sizes[0].frames or 1
-        for clip in sliding(used, length, self._run.hop):
-            yield partial(self.window, clip, self.choose(clip[0]))
+    def push(self, frame: Frame) -> Job | None:
+        """A job, if that frame ends a clip."""
+        return self._job(self._window.push(frame))
 
-    def window(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
+    def last(self) -> Job | None:
+        return self._job(self._window.last())
+
+    def sliding(self, frames: Iterable[Frame]) -> Iterator[Job]:
+        yield from filter(None, map(self.push, frames))
+        yield from filter(None, [self.last()])
+
+    def borrow(self, given: object, time: float | None, bgr: bool) -> Frame:
+        """A caller's frame, to be pushed next. It is preprocessed at once, so its buffer may be reused."""
+        frame = self._run.reader.frame(given, bgr)
+        self._start = self._start or frame.arrival
+        if time is not None or math.isnan(frame.time):
+            frame.time = frame.arrival - self._start if time is None else float(time)
+        return self._preprocess(frame) if self._window.uses_next else frame
+
+    def _choose(self, frame: Frame) -> Preprocessing:
+        """Clips share their frames, and views are averaged, so all of those go by the first frame."""
+        chosen = nearest(self._sizes, frame.size)
+        if chosen.frames or self._run.views:
+            self._sizes = [chosen]
+        return chosen
+
+    def _preprocess(self, frame: Frame) -> Frame:
+        frame.pixels(self._choose(frame), self._fast)
+        return frame
+
+    def _job(self, clip: list[Frame] | None) -> Job | None:
+        if clip is None:
+            return None
         note_if_short(self._into.source or "The video", len(set(clip)), len(clip))
+        preprocessing, source = self._choose(clip[0]), self._into.source or clip[-1].source
         end = clip[-1].time if preprocessing.frames else None
-        sample = self._of_clip(clip, preprocessing, time=clip[0].time, end=end, **known)
-        sample.arrival = clip[-1].arrival if self._is_live else None
-        return sample
+        return partial(self._of_clip, clip, preprocessing, source=source, time=clip[0].time, end=end)
 
     def _read(self, frame: Frame) -> Picture:
-        return frame.read(self.choose(frame), self._fast)
+        return frame.read(self._choose(frame), self._fast)
 
     def _view(self, images: list[Picture], place: float) -> Sample:
         sample = self._sample(self._sizes[0], preprocess_clip(images, self._sizes[0], place))
-        sample.is_view = True
-        return sample
+        return replace(sample, is_view=True)
 
     def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
         frames = [frame.pixels(preprocessing, self._fast) for frame in clip]
         size = clip[0].size if self._run.task.is_spatial else None
-        return self._sample(preprocessing, frames, size=size, **known)
+        sample = self._sample(preprocessing, frames, size=size, **known)
+        sample.arrival = clip[-1].arrival if self._is_live else None
+        return sample
 
     def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), **known: Any) -> Sample:
         """A clip stays a list, by whose members a model knows the frames that it has seen."""

@@ -1,9 +1,10 @@
-"""What `stream` writes: each image's mask, depth or outputs, under a name of its own."""
+"""What `stream` writes: a file for each mask, depth or set of outputs, the embeddings, or a table."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime, timezone
 from io import BytesIO
@@ -16,17 +17,22 @@ from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, unwritable
 from vitexport.media.authorship import in_the_way, is_free, is_own, marked
 from vitexport.predict import npy
+from vitexport.predict.table import tabulating
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
+_FILES = (".npy", ".npz", ".png")
 _LONGEST_STEM = 200
 """In bytes. File systems stop at 255."""
 
 
 def require_savable(output: StrPath | None, task: Task) -> None:
-    if task.suffix is None:
-        npy.require_embeddings(output, task.manifest.embedding_size)
-    elif output is not None and (Path(output).is_file() or Path(output).suffix in (".npy", ".npz", ".png")):
+    if output is not None and not (task.suffix or task.manifest.embedding_size):
+        raise InputError(
+            "`output` is for embeddings, masks, depths and raw outputs, and this model gives none.",
+            "Export it with `features=True`, or leave out `output` and save the predictions themselves.",
+        )
+    if output is not None and task.suffix and (Path(output).is_file() or Path(output).suffix in _FILES):
         raise InputError(
             f"Each result gets a file of its own, and {output} is no folder.", "Pass `output=DIR`."
         )
@@ -45,16 +51,32 @@ def without_own(names: list[str], *targets: StrPath | None) -> list[str]:
 
 def saving(
     predictions: Iterator[Prediction],
-    output: StrPath | None,
     task: Task,
-    stop: Event | None = None,
+    output: StrPath | None,
+    csv: StrPath | None,
+    overwrite: bool,
+    stop: Event,
+    *,
+    has_cameras: bool = False,
     is_live: bool = False,
-    overwrite: bool = False,
 ) -> Generator[Prediction, None, None]:
-    if output is None or task.suffix is None:
-        yield from npy.saving(predictions, output, task.manifest.embedding_size, stop, is_live, overwrite)
-        return
-    names = Names(Path(output), task.suffix)
+    """What `is_live` cannot be had again."""
+    with ExitStack() as stack:
+        if output is not None and task.suffix:
+            predictions = _each_to_a_file(predictions, task, Names(Path(output), task.suffix), overwrite)
+        elif output is not None and (width := task.manifest.embedding_size):
+            rows = npy.saving(predictions, Path(output), width, stop, is_live, overwrite)
+            predictions = stack.enter_context(closing(rows))
+        yield from (
+            predictions
+            if csv is None
+            else tabulating(predictions, Path(csv), task, stop, has_cameras, overwrite)
+        )
+
+
+def _each_to_a_file(
+    predictions: Iterator[Prediction], task: Task, names: "Names", overwrite: bool
+) -> Iterator[Prediction]:
     for each in predictions:
         if not each.error:
             task.save(each, content := BytesIO())

@@ -56,7 +56,7 @@ class Scheduler:
         """The most samples that run at once."""
         self.polite_batch = self.batch if self.spec.on_gpu else min(runner.input.batches[0], self.batch)
         """On a CPU a batch is hardly quicker than its samples, so a larger one would only delay others."""
-        self._line, self._moved = deque[object](), Condition()
+        self._line, self._moved = dict[object, None](), Condition()
 
     def run(self, turns: Iterable[Turn], has_more: Callable[[], bool] = bool) -> Iterator[Sample]:
         """The samples in their order, each with its `output` done.
@@ -82,12 +82,12 @@ class Scheduler:
         own = object()
         try:
             with self._moved:
-                self._line.append(own)
-                self._moved.wait_for(lambda: self._line[0] is own or not self.spec.on_gpu)
+                self._line[own] = None
+                self._moved.wait_for(lambda: next(iter(self._line)) is own or not self.spec.on_gpu)
             yield
         finally:
             with self._moved:
-                self._line.remove(own)
+                self._line.pop(own, None)
                 self._moved.notify_all()
 
     def _start(self, batch: list[Sample]) -> Turn:

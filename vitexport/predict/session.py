@@ -3,12 +3,11 @@
 import math
 from collections.abc import Generator, Iterable
 from numbers import Real
+from os import PathLike, fspath
 from threading import Event
 from typing import TYPE_CHECKING, TypeAlias
 
 from vitexport.errors import InputError
-from vitexport.media.clips import Window
-from vitexport.media.frames import Frame
 from vitexport.media.images import ImageLike
 from vitexport.predict.run import Run, Stream
 from vitexport.tasks.prediction import Prediction
@@ -24,9 +23,6 @@ class Session:
 
     def __init__(self, run: Run) -> None:
         self._run, self._stream = run, Stream(run, Prediction(None, []), is_live=True)
-        self._window: Window[Frame] = Window(run.reader.preprocessing.frames or 1, run.hop)
-        self._pushed = 0
-        self._start: float | None = None
 
     def push(self, frame: FrameLike, time: float | None = None, bgr: bool = False) -> Prediction | None:
         """The prediction, or None while the next clip is filling or if `every` passes the frame over.
@@ -36,41 +32,23 @@ class Session:
         """
         if time is not None and not (isinstance(time, Real) and math.isfinite(time)):
             raise InputError(f"A frame's time cannot be {time!r}.", "Pass seconds, or leave it out.")
-        return self._push(self._open(frame, time, bgr))
+        job = self._stream.push(self._stream.borrow(frame, time, bgr))
+        return self._run.now([job()]) if job else None
 
-    @classmethod
-    def through(cls, frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
-        """Each is asked for on the caller's thread, and only once the last is done, so that it is fresh."""
-        session = cls(run)
-        for given in frames:
-            frame = None
-            try:
-                if (frame := session._open(given, None, run.reader.bgr)).time >= run.duration:
-                    return
-                prediction = session._push(frame)
-            except InputError as error:
-                prediction = run.failed(Prediction(frame.source if frame else None, []), error).prediction
-            if prediction:
-                yield prediction
-            if stop.is_set():
+
+def from_frames(frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
+    """Each is asked for on the caller's thread, and only once the last is done, so a camera's is fresh."""
+    stream = Stream(run, into := Prediction(None, []), is_live=True)
+    for given in frames:
+        try:
+            if (frame := stream.borrow(given, None, run.reader.bgr)).time >= run.duration:
                 return
-        if last := session._predict(session._window.last()):
-            yield last
-
-    def _open(self, given: FrameLike, time: float | None, bgr: bool) -> Frame:
-        frame = self._run.reader.frame(given, bgr)
-        self._start = self._start or frame.arrival
-        if time is not None or math.isnan(frame.time):
-            frame.time = frame.arrival - self._start if time is None else float(time)
-        return frame
-
-    def _push(self, frame: Frame) -> Prediction | None:
-        is_used = self._pushed % self._run.stride == 0
-        clip = self._window.push(self._stream.preprocess(frame)) if is_used else None
-        self._pushed += 1
-        return self._predict(clip, frame.source)
-
-    def _predict(self, clip: list[Frame] | None, source: str | None = None) -> Prediction | None:
-        if clip is None:
-            return None
-        return self._run.now([self._stream.window(clip, self._stream.choose(clip[0]), source=source)])
+            if job := stream.push(frame):
+                yield run.now([job()])
+        except InputError as error:
+            source = fspath(given) if isinstance(given, str | PathLike) else None
+            yield run.failed(Prediction(source, []), error).prediction
+        if stop.is_set():
+            return
+    if job := stream.last():
+        yield run.now([run.guarded(into, job)])

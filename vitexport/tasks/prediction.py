@@ -81,7 +81,7 @@ class Prediction(Result):
         """Of the field that is too large for JSON, if it has one."""
         return next((name for name in ("mask", "depth", "outputs") if getattr(self, name) is not None), None)
 
-    def _rounded(self, name: str) -> Any:
+    def rounded(self, name: str) -> Any:
         """A field, with a time to the places that it is written with."""
         value = getattr(self, name)
         return round(value, _PLACES[name]) if value and name in _PLACES else value
@@ -95,4 +95,4 @@ class Prediction(Result):
             found["embedding"] = self.embedding.tolist() if self.row is None else None
         if self.array_name:
             found[self.array_name] = self.file
-        return found | {name: self._rounded(name) for name in _PLACES}
+        return found | {name: self.rounded(name) for name in _PLACES}

@@ -57,18 +57,14 @@ class FFmpegCamera(Camera):
 class GStreamerCamera(Camera):
     pipeline: tuple[str, ...] = field(default=(), repr=False)
     """gst-launch's arguments, up to raw video in ordinary memory."""
+    size: Size | None = None
+    """Of its upright frames before any scaling, where a Jetson's hardware may scale them."""
 
     @property
     def is_endless(self) -> bool:
         """A camera has no normal end, unless the pipeline sets it one. Its element ends when it fails."""
         words = " ".join(self.pipeline)
         return bool(_CAMERA_ELEMENT.search(words)) and not _SET_END.search(words)
-
-
-@dataclass(frozen=True)
-class CsiCamera(GStreamerCamera):
-    size: Size = (0, 0)
-    """Of its frames, once they are flipped."""
 
 
 def is_live(text: str) -> bool:
@@ -148,7 +144,7 @@ def _csi(text: str, rest: str) -> Camera:
         f"framerate={settings.get('fps', 30)}/1 ! "
         f"nvvidconv flip-method={flip} ! {RGBA} {NEWEST_ONLY}"
     )
-    return CsiCamera(text, (), tuple(pipeline.split()), size[::-1] if flip % 2 else size)
+    return GStreamerCamera(text, (), tuple(pipeline.split()), size[::-1] if flip % 2 else size)
 
 
 def _pipeline(text: str) -> Camera:

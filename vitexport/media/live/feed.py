@@ -4,29 +4,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
+from copy import copy
 from functools import partial
 from threading import Condition, Event, Thread
 from typing import Generic, TypeVar
+
+from PIL import Image
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, VitexportError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import VideoFrame
-from vitexport.media.live.cameras import (
-    SILENT,
-    Busy,
-    Camera,
-    CsiCamera,
-    FFmpegCamera,
-    GStreamerCamera,
-    Unauthorized,
-)
+from vitexport.media.live.cameras import SILENT, Busy, Camera, FFmpegCamera, GStreamerCamera, Unauthorized
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.live.network import read_stream
 from vitexport.media.preprocess import require_rgb
 from vitexport.media.sources import Reader
 
 T = TypeVar("T")
+Drawing = Callable[[Image.Image], Image.Image]
+"""It puts one prediction on a frame."""
 
 _LONGEST_SILENCE = 5.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 1.0
@@ -58,22 +55,36 @@ class LatestQueue(Generic[T]):
             self._closed = True
             self._changed.notify()
 
-    @property
-    def is_empty(self) -> bool:
-        return not self._items
+    def __len__(self) -> int:
+        return len(self._items)
 
     @property
     def exhausted(self) -> bool:
         with self._changed:
             return self._closed and not self._items
 
-    def take(self, timeout: float | None = None) -> tuple[list[T], int] | None:
-        """All items, and how many they replaced. None if there is none in time, or will be no more."""
+    def take(self, timeout: float | None = 0) -> tuple[list[T], int]:
+        """All items, and how many they replaced. There are none if none comes in time, or ever will."""
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._closed, timeout)
             items, dropped, self._dropped = list(self._items), self._dropped, 0
             self._items.clear()
-        return (items, dropped) if items else None
+        return items, dropped
+
+
+class Viewer:
+    """It sees all of one camera's frames, and how to draw the latest result on them."""
+
+    def __init__(self) -> None:
+        self.latest: LatestQueue[VideoFrame] = LatestQueue()
+        self.drawing: Drawing = lambda image: image
+
+    def watch(self, frame: VideoFrame) -> VideoFrame:
+        self.latest.put(copy(frame))
+        return frame
+
+    def show(self, drawing: Drawing) -> None:
+        self.drawing = drawing
 
 
 class Feed(Generic[T]):
@@ -95,7 +106,7 @@ class Feed(Generic[T]):
         self.has_child = reader.fast.in_hardware or isinstance(camera, GStreamerCamera)
         """Whether it may have a process to stop."""
         self._connect = self._connection(reader.sizes, reader.fast.in_hardware)
-        self._latest: LatestQueue[T] = LatestQueue(batch)
+        self.latest: LatestQueue[T] = LatestQueue(batch)
         self._first_frame: float | None = None
         self._last_frame = time.monotonic()
         # A camera takes some seconds to open, which a short `duration` does not allow for.
@@ -119,25 +130,17 @@ class Feed(Generic[T]):
         self._stopped.set()
 
     @property
-    def is_waiting(self) -> bool:
-        return not self._latest.is_empty
-
-    def take(self) -> tuple[list[T], int]:
-        """The newest items, up to a batch, and how many were dropped before them."""
-        return self._latest.take(0) or ([], 0)
-
-    @property
     def has_ended(self) -> bool:
         """Its reader is not waited for past `duration`, since a camera may have stalled."""
-        if not self._stopped.is_set() and not self._latest.exhausted and time.monotonic() > self._deadline:
+        if not self._stopped.is_set() and not self.latest.exhausted and time.monotonic() > self._deadline:
             self._give_up()
-        return self._latest.exhausted
+        return self.latest.exhausted
 
     def failure(self) -> VitexportError | None:
         """Why it gives nothing at present. Its reader cannot say, since a driver's read may never return."""
-        if self.is_waiting:
+        if self.latest:
             return None
-        if self._latest.exhausted:
+        if self.latest.exhausted:
             if self._error is None or isinstance(self._error, VitexportError):
                 return self._error
             raise self._error
@@ -158,7 +161,7 @@ class Feed(Generic[T]):
         elif silence > _NOTABLE_SILENCE:
             warn(f"{self.name} gave no frame in its last {silence:.0f} s: {self._fault}.")
         self.stop()
-        self._latest.close()
+        self.latest.close()
 
     def _read(self) -> None:
         pause = _FIRST_PAUSE
@@ -172,7 +175,7 @@ class Feed(Generic[T]):
                 self._stopped.wait(waits[-1])
         except BaseException as error:
             self._error = error
-        self._latest.close()
+        self.latest.close()
         self._changed.set()
 
     def _read_to_the_end(self) -> bool:
@@ -181,7 +184,7 @@ class Feed(Generic[T]):
         try:
             with closing(self._connect(min(self._timeout / 2, _LONGEST_SILENCE))) as frames:
                 for item in self._group(self._timed(frames)):
-                    self._latest.put(item)
+                    self.latest.put(item)
                     self._changed.set()
             if self._first_frame is None:
                 raise ConnectionError("it ended without a frame")
@@ -217,10 +220,9 @@ class Feed(Generic[T]):
     ) -> Callable[[float], Generator[VideoFrame, None, None]]:
         """It makes one connection, given the longest silence to bear."""
         camera = self._camera
-        if isinstance(camera, CsiCamera) and in_hardware:
-            return partial(jetson.read_scaled, camera, sizes, stopped=self._stopped)
         if isinstance(camera, GStreamerCamera):
-            return partial(read_pipeline, camera, stopped=self._stopped)
+            pipeline = jetson.scaled(camera, sizes) if in_hardware else camera
+            return partial(read_pipeline, pipeline, stopped=self._stopped)
         assert isinstance(camera, FFmpegCamera)
         if in_hardware and camera.address.startswith("rtsp"):
             return partial(jetson.RtspReader(camera, sizes, self._heard_from).connect, stopped=self._stopped)

@@ -63,7 +63,10 @@ def read_pipeline(
         assert child.stdout is not None
         log = _Log(child.stdout, keep_times=not live)
         try:
-            yield from _frames(pipe, log, patience, live, stopped or Event())
+            for frame in _frames(pipe, log, patience, live, stopped or Event()):
+                if camera.size:
+                    frame.size = camera.size
+                yield frame
             code, error = _stop(child, ending=True), log.finish()
             if code or log.argus_error or camera.is_endless:
                 raise _failure(camera, error or (f"GStreamer exited with {code}" if code else "it ended"))

@@ -53,15 +53,15 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
         return json_reply({"status": state, "cameras": count, "cameras_up": up})
 
     async def status(request: Request) -> Response:
-        model, settings = service.model, service.settings
+        model = service.model
         about = {
-            "model": settings.name,
+            "model": service.name,
             "task": service.manifest.task,
             "how": model.how,
             "frames": model.frames,
             "started": started,
         }
-        limits = {"max_body_mb": settings.max_body / 1e6, "max_queue": settings.max_queue}
+        limits = {"max_body_mb": service.max_body / 1e6, "max_queue": service.max_queue}
         return json_reply({**about, **model.caveats, **limits, "cameras": cameras.status()})
 
     async def metrics(request: Request) -> Response:

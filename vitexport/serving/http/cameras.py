@@ -12,7 +12,7 @@ from starlette.responses import Response, StreamingResponse
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import warn
 from vitexport.media.live.cameras import Camera
-from vitexport.media.video.annotate import Viewer
+from vitexport.media.live.feed import Viewer
 from vitexport.predict.camera_stats import CameraStats
 from vitexport.predict.live import from_cameras
 from vitexport.serving.http.events import Broadcast
@@ -37,8 +37,7 @@ class _Preview(Viewer):
     def jpeg(self) -> bytes | None:
         """Each frame is drawn at most once, however many are looking."""
         with self._lock:
-            if taken := self.latest.take(0):
-                (frame,), _ = taken
+            for frame in self.latest.take()[0]:
                 height, width = frame.size  # A Jetson's scaler may have squashed its image.
                 scale = min(_SHORT_SIDE / min(height, width), 3 * _SHORT_SIDE / max(height, width))
                 size = max(round(scale * width), 1), max(round(scale * height), 1)

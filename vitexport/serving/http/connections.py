@@ -15,9 +15,7 @@ from typing import Any
 import anyio
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.h11_impl import (
-    H11Protocol,
-)  # It limits the headers' size, and httptools does not.
+from uvicorn.protocols.http.h11_impl import H11Protocol  # It limits the headers' size, unlike httptools.
 
 PATIENCE_SECONDS = 10.0
 """For a request's headers, and how far a body or a reply may fall behind `PACE`."""

@@ -22,7 +22,7 @@ _TOO_LARGE = "This request", "Use binary tensors, in and out, or send a smaller 
 
 
 def routes(service: Service) -> list[Route]:
-    name, metadata = service.settings.name, _metadata(service)
+    name, metadata = service.name, _metadata(service)
     configuration = _configuration(service.manifest, metadata)
     about = {"model_name": name, "model_version": _VERSION}
 
@@ -42,7 +42,7 @@ def routes(service: Service) -> list[Route]:
         require_ours(request)
         task = service.task
         with service.ticket(request) as ticket:
-            body = await read_body(request, service.settings.max_body, ticket.body)
+            body = await read_body(request, service.max_body, ticket.body)
             length = request.headers.get(triton.JSON_LENGTH)
             await ticket.reserve(await service.aside(tensors.reading_bytes, body, length, task), *_TOO_LARGE)
             asked, batch = await ticket.aside(tensors.read_request, body, length, task)
@@ -84,7 +84,7 @@ def routes(service: Service) -> list[Route]:
 def _metadata(service: Service) -> dict[str, Any]:
     takes, gives = service.manifest.input, service.task.layout.outputs
     return {
-        "name": service.settings.name,
+        "name": service.name,
         "versions": [_VERSION],
         "platform": triton.platform(service.model.backend == "tensorrt"),
         "inputs": [
@@ -103,8 +103,8 @@ def _configuration(manifest: Manifest, metadata: dict[str, Any]) -> dict[str, An
         ]
         for side in (metadata["inputs"], metadata["outputs"])
     )
-    recipe = manifest.preprocessing
-    layout = "NONE" if recipe.frames else "NHWC" if recipe.normalise_in_graph else "NCHW"
+    preprocessing = manifest.preprocessing
+    layout = "NONE" if preprocessing.frames else "NHWC" if preprocessing.normalise_in_graph else "NCHW"
     return {
         "name": metadata["name"],
         "platform": metadata["platform"],

@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -37,17 +36,10 @@ _SWITCH_SECONDS = 0.0005
 _MOST_PNG_TEXT = 4 << 20
 
 
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    max_body: int
-    """In bytes."""
-    max_queue: int
-
-
 class Service:
-    def __init__(self, model: Predictor, run: Run, settings: Settings) -> None:
-        self.model, self.run, self.settings = model, run, settings
+    def __init__(self, model: Predictor, run: Run, name: str, max_body: int, max_queue: int) -> None:
+        """`max_body` is in bytes."""
+        self.model, self.run, self.name, self.max_body, self.max_queue = model, run, name, max_body, max_queue
         self.fault: Exception | None = None
         """Why the model cannot run any more."""
         self.task, self.manifest = model.task, model.task.manifest
@@ -64,10 +56,10 @@ class Service:
         # The event loop waits so long after each system call, while a thread parses or writes JSON.
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
 
-        self.bodies, self.work = Share(max(budget.BODIES, 2 * settings.max_body)), Share(budget.WORK)
+        self.bodies, self.work = Share(max(budget.BODIES, 2 * max_body)), Share(budget.WORK)
         self.admitted = self._inferring = 0
         self._refused = self._answered = -math.inf
-        about = {"name": settings.name, "precision": model.precision, "backend": model.backend}
+        about = {"name": name, "precision": model.precision, "backend": model.backend}
         self.metrics = Metrics(about | {"task": self.manifest.task})
         self.metrics.queue.set_function(lambda: self.admitted)
         self.metrics.claimed.set_function(lambda: self.bodies.used + self.work.used)
@@ -78,7 +70,7 @@ class Service:
     @property
     def is_busy(self) -> bool:
         """Whether it is turning requests away."""
-        return self.admitted >= self.settings.max_queue or monotonic() - self._refused < _BUSY_SECONDS
+        return self.admitted >= self.max_queue or monotonic() - self._refused < _BUSY_SECONDS
 
     @property
     def is_stuck(self) -> bool:
@@ -98,7 +90,7 @@ class Service:
             ticket.close()
 
     def require_place(self, lane: int) -> None:
-        places = self.settings.max_queue
+        places = self.max_queue
         if self.admitted >= places - lane * places // 8:
             raise Busy(
                 f"The queue of {places} {'has no place for so large a request' if lane else 'is full'}."

@@ -42,7 +42,7 @@ async def predict(service: Service, request: Request) -> Response:
     query, task, is_for_clips = _query(service, request), service.task, service.model.frames
     run = service.run.asking(query.top, query.threshold)
     with service.ticket(request) as ticket:
-        content, name = await read_file(request, service.settings.max_body, ticket.body, Query.model_fields)
+        content, name = await read_file(request, service.max_body, ticket.body, Query.model_fields)
         upload = Encoded(content, name, _MOST_IN_A_FRAME if is_for_clips else _MOST_PIXELS)
         fix = "Scale it down first" + ", or leave out arrays" * query.arrays
         needed = await service.aside(_needed_bytes, service, upload, query)
