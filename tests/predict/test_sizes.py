@@ -1,6 +1,7 @@
 """One predictor for several input sizes, here made of two bundles."""
 
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
@@ -13,9 +14,11 @@ from tests.support.cameras import FakeMjpegCamera
 from tests.support.client import Client, encoded
 from tests.support.drawing import blobs, write_video
 from tests.support.loading import runner_of
-from vitexport import InputError, Predictor
+from vitexport import InputError, Prediction, Predictor
 from vitexport.media.preprocess import nearest
 from vitexport.media.recipes import HALF, make_recipe
+from vitexport.media.sources import Reader
+from vitexport.predict.run import Stream
 
 WIDE, TALL = (16, 32), (32, 16)
 LANDSCAPE, PORTRAIT = blobs(0, (400, 300)), blobs(1, (300, 400))
@@ -69,6 +72,15 @@ def test_each_image_goes_to_its_size_and_keeps_its_place(decode, alone):
 def test_views_go_by_the_first_frame(alone):
     frames, model = [PORTRAIT, LANDSCAPE], joined(alone, WIDE, TALL)
     assert model.predict([frames], views=2) == alone[TALL].predict([frames], views=2)
+
+
+def test_all_of_a_streams_clips_go_by_its_first_frame(alone):
+    run = joined(alone, WIDE, TALL).configure()
+    reader = Reader([each.model_copy(update={"frames": 2}) for each in run.reader.sizes])
+    frames = map(reader.frame, (PORTRAIT, LANDSCAPE, LANDSCAPE))
+    samples = [job() for job in Stream(replace(run, reader=reader), Prediction(None, [])).sliding(frames)]
+    assert [np.shape(each.input) for each in samples] == [(2, 3, *TALL)] * 2
+    assert samples[0].input[1] is samples[1].input[0] and samples[0].state is samples[1].state
 
 
 def test_a_size_that_cannot_run_is_only_that_images_error(alone, vit_bundle, tmp_path, monkeypatch):
