@@ -4,6 +4,7 @@ import json
 import random
 import tracemalloc
 from pathlib import Path
+from threading import Event
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from tests.support.drawing import blobs, write_folder, write_video
 from vitexport import InputError
 from vitexport.media.authorship import is_own
 from vitexport.predict import npy
-from vitexport.predict.saving import _Names
+from vitexport.predict.saving import Names
 from vitexport.tasks.prediction import Prediction
 
 
@@ -58,8 +59,8 @@ def test_arrays_are_told_from_numpys_own(raw_bundle, photos, tmp_path):
     given = [Prediction("a", [], embedding=np.ones(4, np.float32))]
     np.save(mine := tmp_path / "e.npy", np.zeros((1, 4), np.float32))
     with pytest.raises(InputError, match=r"results are in .*e-2\.npy"):
-        list(npy.saving(iter(given), mine, 4))
-    list(npy.saving(iter(given * 2), tmp_path / "e-2.npy", 4))
+        list(npy.saving(iter(given), mine, 4, Event(), False, False))
+    list(npy.saving(iter(given * 2), tmp_path / "e-2.npy", 4, Event(), False, False))
     assert (np.load(mine).sum(), np.load(tmp_path / "e-2.npy", mmap_mode="r").sum()) == (0, 8)
     (result,) = vitexport.load(raw_bundle).stream(photos / "000.png", output=tmp_path)
     assert is_own(Path(result.file)) and list(np.load(result.file)) == list(result.outputs)
@@ -83,7 +84,7 @@ def test_results_inside_the_input_folder_are_no_inputs(segmenter, cli, tmp_path)
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_two_results_share_a_name(seed):
-    chance, names = random.Random(seed), _Names(Path(), ".png")
+    chance, names = random.Random(seed), Names(Path(), ".png")
     stems = ["a", "A", "a-2", "a-2-2", "a.00000040", "a.00000040-2", "a.00000000"]
     given = [
         Prediction(f"{chance.choice('xy')}/{chance.choice(stems)}.bin", [], chance.choice([None, 0, 0.04]))
@@ -93,7 +94,7 @@ def test_no_two_results_share_a_name(seed):
 
 
 def test_names_take_no_memory_for_a_frame_and_no_search_for_a_repeat(tmp_path, monkeypatch):
-    names = _Names(tmp_path, ".png")
+    names = Names(tmp_path, ".png")
 
     def kept_after(indices):
         for index in indices:

@@ -14,7 +14,6 @@ from vitexport.backends.choice import NotRun, choose, open_each
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import BackendOption, Decode, Precision
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
@@ -28,13 +27,10 @@ from vitexport.extras import quiet
 from vitexport.media.fast import Fast
 from vitexport.media.live.cameras import is_live
 from vitexport.media.preprocess import preprocess_clip
-from vitexport.media.samples import read_clip
+from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video
-from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
 from vitexport.results import Result
-from vitexport.tasks import task_of
 from vitexport.verify.peak_memory import peak_megabytes
 from vitexport.verify.timing import Contest, contest, one_run, percentile, time_interleaved, warm_up
 from vitexport.verify.whole_path import WholePath, time_whole_path
@@ -126,25 +122,22 @@ def bench(
     files = list(islice(cycle(good), runs * batch))
     with ExitStack() as cleanup:
         not_run: list[NotRun] = []
-        runners = [cleanup.enter_context(each) for each in open_each(opened, specs, not_run)]
-        calls = [one_run(opened, runner, batch) for runner in runners]
+        pipelines = [cleanup.enter_context(each) for each in open_each(opened, specs, not_run)]
+        calls = [one_run(opened, pipeline, batch) for pipeline in pipelines]
         if on_gpu:
             warm_up(calls)
         times = time_interleaved(calls, runs)
         conditions = read_conditions() if on_gpu else None
-        rates = [
-            _predict_rate(opened.manifest, each, files, decode)
-            for each in progress.track(runners, "Predicting")
-        ]
-        whole = {each: _whole_path(opened.manifest, each, source, fast, runs) for each in runners if source}
+        rates = [_predict_rate(each, files, decode) for each in progress.track(pipelines, "Predicting")]
+        whole = {each: _whole_path(each, source, decode, runs) for each in pipelines if source}
     timings, engines = [], {}
-    for runner, each, rate in zip(progress.track(runners, "Measuring memory"), times, rates, strict=True):
-        spec, streaming = runner.spec, runner.spec.streaming
+    for pipeline, each, rate in zip(progress.track(pipelines, "Measuring memory"), times, rates, strict=True):
+        spec, streaming = pipeline.spec, pipeline.spec.streaming
         timings.append(
             Timing(
                 spec.precision,
                 spec.backend,
-                runner.how,
+                pipeline.how,
                 p50_ms=median(each),
                 images_per_second=1000 * (1 if streaming else batch) / fmean(each),
                 speedup=median(times[0]) / median(each) / (batch if streaming else 1),
@@ -154,7 +147,7 @@ def bench(
                 peak_memory_mb=peak_megabytes(opened, spec, batch),
                 streaming=streaming,
                 form=spec.variant.form,
-                whole_path=whole.get(runner),
+                whole_path=whole.get(pipeline),
                 size=spec.size,
             )
         )
@@ -209,19 +202,18 @@ def _time_reading(
     return list(times), 1000 * median(decoding), 1000 * median(preprocessing)
 
 
-def _predict_rate(manifest: Manifest, runner: Pipeline, files: list[Path], decode: Decode) -> float | None:
-    if runner.spec.streaming:
+def _predict_rate(pipeline: Pipeline, files: list[Path], decode: Decode) -> float | None:
+    if pipeline.spec.streaming:
         return None
     start = time.perf_counter()
     with quiet():  # Still clips are as good as any for timing.
         views = 1 if any(map(is_video, files)) else None
-        Predictor(manifest, runner).predict(list(files), views=views, decode=decode)
+        Predictor([pipeline]).predict(list(files), views=views, decode=decode)
     return len(files) / (time.perf_counter() - start)
 
 
-def _whole_path(manifest: Manifest, runner: Pipeline, source: str, fast: Fast, runs: int) -> WholePath | None:
-    if manifest.streaming and not runner.spec.streaming:
+def _whole_path(pipeline: Pipeline, source: str, decode: Decode, runs: int) -> WholePath | None:
+    if pipeline.manifest.streaming and not pipeline.spec.streaming:
         return None
-    batcher = Batcher(task_of(manifest), runner, top=1)
-    sampler = Sampler(manifest.preprocessing, hop=batcher.usual_hop, fast=fast)
-    return time_whole_path(source, sampler, batcher, runs * runner.input.batches[-1])
+    run = Predictor([pipeline]).configure(top=1, decode=decode)
+    return time_whole_path(source, run, runs * pipeline.input.batches[-1])

@@ -1,15 +1,14 @@
 """`vitexport.load`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from vitexport.backends.choice import choose, choose_one, open_runner
+from vitexport.backends.choice import choose, choose_one, open_pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import Backend, BackendOption, Precision
+from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
-from vitexport.bundle.variants import Form, Variant
 from vitexport.errors import warn
 from vitexport.predict.predictor import Predictor
 from vitexport.verify.budgets import caveat, lossy_file
@@ -33,32 +32,24 @@ def load(
     return _open(opened, choose_one(opened, choose(opened, precision, backend, threads), streaming))
 
 
-def reloader(bundle: Bundle, spec: RunSpec) -> Callable[[], Predictor]:
+def reloader(bundle: Bundle, specs: Sequence[RunSpec]) -> Callable[[], Predictor]:
     """Loads the very same predictor again, in any process that sees the bundle."""
-    what = spec.precision, spec.backend, spec.variant.streaming, spec.threads, spec.variant.form
-    return partial(reload, str(bundle.path.absolute()), bundle.fingerprint(spec.precision), *what)
+    return partial(_reload, bundle.path.absolute(), bundle.fingerprint(specs[0].precision), specs)
 
 
-def reload(
-    path: StrPath,
-    fingerprint: str,
-    precision: Precision,
-    backend: Backend,
-    streaming: bool,
-    threads: int | None,
-    form: Form | None = None,
-) -> Predictor:
-    """Pickled predictors call this by name, so it must not move, and may only gain arguments."""
-    spec = RunSpec(Variant(precision, "streaming" if streaming else "whole", form), backend, threads)
-    return _open(reopen_bundle(Path(path), fingerprint, precision), spec)
+def _reload(path: Path, fingerprint: str, specs: Sequence[RunSpec]) -> Predictor:
+    return _open(reopen_bundle(path, fingerprint, specs[0].precision), specs)
 
 
-def _open(bundle: Bundle, spec: RunSpec) -> Predictor:
+def _open(bundle: Bundle, specs: Sequence[RunSpec]) -> Predictor:
     with ExitStack() as cleanup:
-        runner = cleanup.enter_context(open_runner(bundle, spec))
-        if narrow := caveat(bundle.manifest, spec.variant, lossy_file(bundle.manifest, spec)):
-            warn(narrow)
-        if runner.fix_if_it_drifts:
-            enforce(check_on_references(bundle, runner), runner.fix_if_it_drifts)
+        pipelines = [cleanup.enter_context(open_pipeline(bundle, each)) for each in specs]
+        for pipeline in pipelines:
+            if narrow := caveat(
+                bundle.manifest, pipeline.spec.variant, lossy_file(bundle.manifest, pipeline.spec)
+            ):
+                warn(narrow)
+            if pipeline.fix_if_it_drifts:
+                enforce(check_on_references(bundle, pipeline), pipeline.fix_if_it_drifts)
         cleanup.pop_all()
-    return Predictor(bundle.manifest, runner, reloader(bundle, spec))
+    return Predictor(pipelines, bundle, reloader(bundle, specs))

@@ -142,8 +142,8 @@ class Manifest(Record):
 
     def nearest(self, image: Size) -> "Manifest":
         """At the size whose proportions are nearest an image's."""
-        sized = list(map(self.at, self.sizes))
-        return sized[nearest([each.preprocessing for each in sized], image)]
+        choices = [each.preprocessing for each in self.graphs if each.preprocessing]
+        return self.at(nearest(choices, image).size if choices else None)
 
     @property
     def graph(self) -> Graph:
@@ -262,9 +262,7 @@ class Manifest(Record):
         """All but the weights that count towards one file's size. Shared ones follow the files that read them."""
         names, own = list(self.files), set(map(weights_name, self.files))
         shown = (name for name in names if name not in own)
-        return sorted(
-            shown, key=lambda name: (names.index(self.with_weights(name)[-1]), name.endswith(".data"))
-        )
+        return sorted(shown, key=lambda it: (names.index(self.with_weights(it)[-1]), it.endswith(".data")))
 
     def with_weights(self, name: str) -> list[str]:
         """That file, and the one of its external weights if it has any."""

@@ -1,6 +1,5 @@
 """How an image becomes a model's input, as bundle.json records it."""
 
-import math
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -113,10 +112,15 @@ class Preprocessing(Record):
         return f"{depth}{channels}{self.interpolation} resize {resize}{crop}, mean {mean}, std {std}{units}"
 
 
-def nearest(choices: Sequence[Preprocessing], image: Size) -> int:
-    """The place of the one whose size has the proportions nearest an image's. A tie goes to the first."""
-    stretches = [abs(math.log(image[0] * each.size[1] / (image[1] * each.size[0]))) for each in choices]
-    return next(place for place, each in enumerate(stretches) if each <= min(stretches) + 1e-9)
+def nearest(sizes: Sequence[Preprocessing], image: Size) -> Preprocessing:
+    """The one whose input is nearest in its proportions to an upright image, and the first on a tie."""
+
+    def stretch(each: Preprocessing) -> float:
+        # Its logarithm is the distance. Only one rounding keeps a tie exact.
+        one, other = image[0] * each.size[1], image[1] * each.size[0]
+        return max(one, other) / (min(one, other) or 1)
+
+    return min(sizes, key=stretch)
 
 
 def format_size(size: tuple[int, int]) -> str:

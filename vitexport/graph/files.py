@@ -68,7 +68,7 @@ def save_sharing(model: ir.Model, path: Path, data: Path, others: Sequence[Path]
                 offsets[digest],
                 tensor.nbytes,
                 tensor.dtype,
-                shape=ir.Shape(tensor.shape),
+                shape=ir.Shape(tensor.shape.numpy()),
                 name=str(value.name),
             )
     # An engine knows its source by this file's hash, which must therefore change with the weights.

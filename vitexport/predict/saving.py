@@ -1,9 +1,10 @@
-"""What `stream` writes: each image's mask, depth or outputs, or a copy of the image with its result on it."""
+"""What `stream` writes: a file for each mask, depth or set of outputs, the embeddings, or a table."""
 
 import os
 import re
 from collections import Counter
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime, timezone
 from io import BytesIO
@@ -11,28 +12,27 @@ from itertools import count
 from pathlib import Path, PurePath
 from threading import Event
 
-from PIL import ExifTags, Image
-
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, unwritable
-from vitexport.media.authorship import MARK, in_the_way, is_free, is_own, marked
-from vitexport.media.bands import as_rgb
-from vitexport.media.fast import EXACT
-from vitexport.media.images import read_for
+from vitexport.media.authorship import in_the_way, is_free, is_own, marked
 from vitexport.predict import npy
+from vitexport.predict.table import tabulating
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
-_IMAGE_FORMATS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff")
+_FILES = (".npy", ".npz", ".png")
 _LONGEST_STEM = 200
 """In bytes. File systems stop at 255."""
 
 
 def require_savable(output: StrPath | None, task: Task) -> None:
-    if task.suffix is None:
-        npy.require_embeddings(output, task.manifest.embedding_size)
-    elif output is not None and (Path(output).is_file() or Path(output).suffix in (".npy", ".npz", ".png")):
+    if output is not None and not (task.suffix or task.manifest.embedding_size):
+        raise InputError(
+            "`output` is for embeddings, masks, depths and raw outputs, and this model gives none.",
+            "Export it with `features=True`, or leave out `output` and save the predictions themselves.",
+        )
+    if output is not None and task.suffix and (Path(output).is_file() or Path(output).suffix in _FILES):
         raise InputError(
             f"Each result gets a file of its own, and {output} is no folder.", "Pass `output=DIR`."
         )
@@ -51,46 +51,41 @@ def without_own(names: list[str], *targets: StrPath | None) -> list[str]:
 
 def saving(
     predictions: Iterator[Prediction],
-    output: StrPath | None,
     task: Task,
-    stop: Event | None = None,
+    output: StrPath | None,
+    csv: StrPath | None,
+    overwrite: bool,
+    stop: Event,
+    *,
+    has_cameras: bool = False,
     is_live: bool = False,
-    overwrite: bool = False,
 ) -> Generator[Prediction, None, None]:
-    if output is None or task.suffix is None:
-        yield from npy.saving(predictions, output, task.manifest.embedding_size, stop, is_live, overwrite)
-        return
-    names = _Names(Path(output), task.suffix)
+    """What `is_live` cannot be had again."""
+    with ExitStack() as stack:
+        if output is not None and task.suffix:
+            predictions = _each_to_a_file(predictions, task, Names(Path(output), task.suffix), overwrite)
+        elif output is not None and (width := task.manifest.embedding_size):
+            rows = npy.saving(predictions, Path(output), width, stop, is_live, overwrite)
+            predictions = stack.enter_context(closing(rows))
+        yield from (
+            predictions
+            if csv is None
+            else tabulating(predictions, Path(csv), task, stop, has_cameras, overwrite)
+        )
+
+
+def _each_to_a_file(
+    predictions: Iterator[Prediction], task: Task, names: "Names", overwrite: bool
+) -> Iterator[Prediction]:
     for each in predictions:
         if not each.error:
             task.save(each, content := BytesIO())
-            _write(path := names.of(each), content.getvalue(), "output", overwrite)
+            write(path := names.of(each), content.getvalue(), "output", overwrite)
             each = replace(each, file=str(path))
         yield each
 
 
-def annotating_images(
-    predictions: Iterator[Prediction], sources: list[str], target: Path, task: Task, overwrite: bool
-) -> Iterator[Prediction]:
-    """`target` is the file for one image, or a folder."""
-    is_file = target.suffix.lower() in _IMAGE_FORMATS and not target.is_dir()
-    names = _Names(target, ".annotated.jpg")
-    if (is_file and len(sources) > 1) or (not is_file and target.suffix and not target.is_dir()):
-        raise InputError(
-            f"`annotate` draws on one video or image, or puts images in a folder. {target} fits neither.",
-            "Pass `annotate=DIR`, or for one image `annotate='NAME.jpg'`.",
-        )
-    if is_file and target.exists() and Path(sources[0]).exists() and target.samefile(sources[0]):
-        raise InputError(f"{target} is the image itself.", "Give `annotate` another name.")
-    for each in predictions:
-        if each.source and not each.error:
-            image = as_rgb(read_for(task.manifest.preprocessing, EXACT, False, each.source))
-            path = target if is_file else names.of(each)
-            _write(path, _encoded(task.draw(each, image), path.suffix.lower()), "annotate", overwrite)
-        yield each
-
-
-class _Names:
+class Names:
     """After the source, with a frame's time. No two results of a run share one, and no frame's is kept."""
 
     def __init__(self, folder: Path, suffix: str) -> None:
@@ -141,14 +136,7 @@ def _numbered(stem: str, number: int) -> str:
     return stem if number == 1 else f"{stem}-{number}"
 
 
-def _encoded(image: Image.Image, suffix: str) -> bytes:
-    (exif := Image.Exif())[ExifTags.Base.Software] = MARK
-    quality = {"quality": 90} if suffix in (".jpg", ".jpeg", ".webp") else {}
-    image.save(content := BytesIO(), Image.registered_extensions()[suffix], exif=exif, **quality)
-    return content.getvalue()
-
-
-def _write(path: Path, content: bytes, option: str, overwrite: bool) -> None:
+def write(path: Path, content: bytes, option: str, overwrite: bool) -> None:
     try:
         if not (overwrite or is_free(path)):
             raise in_the_way(path)

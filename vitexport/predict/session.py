@@ -2,35 +2,27 @@
 
 import math
 from collections.abc import Generator, Iterable
-from functools import partial
 from numbers import Real
+from os import PathLike, fspath
 from threading import Event
-from time import perf_counter
 from typing import TYPE_CHECKING, TypeAlias
 
 from vitexport.errors import InputError
-from vitexport.media.clips import Window
-from vitexport.media.encoded import in_memory, source_of
-from vitexport.media.frames import Frame
-from vitexport.media.images import ImageLike, read_for
-from vitexport.predict.batching import Batcher
-from vitexport.predict.jobs import Sampler, SharedFrame, failed
+from vitexport.media.images import ImageLike
+from vitexport.predict.run import Run, Stream
 from vitexport.tasks.prediction import Prediction
 
 if TYPE_CHECKING:
-    from av import VideoFrame
+    import av
 
-FrameLike: TypeAlias = "ImageLike | VideoFrame"
+FrameLike: TypeAlias = "ImageLike | av.VideoFrame"
 
 
 class Session:
     """One video's or camera's frames, in order. Each needs its own, and they may share a predictor."""
 
-    def __init__(self, sampler: Sampler, batcher: Batcher) -> None:
-        self._sampler, self._batcher = sampler, batcher
-        self._window: Window[SharedFrame] = Window(sampler.recipe.frames or 1, sampler.hop)
-        self._pushed, self._time = 0, 0.0
-        self._start: float | None = None
+    def __init__(self, run: Run) -> None:
+        self._run, self._stream = run, Stream(run, Prediction(None, []), is_live=True)
 
     def push(self, frame: FrameLike, time: float | None = None, bgr: bool = False) -> Prediction | None:
         """The prediction, or None while the next clip is filling or if `every` passes the frame over.
@@ -40,49 +32,23 @@ class Session:
         """
         if time is not None and not (isinstance(time, Real) and math.isfinite(time)):
             raise InputError(f"A frame's time cannot be {time!r}.", "Pass seconds, or leave it out.")
-        frame = in_memory(frame)
-        shared, is_used = self._shared(frame, time, bgr), self._pushed % self._sampler.stride == 0
-        if is_used:
-            shared.pixels()
-        self._pushed, self._time = self._pushed + 1, shared.time
-        return self._predict(self._window.push(shared), source_of(frame)) if is_used else None
-
-    def _shared(self, frame: FrameLike, time: float | None, bgr: bool) -> SharedFrame:
-        from av import VideoFrame
-
-        sampler, arrival = self._sampler, perf_counter()
-        self._start = self._start or arrival
-        if time is None and isinstance(frame, VideoFrame) and frame.pts is not None and frame.time_base:
-            time = frame.time
-        time = arrival - self._start if time is None else float(time)
-        if isinstance(frame, VideoFrame):
-            return sampler.shared(Frame(frame, time, bit_depth=sampler.recipe.bit_depth))
-        return SharedFrame(
-            partial(read_for, sampler.recipe, sampler.fast, bgr, frame), sampler.recipe, time, arrival
-        )
-
-    def _predict(self, clip: list[SharedFrame] | None, source: str | None) -> Prediction | None:
-        if clip is None:
-            return None
-        pending = self._sampler.prepare_window(Prediction(source, []), clip, is_live=True)
-        return next(self._batcher.run_batches([[pending]]))
+        job = self._stream.push(self._stream.borrow(frame, time, bgr))
+        return self._run.now([job()]) if job else None
 
 
-def through_frames(
-    frames: Iterable[FrameLike], sampler: Sampler, batcher: Batcher, stop: Event
-) -> Generator[Prediction, None, None]:
+def from_frames(frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
     """Each is asked for on the caller's thread, and only once the last is done, so a camera's is fresh."""
-    session = Session(sampler, batcher)
-    for frame in frames:
+    stream = Stream(run, into := Prediction(None, []), is_live=True)
+    for given in frames:
         try:
-            prediction = session.push(frame, bgr=sampler.bgr)
+            if (frame := stream.borrow(given, None, run.reader.bgr)).time >= run.duration:
+                return
+            if job := stream.push(frame):
+                yield run.now([job()])
         except InputError as error:
-            prediction = failed(source_of(frame), error).prediction
-        if session._time >= sampler.duration:
-            return
-        if prediction:
-            yield prediction
+            source = fspath(given) if isinstance(given, str | PathLike) else None
+            yield run.failed(Prediction(source, []), error).prediction
         if stop.is_set():
             return
-    if last := session._predict(session._window.last(), None):
-        yield last
+    if job := stream.last():
+        yield run.now([run.guarded(into, job)])

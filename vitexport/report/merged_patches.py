@@ -5,9 +5,11 @@ from itertools import groupby
 import numpy as np
 import onnx_ir as ir
 
+from vitexport.bundle.graphs import filled
+from vitexport.bundle.names import INPUT
 from vitexport.bundle.reading import Pixels
 from vitexport.graph import editing
-from vitexport.precision.session import exposing, feed, open_session
+from vitexport.precision.session import exposing, open_session
 from vitexport.report.features import Integers
 
 
@@ -20,7 +22,9 @@ def final_tokens(graph: ir.Model, sample: Pixels) -> Integers:
     ]
     steps = [_choices(list(nodes)) for _, nodes in groupby(choosing, editing.layer_of)]
     names = [name for step in steps for name in step]
-    outputs = open_session(exposing(graph, names)).run(names, feed(graph, sample[None]))
+    outputs = open_session(exposing(graph, names)).run(
+        names, {INPUT: filled(sample[None], editing.batch_of(graph))}
+    )
     found = {name: each[0].ravel() for name, each in zip(names, outputs, strict=True)}
     places, *later = (_moves(*(found[name] for name in step)) for step in steps)
     for moves in later:

@@ -9,7 +9,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from vitexport import __version__
-from vitexport.bundle.manifest import Manifest
+from vitexport.backends.pipeline import Pipeline
+from vitexport.bundle.graphs import TensorSpec
+from vitexport.predict.scheduler import Sample
 from vitexport.serving import triton
 from vitexport.serving.http import tensors
 from vitexport.serving.http.bodies import read_body
@@ -21,35 +23,41 @@ _TOO_LARGE = "This request", "Use binary tensors, in and out, or send a smaller 
 
 
 def routes(service: Service) -> list[Route]:
-    name, metadata = service.settings.name, _metadata(service)
-    configuration = _configuration(service.manifest, metadata)
-    about = {"model_name": name, "model_version": _VERSION}
+    """Each loaded graph is a model, under the name that its pack would have."""
+    pipelines = (part for each in service.model.pipelines for part in each.by_graph())
+    models = {service.name + each.manifest.graph.suffix: each for each in pipelines}
 
-    def require_ours(request: Request) -> None:
-        asked = request.path_params
-        if (asked.get("name", name), asked.get("version", _VERSION)) != (name, _VERSION):
-            raise HTTPException(404, f"This server has only the model {name}, in version {_VERSION}.")
+    def named(request: Request) -> tuple[str, Pipeline]:
+        name, version = request.path_params["name"], request.path_params.get("version", _VERSION)
+        if name not in models or version != _VERSION:
+            raise HTTPException(
+                404, f"This server has only the model {' or '.join(models)}, in version {_VERSION}."
+            )
+        return name, models[name]
 
     def saying(content: Any) -> Callable[[Request], Awaitable[Response]]:
+        """A function is given the name and the pipeline of the model that was asked for."""
+
         async def say(request: Request) -> Response:
-            require_ours(request)
-            return json_reply(content)
+            return json_reply(content(*named(request)) if callable(content) else content)
 
         return say
 
     async def infer(request: Request) -> Response:
-        require_ours(request)
-        task = service.task
+        name, pipeline = named(request)
+        graph, about = pipeline.manifest.graph, {"model_name": name, "model_version": _VERSION}
+        is_ranked = service.task.ranks_classes and not graph.outputs[0].on_device
+        labels = (pipeline.manifest.labels or ()) if is_ranked else ()
         with service.ticket(request) as ticket:
-            body = await read_body(request, service.settings.max_body, ticket.body)
+            body = await read_body(request, service.max_body, ticket.body)
             length = request.headers.get(triton.JSON_LENGTH)
-            await ticket.reserve(await service.aside(tensors.reading_bytes, body, length, task), *_TOO_LARGE)
-            asked, batch = await ticket.aside(tensors.read_request, body, length, task)
-            ticket.body.hold(batch.nbytes)
+            await ticket.reserve(await service.aside(tensors.reading_bytes, body, length, graph), *_TOO_LARGE)
+            asked, samples = await ticket.aside(tensors.read_request, body, length, graph)
+            ticket.body.hold(sum(each.nbytes for sample in samples for each in sample.values()))
             del body
-            await ticket.reserve(tensors.replying_bytes(asked, batch, task), *_TOO_LARGE)
-            rows = await service.infer(list(batch))
-            text, binary = await ticket.aside(tensors.write_reply, asked, rows, task, about)
+            await ticket.reserve(tensors.replying_bytes(asked, samples, graph, labels), *_TOO_LARGE)
+            outputs = await service.infer([Sample(pipeline, each) for each in samples])
+            text, binary = await ticket.aside(tensors.write_reply, asked, outputs, graph, labels, about)
             if not binary:
                 return ticket.reply(text)
             headers = {triton.JSON_LENGTH: str(sum(map(len, text)))}
@@ -66,50 +74,52 @@ def routes(service: Service) -> list[Route]:
         Route("/v2/health/ready", saying({"live": True, "ready": True})),
         Route(
             "/v2/repository/index",
-            saying([{"name": name, "version": _VERSION, "state": "READY"}]),
+            saying([{"name": name, "version": _VERSION, "state": "READY"} for name in models]),
             methods=["POST"],
         ),
     ]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         found += [
-            Route(model, saying(metadata)),
-            Route(f"{model}/config", saying(configuration)),
-            Route(f"{model}/ready", saying({"name": name, "ready": True})),
+            Route(model, saying(_metadata)),
+            Route(f"{model}/config", saying(_configuration)),
+            Route(f"{model}/ready", saying(lambda name, _: {"name": name, "ready": True})),
             Route(f"{model}/infer", infer, methods=["POST"]),
         ]
     return found
 
 
-def _metadata(service: Service) -> dict[str, Any]:
-    takes, gives = service.manifest.input, service.task.layout.outputs
+def _metadata(name: str, pipeline: Pipeline) -> dict[str, Any]:
+    def described(each: TensorSpec) -> dict[str, Any]:
+        return {"name": each.name, "datatype": triton.DATATYPES[each.dtype], "shape": each.batched(-1)}
+
     return {
-        "name": service.settings.name,
+        "name": name,
         "versions": [_VERSION],
-        "platform": triton.platform(service.model.backend == "tensorrt"),
-        "inputs": [
-            {"name": takes.name, "datatype": triton.DATATYPES[takes.dtype], "shape": [-1, *takes.shape[1:]]}
-        ],
-        "outputs": [{"name": each.name, "datatype": "FP32", "shape": [-1, *each.shape]} for each in gives],
+        "platform": triton.platform(pipeline.spec.backend == "tensorrt"),
+        "inputs": list(map(described, pipeline.manifest.graph.inputs)),
+        "outputs": list(map(described, pipeline.manifest.graph.outputs)),
     }
 
 
-def _configuration(manifest: Manifest, metadata: dict[str, Any]) -> dict[str, Any]:
+def _configuration(name: str, pipeline: Pipeline) -> dict[str, Any]:
     """Triton's own form of the same, from which its example clients learn the input's layout."""
-    (takes,), gives = (
-        [
-            {"name": each["name"], "data_type": f"TYPE_{each['datatype']}", "dims": each["shape"][1:]}
-            for each in side
-        ]
-        for side in (metadata["inputs"], metadata["outputs"])
-    )
-    recipe = manifest.preprocessing
-    layout = "NONE" if recipe.frames else "NHWC" if recipe.normalise_in_graph else "NCHW"
+
+    def described(each: TensorSpec) -> dict[str, Any]:
+        return {
+            "name": each.name,
+            "data_type": f"TYPE_{triton.DATATYPES[each.dtype]}",
+            "dims": each.shape[1:],
+        }
+
+    manifest, (image, *others) = pipeline.manifest, map(described, pipeline.manifest.graph.inputs)
+    preprocessing = manifest.preprocessing
+    layout = "NONE" if preprocessing.frames else "NHWC" if preprocessing.normalise_in_graph else "NCHW"
     return {
-        "name": metadata["name"],
-        "platform": metadata["platform"],
+        "name": name,
+        "platform": triton.platform(pipeline.spec.backend == "tensorrt"),
         "max_batch_size": manifest.input.batches[-1],
-        "input": [takes | {"format": f"FORMAT_{layout}"}],
-        "output": gives,
+        "input": [image | {"format": f"FORMAT_{layout}"}, *others],
+        "output": list(map(described, manifest.graph.outputs)),
         "dynamic_batching": {},
         "parameters": {key: {"string_value": each} for key, each in triton.parameters(manifest).items()},
     }

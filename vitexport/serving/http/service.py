@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -15,12 +14,12 @@ import numpy as np
 from PIL import PngImagePlugin
 from starlette.requests import Request
 
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle.graphs import Tensors
 from vitexport.errors import InputError, MachineError
 from vitexport.predict.ahead import WORKERS
-from vitexport.predict.batch_queue import BatchQueue
-from vitexport.predict.jobs import Sampler
 from vitexport.predict.predictor import Predictor
+from vitexport.predict.run import Run
+from vitexport.predict.scheduler import Requests, Sample
 from vitexport.serving.http import budget, heap
 from vitexport.serving.http.budget import Busy, Claim, Share
 from vitexport.serving.http.connections import connection_of
@@ -38,27 +37,19 @@ _SWITCH_SECONDS = 0.0005
 _MOST_PNG_TEXT = 4 << 20
 
 
-@dataclass(frozen=True)
-class Settings:
-    name: str
-    top: int
-    threshold: float | None
-    max_body: int
-    """In bytes."""
-    max_queue: int
-
-
 class Service:
-    def __init__(self, model: Predictor, sampler: Sampler, settings: Settings) -> None:
-        self.model, self.sampler, self.settings = model, sampler, settings
+    def __init__(self, model: Predictor, run: Run, name: str, max_body: int, max_queue: int) -> None:
+        """`max_body` is in bytes."""
+        self.model, self.run, self.name, self.max_body, self.max_queue = model, run, name, max_body, max_queue
         self.fault: Exception | None = None
         """Why the model cannot run any more."""
-        self.task, self.manifest = model._task, model._manifest
-        takes = self.manifest.input
-        self.sample_bytes = math.prod(takes.shape[1:]) * np.dtype(takes.dtype).itemsize
+        self.task, self.manifest = model.task, model.task.manifest
+        inputs = [each.input for each in model.pipelines]
+        self.sample_bytes = max(math.prod(each.shape[1:]) * np.dtype(each.dtype).itemsize for each in inputs)
         # The first run is the slowest, and the largest batch takes all the memory that the model will.
         started = monotonic()
-        model.run(np.zeros((takes.batches[-1], *takes.shape[1:]), takes.dtype))
+        for each in inputs:
+            model.run(np.zeros(each.batched(each.batches[-1]), each.dtype))
         self._first_run = monotonic() - started
         heap.map_large_blocks()
         # Pillow inflates a PNG's text as it reads the header, which is before any memory has been claimed.
@@ -66,21 +57,21 @@ class Service:
         # The event loop waits so long after each system call, while a thread parses or writes JSON.
         sys.setswitchinterval(min(sys.getswitchinterval(), _SWITCH_SECONDS))
 
-        self.bodies, self.work = Share(max(budget.BODIES, 2 * settings.max_body)), Share(budget.WORK)
+        self.bodies, self.work = Share(max(budget.BODIES, 2 * max_body)), Share(budget.WORK)
         self.admitted = self._inferring = 0
         self._refused = self._answered = -math.inf
-        about = {"name": settings.name, "precision": model.precision, "backend": model.backend}
+        about = {"name": name, "precision": model.precision, "backend": model.backend}
         self.metrics = Metrics(about | {"task": self.manifest.task})
         self.metrics.queue.set_function(lambda: self.admitted)
         self.metrics.claimed.set_function(lambda: self.bodies.used + self.work.used)
-        self._queue = BatchQueue(model._runner, self.metrics.batches.observe)
+        self._queue = Requests(run.scheduler, self.metrics.batches.observe)
         # One more than a folder gets, so that a slow image does not hold up the others.
         self._lanes = [ThreadPoolExecutor(WORKERS + 1), *(ThreadPoolExecutor(WORKERS) for _ in _LANES)]
 
     @property
     def is_busy(self) -> bool:
         """Whether it is turning requests away."""
-        return self.admitted >= self.settings.max_queue or monotonic() - self._refused < _BUSY_SECONDS
+        return self.admitted >= self.max_queue or monotonic() - self._refused < _BUSY_SECONDS
 
     @property
     def is_stuck(self) -> bool:
@@ -100,7 +91,7 @@ class Service:
             ticket.close()
 
     def require_place(self, lane: int) -> None:
-        places = self.settings.max_queue
+        places = self.max_queue
         if self.admitted >= places - lane * places // 8:
             raise Busy(
                 f"The queue of {places} {'has no place for so large a request' if lane else 'is full'}."
@@ -119,11 +110,12 @@ class Service:
 
         return await asyncio.wrap_future(self._lanes[lane].submit(run))
 
-    async def infer(self, samples: Sequence[Pixels]) -> list[Floats]:
+    async def infer(self, samples: Sequence[Sample]) -> list[Tensors]:
         self._answered = self._answered if self._inferring else monotonic()
         self._inferring += 1
         try:
-            return await asyncio.gather(*map(asyncio.wrap_future, self._queue.submit(samples)))
+            self._queue.submit(samples)
+            return await asyncio.gather(*(asyncio.wrap_future(each.output) for each in samples))
         except MachineError as error:  # After a GPU's fault, only a new process can use it again.
             self.fault = self.fault or error
             raise

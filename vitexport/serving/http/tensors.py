@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from vitexport.bundle.graphs import Array, Graph, Tensors, TensorSpec, filled
+from vitexport.bundle.graphs import Array, Graph, Tensors, TensorSpec
 from vitexport.bundle.records import first_fault
 from vitexport.errors import GateError, InputError, first_line
 from vitexport.serving.http.replies import json_with
@@ -79,8 +79,8 @@ def _json_length(body: bytes, stated: str | None) -> int:
         raise InputError(f"{JSON_LENGTH} is not a number.", _FOLLOW_THE_PROTOCOL) from error
 
 
-def read_request(body: bytes, json_length: str | None, graph: Graph) -> tuple[InferRequest, Tensors]:
-    """With every input, for as many samples as the first has. One that is left out has its default."""
+def read_request(body: bytes, json_length: str | None, graph: Graph) -> tuple[InferRequest, list[Tensors]]:
+    """With every input of each sample. One that is left out has its default."""
     length = _json_length(body, json_length)
     try:
         # Each call of a Python function lets other threads run. The parser itself never does.
@@ -104,12 +104,13 @@ def read_request(body: bytes, json_length: str | None, graph: Graph) -> tuple[In
         binary, given.data = binary[size:], None
     if len(binary):
         raise InputError(f"{len(binary):,} bytes follow the inputs.", _CHECK_THE_SIZES)
-    if len(rows := set(map(len, inputs.values()))) > 1 or any(
-        each.default is None for each in takes.values()
-    ):
+    if len(set(map(len, inputs.values()))) > 1 or any(each.default is None for each in takes.values()):
         names = " and ".join(each.name for each in graph.inputs)
         raise InputError(f"The model takes {names}, in batches of one size.", _SEND_A_BATCH)
-    return request, {name: filled(np.array([each.default]), *rows) for name, each in takes.items()} | inputs
+    defaults = {name: np.array(each.default, each.dtype) for name, each in takes.items()}
+    return request, [
+        defaults | dict(zip(inputs, rows, strict=True)) for rows in zip(*inputs.values(), strict=True)
+    ]
 
 
 def _values(given: _Input, binary: memoryview, known: TensorSpec | None, graph: Graph) -> Array:
@@ -153,7 +154,9 @@ def _from_list(data: Any, count: int, dtype: np.dtype[Any]) -> Array:
     return values
 
 
-def replying_bytes(request: InferRequest, inputs: Tensors, graph: Graph, labels: Sequence[str]) -> int:
+def replying_bytes(
+    request: InferRequest, samples: Sequence[Tensors], graph: Graph, labels: Sequence[str]
+) -> int:
     """The most memory from the inputs to the reply."""
     sizes = {
         each.name: math.prod(each.shape[1:]) * (2 if each.dtype == "int64" else 1) for each in graph.outputs
@@ -165,11 +168,7 @@ def replying_bytes(request: InferRequest, inputs: Tensors, graph: Graph, labels:
             total += 16 * size + line * min(count, size)
         else:
             total += size * (4 if is_binary else _LONGEST_NUMBER)
-    return (
-        len(inputs[graph.inputs[0].name]) * total
-        + 2 * sum(each.nbytes for each in inputs.values())
-        + _OTHER_BYTES
-    )
+    return len(samples) * (total + 2 * sum(each.nbytes for each in samples[0].values())) + _OTHER_BYTES
 
 
 def write_reply(

@@ -1,0 +1,199 @@
+"""One call's way from frames to samples, and from the model's outputs to predictions."""
+
+import math
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from vitexport.backends.pipeline import Pipeline, State
+from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.preprocessing import Preprocessing, nearest
+from vitexport.bundle.reading import Pixels
+from vitexport.bundle.records import Size
+from vitexport.errors import GateError, InputError, VitexportError, warn
+from vitexport.media.bands import Picture
+from vitexport.media.clips import Views, Window, note_if_short, spread
+from vitexport.media.frames import Frame
+from vitexport.media.preprocess import preprocess_clip
+from vitexport.media.sources import Reader, Video
+from vitexport.media.video.reading import Report
+from vitexport.predict.ahead import working_ahead
+from vitexport.predict.scheduler import Sample, Scheduler
+from vitexport.redaction import without_url_passwords
+from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.task import Task
+
+Job = Callable[..., Sample]
+"""It decodes and preprocesses one sample, on any thread. Keywords are fields for its prediction."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """A predictor with the options of one call."""
+
+    scheduler: Scheduler
+    reader: Reader
+    tasks: Mapping[Size, Task]
+    pipeline_at: Callable[[Size], Pipeline]
+    """It raises an InputError for a size that cannot run here."""
+    views: Views | None = None
+    every: int = 1
+    hop: int = 1
+    duration: float = math.inf
+    top: int = 5
+
+    @property
+    def task(self) -> Task:
+        """For all but decoding, since the sizes' tasks differ in nothing else."""
+        return next(iter(self.tasks.values()))
+
+    def asking(self, top: int, threshold: float | None) -> "Run":
+        if top < 1:
+            raise InputError(f"The top {top} classes are none.", "Ask for 1 or more.")
+        tasks = {size: task.with_threshold(threshold) for size, task in self.tasks.items()}
+        return replace(self, tasks=tasks, top=top)
+
+    def now(self, samples: Iterable[Sample]) -> Prediction:
+        """For one sample or its views, on the caller's thread alone."""
+        return next(self._predictions(self.scheduler.run([each].copy for each in samples)))
+
+    def in_order(self, jobs: Generator[Job, None, None]) -> Generator[Prediction, None, None]:
+        """The next batch is read while this one runs, and on a GPU it is uploaded too."""
+        most = self.scheduler.batch
+        with working_ahead(jobs, most) as samples:
+            turns = (batch.copy for batch in iter(lambda: list(islice(samples, most)), []))
+            yield from self._predictions(self.scheduler.run(turns, has_more=lambda: True))
+
+    def decode(self, sample: Sample, views: Sequence[Tensors] = ()) -> Prediction:
+        """From its own output, which must be done, or from those of its views."""
+        if sample.prediction.error:
+            return sample.prediction
+        assert sample.pipeline
+        means = {
+            name: np.mean([each[name] for each in views], axis=0) for name in (views[0] if views else ())
+        }
+        outputs = means or sample.output.result()
+        if not all(np.isfinite(each).all() for each in outputs.values()):
+            precision = self.scheduler.spec.precision
+            raise GateError(f"The {precision} model gave NaN or infinity.", "Use `precision='fp32'`.")
+        prediction = self.tasks[sample.pipeline.manifest.preprocessing.size].decode(
+            outputs, sample.prediction, self.top
+        )
+        if sample.arrival is None:
+            return prediction
+        latency = time.perf_counter() - sample.arrival
+        return replace(prediction, timestamp=time.time() - latency, latency_ms=1000 * latency)
+
+    def failed(self, into: Prediction, error: VitexportError) -> Sample:
+        """It takes the place of a result. A camera's says when."""
+        now = None if into.camera is None else time.time()
+        source = into.source and without_url_passwords(into.source)
+        known = replace(into, source=source, error=str(error), timestamp=now)
+        (sample := Sample(prediction=known)).output.set_exception(error)
+        return sample
+
+    def guarded(self, into: Prediction, job: Job, **known: Any) -> Sample:
+        """A bad file or frame is only its own error."""
+        try:
+            return job(**known)
+        except InputError as error:
+            return self.failed(into, error)
+
+    def _predictions(self, samples: Iterable[Sample]) -> Iterator[Prediction]:
+        views = []
+        for sample in samples:
+            if sample.is_view:
+                views.append(sample.output.result())
+            else:
+                yield self.decode(sample, views)
+                views = []
+
+
+class Stream:
+    """One image, video, session or connection to a camera, with what its samples share."""
+
+    def __init__(self, run: Run, into: Prediction, *, is_live: bool = False) -> None:
+        self._run, self._into, self._is_live = run, into, is_live
+        self._sizes, self._fast = run.reader.sizes, run.reader.fast
+        length, stride = self._sizes[0].frames or 1, self._sizes[0].frame_stride * run.every
+        self._window, self._state = Window[Frame](length, run.hop, stride), dict[Pipeline, State | None]()
+        self._start: float | None = None
+
+    def whole(self, opened: Frame | Video, report: Report = warn) -> Iterator[Job]:
+        """For one prediction: its middle clip, or each of its views and then the sample that gathers them."""
+        if not (views := self._run.views):
+            yield partial(self.middle, opened)
+            return
+        reader, every = self._run.reader, self._run.every
+        for images in reader.clips(opened, spread(views.clips), self._read, every, report):
+            gathering = self._sample(self._sizes[0])
+            yield from (partial(self._view, images, place) for place in spread(views.crops))
+        yield lambda: gathering
+
+    def middle(self, opened: Frame | Video) -> Sample:
+        clip = next(self._run.reader.clips(opened, [0.5], self._preprocess))
+        return self._of_clip(clip, self._choose(clip[0]))
+
+    def push(self, frame: Frame) -> Job | None:
+        """A job, if that frame ends a clip."""
+        return self._job(self._window.push(frame))
+
+    def last(self) -> Job | None:
+        return self._job(self._window.last())
+
+    def sliding(self, frames: Iterable[Frame]) -> Iterator[Job]:
+        yield from filter(None, map(self.push, frames))
+        yield from filter(None, [self.last()])
+
+    def borrow(self, given: object, time: float | None, bgr: bool) -> Frame:
+        """A caller's frame, to be pushed next. It is preprocessed at once, so its buffer may be reused."""
+        frame = self._run.reader.frame(given, bgr)
+        self._start = self._start or frame.arrival
+        if time is not None or math.isnan(frame.time):
+            frame.time = frame.arrival - self._start if time is None else float(time)
+        return self._preprocess(frame) if self._window.uses_next else frame
+
+    def _choose(self, frame: Frame) -> Preprocessing:
+        """Clips share their frames, and views are averaged, so all of those go by the first frame."""
+        chosen = nearest(self._sizes, frame.size)
+        if chosen.frames or self._run.views:
+            self._sizes = [chosen]
+        return chosen
+
+    def _preprocess(self, frame: Frame) -> Frame:
+        frame.pixels(self._choose(frame), self._fast)
+        return frame
+
+    def _job(self, clip: list[Frame] | None) -> Job | None:
+        if clip is None:
+            return None
+        note_if_short(self._into.source or "The video", len(set(clip)), len(clip))
+        preprocessing, source = self._choose(clip[0]), self._into.source or clip[-1].source
+        end = clip[-1].time if preprocessing.frames else None
+        return partial(self._of_clip, clip, preprocessing, source=source, time=clip[0].time, end=end)
+
+    def _read(self, frame: Frame) -> Picture:
+        return frame.read(self._choose(frame), self._fast)
+
+    def _view(self, images: list[Picture], place: float) -> Sample:
+        sample = self._sample(self._sizes[0], preprocess_clip(images, self._sizes[0], place))
+        return replace(sample, is_view=True)
+
+    def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
+        frames = [frame.pixels(preprocessing, self._fast) for frame in clip]
+        size = clip[0].size if self._run.task.is_spatial else None
+        sample = self._sample(preprocessing, frames, size=size, **known)
+        sample.arrival = clip[-1].arrival if self._is_live else None
+        return sample
+
+    def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), **known: Any) -> Sample:
+        """A clip stays a list, by whose members a model knows the frames that it has seen."""
+        pipeline = self._run.pipeline_at(preprocessing.size)
+        state = self._state.setdefault(pipeline, pipeline.new_state())
+        given = None if not frames else frames if preprocessing.frames else frames[0]
+        return Sample(pipeline, given, replace(self._into, **known), state)
