@@ -1,4 +1,4 @@
-"""Bundles that merge tokens. test_tome.py holds the arithmetic to a plain version."""
+"""Bundles that merge tokens. test_schedule.py holds the arithmetic to a plain version."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ def test_every_file_merges_and_is_judged_against_the_unmerged_model(merging_bund
     for name in ("fp32.onnx", "fp16.onnx", "int8.onnx", "int8-cpu.onnx"):
         assert operators(ir.load(merging_bundle.file(name)))["ArgMax"] == 2
         assert files[name].check.reference in ("unmerged.onnx", "PyTorch's stored logits")
-        assert "merging 3 tokens a block" in files[name].check.how
+        assert "merging tokens by the schedule 0:14,1:11" in files[name].check.how
     assert files["fp32.onnx"].check.noise > 100 * files["unmerged.onnx"].check.noise
     inputs, stored = merging_bundle.references()
     assert_same(stored, in_torch(tiny.load(tiny.VIT, random_weights=True).module, inputs))
@@ -62,9 +62,7 @@ def test_merging_past_the_budget_writes_nothing(copy, cli):
     assert snapshot(copy) == before
 
 
-def test_a_schedule_is_judged_by_the_smoothed_disagreement_on_more_views(
-    scheduled_bundle, merging_bundle, photos
-):
+def test_a_schedule_is_judged_by_the_smoothed_disagreement_on_more_views(scheduled_bundle, photos):
     manifest = scheduled_bundle.manifest
     assert (manifest.merging.schedule, manifest.format_version) == ({0: 13, 1: 8}, 2)
     for name in ("fp32.onnx", "int8.onnx", "int8-cpu.onnx", "fp8.onnx"):
@@ -74,11 +72,6 @@ def test_a_schedule_is_judged_by_the_smoothed_disagreement_on_more_views(
     report = vitexport.check(scheduled_bundle, data=photos, layers=True)
     assert report.passed and all("smoothed disagreement" in each.basis for each in report.stages)
     assert [each.precision for each in report.layers] == ["fp16", "int8", "fp8"]
-    older = merging_bundle.manifest
-    assert (older.format_version, older.files["fp32.onnx"].check.basis.startswith("relative error")) == (
-        1,
-        True,
-    )
 
 
 def test_the_blocks_after_a_schedules_step_are_fp16(scheduled_bundle):
@@ -106,7 +99,7 @@ def test_tensorrt_fuses_attention_round_a_schedules_steps(scheduled_bundle, tmp_
 
 def test_a_later_quantize_keeps_the_merging_and_its_budget(copy):
     manifest = vitexport.quantize(copy).manifest
-    assert (manifest.merging.tokens, manifest.quantization.min_agreement) == (3, 0.95)
+    assert (manifest.merging.schedule, manifest.quantization.min_agreement) == ({0: 14, 1: 11}, 0.95)
     assert manifest.files["int8-cpu.onnx"].check.reference == "unmerged.onnx"
 
 
@@ -133,7 +126,6 @@ def test_a_wrong_engine_is_still_refused(copy, precision, fake_gpu):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "openvino"])
-@pytest.mark.parametrize("fixture", ["merging_bundle", "scheduled_bundle"])
-def test_both_back_ends_run_it(fixture, backend, request):
-    report = vitexport.check(request.getfixturevalue(fixture), backend=backend)
+def test_both_back_ends_run_it(backend, scheduled_bundle):
+    report = vitexport.check(scheduled_bundle, backend=backend)
     assert report.passed and [stage.backend for stage in report.stages[:3]] == [backend] * 3

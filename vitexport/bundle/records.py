@@ -165,7 +165,7 @@ class Fp8(Record):
 
 class Merging(Record):
     tokens: NonNegativeInt = 0
-    """How many each block merges away, by ToMe."""
+    """How many each block merges away. An export turns it into a schedule; in a bundle, it means ToMe."""
     first_block: NonNegativeInt = 0
     schedule: dict[NonNegativeInt, PositiveInt] = {}
     """In place of those two: the blocks that merge, and how many tokens each keeps."""

@@ -22,7 +22,7 @@ def onnx(
         option("BLOCK:TOKENS,...", "Merge down to so many tokens in these blocks: faster, less exact."),
     ] = None,
     merge_tokens: Annotated[
-        int, option("R", "Or merge R tokens in every block (ToMe).", min=0, show_default=False)
+        int, option("R", "Or a schedule of R fewer in every block.", min=0, show_default=False)
     ] = 0,
     merge_from: Annotated[int, option("BLOCK", "The first block that merges R, from 0.", min=0)] = 0,
     as_json: options.Json = False,

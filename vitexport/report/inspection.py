@@ -9,10 +9,10 @@ from PIL import Image
 
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.bundle.records import Merging
 from vitexport.errors import InputError, VitexportError, warn
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
+from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.media.preprocess import as_image, normalise, preprocess
 from vitexport.media.recipes import Overrides
 from vitexport.models import loading
@@ -24,7 +24,7 @@ from vitexport.report import features
 from vitexport.report.features import InspectedModel, Integers
 from vitexport.report.merged_patches import final_tokens
 from vitexport.stages import describing
-from vitexport.stages.merging import merged, require_mergeable
+from vitexport.stages.merging import require_mergeable
 from vitexport.tasks import task_of
 from vitexport.verify.reference import torch_model_of
 
@@ -93,14 +93,16 @@ def _merging_graph(
     subject: Bundle | Request, model: TorchModel, manifest: Manifest, tokens: int
 ) -> ir.Model | None:
     if isinstance(subject, Bundle):
-        return load_fp32(subject) if manifest.merging else None
+        if manifest.merging and not manifest.merging.schedule:
+            warn(f"{model.name} merges tokens by ToMe, which is not drawn. Export it again to see them.")
+        return load_fp32(subject) if manifest.merging and manifest.merging.schedule else None
     if not tokens:
         return None
     try:
         require_mergeable(manifest)
-        return merged(
-            optimize(trace(model.module, manifest.input.shape))[0], Merging(tokens=tokens, min_agreement=1)
-        )
+        graph, _ = optimize(trace(model.module, manifest.input.shape))
+        merge_by_schedule(graph, even_schedule(graph, tokens))
+        return graph
     except InputError as error:  # A CNN beside the transformers has nothing to merge.
         warn(f"{model.name}: {error.cause}")
         return None

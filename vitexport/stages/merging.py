@@ -10,8 +10,7 @@ from vitexport.bundle.variants import FP32, UNMERGED
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, InputError
 from vitexport.graph.files import load_fp32
-from vitexport.graph.token_merging.schedule import merge_by_schedule
-from vitexport.graph.token_merging.tome import merge_tokens
+from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.staging import OUR_FAULT, check_file, write_model
 from vitexport.verify.budgets import record_caveats
@@ -22,11 +21,12 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
     """A copy that shares the weights."""
     if merging is None:
         return model
-    copy = model.clone()
-    if merging.schedule:
-        merge_by_schedule(copy, merging.schedule)
-    else:
-        merge_tokens(copy, merging.tokens, merging.first_block)
+    if not merging.schedule:
+        raise InputError(
+            "This bundle merges tokens by ToMe, which new files can no longer do. Nothing was written.",
+            "Export it again with the same options: `merge_tokens` now writes a schedule.",
+        )
+    merge_by_schedule(copy := model.clone(), merging.schedule)
     return copy
 
 
@@ -47,8 +47,10 @@ def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
     """fp32.onnx becomes unmerged.onnx, and its merging form takes the name."""
     write_model(draft, UNMERGED.onnx, load_fp32(draft))
     check_file(draft, UNMERGED, OUR_FAULT)
-    draft.update(merging=merging)
-    write_model(draft, FP32.onnx, merged(load_fp32(draft, UNMERGED), merging))
+    model = load_fp32(draft, UNMERGED)
+    schedule = merging.schedule or even_schedule(model, merging.tokens, merging.first_block)
+    draft.update(merging=Merging(schedule=schedule, min_agreement=merging.min_agreement))
+    write_model(draft, FP32.onnx, merged(model, draft.manifest.merging))
     advice = "Or judge it on your own images with `calib=DIR`: the built-in ones are few."
     if held_out.has_own_images:
         advice = "`tune()` finds the most that fits."

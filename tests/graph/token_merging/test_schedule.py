@@ -1,5 +1,6 @@
 """The pass against the same written plainly, on timm's class-token, pooled and distilled ViTs."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,13 +13,12 @@ from timm.models.deit import VisionTransformerDistilled
 from torch.nn import functional
 
 from tests.support import tiny
-from tests.support.graphs import assert_same, normal, operators, run
+from tests.support.graphs import assert_same, normal, operators, parse, run
 from vitexport import InputError
 from vitexport.api.options import parse_schedule
 from vitexport.graph.optimize import optimize
 from vitexport.graph.tensorrt_support import not_in_tensorrt
-from vitexport.graph.token_merging.schedule import merge_by_schedule
-from vitexport.graph.token_merging.tome import merge_tokens
+from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.models.tracing import trace
 from vitexport.stages.schedules import SHAPES, work
 
@@ -113,16 +113,13 @@ def test_shapes_stay_static_and_the_work_shrinks():
     assert [node.outputs[0].shape[1] for node in model.graph if "fc1/MatMul" in node.name] == [20, 20, 9, 2]
 
 
-@pytest.mark.parametrize(
-    "merge", [lambda model: merge_by_schedule(model, {0: 12, 3: 2}), lambda model: merge_tokens(model, 5)]
-)
-def test_equal_tokens_merge_without_any_change(merge):
+def test_equal_tokens_merge_without_any_change():
     """All importances and likenesses tie, and still no kept token may be left empty."""
     model, flat = exact("pooled")[1].clone(), np.ones((1, 3, 40, 40), np.float32)
     (positions,) = (each for each in model.graph.initializers.values() if list(each.shape) == [1, 25, 32])
     positions.const_value = ir.tensor(np.zeros((1, 25, 32), np.float32), name=positions.name)
     wanted = run(model, flat)
-    merge(model)
+    merge_by_schedule(model, {0: 12, 3: 2})
     assert_same(run(model, flat), wanted, 1e-4)
 
 
@@ -156,3 +153,61 @@ def test_a_searched_schedule_is_valid_and_saves_what_was_asked(shape, blocks, to
     assert parse_schedule(schedule) == schedule and max(schedule) < blocks
     assert all(2 <= kept < tokens for kept in schedule.values())
     assert 1 - work(schedule, blocks, tokens) >= saving or schedule == shape.schedule(blocks, tokens, 2, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "each", "first_block", "schedule"),
+    [
+        ("class token", 1, 0, {0: 25, 1: 24, 2: 23}),
+        ("class token", 12, 0, {0: 14, 1: 8, 2: 5}),
+        ("class token", 4, 1, {1: 22, 2: 18}),
+        ("distilled", 12, 0, {0: 15, 1: 9, 2: 6}),
+        ("pooled", 12, 0, {0: 13, 1: 7, 2: 4, 3: 3}),
+    ],
+)
+def test_so_many_a_block_is_a_schedule(kind, each, first_block, schedule):
+    assert even_schedule(exact(kind)[1], each, first_block) == schedule
+
+
+@pytest.mark.parametrize(("each", "first_block", "fix"), [(13, 0, "merge_tokens=12"), (1, 3, "merge_from=2")])
+def test_its_limits_are_stated(each, first_block, fix):
+    with pytest.raises(InputError, match=fix):
+        even_schedule(exact("class token")[1], each, first_block)
+
+
+def test_the_token_axis_is_not_told_by_its_length():
+    module = tiny.module(replace(tiny.VIT, width=17 * 17, heads=17, depth=2, mlp_ratio=1), classes=10)
+    model = optimize(trace(module, (1, 3, 64, 64)))[0]  # 17 tokens, in 17 heads of 17 channels.
+    merge_by_schedule(model, {0: 12})
+    assert [node.outputs[0].shape[1] for node in model.graph if "fc1/MatMul" in node.name] == [12, 1]
+    assert np.isfinite(run(model, normal(1, 3, 64, 64))).all()
+
+
+def attention_then(rest, **constants):
+    body = f"""k = MatMul(input, w) heads = Reshape(k, by_head) t = Transpose<perm = [0, 2, 3, 1]>(heads)
+        q = Transpose<perm = [0, 2, 1, 3]>(heads) s = MatMul(q, t) p = Softmax(s) m = MatMul(p, q)
+        joined = Reshape(m, whole) x = Add(input, joined) n = LayerNormalization(x, scale) {rest}"""
+    shapes = {"by_head": np.array([1, 9, 1, 4]), "whole": np.array([1, 9, 4])}
+    text = f"g (float[1, 9, 4] input) => (logits) {{ {body} }}"
+    return parse(text, w=normal(4, 4), scale=normal(4), **shapes, **constants)
+
+
+@pytest.mark.parametrize(
+    ("rest", "constant", "cause"),
+    [
+        ("logits = ReduceMax(n, c)", np.array([1]), "ReduceMax in layer10 needs them in their places"),
+        ("logits = Gather<axis = 1>(n, c)", np.array(-1), "Gather in layer10"),
+        ("logits = Add(n, c)", normal(9, 4), "Add in layer10"),
+        ("logits = MatMul(c, n)", normal(2, 9), "MatMul in layer10"),
+        ("logits = Concat<axis = 2>(n, input)", None, "Concat in layer10"),
+        ("logits = Mul(n, c)", normal(4), "an output for each"),
+    ],
+)
+def test_what_needs_every_token_is_refused(rest, constant, cause):
+    with pytest.raises(InputError, match=cause):
+        even_schedule(attention_then(rest, c=constant), 2)
+
+
+def test_a_model_without_attention_is_refused():
+    with pytest.raises(InputError, match="no attention"):
+        even_schedule(parse("g (float[1, 9, 4] input) => (logits) { logits = Relu(input) }"), 2)

@@ -1,6 +1,7 @@
 """Merging by a schedule: a few blocks each keep the tokens that are important and unlike the others.
 
 Every other token is averaged into the kept one whose key is most like its own. docs/speed.md has the method.
+Shapes are static, and there is no scatter or sort, for TensorRT 10.3.
 """
 
 from collections.abc import Mapping
@@ -12,13 +13,33 @@ import onnx_ir as ir
 from vitexport.errors import InputError
 from vitexport.graph.editing import Emitter, count, dims
 from vitexport.graph.token_merging.blocks import Block, require_blocks
-from vitexport.graph.token_merging.operators import as_row, top, unit_length
 from vitexport.graph.token_merging.rewiring import Readout, find_readout, rewire
 
 _FLOOR = 0.2
 """Of the mean importance, added to each: a token that is ignored in this block may matter in the next."""
 _TIE_BREAK = 1e-6
 """Of two tokens that are equally important, the earlier is more so by this fraction for each place."""
+
+
+def even_schedule(model: ir.Model, each: int, first_block: int = 0) -> dict[int, int]:
+    """`each` tokens fewer in every block from the first on, and at most half of its patches."""
+    blocks = require_blocks(model)
+    if first_block >= len(blocks):
+        raise InputError(
+            f"Merging from block {first_block} on would save nothing.",
+            f"Pass `merge_from={len(blocks) - 1}` or less.",
+        )
+    tokens, fixed = blocks[0].tokens, max(find_readout(model, blocks[first_block]).leading, 1)
+    if each > (most := (tokens - fixed) // 2):
+        raise InputError(
+            f"A block can merge at most half of its {tokens - fixed} patches.",
+            f"Pass `merge_tokens={most}` or less.",
+        )
+    schedule = {}
+    for block in range(first_block, len(blocks)):
+        if fewer := min(each, (tokens - fixed) // 2):
+            schedule[block] = tokens = tokens - fewer
+    return schedule
 
 
 def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
@@ -46,13 +67,16 @@ def _step(
     block: Block, readout: Readout, keep: int, emit: Emitter, tokens: int, sizes: ir.Value | None
 ) -> tuple[ir.Value, ir.Value]:
     importance = _importance(emit, block, readout, tokens, sizes)
-    unit = unit_length(emit, block.keys)
-    similarity = emit.op("MatMul", unit, as_row(emit, unit))
+    # One LayerNormalization both centres the keys and gives them unit length.
+    width = count(dims(block.keys)[-1:])
+    scale, bias = emit.constant(np.full(width, width**-0.5), "scale"), emit.constant(np.zeros(width), "bias")
+    unit = emit.op("LayerNormalization", block.keys, scale, bias)
+    similarity = emit.op("MatMul", unit, _as_row(emit, unit))
     kept = _choose(emit, importance, similarity, readout.leading, tokens, keep)
     members = _assign(emit, similarity, kept, readout.leading, tokens, keep)
 
     weights = emit.op("Sqrt", importance if sizes is None else emit.op("Mul", importance, sizes))
-    weights = emit.op("Where", members, as_row(emit, weights), emit.constant(0, "zero"))
+    weights = emit.op("Where", members, _as_row(emit, weights), emit.constant(0, "zero"))
     weights = emit.op("Div", weights, emit.op("ReduceSum", weights, emit.integers(2)))
     means = emit.op("MatMul", weights, block.stream)
     # A mean is shorter than what it is made of. Restoring its length takes two fifths off the error.
@@ -60,7 +84,7 @@ def _step(
     stretch = emit.op(
         "Div", emit.op("MatMul", weights, wanted), emit.op("Add", length, emit.constant(1e-12, "tiny"))
     )
-    patches = emit.constant(1, "one") if sizes is None else as_row(emit, sizes)
+    patches = emit.constant(1, "one") if sizes is None else _as_row(emit, sizes)
     patches = emit.op("Where", members, patches, emit.constant(0, "zero"))
     return emit.op("Mul", means, stretch), emit.op("ReduceSum", patches, emit.integers(2))
 
@@ -77,11 +101,11 @@ def _importance(
     elif sizes is None:
         query = emit.op("ReduceMean", block.queries, emit.integers(1))
     else:
-        fractions = emit.op("Mul", as_row(emit, sizes), emit.constant(1 / block.tokens, "fraction"))
+        fractions = emit.op("Mul", _as_row(emit, sizes), emit.constant(1 / block.tokens, "fraction"))
         query = emit.op("MatMul", fractions, block.queries)
     size = count(dims(block.keys)[-1:]) // block.heads
     own_head = emit.constant(block.scale * np.eye(block.heads).repeat(size, axis=1), "heads")
-    scores = emit.op("MatMul", block.keys, as_row(emit, emit.op("Mul", query, own_head)))
+    scores = emit.op("MatMul", block.keys, _as_row(emit, emit.op("Mul", query, own_head)))
     if sizes is not None:
         scores = emit.op("Add", scores, emit.op("Log", sizes))
     # Over the heads, a root of squares favours the token that one head needs much.
@@ -97,11 +121,12 @@ def _choose(
     """The leading tokens, then those with most importance times distance to any more important one."""
     is_patch = np.arange(tokens)[:, None] >= leading
     importance = emit.op("Mul", importance, emit.constant(is_patch, "is_patch"))
-    outranked = emit.op("Less", importance, as_row(emit, importance))
+    outranked = emit.op("Less", importance, _as_row(emit, importance))
     nearest = emit.op("Where", outranked, similarity, emit.constant(-1, "opposite"))
     distance = emit.op("Sub", emit.constant(1, "one"), emit.op("ReduceMax", nearest, emit.integers(2)))
     first = emit.constant(100 * (leading - np.arange(tokens)[:, None]).clip(0), "first")
-    return top(emit, emit.op("Add", emit.op("Mul", importance, distance), first), keep, largest=True)
+    merit = emit.op("Add", emit.op("Mul", importance, distance), first)
+    return emit.outputs("TopK", 2, merit, emit.integers(keep), axis=1, largest=1)[1]
 
 
 def _assign(
@@ -113,3 +138,7 @@ def _assign(
     is_itself = emit.op("Equal", kept, emit.constant(np.arange(tokens), "positions", np.int64))
     targets = emit.op("ArgMax", emit.op("Where", is_itself, emit.constant(2, "itself"), rows), axis=1)
     return emit.op("Equal", targets, emit.constant(np.arange(keep)[:, None], "places", np.int64))
+
+
+def _as_row(emit: Emitter, column: ir.Value) -> ir.Value:
+    return emit.transpose(column, [0, 2, 1])
