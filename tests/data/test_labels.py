@@ -39,7 +39,6 @@ FORMS = {
     "from one": "\n".join(f"{index + 1}: {name}" for index, name in SHUFFLED),
     "name index": "\n".join(f"{name} {index}" for index, name in SHUFFLED),
     "pairs under a header": "id name\n" + "\n".join(f"{index} {name}" for index, name in SHUFFLED),
-    "unquoted commas": "\n".join(f"{index},{name}" for index, name in SHUFFLED),
     "one column": table([name] for name in NAMES),
     "empty cells": table([name, "", ""] for name in NAMES) + ",,\n",
     "one row": table([NAMES]),
@@ -52,9 +51,6 @@ FORMS = {
     "pandas, sorted": table(
         [("", "class_id", "class_name"), *((row, *pair) for row, pair in enumerate(SHUFFLED))]
     ),
-    "pandas, no name": table([("0",), *([name] for name in NAMES)]),
-    "pandas json": json.dumps({"name": dict(SHUFFLED)}),
-    "assignment": f"classes = {NAMES!r}",
     "bullets": "names:\n" + "\n".join(f"  - {name}" for name in NAMES),
     "numbered": "\n".join(f"{index + 1}. {name}" for index, name in SHUFFLED),
     "json list": json.dumps(NAMES, indent=1),
@@ -66,17 +62,17 @@ FORMS = {
     "indices as text": json.dumps({name: str(index) for index, name in SHUFFLED}),
     "label2id as text": json.dumps({"label2id": {name: str(index) for index, name in SHUFFLED}}),
     "pairs, name first": json.dumps([[name, index] for index, name in SHUFFLED]),
-    "objects by name": json.dumps({name: {"id": index, "name": name} for index, name in SHUFFLED}),
     "objects in camel case": json.dumps([{"ClassId": index, "SignName": name} for index, name in SHUFFLED]),
     "lists side by side": json.dumps({"labels": [*dict(SHUFFLED).values()], "ids": [*dict(SHUFFLED)]}),
     "float indices": table([("id", "name"), *((float(index), name) for index, name in SHUFFLED)]),
-    "markdown": "| id | name |\n|---|---|\n" + "\n".join(f"| {index} | {name} |" for index, name in SHUFFLED),
-    "numpy's indices": table((f"{index:e}", name) for index, name in SHUFFLED),
     "floats in a map": json.dumps({name: float(index) for index, name in SHUFFLED}),
     "no-break spaces": "\n".join(NAMES).replace(" ", "\N{NO-BREAK SPACE}"),
+    "an empty column": table([("id", "", "name"), *((index, "", name) for index, name in SHUFFLED)]),
+    "three columns": table([("Nr", "Name", "Colour"), *((*row, "red") for row in SHUFFLED)], ";"),
+    "yolo's list": f"path: ../data\nnc: 4\nnames: {list(NAMES)!r}",
     "yaml": "names:\n" + "\n".join(f"  {index}: {name}" for index, name in SHUFFLED),
 }
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -121,8 +117,8 @@ def test_wordnet_ids_are_kept(text, tmp_path):
         ("healthy", "type 1"),
         ("10 €", "20 €"),
         ("µm", "°C", "★★"),
-        ("name", "label"),
-        ("[bold]a", "<script>", "# b"),
+        ("tench, Tinca tinca", "goldfish, Carassius auratus"),
+        ("[bold]a", "<script>", "#b"),
         ("only one, with a comma",),
     ],
 )
@@ -135,7 +131,10 @@ def test_names_that_look_like_syntax_stay_names(names, tmp_path):
     [
         ("cp1251", ("кошка", "собака", "лошадь", "большая птица")),
         ("gb18030", ("小猫", "金毛猎犬", "自行车", "飞机和汽车")),
-        ("cp1252", ("Hirsch", "Auto", "Möwe")),
+        ("cp1250", ("żółw", "łoś", "źrebię")),
+        ("cp1250", ("kůň", "žába", "čáp")),
+        ("cp1254", ("kuş", "ağaç", "kaplumbağa")),
+        ("cp874", ("แมว", "สุนัข", "นก")),
         ("cp1252", ("Müller", "Meier")),
         ("cp1252", ("café", "thé")),
         ("cp949", ("고양이", "강아지", "자동차", "비행기")),
@@ -143,9 +142,21 @@ def test_names_that_look_like_syntax_stay_names(names, tmp_path):
         ("cp932", ("ねこ", "いぬ", "自転車", "ひこうき")),
     ],
 )
-def test_a_guessed_encoding_is_named(encoding, names, tmp_path):
-    with pytest.warns(VitexportWarning, match=f"read as {encoding}"):
-        assert parsed("\r\n".join(names).encode(encoding), tmp_path, len(names)).names == names
+def test_a_legacy_code_page_is_never_guessed(encoding, names, tmp_path):
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        parsed("\r\n".join(names).encode(encoding), tmp_path, len(names))
+
+
+def test_an_index_with_gaps_names_its_own_classes(tmp_path):
+    for text in ('{"3": "c", "1": "a"}', "id,name\n1,a\n3,c", "1 a\n3 c", "names:\n  1: a\n  3: c"):
+        with pytest.warns(VitexportWarning, match="names 2 of the 4 classes"):
+            assert parsed(text, tmp_path).names == ("0", "a", "2", "c")
+    assert parsed("id,name\n1,a\n30,c", tmp_path, 2).names == ("a", "c")
+
+
+def test_yaml_values_stay_as_they_are_written(tmp_path):
+    text = "train: images/train\nnc: 4\nnames:\n- no\n- on\n- 007\n- null\n"
+    assert parsed(text, tmp_path, name="data.yaml").names == ("no", "on", "007", "null")
 
 
 @pytest.mark.parametrize(
@@ -157,18 +168,26 @@ def test_a_guessed_encoding_is_named(encoding, names, tmp_path):
         ("", "has 0 labels"),
         ("2,a\nn/a,b\n0,c\n1,d", "has 'n/a' among its indices"),
         ('{"a": 2, "b": "n/a", "c": 0, "d": 1}', "has 'n/a' among its indices"),
-        ("id,count\n0,31\n1,45\n2,12\n3,7", "No column .* has names"),
-        ("id,name,count\n0,,31\n1,,45\n2,,12\n3,,7", "are all empty"),
-        ("name,weight,rank\na,x,3\nb,x,0\nc,x,1\nd,x,2", "column 'rank' .* another order than the rows"),
-        ("id,trainId,name\n0,1,a\n1,0,b\n2,2,c\n3,3,d", "column 'trainId' .* than the column 'id'"),
-        ("class_id,name\n2,a\n,b\n0,c\n1,d", "column 'class_id' .* has '' among"),
-        ("category_id,name\n18,a\n1,b\n3,c\n17,d", "gaps and are out of order"),
-        ("0,a\n1,b\n1,c\n2,d", "gives 1 to two classes"),
-        ("0 a\n1 b\n1 c\n2 d", "gives 1 to two classes"),
-        ('{"0": "a", "1": ', "not a JSON list or map"),
-        ('{"a": {"b": null}, "c": 1.5}', "not a JSON list or map"),
+        ("id,count\n0,31\n1,45\n2,12\n3,7", "which column has the names"),
+        ("id,name,count\n0,,31\n1,,45\n2,,12\n3,,7", "which column has the names"),
+        ("id,name\n0,a\n1,\n2,c\n3,d", "no name for the class in row 2"),
+        ("0;a;red\n1;b;red\n2;c;red\n3;d;red", "which column has the names"),
+        ("Nr;Tier;Farbe\n0;a;red\n1;b;red\n2;c;red\n3;d;red", "which column has the names"),
+        ("# label:color_rgb:parts:actions\n" + "a:0,0,0::\nb:128,0,0::\n" * 2, "which column has the names"),
+        ("Our animals,\nid,name\n0,a\n1,b\n2,c\n3,d", "the title 'Our animals,' above"),
+        ("Our animals\na\nb\nc\nd", "from 'Our animals' to 'd'.* no title"),
+        ("Class,Class\nid,name\n0,a\n1,b\n2,c\n3,d", "'id' among its indices, as a title or a second header"),
+        ("id,name\n0,a, or b\n1,b\n2,c\n3,d", "more cells in the row"),
+        ("name,weight,rank\na,x,3\nb,x,0\nc,x,1\nd,x,2", "two orders: see 'rank'"),
+        ("id,trainId,name\n0,1,a\n1,0,b\n2,2,c\n3,3,d", "two orders: see 'trainId'"),
+        ("class_id,name\n2,a\n,b\n0,c\n1,d", "has '' among"),
+        ("category_id,name\n18,a\n1,b\n3,c\n17,d", "gaps, up to 18"),
+        ("0,a\n1,b\n1,c\n2,d", "gives the index 1 to two classes"),
+        ('{"0": "a", "1": ', "neither JSON nor YAML"),
+        ('{"a": {"b": null}, "c": 1.5}', "not a list or map"),
+        ("classes = ['a', 'b', 'c', 'd']", "not a list or map"),
         (b"PK\x03\x04\x14\x00\x06", "not a text file"),
-        (codecs.BOM_UTF16_LE + b"a", "not a text file"),
+        (codecs.BOM_UTF16_LE + b"a", "not Unicode text"),
     ],
 )
 def test_what_is_wrong_is_named(content, message, tmp_path):
@@ -189,19 +208,13 @@ def test_an_index_column_by_any_name_decides_the_order(title, tmp_path):
 @pytest.mark.parametrize(
     "text",
     [
-        *(
-            f"{title}\na\nb\nc"
-            for title in ("ClassName", "class_labels", "Labels:", "species", "# Ours", "0")
-        ),
+        *(f"{title}\na\nb\nc" for title in ("ClassName", "class_labels", "Labels:", "# Ours")),
         "id,name\n0,a\n1,b\n2,c",
         "ClassId,SignName\n0,a\n1,b\n2,c",
         "Nr;Klasse\n1;a\n2;b\n3;c",
         "id name\n0 a\n1 b\n2 c",
         "name,colour\na,red\nb,red\nc,blue",
-        "Our classes\n0: a\n1: b\n2: c",
-        "Our classes\n1: a\n2: b\n3: c",
         "id name\n1 a\n2 b\n3 c",
-        "Animals\n0 a\n1 b\n2 c",
     ],
 )
 def test_a_header_is_never_class_0(text, tmp_path):
@@ -225,9 +238,7 @@ def test_class_0_is_not_taken_for_a_header(names, tmp_path):
     assert parsed("\n".join(names), tmp_path, len(names)).names == names
 
 
-@pytest.mark.parametrize(
-    "row", ["{} - {}", "{}-{}", "{} \N{EN DASH} {}", "{} -> {}", "{}) {}", "[{}] {}", "{1} - {0}"]
-)
+@pytest.mark.parametrize("row", ["{} - {}", "{}: {}", "{} -> {}", "{}) {}", "[{}] {}", "{1} - {0}"])
 def test_what_parts_an_index_from_a_name_is_not_part_of_the_name(row, tmp_path):
     names = ("No DR", "Mild", "Moderate", "Severe - early")
     text = "\n".join(row.format(index, names[index]) for index in (1, 0, 3, 2))

@@ -57,7 +57,7 @@ def read(folder, text, encoding="utf-8"):
 def test_every_form_gives_the_same_samples(header, row, classes, folder):
     rows = [row.format(path=path, name=name) for path, name in zip(FILES, classes, strict=True)]
     wanted = [Sample(folder / name, index) for index, name in enumerate(FILES)]
-    for encoding, end in (("utf-8-sig", "\r\n"), ("utf-16", "\r"), ("cp1252", "\n\n")):
+    for encoding, end in (("utf-8-sig", "\r\n"), ("utf-16", "\r"), ("utf-8", "\n\n")):
         assert read(folder, end.join([header, *rows, ""]), encoding) == wanted
 
 

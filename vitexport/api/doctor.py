@@ -23,7 +23,6 @@ _BASE = {
     "PIL": "pillow",
     "av": "av",
     "pydantic": "pydantic",
-    "charset_normalizer": "charset-normalizer",
     "rich": "rich",
 }
 """By module, the name that pip knows it by."""

@@ -1,36 +1,45 @@
-"""Class names, from a file in any of the forms in which people keep them."""
+"""Class names from text, CSV, JSON or YAML. Each form becomes a table, and one rule reads all tables."""
 
-import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from vitexport.data.label_rows import (
-    KEY,
-    NAME_COLUMNS,
-    Row,
-    as_key,
-    first_index,
-    keyed_rows,
-    names_a_column,
-    require_indices,
-    rows_of_table,
-    unquoted,
+from vitexport.data.text import DELIMITERS, column_name, lines_of, read_text, rows_of
+from vitexport.errors import InputError, warn
+from vitexport.extras import require
+
+_INDEX, _WORDNET_ID = r"[0-9]{1,9}(?:\.0+)?", r"n[0-9]{8}"
+"""pandas writes the integers of a column that once had a gap as 2.0."""
+_INDEX_TITLE = r"(.+ |class|label)?(id|idx|index|no|nr|num|number)|label|class|category|target"
+_NAME_TITLES = (
+    "(display|class|label|category) ?(name|label)s?",
+    "names?",
+    "labels?|class(es)?|category",
+    ".+ name",
 )
-from vitexport.data.text import SEPARATORS, cells_of, column_name, lines_of, read_text
-from vitexport.errors import InputError
-
+"""The surest first."""
 _CONTAINERS = (
-    *("id2label", "labels", "names", "classes", "class_names", "categories"),
-    *("label2id", "class_to_idx"),
+    "id2label",
+    "names",
+    "labels",
+    "classes",
+    "class_names",
+    "categories",
+    "label2id",
+    "class_to_idx",
 )
-_TITLE = re.compile(
-    r"(\w+ )?(class|label|category) ?(names?|labels?|list)|(display|common|species) name"
-    r"|species|breeds?|diagnosis|klassen?|classe|clase|kategorie"
+_STRUCTURED = r"""\A\s*(\{|\[\s*["'{\[]|- \w|\w+ ?= ?[\[{(])|^names:"""
+"""JSON, YAML or Python, whatever the file is called."""
+_NUMBERED = (
+    rf"[\[(]?(?P<key>[0-9]+|{_WORDNET_ID})(?:[.)\]]? +(?:[-:=>]+ +)?|[:=] *)(?!to \d)(?P<name>.+)",
+    r"(?!\d+ )(?P<name>.+?)(?: +(?:[-:=>]+ +)?|[:=] *)(?P<key>[0-9]+)",
 )
+_FIX = "Give it a name on each line, or two columns under the header id,name."
 
 
 @dataclass(frozen=True)
@@ -40,9 +49,37 @@ class Labels:
     """Other names that the classes go by, such as WordNet's."""
 
 
+class _Column(NamedTuple):
+    title: str
+    cells: Sequence[str]
+
+    def holds(self, pattern: str) -> bool:
+        return all(re.fullmatch(pattern, cell) for cell in self.cells)
+
+    def is_titled(self, pattern: str) -> bool:
+        return bool(re.fullmatch(pattern, column_name(self.title)))
+
+    @property
+    def numbers(self) -> list[int]:
+        return [int(float(cell)) for cell in self.cells]
+
+    @property
+    def order(self) -> list[int]:
+        return sorted(range(len(self.cells)), key=self.numbers.__getitem__)
+
+    def counts_from(self, *firsts: int) -> bool:
+        """In any order."""
+        ranges = [list(range(first, first + len(self.cells))) for first in firsts]
+        return self.holds(_INDEX) and sorted(self.numbers) in ranges
+
+
+class _Unclear(Exception):
+    """What follows the file's name in the message."""
+
+
 @dataclass(frozen=True)
 class LabelFile:
-    """Read early, and parsed once the class count is known, which helps to tell a header from a class."""
+    """Read early, and parsed once the model's class count is known."""
 
     path: Path
     text: str
@@ -52,185 +89,161 @@ class LabelFile:
         return cls(path, read_text(path).replace("\N{NO-BREAK SPACE}", " "))
 
     def parse(self, classes: int) -> Labels:
-        rows, header = _structured(self.text, self.path), None
-        if rows is None:
-            header, rows = _tabular(lines_of(self.text), classes, self.path)
-        below = f", below its header {header[:60]!r}," if header else ""
-        require_count(len(rows), classes, f"{self.path}{below}")
-        return _ordered(rows, self.path)
+        lines = lines_of(self.text)
+        is_structured = self.path.suffix.lower() in (".json", ".yaml", ".yml")
+        try:
+            if is_structured or re.search(_STRUCTURED, "\n".join(lines), re.MULTILINE):
+                return _labels(_from_document(_loaded(self.text)), classes, self.path)
+            return _labels(_from_lines(lines, classes), classes, self.path)
+        except _Unclear as error:
+            raise InputError(f"{self.path} {error}.", _FIX) from error
 
 
-def require_count(count: int, classes: int, where: str) -> None:
-    if count != classes:
+def require_count(names: Sequence[str], classes: int, where: object) -> None:
+    if len(names) != classes:
+        span = f" They run from {names[0]!r:.60} to {names[-1]!r:.60}." if len(names) else ""
         raise InputError(
-            f"{where} has {count:,} labels, and the model has {classes:,} classes.",
-            "Give one for each class, in the order of the model's outputs.",
+            f"{where} has {len(names):,} labels, and the model has {classes:,} classes.{span}",
+            "Give one for each class, in the order of the model's outputs, with no title or total.",
         )
 
 
-def _structured(text: str, path: Path) -> list[Row] | None:
-    """JSON, or the Python dict or list that often passes for it."""
-    text = re.sub(r"^\w+\s*[=:]\s*(?=[\[{(])", "", text.strip())  # classes = [...]
-    is_json = path.suffix.lower() == ".json"
-    if is_json or text.startswith(("[", "{", "(")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                content = parse(text)
-            except (ValueError, SyntaxError, TypeError, RecursionError):
-                continue
-            if (rows := _rows_of(content, path)) is not None:
-                return rows
-        if is_json or text.startswith(("{", '["', "[\n", "[\r")):
-            raise InputError(f"{path} is not a JSON list or map of labels.", 'Write it as ["cat", "dog"].')
-    return None
+def _loaded(text: str) -> Any:
+    """Every value stays text, so that a class called `no` or `007` keeps its name."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_int=str, parse_float=str)
+    yaml = require("yaml", extra="export")
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise _Unclear(f"is neither JSON nor YAML: {' '.join(str(error).split()):.200}") from error
 
 
-def _rows_of(content: object, path: Path) -> list[Row] | None:
-    if isinstance(content, Mapping):
-        return _rows_of_map(content, path)
-    if not isinstance(content, list | tuple):
-        return None
-    if content and all(isinstance(each, Mapping) for each in content):
-        titles = dict.fromkeys(title for each in content for title in each)
-        return rows_of_table({str(t): [str(each.get(t, "")) for each in content] for t in titles}, path)
-    if all(isinstance(each, str | int) for each in content):
-        return [(None, str(each)) for each in content]
-    if all(isinstance(each, list | tuple) and len(each) == 2 for each in content):
-        return _pairs(content, path)
-    return None
+def _from_document(content: Any, titles: Sequence[str] = ()) -> list[_Column]:
+    def is_list_of(kind: type, values: Any) -> bool:
+        return isinstance(values, list) and all(isinstance(each, kind) for each in values)
+
+    if isinstance(content, dict):
+        for key in _CONTAINERS:
+            if is_list_of(str, content.get(key)):  # Their indices may be in a list beside them.
+                beside = [_Column(*each) for each in content.items() if is_list_of(str, each[1])]
+                indices = [each.cells for each in beside if each.title != key and each.counts_from(0, 1)]
+                return [_Column("name", content[key])] + [
+                    _Column("id", each) for each in indices if len(each) == len(content[key])
+                ]
+            if isinstance(inner := content.get(key), dict | list):
+                return _from_document(inner, ("id", "name") if key == "id2label" else ())
+        content = [
+            [key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()
+        ]
+    if is_list_of(str, content):
+        return [_Column("name", content)]
+    if is_list_of(dict, content):
+        titles = [title for title, value in content[0].items() if isinstance(value, str)]
+        content = [[each.get(title) for title in titles] for each in content]
+    if not (is_list_of(list, content) and all(is_list_of(str, row) for row in content)):
+        raise _Unclear(f"is not a list or map of labels, and has none under {', '.join(_CONTAINERS)}")
+    return _columns(titles, content)
 
 
-def _rows_of_map(content: Mapping[Any, Any], path: Path) -> list[Row] | None:
-    if len(content) == 1 and isinstance(only := next(iter(content.values())), Mapping):
-        return _rows_of(only, path)  # As pandas writes one column.
-    for name in _CONTAINERS:
-        if isinstance(inner := content.get(name), list):
-            beside = {
-                str(title): list(map(str, cells))
-                for title, cells in content.items()
-                if isinstance(cells, list) and len(cells) == len(inner) and all(type(c) is int for c in cells)
-            }
-            if beside and all(isinstance(each, str) for each in inner):
-                return rows_of_table({**beside, "name": inner}, path)
-        if isinstance(inner, Mapping | list):
-            return _rows_of(inner, path)
-    if not any(isinstance(value, Mapping | list | tuple) for value in content.values()):
-        return _pairs(list(content.items()), path)
-    # {"0": ["n01440764", "tench"]} has both an index and an id. The index decides the order.
-    keys = list(map(str, content))
-    rows = _rows_of(list(content.values()), path)
-    if rows is None or len(rows) != len(keys):
-        return None
-    if all(key.isdecimal() and KEY.fullmatch(key) for key in keys) and all(key for key, _ in rows):
-        return [row for _, row in sorted(zip(map(int, keys), rows, strict=True))]
-    if first_index([key for key, _ in rows]) is not None:
-        return rows
-    return [(key, name) for key, (_, name) in zip(keys, rows, strict=True)]
-
-
-def _pairs(pairs: list[Any] | tuple[Any, ...], path: Path) -> list[Row] | None:
-    """The indices are on whichever side has them, as numbers or as text."""
-    if not all(isinstance(each, str | int | float) for pair in pairs for each in pair):
-        return None
-    left, right = ([str(pair[side]).strip() for pair in pairs] for side in (0, 1))
-    keys = list(map(as_key, right))
-    if first_index(left) is not None:
-        # {"1": 0, "2": 1} is `class_to_idx` for folders that are named by numbers.
-        is_reversed = first_index(keys) is not None and all(
-            isinstance(name, str) and isinstance(index, int) for name, index in pairs
-        )
-        is_reversed |= (first_index(left), first_index(keys)) == (1, 0)
+def _from_lines(lines: list[str], classes: int) -> list[_Column]:
+    for delimiter in DELIMITERS:
+        # A comma and a space, as in "tench, Tinca tinca", are part of a name unless they part it from a number.
+        mark = r',(?! )|(^n?\d+|"), |, \d+$' if delimiter == "," else re.escape(delimiter)
+        is_used = [bool(re.search(mark, line)) for line in lines]
+        if 2 * sum(is_used) > len(lines) or (len(lines) == 1 < classes and delimiter in lines[0]):
+            rows = rows_of(lines, delimiter)
+            break
     else:
-        for side in () if first_index(keys) is not None else (left, right):
-            require_indices(side, str(path))
-        are_indices = first_index(keys) is not None or all(isinstance(pair[1], int) for pair in pairs)
-        is_reversed = are_indices or (all(map(KEY.fullmatch, keys)) and not all(map(KEY.fullmatch, left)))
-    return list(zip(*((keys, left) if is_reversed else (left, right)), strict=True))
+        rows = rows_of(lines, "\t")
+    if len(rows) == 1 < classes:  # As DeepStream has them.
+        return [_Column("name", rows[0])]
+    if max(map(len, rows), default=1) == 1:
+        return _from_one_column([row[0] for row in rows], classes)
+    if len(rows[0]) == 1 and any(map(_is_title, rows[1])):
+        raise _Unclear(f"has the title {lines[0]!r:.60} above its header")
+    has_keys = [any(re.fullmatch(f"{_INDEX}|{_WORDNET_ID}", cell) for cell in row) for row in rows]
+    if has_keys[0] or not (any(map(_is_title, rows[0])) or all(has_keys[1:])):
+        return _columns((), rows)
+    if wide := [row for row in rows if len(row) > len(rows[0])]:
+        raise _Unclear(f"has more cells in the row {wide[0]!r:.80} than in its header, {lines[0]!r:.60}")
+    return _columns(rows[0], rows[1:])
 
 
-def _tabular(lines: list[str], classes: int, path: Path) -> tuple[str | None, list[Row]]:
-    """With the line that was taken for a header."""
-    comments = {line for line in lines if re.match(r"(#+|//)(\s|$)|#TYPE ", line)}
-    # Where the count fits, a mark with no words after it is a class, as in a set of characters.
-    if len(lines) > classes or (
-        len(comments) < len(lines) and lines[0] in comments and re.search(r"\w", lines[0])
+def _from_one_column(lines: list[str], classes: int) -> list[_Column]:
+    first = _Column(lines[0] if lines else "", ())
+    if first.is_titled("|".join(_NAME_TITLES[:-1])) or first.is_titled(
+        f"({_INDEX_TITLE}) (name|label|class)"
     ):
-        lines = [line for line in lines if line not in comments]
-    if not lines:
-        return None, []
-    if len(lines) == 1 and classes > 1:
-        cells = max((cells_of(lines[0], each) for each in SEPARATORS), key=len)
-        return None, [(None, name) for name in cells]
-    if all(re.fullmatch(r"\|.*\|", line) for line in lines):  # A Markdown table.
-        lines = [line[1:-1].strip() for line in lines if line.strip("|-: ")] or lines
-
-    first, rest, one_too_many = lines[0], lines[1:], len(lines) == classes + 1
-    if _is_title(first) and (one_too_many or not any(map(_is_title, rest))):
-        return first, _rows_of_lines(rest, path)
-    # "0" is what pandas calls a column that has no name.
-    if unquoted(first) == "0" and (one_too_many or (rest and all(re.match(r"\D\D", line) for line in rest))):
-        return first, _rows_of_lines(rest, path)
-    if rest and not keyed_rows(lines) and (one_too_many or not first[0].isdigit()):
-        if rows := _under_header(first, rest, one_too_many, path):
-            return first, rows
-        rows = keyed_rows(rest)
-        if rows and (one_too_many or _heads(first, rows)):
-            return first, rows
-    return None, _rows_of_lines(lines, path)
+        lines = lines[1:]
+    for pattern in _NUMBERED:
+        pairs = [found for line in lines if (found := re.fullmatch(pattern, line))]
+        keys, names = (_Column(title, [each[title] for each in pairs]) for title in ("key", "name"))
+        # "10 cents" and "20 cents" are names, and so are "1 euro" and "2 euro".
+        are_keys = keys.holds(_WORDNET_ID) or keys.counts_from(0, 1) or len(lines) < classes
+        if len(pairs) == len(lines) and are_keys and 4 * len(set(names.cells)) >= 3 * len(lines):
+            return [keys, names]
+    return [_Column("name", lines)]
 
 
-def _heads(line: str, rows: list[Row]) -> bool:
-    """An unknown word, such as "healthy", is class 0 over "1 mild". Over "0 mild" it cannot be."""
-    words = line.split()
-    is_known = line.endswith(":") or any(map(_is_title, words))
-    is_known |= len(words) > 1 and all(map(names_a_column, words))
-    return is_known or (len(rows) > 1 and any(key == "0" for key, _ in rows))
+def _is_title(cell: str) -> bool:
+    return _Column(cell, ()).is_titled("|".join((_INDEX_TITLE, *_NAME_TITLES)))
 
 
-def _is_title(line: str) -> bool:
-    name = column_name(unquoted(line))
-    is_known = name in (*NAME_COLUMNS, *map(column_name, _CONTAINERS)) or _TITLE.fullmatch(name)
-    return bool(is_known) and not re.search(f"[{SEPARATORS}]", unquoted(line))
+def _columns(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> list[_Column]:
+    """Without the empty ones."""
+    columns = zip_longest(titles, zip_longest(*rows, fillvalue=""), fillvalue="")
+    return [_Column(title, cells) for title, cells in columns if any(cells)]
 
 
-def _rows_of_lines(lines: list[str], path: Path) -> list[Row]:
-    if all(re.match(r"[-*] \S", line) for line in lines):
-        lines = [line[2:] for line in lines]
-    if rows := keyed_rows(lines):
-        return rows
-    for separator in SEPARATORS:
-        if all(len(cells_of(line, separator)) > 1 for line in lines):
-            for side in (0, -1):
-                require_indices([cells_of(line, separator)[side] for line in lines], str(path))
-    return [(None, unquoted(line)) for line in lines]
+def _labels(columns: list[_Column], classes: int, path: Path) -> Labels:
+    index = _index_column(columns)
+    ids = next((each for each in columns if each.holds(_WORDNET_ID) and len(columns) > 1), None)
+    names = _name_column([each for each in columns if each is not index and each is not ids]).cells
+    rows = index.order if index else range(len(names))
+    numbers = index.numbers if index else []
+    if len(set(numbers)) < len(numbers):
+        raise _Unclear(f"gives the index {max(numbers, key=numbers.count)} to two classes")
+    if index and not index.counts_from(0, 1):
+        if max(numbers) == classes - 1:
+            warn(f"{path} names {len(names):,} of the {classes:,} classes. The rest go by their indices.")
+            by_index = dict(zip(numbers, names, strict=True))
+            return Labels(tuple(by_index.get(each, str(each)) for each in range(classes)))
+        if len(names) != classes or numbers != sorted(numbers):
+            raise _Unclear(f"has indices with gaps, up to {max(numbers)}, for classes 0 to {classes - 1}")
+    require_count(names, classes, path)
+    return Labels(tuple(names[row] for row in rows), ids and tuple(ids.cells[row] for row in rows))
 
 
-def _under_header(header: str, lines: list[str], is_expected: bool, path: Path) -> list[Row] | None:
-    for separator in SEPARATORS:
-        titles, table = cells_of(header, separator), [cells_of(line, separator) for line in lines]
-        if len(titles) < 2 or max(map(len, table)) not in range(2, len(titles) + 1):
-            continue
-        if is_expected or len(lines) > 1 or any(map(names_a_column, titles)):
-            columns = {t: [row[at] if row[at:] else "" for row in table] for at, t in enumerate(titles)}
-            if rows := rows_of_table(columns, path):
-                return rows
-    return None
+def _index_column(columns: list[_Column]) -> _Column | None:
+    """By its title. Without one, it must be all that there is beside the names."""
+    numeric = [each for each in columns if each.cells and each.holds(_INDEX) and len(columns) > 1]
+    titled = [each for each in numeric if each.is_titled(_INDEX_TITLE)]
+    others = [each for each in columns if not each.holds(_WORDNET_ID)]
+    if not titled and len(others) == 2:
+        untitled = [each for each in numeric if each.counts_from(0, 1) or each.title in ("", "key")]
+        titled = [each for each in untitled if each.counts_from(0)] or untitled
+    for column in () if titled else columns:
+        wrong = [cell for cell in column.cells if not re.fullmatch(_INDEX, cell)]
+        if 0 < 2 * len(wrong) <= len(column.cells) and (column.is_titled(_INDEX_TITLE) or not column.title):
+            raise _Unclear(f"has {wrong[0]!r:.60} among its indices, as a title or a second header would")
+    index = next((each for each in titled if each.counts_from(0, 1)), titled[0] if titled else None)
+    for rival in titled or [each for each in numeric if each.title]:
+        if rival.counts_from(0, 1) and rival.order != (index.order if index else sorted(rival.order)):
+            raise _Unclear(f"puts the classes in two orders: see {rival.title or list(rival.cells[:3])!r}")
+    return index
 
 
-def _ordered(rows: list[Row], path: Path) -> Labels:
-    keys = [key for key, _ in rows]
-    if not any(name for _, name in rows):
-        raise InputError(f"The names in {path} are all empty.", "Give each class a name.")
-    if first_index(keys) is not None:
-        return Labels(tuple(name for _, name in sorted(rows, key=lambda row: int(row[0] or 0))))
-    names, ids = tuple(name for _, name in rows), tuple(key for key in keys if key)
-    if len(set(ids)) < len(ids):
-        twice = next(key for index, key in enumerate(ids) if key in ids[:index])
-        raise InputError(f"{path} gives {twice} to two classes.", "Give each class an index of its own.")
-    numbers = [int(key) for key in ids if key.isdecimal() and KEY.fullmatch(key)]
-    if len(numbers) == len(names) and numbers != sorted(numbers):
-        raise InputError(
-            f"The indices in {path} have gaps and are out of order, so they do not say which is which.",
-            f"Number the classes from 0 to {len(names) - 1}, as the model's outputs are.",
-        )
-    return Labels(names, ids if len(ids) == len(names) else None)
+def _name_column(columns: list[_Column]) -> _Column:
+    """By its title, or as the only one that is left."""
+    texts = [each for each in columns if not each.holds(_INDEX)]
+    titled = [each for title in _NAME_TITLES for each in (*texts, *columns) if each.is_titled(title)]
+    if len(texts) == 1 and not any(each in texts for each in titled):
+        titled = texts
+    found = titled or [each for each in columns if len(columns) == 1 and not each.title]
+    if not found:
+        first = [each.title or each.cells[0] for each in columns]
+        raise _Unclear(f"does not say which column has the names: it starts with {first!r:.80}")
+    if "" in found[0].cells:
+        raise _Unclear(f"has no name for the class in row {found[0].cells.index('') + 1}")
+    return found[0]

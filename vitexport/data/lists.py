@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vitexport.data.text import SEPARATORS, cells_of, column_name, lines_of, read_text
+from vitexport.data.text import DELIMITERS, column_name, lines_of, read_text, rows_of
 from vitexport.errors import InputError
 from vitexport.media.kinds import kind_by_name, kind_of
 
@@ -14,8 +14,9 @@ _CLASS_COLUMNS = (
     *("class id", "label id", "category id", "wnid", "synset"),
 )
 _NOT_CLASSES = ("", "id", "index", "fold", "split", "set", "subset", "width", "height")
-_QUOTES = "^[\"']|[\"']$"
-_LONGEST_ROW = 4096
+_PATH_AND_CLASS = re.compile(r'"?(.+?\.\w{2,5})"?\s+(?!.*\.[a-zA-Z]\w{1,4}"?$)"?(.+?)"?')
+"""Parted by spaces, which either may hold. What ends in a suffix is all path."""
+_FIX = "Under at most one header, write each row as a path with its suffix, and any class: dogs/1.jpg,207"
 
 
 @dataclass(frozen=True)
@@ -28,73 +29,50 @@ def read_list(file: Path) -> list[Listed]:
     """Paths are relative to the list's folder, or else to the current one."""
     if file.suffix.lower() == ".json" or kind_of(file) in ("image", "video", "array"):
         raise InputError(f"{file} is not a list of images.", "Name a folder, or a text or CSV file of paths.")
-    lines = lines_of(read_text(file))
-    while len(lines) > 1 and lines[0].startswith("#") and _parse(lines[1], "", file) is None:
-        del lines[0]  # A comment above the header, such as PowerShell's.
-    header = lines.pop(0) if lines and _parse(lines[0], "", file) is None else ""
+    rows = _rows(lines_of(read_text(file)), file)
+    header = rows.pop(0) if rows and _path_column(rows[0], file) is None else []
+    if not rows:
+        raise InputError(f"{file} lists no images.", _FIX)
+    at = _path_column(rows[0], file) or 0
+    class_at = _class_column(header, at, file) if header[1:] else at - 1 if at else 1
     listed = []
-    for line in lines:
-        if (found := _parse(line, header, file)) is not None:
-            listed.append(found)
-        elif not line.startswith("#"):
-            raise InputError(
-                f"This row of {file} names no image: {line[:80]}",
-                "Write each row as a path with its suffix, and any class after it: dogs/1.jpg,207",
-            )
-    if not listed:
-        raise InputError(f"{file} lists no images.", "Write an image's path on each row.")
+    for row in rows:
+        if _path_column(row[at : at + 1], file) is None:
+            raise InputError(f"This row of {file} names no image: {','.join(row):.80}.", _FIX)
+        name = row[class_at] if class_at is not None and class_at < len(row) else None
+        listed.append(Listed(_locate(row[at], file), name or None))
     return listed
 
 
-def _parse(line: str, header: str, file: Path) -> Listed | None:
-    if len(line) > _LONGEST_ROW:
-        return None
-    whole = line.rstrip(f"{SEPARATORS} ").strip('"')
-    if _is_image(whole, file) and os.path.exists(path := _locate(whole, file)):  # noqa: PTH110 (it never raises)
-        return Listed(path, None)
-    if line.startswith("#"):
-        return None
-
-    readings = [found for separator in SEPARATORS if (found := _by_cells(line, header, separator, file))]
-    readings += _by_spaces(line, file)
-    if _is_image(whole, file):
-        readings.append(Listed(_locate(whole, file), None))
-    # A name may hold spaces, commas and semicolons, so the reading whose file exists is the right one.
-    existing = (reading for reading in readings if os.path.exists(reading.path))  # noqa: PTH110
-    return next(existing, readings[0] if readings else None)
+def _rows(lines: list[str], file: Path) -> list[list[str]]:
+    """A path may hold commas too, so a table is what has a path in a cell of its own, and is no path itself."""
+    start = lines[:2]
+    if start and not os.path.exists(_locate(start[-1], file)):  # noqa: PTH110 (it never raises)
+        for delimiter in DELIMITERS:
+            has_path = _path_column(rows_of(start, delimiter)[-1], file) is not None
+            if has_path and all(delimiter in line for line in start):
+                return rows_of(lines, delimiter)
+    pairs = ((_PATH_AND_CLASS.fullmatch(line), line) for line in lines)
+    return [list(pair.groups()) if pair else [line.strip('"')] for pair, line in pairs]
 
 
-def _by_cells(line: str, header: str, separator: str, file: Path) -> Listed | None:
-    cells = cells_of(line, separator)
-    at = next((index for index, cell in enumerate(cells) if _is_image(cell, file)), None)
-    if at is None or len(cells) == 1:
-        return None
-    has_header = header and not header.startswith("#")
-    columns = [column_name(cell) for cell in cells_of(header, separator)] if has_header else []
-    named = [columns.index(name) for name in _CLASS_COLUMNS if name in columns]
-    others = [name for index, name in enumerate(columns) if index != at and name not in _NOT_CLASSES]
-    if columns[1:] and not named and not others:
-        return Listed(_locate(cells[at], file), None)
+def _path_column(row: list[str], file: Path) -> int | None:
+    """By its name, so that a missing file is reported, or else by what is in the file."""
+    named = (
+        at for at, cell in enumerate(row) if kind_by_name(cell) or (cell and kind_of(_locate(cell, file)))
+    )
+    return next(named, None)
+
+
+def _class_column(header: list[str], path_at: int, file: Path) -> int | None:
+    titles = list(map(column_name, header))
+    named = [titles.index(title) for title in _CLASS_COLUMNS if title in titles]
+    others = [at for at, title in enumerate(titles) if at != path_at and title not in _NOT_CLASSES]
     if len(others) > 1 and not named:
         raise InputError(
             f"The header of {file} does not say which column is the class.", "Name that column 'label'."
         )
-    named = named or [columns.index(name) for name in others if columns[1:]]
-    class_at = named[0] if named else at + 1 if at + 1 < len(cells) else at - 1
-    return Listed(_locate(cells[at], file), cells[class_at] or None if class_at < len(cells) else None)
-
-
-def _by_spaces(line: str, file: Path) -> list[Listed]:
-    """The path and then the class, parted at any space; or a class of one word and then the path."""
-    splits = [(line[: gap.start()], line[gap.end() :]) for gap in re.finditer(r"\s+", line)]
-    pairs = [*reversed(splits), *(split[::-1] for split in splits[:1])]
-    unquoted = ((re.sub(_QUOTES, "", path), re.sub(_QUOTES, "", name)) for path, name in pairs)
-    return [Listed(_locate(path, file), name) for path, name in unquoted if name and _is_image(path, file)]
-
-
-def _is_image(text: str, file: Path) -> bool:
-    """By its name, so that a missing file is reported, or else by what is in it."""
-    return bool(kind_by_name(text) or (text and kind_of(_locate(text, file))))
+    return next(iter(named or others), None)
 
 
 def _locate(name: str, file: Path) -> Path:

@@ -84,7 +84,7 @@ def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | Non
     if isinstance(given, LabelFile):
         return given.parse(classes)
     if given is not None:
-        require_count(len(given), classes, "The list")
+        require_count(given, classes, "The list")
         return Labels(tuple(map(str, given)))
     if model.labels and len(model.labels.names) == classes:
         return model.labels
