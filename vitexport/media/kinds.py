@@ -18,7 +18,6 @@ from PIL import Image
 from vitexport.errors import InputError, MachineError
 from vitexport.extras import require
 from vitexport.media.encoded import Encoded, File, max_pixels, true_suffix
-from vitexport.media.video.fragments import RepairedFile, damaged_ranges
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -93,11 +92,8 @@ def open_stream(path: File) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     options = {"protocol_whitelist": "file", "pattern_type": "none"}
     if isinstance(path, Encoded):  # It may come from a stranger, so it may not name a file either.
         options |= {"protocol_whitelist": "none", "max_pixels": str(path.max_pixels)}
-    path, ranges = path if isinstance(path, Encoded) else path.absolute(), damaged_ranges(path)
     with (
-        RepairedFile(path, ranges)
-        if ranges or isinstance(path, Encoded)
-        else nullcontext(str(path)) as source,
+        path.open("rb") if isinstance(path, Encoded) else nullcontext(str(path.absolute())) as source,
         av.open(source, "r", options=options, metadata_errors="replace") as container,
     ):
         videos = (each for each in container.streams.video if not each.disposition.value & _COVER_ART)

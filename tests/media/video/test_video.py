@@ -11,6 +11,7 @@ from vitexport import InputError, VitexportWarning
 from vitexport.media.video.reading import Index, read_frames
 
 IMAGES = [blobs(seed) for seed in range(4)]
+FRAGMENTS = {"movflags": "frag_keyframe+empty_moov"}
 pytestmark = pytest.mark.filterwarnings("error::vitexport.VitexportWarning")
 
 
@@ -207,9 +208,7 @@ def test_a_pause_is_not_damage(name, codec, tmp_path):
     assert len(times) == 100 and times[-1] > 13
 
 
-@pytest.mark.parametrize(
-    ("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx"), ("a.flv", "libx264"), ("a.ts", "libx264")]
-)
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx"), ("a.ts", "libx264")])
 def test_a_damaged_header_is_read_past_and_counted_without_the_pause(name, codec, tmp_path):
     path = with_a_pause(tmp_path / name, codec, cluster_time_limit="350")
     with av.open(str(path)) as container:
@@ -221,15 +220,19 @@ def test_a_damaged_header_is_read_past_and_counted_without_the_pause(name, codec
     assert len(notes) == 1 and f"left out {100 - len(times)} frame" in str(notes[0].message)
 
 
-@pytest.mark.parametrize("into", [-4, 20, 110], ids=["its header", "inside it", "its frames' sizes"])
-def test_a_damaged_fragment_costs_only_its_own_frames(into, tmp_path):
-    path = with_a_pause(tmp_path / "a.mp4", movflags="frag_keyframe+empty_moov")
-    content = path.read_bytes()
-    overwrite(path, content.index(b"moof", content.index(b"moof") + 4) + into, b"\xcd" * 16)
-    with pytest.warns(VitexportWarning, match="left out 10 frames"):
-        assert len(list(read_frames(path))) == 90
+@pytest.mark.parametrize(("name", "options"), [("a.flv", {}), ("a.mp4", FRAGMENTS)])
+def test_a_damaged_header_that_ends_the_reading_is_reported(name, options, tmp_path):
+    path = with_a_pause(tmp_path / name, **options)
+    with av.open(str(path)) as container:
+        at = next(islice(container.demux(), 20, None)).pos
+    overwrite(path, path.read_bytes().rindex(b"moof", 0, at) - 4 if options else at, b"\xcd" * 16)
+    losses = []
+    assert len(list(read_frames(path, report=losses.append))) == 20
+    assert "breaks off after 20 frames" in losses[-1]
 
-    path.write_bytes(content[: content.rindex(b"moof") + 70])
-    with pytest.warns(VitexportWarning) as notes:
-        assert len(list(read_frames(path))) == 90
-    assert "breaks off after 90 frames" in str(notes[-1].message)
+
+@pytest.mark.parametrize(
+    "options", [FRAGMENTS, {"movflags": "frag_every_frame+empty_moov"}, {"movflags": "dash+global_sidx"}]
+)
+def test_the_index_after_whole_fragments_is_no_damage(options, tmp_path):
+    assert len(list(read_frames(with_a_pause(tmp_path / "a.mp4", **options)))) == 100

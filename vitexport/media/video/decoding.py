@@ -1,4 +1,4 @@
-"""A stream's frames with rising times. Damage costs only the frames that it touches, and they are counted."""
+"""A stream's frames with rising times. It reads on past damage, and counts the frames that were lost."""
 
 from array import array
 from collections.abc import Iterator
@@ -16,8 +16,6 @@ _MOST_B_FRAMES = 16
 _MOST_DELAY = _MOST_B_FRAMES + 4
 """The packets that may be read between a frame's own and its coming out."""
 _LEAST_STEP = 0.001
-_STEADY = 0.9
-"""The fraction of frames that keep to one rate."""
 _STAMPED_BY_COUNTING = ("avi", "mxf")
 """In these, damage may leave no gap in time, but they then end sooner than they state."""
 
@@ -67,19 +65,17 @@ class Decoder:
         undecoded = self._packets - len(self._times) if self._is_done and not self._is_interlaced else 0
         # Neither sign is enough alone: frame rates vary, and a packet may be a field or a hidden frame.
         lost = undecoded if self.is_damaged or not self._has_clock else min(missing, undecoded)
-        is_steady = bool(np.isclose(steps, step, rtol=0.1).mean() > _STEADY)
-        holes = (int(gap) for at, gap in enumerate(gaps) if gap and self._is_hole(at, int(gap), is_steady))
+        holes = (int(gap) for at, gap in enumerate(gaps) if gap and self._is_hole(at))
         # A stamp that FFmpeg has guessed too late leaves a gap, which a later one closes.
         lost = max(lost, min(sum(holes), round(float(steps.sum()) / step) - len(steps)))
         if self.demuxer.format in _STAMPED_BY_COUNTING and self._is_done and len(self._times) > 1:
             lost += max(round((self._stated_end - self._last_stamp) / step) - 1, 0)
         return max(lost, self._refused)
 
-    def _is_hole(self, after: int, frames: int, is_steady: bool) -> bool:
+    def _is_hole(self, after: int) -> bool:
         """A gap in time with no sign of damage near it is a pause."""
         first, last = max(self._packets_read[after] - _MOST_DELAY, 0), self._packets_read[after + 1]
-        demuxer = self.demuxer
-        return demuxer.has_hole(first, last) or (is_steady and demuxer.has_hidden_hole(first, last, frames))
+        return self.demuxer.format == "mxf" or self.demuxer.has_hole(first, last)  # MXF has no pauses.
 
     def _restamped(self) -> Iterator["VideoFrame"]:
         """AVI stamps frames as they are stored, and B-frames are stored after the frame that follows them."""

@@ -1,4 +1,4 @@
-"""FFmpeg's errors. Some, such as a Matroska file's early end, it only logs."""
+"""FFmpeg's complaints. Some, such as a Matroska file's early end, it only logs."""
 
 import logging
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ def listening() -> Iterator[list[Log]]:
 
     with _lock:
         _listeners.append(_listeners[0] if _listeners else (log.get_level(), log.get_skip_repeated()))
-        log.set_level(max(log.get_level() or 0, log.ERROR))
+        log.set_level(max(log.get_level() or 0, log.INFO))
         log.set_skip_repeated(False)  # The next file may have the same fault.
     try:
         with log.Capture() as heard:

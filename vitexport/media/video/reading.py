@@ -154,4 +154,4 @@ def _report_damage(path: File, decoder: Decoder, report: Report) -> None:
             f"{path} is damaged: left out {frames} that cannot be decoded. The next ones may be distorted."
         )
     elif decoder.is_damaged:
-        report(f"{path} is damaged, and some of its frames may be distorted.")
+        report(f"{path} is damaged, and some of its frames may be missing or distorted.")

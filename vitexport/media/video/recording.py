@@ -12,7 +12,6 @@ from PIL import Image
 from vitexport.errors import InputError, MachineError, first_line, warn
 from vitexport.media.authorship import MARK
 from vitexport.media.output_file import OutputFile
-from vitexport.media.video.fragments import whole_length
 from vitexport.media.video.reading import read_frames
 
 _FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
@@ -30,8 +29,10 @@ _ENCODER_OPTIONS = {"preset": "veryfast", "tune": "zerolatency", "bf": "0"}
 
 
 class Recording:
-    def __init__(self, container: Any) -> None:
-        self._container = container
+    def __init__(self, container: Any, path: Path) -> None:
+        self._container, self._path = container, path
+        self.whole_length = 0
+        """Of the file after the last write that worked. FFmpeg writes a whole fragment at a time."""
         self._stream: Any = None
         self._stamp = -1
         self.is_whole = False
@@ -51,6 +52,8 @@ class Recording:
         frame.time_base = _TICK
         frame.pts = self._stamp = max(round(time / _TICK), self._stamp + 1)
         self._container.mux(self._stream.encode(frame))
+        with suppress(OSError):
+            self.whole_length = self._path.stat().st_size
 
     def close(self) -> None:
         with self._container:
@@ -68,21 +71,20 @@ def recording(target: Path, overwrite: bool = False) -> Iterator[Recording]:
             f"{target} is not the name of an MP4, MOV or MKV file.", "Pass `annotate='NAME.mp4'`"
         )
     output = OutputFile(target, "annotate", overwrite)
-    path, is_whole, is_broken_off = output.path, False, True
+    path, is_whole, is_broken_off, written = output.path, False, True, None
     try:
         kind = _FORMATS[target.suffix.lower()]
         container = av.open(str(path.absolute()), "w", format=kind, container_options=dict(_MUXER_OPTIONS))
         container.metadata["comment"] = MARK
-        with closing(Recording(container)) as written:
+        with closing(Recording(container, path)) as written:
             yield written
         is_whole, is_broken_off = written.is_whole, False
     except av.FFmpegError as error:
+        with suppress(OSError):  # A full disk may have cut a fragment short, which players refuse.
+            os.truncate(path, written.whole_length if written else 0)
         raise MachineError(f"Cannot write {path}: {first_line(error)}.", "Free some disk space.") from error
     finally:
-        if whole := whole_length(path):
-            with suppress(OSError):  # A full disk may have cut a fragment short, which players refuse.
-                os.truncate(path, whole)
-        output.settle(has_results=bool(whole) or _plays(path), is_whole=is_whole)
+        output.settle(has_results=_plays(path), is_whole=is_whole)
         if is_broken_off and path == target and path.exists():
             warn(f"This run was stopped. What it recorded is in {path}.")
 
