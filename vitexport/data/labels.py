@@ -148,7 +148,7 @@ def _from_document(content: Any, titles: Sequence[str] = ()) -> list[_Column]:
 
 def _from_lines(lines: list[str], classes: int) -> list[_Column]:
     for delimiter in DELIMITERS:
-        # A comma and a space, as in "tench, Tinca tinca", are part of a name unless they part it from a number.
+        # A comma and a space, as in "tench, Tinca tinca", are part of a name, unless beside a number.
         mark = r',(?! )|(^n?\d+|"), |, \d+$' if delimiter == "," else re.escape(delimiter)
         is_used = [bool(re.search(mark, line)) for line in lines]
         if 2 * sum(is_used) > len(lines) or (len(lines) == 1 < classes and delimiter in lines[0]):

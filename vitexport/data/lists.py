@@ -45,7 +45,7 @@ def read_list(file: Path) -> list[Listed]:
 
 
 def _rows(lines: list[str], file: Path) -> list[list[str]]:
-    """A path may hold commas too, so a table is what has a path in a cell of its own, and is no path itself."""
+    """A path may hold commas too, so a row of a table has a path in one cell, and is no path itself."""
     start = lines[:2]
     if start and not os.path.exists(_locate(start[-1], file)):  # noqa: PTH110 (it never raises)
         for delimiter in DELIMITERS:
