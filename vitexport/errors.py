@@ -1,19 +1,32 @@
 """What can go wrong. Each error names a cause and a fix, and its class is its exit code.
 
-A message names options as Python does, in backticks: `calib=DIR`, `int8=True`, `size`, or a whole call such
-as `build_engine('exports/vit', precision='fp16')`. The CLI respells those as its flags and commands.
+A message names options and calls through `opt` and `call`, which spell them for whoever reads it:
+
+    f"{opt.size}"                  `size`              --size
+    f"{opt.calib('DIR')}"          `calib=DIR`         --calib DIR
+    f"{call('export', 'my vit')}"  `export('my vit')`  vitexport onnx 'my vit'
+
+They are spelled as the message is made, so no message that names one may be a module's constant.
 """
 
 import errno
 import inspect
+import os
+import shlex
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from vitexport.redaction import without_url_passwords
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+SPELL_AS_FLAGS = "VITEXPORT_SPELL_AS_FLAGS"
+"""The command sets this variable, which its threads and child processes then see too."""
+_PLACEHOLDERS = ("BUNDLE", "DIR", "FILE", "FOLDER", "MODEL", "N", "NAME", "R", "VIT")
+_COMMANDS = {"export": "onnx", "build_engine": "trt", "list_models": "models", "check_pack": "check-pack"}
+_FLAGS = {"output": "-o", "target": "--for"}
+_SEPARATORS = {"size": "x", "batch": ":"}
 
 
 class VitexportError(Exception):
@@ -53,6 +66,62 @@ class VitexportWarning(UserWarning):
     """A caveat on a result that was still produced."""
 
 
+class Option:
+    """It prints as its name, and is called to give it a value."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __str__(self) -> str:
+        return _flag(self.name) if os.environ.get(SPELL_AS_FLAGS) else f"`{self.name}`"
+
+    def __call__(self, value: object) -> str:
+        given = {self.name: value}
+        return shlex.join(_words(given)) if os.environ.get(SPELL_AS_FLAGS) else f"`{_in_python((), given)}`"
+
+
+class _Options:
+    def __getattr__(self, name: str) -> Option:
+        return Option(name)
+
+
+opt = _Options()
+
+
+def call(function: str, /, *arguments: object, **options: object) -> str:
+    if os.environ.get(SPELL_AS_FLAGS):
+        return command_line(function, arguments, options)
+    return f"`{function}({_in_python(arguments, options)})`"
+
+
+def command_line(function: str, arguments: Sequence[object], options: Mapping[str, object]) -> str:
+    """As it is typed in a shell."""
+    if function == "build_engine":  # Its command has a switch for each precision.
+        options = dict((str(it), True) if key == "precision" else (key, it) for key, it in options.items())
+    words = _COMMANDS.get(function, function), *map(str, arguments), *_words(options)
+    return f"vitexport {shlex.join(words)}"
+
+
+def _words(options: Mapping[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, bool):
+            yield _flag(name if value else f"no_{name}")
+        else:
+            values = value if isinstance(value, tuple | list) else [value]
+            yield from (_flag(name), _SEPARATORS.get(name, ",").join(map(str, values)))
+
+
+def _flag(name: str) -> str:
+    return _FLAGS.get(name) or f"--{name.replace('_', '-')}"
+
+
+def _in_python(arguments: Sequence[object], options: Mapping[str, object]) -> str:
+    def shown(value: object) -> str:
+        return value if isinstance(value, str) and value in _PLACEHOLDERS else repr(value)
+
+    return ", ".join([*map(shown, arguments), *(f"{name}={shown(each)}" for name, each in options.items())])
+
+
 def warn(message: str) -> None:
     """Attributed to the caller's own line, however deep in the package it arises."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
@@ -72,7 +141,7 @@ def unwritable(path: object, error: OSError, option: str) -> VitexportError:
     cause = f"Cannot write {path}: {first_line(error)}."
     if error.errno in DISK_FULL:
         return MachineError(cause, "Free some disk space.")
-    return InputError(cause, f"Choose another place with `{option}`.")
+    return InputError(cause, f"Choose another place with {Option(option)}.")
 
 
 def require_choice(what: str, given: object, choices: Sequence[str]) -> None:

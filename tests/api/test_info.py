@@ -13,7 +13,7 @@ from vitexport.bundle.reading import read_bundle
 from vitexport.bundle.records import Step
 from vitexport.bundle.steps import step_of
 from vitexport.cli import app
-from vitexport.cli.flags import command_of
+from vitexport.cli.info import command_of
 
 FROZEN = Path(__file__).parents[1] / "bundle"
 MODEL = """

@@ -2,10 +2,11 @@
 
 import io
 import logging
+import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
 from functools import cache, lru_cache, wraps
@@ -16,9 +17,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from vitexport import __version__, progress
+from vitexport import __version__, errors, progress
 from vitexport.cli import options, terminal
-from vitexport.cli.flags import with_flags
 from vitexport.cli.signals import interrupting
 from vitexport.cli.terminal import Bars, complain
 from vitexport.errors import DISK_FULL, InputError, MachineError, VitexportError, VitexportWarning, first_line
@@ -94,18 +94,17 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    typed = sys.argv[1:] if arguments is None else arguments
     terminal.open_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with interrupting(), _reporting(typed):
+        with interrupting(), _reporting():
             sys.exit(_run(arguments))
     except Exception as error:
         if (known := _explained(error)) is None:
             raise
-        complain(f"Error: {with_flags(known.cause, typed)}")
-        complain(with_flags(known.fix, typed))
+        complain(f"Error: {known.cause}")
+        complain(known.fix)
         sys.exit(known.exit_code)
 
 
@@ -160,16 +159,16 @@ def _package_that_failed(error: Exception) -> str | None:
 
 
 @contextmanager
-def _reporting(arguments: Sequence[str]) -> Iterator[None]:
+def _reporting() -> Iterator[None]:
     with ExitStack() as stack:
-        stack.enter_context(terminal.logging_to_stderr(arguments))
+        os.environ[errors.SPELL_AS_FLAGS] = "1"
+        stack.callback(os.environ.pop, errors.SPELL_AS_FLAGS, None)
+        stack.enter_context(terminal.logging_to_stderr())
         stack.enter_context(warnings.catch_warnings())
         warnings.simplefilter("ignore")
         warnings.simplefilter("always", VitexportWarning)
         note_once = lru_cache(_NOTES_REMEMBERED)(terminal.note)  # Calibration reads each file many times.
-        warnings.showwarning = lambda message, *_, **__: note_once(
-            f"Note: {with_flags(str(message), arguments)}"
-        )
+        warnings.showwarning = lambda message, *_, **__: note_once(f"Note: {message}")
         if sys.stderr.isatty() and Bars.can_be_drawn():
             bars = Bars()
             stack.callback(bars.stop)

@@ -8,7 +8,6 @@ import vitexport
 from vitexport import progress
 from vitexport.bundle.names import METRICS
 from vitexport.cli import options, summary
-from vitexport.cli.flags import with_flags
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import stage_name
 from vitexport.cli.terminal import complain, note, show, show_json, show_table
@@ -47,10 +46,8 @@ def check(
 
     Example: vitexport check --data imagenet/val --html report.html
     """
-    from vitexport.report.pages import spelling
-
     bundle = options.resolve(bundle)
-    with progress.task("Checking the bundle"), spelling(with_flags):
+    with progress.task("Checking the bundle"):
         report = vitexport.check(
             bundle, data=data, ray=ray, layers=layers, html=html, decode=decode, **vars(running)
         )
@@ -125,7 +122,7 @@ def _show_stages(report: "CheckReport") -> None:
     for name, stage in _named(report).items():
         if stage.verdict != "pass":
             show()
-            why = stage.how_to_settle or f"The gate rests on {with_flags(stage.basis)}."
+            why = stage.how_to_settle or f"The gate rests on {stage.basis}."
             show(f"{name} {'is inconclusive' if stage.passed else 'failed'}. {why}")
 
 

@@ -6,7 +6,6 @@ import typer
 import vitexport
 from vitexport import progress
 from vitexport.cli import options, summary
-from vitexport.cli.flags import with_flags
 from vitexport.cli.options import option
 from vitexport.cli.terminal import complain, show_json, show_table
 from vitexport.errors import GateError
@@ -45,7 +44,7 @@ def check_pack(
         show_table(["agreement", "relative error", "verdict", "ran"], rows, ">><<")
     for name, each in report.checks.items():
         if not each.passed:
-            complain(f"Error: {name} drifts from {each.reference}: {with_flags(each.basis)}.")
+            complain(f"Error: {name} drifts from {each.reference}: {each.basis}.")
     if not report.passed:
         complain(_FIXES[report.target])
         raise typer.Exit(GateError.exit_code)

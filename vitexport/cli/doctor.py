@@ -1,6 +1,5 @@
 import vitexport
 from vitexport.cli import options
-from vitexport.cli.flags import with_flags
 from vitexport.cli.terminal import note, show_json, show_table
 
 
@@ -15,9 +14,9 @@ def doctor(as_json: options.Json = False) -> None:
         return
     rows = []
     for each in findings:
-        rows.append([each.name, "BROKEN" if each.status == "broken" else each.status, with_flags(each.found)])
+        rows.append([each.name, "BROKEN" if each.status == "broken" else each.status, each.found])
         if each.fix:
-            rows.append(["", "", f"-> {with_flags(each.fix)}"])
+            rows.append(["", "", f"-> {each.fix}"])
     show_table(["part", "state", "found"], rows, "<<<")
     working = {each.name for each in findings if each.status == "ok"}
     if "[export]" in working:

@@ -1,10 +1,15 @@
+from pathlib import PurePath
+from typing import TYPE_CHECKING
+
 from typer import Exit
 
 import vitexport
 from vitexport.cli import options, summary
-from vitexport.cli.flags import command_of, with_flags
 from vitexport.cli.terminal import complain, note, show, show_json, show_table
-from vitexport.errors import InputError
+from vitexport.errors import InputError, command_line
+
+if TYPE_CHECKING:
+    from vitexport.bundle.records import Step
 
 
 def info(bundle: options.BundleArgument = None, as_json: options.Json = False) -> None:
@@ -20,7 +25,7 @@ def info(bundle: options.BundleArgument = None, as_json: options.Json = False) -
         _show(found, commands)
     for each in (*found.files, *found.engines):
         if each.error:
-            complain(f"Error: {with_flags(each.error.rstrip('.'), [str(found.bundle)])}.")
+            complain(f"Error: {each.error.rstrip('.')}.")
     if not found.intact:
         raise Exit(InputError.exit_code)
 
@@ -53,10 +58,16 @@ def _show(found: "vitexport.BundleInfo", commands: list[str]) -> None:
     for command in commands:
         show(f"  {command}")
     for caveat in found.caveats:
-        note(f"Note: {with_flags(caveat)}")
+        note(f"Note: {caveat}")
 
 
 def _row(file: "vitexport.FileInfo") -> list[str]:
     *cells, verdict = summary.file_cells(file.size, file.check)
     is_data = file.name.endswith(".npz")
     return [file.name, *cells, "DAMAGED" if file.error else "-" if is_data else verdict]
+
+
+def command_of(step: "Step", bundle: PurePath) -> str:
+    place = f"./{bundle}" if str(bundle).startswith("-") else str(bundle)
+    arguments, output = ([place], {}) if step.model is None else ([step.model], {"output": place})
+    return command_line(step.function, arguments, step.options | output)

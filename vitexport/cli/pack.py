@@ -5,7 +5,6 @@ import vitexport
 from vitexport import progress
 from vitexport.bundle.names import BackendOption, PackTarget, Precision
 from vitexport.cli import options
-from vitexport.cli.flags import with_flags
 from vitexport.cli.options import option
 from vitexport.cli.summary import quoted
 from vitexport.cli.terminal import note, show, show_json
@@ -39,7 +38,7 @@ def pack(
         return
     show(f"Packed {packed.source} in {packed.path}")
     for caveat in packed.caveats:
-        show(f"  {with_flags(caveat)}")
+        show(f"  {caveat}")
     if target == "triton":
         note(f"Next: tritonserver --model-repository {quoted(packed.path.parent.absolute())}")
         note(f"Then: vitexport check-pack {quoted(packed.path)} --url localhost:8000")

@@ -10,7 +10,6 @@ import vitexport
 from vitexport import progress
 from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.cli import options, signals
-from vitexport.cli.flags import with_flags
 from vitexport.cli.options import option
 from vitexport.cli.summary import quoted, show_cameras
 from vitexport.cli.terminal import complain, note, show, show_json
@@ -123,7 +122,7 @@ def predict(
                     cameras.setdefault(prediction.camera, CameraStats(str(prediction.source))).add(prediction)
                 if prediction.error:
                     failed = True
-                    complain(f"Error: {with_flags(prediction.error, [str(prediction.source)])}")
+                    complain(f"Error: {prediction.error}")
                 if as_json:
                     show_json(model._line(prediction))
                 elif not prediction.error:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 import typer
 
 from vitexport.bundle.variants import Variant
-from vitexport.cli.flags import with_flags
 from vitexport.cli.terminal import complain, explain, note, show, show_table
 
 if TYPE_CHECKING:
@@ -115,7 +114,7 @@ def explain_checks(checks: Mapping[str, "Check"]) -> None:
             f"  Relative error {check.noise:.4f}, cosine {check.cosine:.6f}, "
             f"largest error {check.max_abs_error:.1e}."
         )
-        explain(f"  The gate rests on {with_flags(check.basis)}.")
+        explain(f"  The gate rests on {check.basis}.")
 
 
 def _explain_int8(manifest: "Manifest") -> None:
@@ -132,15 +131,13 @@ def _explain_int8(manifest: "Manifest") -> None:
 
 
 def not_run_rows(not_run: Sequence["NotRun"], columns: int) -> list[list[str]]:
-    return [
-        [stage_name(each), *"-" * (columns - 2), f"not run: {with_flags(each.error)}"] for each in not_run
-    ]
+    return [[stage_name(each), *"-" * (columns - 2), f"not run: {each.error}"] for each in not_run]
 
 
 def exit_if_not_run(not_run: Sequence["NotRun"], code: int | None = None) -> None:
     """By default with the code of the first one's error."""
     for each in not_run:
-        complain(with_flags(f"Error: {stage_name(each)} did not run. {each.error} {each.fix}"))
+        complain(f"Error: {stage_name(each)} did not run. {each.error} {each.fix}")
     if not_run:
         raise typer.Exit(code or not_run[0].exit_code)
 

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from vitexport.cli.flags import with_flags
 from vitexport.errors import InputError, MachineError, first_line
 from vitexport.progress import Update
 from vitexport.redaction import without_url_passwords
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
 
 KILLED_BY_SIGPIPE = 141
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-_MESSAGES = ("error", "fix", "caveat", "caveats", "basis", "found")
-"""The JSON keys whose text is the library's own."""
 
 _package = logging.getLogger("vitexport")
 
@@ -107,19 +104,7 @@ def complain(text: str) -> None:
 
 
 def show_json(content: Any) -> None:
-    show(json.dumps(_with_flags(plain(content))))
-
-
-def _with_flags(content: Any, key: str = "", source: str = "") -> Any:
-    match content:
-        case dict():
-            source = str(content.get("source"))
-            return {name: _with_flags(each, name, source) for name, each in content.items()}
-        case list():
-            return [_with_flags(each, key, source) for each in content]
-        case str() if key in _MESSAGES:
-            return with_flags(content, [source])
-    return content
+    show(json.dumps(plain(content)))
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str) -> None:
@@ -131,8 +116,8 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], align: str)
 
 
 @contextmanager
-def logging_to_stderr(arguments: Sequence[str]) -> Iterator[None]:
-    handler, level, propagates = _Log(arguments), _package.level, _package.propagate
+def logging_to_stderr() -> Iterator[None]:
+    handler, level, propagates = _Log(), _package.level, _package.propagate
     _package.addHandler(handler)
     _package.setLevel(logging.WARNING)
     _package.propagate = False  # A model's own code may have given the root logger a handler.
@@ -145,13 +130,13 @@ def logging_to_stderr(arguments: Sequence[str]) -> Iterator[None]:
 
 
 class _Log(logging.Handler):
-    def __init__(self, arguments: Sequence[str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._arguments, self._started = arguments, time.time()
+        self._started = time.time()
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = without_url_passwords(with_flags(self.format(record), self._arguments))
+        text = without_url_passwords(self.format(record))
         if _package.isEnabledFor(logging.INFO):
             for line in text.splitlines():
                 complain(f"[{record.created - self._started:6.1f} s] {line}")

@@ -3,9 +3,6 @@
 import base64
 import io
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 
 from PIL import Image
@@ -19,17 +16,6 @@ from vitexport.verify.intervals import interval
 
 MARK = b'<meta name="generator" content="vitexport'
 """Near the top of each of our pages."""
-_spelling = ContextVar[Callable[[str], str]]("spelling", default=str)
-
-
-@contextmanager
-def spelling(respell: Callable[[str], str]) -> Iterator[None]:
-    """The library's messages name Python's keywords, and the command's pages name its flags."""
-    token = _spelling.set(respell)
-    try:
-        yield
-    finally:
-        _spelling.reset(token)
 
 
 def render(template: str, **values: object) -> str:
@@ -42,7 +28,6 @@ def render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = "{:.1%}".format
-    environment.filters["spelled"] = _spelling.get()
     return environment.get_template(template).render(
         version=__version__, interval=interval, charts=charts, **values
     )
