@@ -12,7 +12,7 @@ from vitexport.api.export import ExportOptions, export, is_default
 from vitexport.backends.choice import open_runner
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
-from vitexport.backends.runner import USE_THE_CPU, RunSpec, require_threads
+from vitexport.backends.runner import RunSpec, require_threads, use_the_cpu
 from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Step
@@ -158,7 +158,7 @@ def tune(
                     break
             points[points.index(winner)] = replace(winner, passed=False, verdict="fail")
         else:
-            raise GateError("Not even FP32 holds its gate in OpenVINO here.", USE_THE_CPU)
+            raise GateError("Not even FP32 holds its gate in OpenVINO here.", use_the_cpu())
 
     int8_speedup = _int8_speedup(points)
     _note_caveats(winner, int8_speedup, held_out)

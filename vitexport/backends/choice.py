@@ -7,7 +7,7 @@ from typing import get_args
 
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
-from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec
+from vitexport.backends.runner import Runner, RunSpec, use_the_cpu
 from vitexport.backends.streaming import StreamingRunner
 from vitexport.backends.tensorrt.manifest import built_engines, fastest_engine, own_engines
 from vitexport.bundle.names import PRECISIONS, Backend, BackendOption, CpuBackend, Precision
@@ -101,7 +101,7 @@ def _settle(
     if (backend, chosen) == ("auto", "cpu"):
         _require_something_to_run(bundle, precision)
     if chosen == "openvino" and precision == "fp8":
-        raise InputError("FP8 is for TensorRT, and only ONNX Runtime emulates it.", USE_THE_CPU)
+        raise InputError("FP8 is for TensorRT, and only ONNX Runtime emulates it.", use_the_cpu())
     return [each for each in present if (chosen, each.precision) != ("openvino", "fp8")], chosen
 
 

@@ -7,26 +7,22 @@ from types import ModuleType
 from typing import Any
 
 from vitexport.backends.cpu import CpuRunner
-from vitexport.backends.runner import USE_THE_CPU, RunSpec
+from vitexport.backends.runner import RunSpec, use_the_cpu
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Floats, Pixels
-from vitexport.errors import MachineError, first_line, warn
+from vitexport.errors import MachineError, call, first_line, warn
 from vitexport.extras import require
 
 PROVIDER = "CUDAExecutionProvider"
-INSTALL = (
-    "Put onnxruntime-gpu in place of onnxruntime, as 'vitexport[cuda]' does; a Jetson needs NVIDIA's build. "
-    "Or use TensorRT, which is faster: `build_engine()`"
-)
 
 
 class CudaRunner(CpuRunner):
     on_gpu = True
-    fix_if_it_drifts = USE_THE_CPU
 
     def __init__(self, manifest: Manifest, spec: RunSpec, path: Path) -> None:
         session, whole = _start(path)
         super().__init__(manifest, spec, path, session)
+        self.fix_if_it_drifts = use_the_cpu()
         self.where = "ONNX Runtime on CUDA" + ", with some nodes on the CPU" * (not whole)
 
     def _infer(self, batch: Pixels) -> Floats:
@@ -44,12 +40,16 @@ RUNNER = CudaRunner
 
 def _start(path: Path) -> tuple[Any, bool]:
     """The session, and whether every node is on the GPU."""
+    install = (
+        "Put onnxruntime-gpu in place of onnxruntime, as 'vitexport[cuda]' does; a Jetson needs NVIDIA's "
+        f"build. Or use TensorRT, which is faster: {call('build_engine')}"
+    )
     try:
         ort = require("onnxruntime", extra="cuda")
     except MachineError as error:
-        raise MachineError(error.cause, INSTALL) from error
+        raise MachineError(error.cause, install) from error
     if PROVIDER not in ort.get_available_providers():
-        raise MachineError(f"This ONNX Runtime {ort.__version__} has no CUDA provider.", INSTALL)
+        raise MachineError(f"This ONNX Runtime {ort.__version__} has no CUDA provider.", install)
     if hasattr(ort, "preload_dlls"):
         with redirect_stdout(io.StringIO()):
             ort.preload_dlls()  # It finds the CUDA libraries that pip installed, and prints about the rest.

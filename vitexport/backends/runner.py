@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import TypeVar
@@ -18,10 +19,9 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import MANIFEST, Backend, Precision
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.bundle.variants import Variant
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 
 C = TypeVar("C", bound="Closable")
-USE_THE_CPU = "Use `backend='cpu'`."
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,10 @@ class Ran:
     how: str
 
 
+def use_the_cpu() -> str:
+    return f"Use {opt.backend('cpu')}."
+
+
 class Closable(ABC):
     @abstractmethod
     def close(self) -> None: ...
@@ -82,8 +86,6 @@ class Runner(Closable):
     """Whether `start` returns while its batch still runs."""
     where: str
     """The library and the device, in words."""
-    fix_if_it_drifts: str | None = USE_THE_CPU
-    """Kernels that the bundle's gates did not run on are checked as they load. None for those that did."""
 
     def __init__(self, manifest: Manifest, spec: RunSpec, path: Path) -> None:
         """`path` is the file to run. A subclass loads it."""
@@ -95,6 +97,11 @@ class Runner(Closable):
     @classmethod
     def open(cls, bundle: Bundle, spec: RunSpec) -> "Runner":
         return cls(bundle.manifest, spec, bundle.file(spec.variant.cpu_onnx))
+
+    @cached_property
+    def fix_if_it_drifts(self) -> str | None:
+        """Kernels that the bundle's gates did not run on are checked as they load. None for the others."""
+        return use_the_cpu()
 
     @property
     def how(self) -> str:

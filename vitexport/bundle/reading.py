@@ -26,7 +26,7 @@ from vitexport.bundle.names import (
 )
 from vitexport.bundle.records import first_fault
 from vitexport.bundle.variants import Form, weights_name
-from vitexport.errors import InputError, first_line, require_choice, warn
+from vitexport.errors import InputError, call, first_line, require_choice, warn
 from vitexport.results import Result
 
 StrPath = str | PathLike[str]
@@ -125,13 +125,14 @@ class Bundle(Result):
 
     def call_to_add(self, precision: Precision) -> str:
         """For a message, as is `call_to_build`."""
-        options = {"int8": "calib=DIR", "fp8": "fp8=True, calib=DIR"}.get(precision, f"{precision}=True")
-        return f"`quantize({str(self.path)!r}, {options})`"
+        switch = {} if precision == "int8" else {precision: True}
+        images = {"calib": "DIR"} if precision in ("int8", "fp8") else {}
+        return call("quantize", str(self.path), **switch, **images)
 
     def call_to_build(self, precision: Precision, form: Form | None = None) -> str:
         if form:
-            return f"`tune({str(self.path)!r}, backend='tensorrt')`"
-        return f"`build_engine({str(self.path)!r}, precision={precision!r})`"
+            return call("tune", str(self.path), backend="tensorrt")
+        return call("build_engine", str(self.path), precision=precision)
 
 
 def read_bundle(path: StrPath) -> Bundle:

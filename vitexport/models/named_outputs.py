@@ -11,7 +11,7 @@ from torch import Tensor
 
 from vitexport.bundle.names import INPUT, TASKS, TaskName
 from vitexport.bundle.outputs import Output
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, with_batch
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
@@ -21,7 +21,6 @@ from vitexport.tasks.task import Shapes
 
 Tensors = Mapping[Place, Tensor]
 
-KEEP_ALL = "To keep every output as it is, pass `task='raw'`."
 _MOST_OUTPUTS = 64
 _EXACT_INTEGERS = 1 << 24
 
@@ -38,7 +37,7 @@ def without_task(name: object, tensors: Tensors, example: Tensor) -> InputError:
     others = [f"`task={each!r}`" for each in _fitting(tensors, example) if each != "raw"]
     return InputError(
         f"{name} gives {listed(tensors)}, which fits no task by itself.",
-        KEEP_ALL + f" Its shapes also allow {' or '.join(others)}." * bool(others),
+        keep_all() + f" Its shapes also allow {' or '.join(others)}." * bool(others),
     )
 
 
@@ -55,7 +54,7 @@ def with_named_outputs(
         raise InputError(
             f"`task={task!r}` needs {task_class(task).needs}, "
             f"and {model.name} gives {listed(tensors) or 'none'}.",
-            f"Return only those, or name one of several with `keep_output`. {KEEP_ALL}",
+            f"Return only those, or name one of several with `keep_output`. {keep_all()}",
         )
     if len(chosen) > _MOST_OUTPUTS:
         raise InputError(f"{model.name} has {len(chosen)} outputs.", f"Return at most {_MOST_OUTPUTS}.")
@@ -102,3 +101,7 @@ def _output(name: str, place: Place, tensor: Tensor, example: Tensor) -> Output:
                 f"{spelled(place)} has integers above {_EXACT_INTEGERS:,}, which float32 rounds.", fix
             )
     return Output(name=name, shape=tuple(batched.shape[1:]), dtype=dtype)
+
+
+def keep_all() -> str:
+    return f"To keep every output as it is, pass {opt.task('raw')}."

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vitexport.errors import InputError, warn
 from vitexport.models.dataflow import ForwardPass, equal, with_own_weights
-from vitexport.models.named_outputs import KEEP_ALL
+from vitexport.models.named_outputs import keep_all
 from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, tensors_in, vectors_among
 from vitexport.models.request import Request
 from vitexport.phrases import first_few
@@ -30,7 +30,7 @@ def select_output(adapter: BareAdapter, seen: ForwardPass, example: Tensor, requ
     if not vectors:
         raise InputError(
             f"{request.source} gives no vector of floats, only {listed(outputs)}.",
-            "It must return its logits or values, before any argmax or threshold. " + KEEP_ALL,
+            "It must return its logits or values, before any argmax or threshold. " + keep_all(),
         )
     asked = request.keep_output
     place = _likeliest(vectors, seen, request.features) if asked is None else _named(vectors, outputs, asked)
@@ -118,7 +118,7 @@ def _refuse_second_result(
         options = _options({place: vectors[place] for place in named if place in vectors})
         raise InputError(
             f"{request.source} gives {listed(named)}, and its task takes only one output.",
-            f"{KEEP_ALL} To export one and leave out the rest, pass {options}.",
+            f"{keep_all()} To export one and leave out the rest, pass {options}.",
         )
 
 

@@ -85,7 +85,7 @@ def trace(
             ) from error
         raise InputError(
             f"The model cannot be traced{users_line(error)}: {first_line(error.__cause__ or error)}.",
-            "It must work under torch.export: no `if` or `assert` on values, no numpy, no TorchScript.",
+            "It must work under torch.export: no 'if' or 'assert' on values, no numpy, no TorchScript.",
         ) from error
     assert program is not None
     model = program.model

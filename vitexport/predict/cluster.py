@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import pickle
 import re
 import socket
@@ -19,7 +20,15 @@ from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle
-from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line, warn
+from vitexport.errors import (
+    SPELL_AS_FLAGS,
+    InputError,
+    MachineError,
+    VitexportError,
+    VitexportWarning,
+    first_line,
+    warn,
+)
 from vitexport.extras import quiet, require
 from vitexport.media.video.reading import is_video
 
@@ -83,7 +92,7 @@ class Cluster:
         self.workers(needs)
         task = self._ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus)(_relayed)
         with self._translating():
-            return self._received(self._ray.get(task.remote(function)))
+            return self._received(self._ray.get(task.remote(function, _spelling())))
 
     def map(
         self, start: Callable[[], Callable[[T], R]], items: Sequence[T], needs: Needs, title: str
@@ -96,7 +105,11 @@ class Cluster:
             dataset.context.execution_options.preserve_order = True
             dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
             results = dataset.map(
-                _Worker, fn_constructor_args=(start,), compute=pool, num_cpus=needs.cpus, num_gpus=needs.gpus
+                _Worker,
+                fn_constructor_args=(start, _spelling()),
+                compute=pool,
+                num_cpus=needs.cpus,
+                num_gpus=needs.gpus,
             )
             for done, row in enumerate(results.iter_rows(), 1):
                 update(done, len(items))
@@ -135,12 +148,12 @@ class Cluster:
 
 
 class _Worker:
-    def __init__(self, start: Callable[[], Callable[[Any], Any]]) -> None:
-        self._start = start
+    def __init__(self, start: Callable[[], Callable[[Any], Any]], spelling: str) -> None:
+        self._start, self._spelling = start, spelling
         self._work: Callable[[Any], Any] | None = None
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
-        return {"outcome": _relayed(partial(self._do, pickle.loads(row["item"])))}
+        return {"outcome": _relayed(partial(self._do, pickle.loads(row["item"])), self._spelling)}
 
     def _do(self, item: Any) -> Any:
         # Not in the constructor, whose errors Ray would wrap and retry.
@@ -148,7 +161,13 @@ class _Worker:
         return self._work(item)
 
 
-def _relayed(function: Callable[[], object]) -> bytes:
+def _spelling() -> str:
+    """A worker does not inherit this process's environment."""
+    return os.environ.get(SPELL_AS_FLAGS, "")
+
+
+def _relayed(function: Callable[[], object], spelling: str) -> bytes:
+    os.environ[SPELL_AS_FLAGS] = spelling
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", VitexportWarning)
         try:

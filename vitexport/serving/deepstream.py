@@ -7,7 +7,7 @@ from statistics import harmonic_mean
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import TensorSpec
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.serving import box_parser
 from vitexport.serving.contents import LABELS, Contents, Model
 from vitexport.tasks import task_of
@@ -42,7 +42,7 @@ def contents(model: Model) -> Contents:
     if takes.shape[0] > 1:
         raise InputError(
             f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
-            f"Export it with `batch='1:{takes.batches[-1]}'`.",
+            f"Export it with {opt.batch((1, takes.batches[-1]))}.",
         )
     settings: dict[str, object] = {
         "gie-unique-id": 1,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import TensorSpec
+from vitexport.errors import opt
 from vitexport.serving.contents import LABELS, Contents, Model
 from vitexport.tasks import task_of
 
@@ -66,7 +67,7 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     if model.engine and not batches:
         caveats.append(
             "Triton, at least up to 26.07, launches no CUDA graphs for a batch that does not start at 1. "
-            f"For them, export with `batch='1:{takes.batches[-1]}'`."
+            f"For them, export with {opt.batch((1, takes.batches[-1]))}."
         )
     return Contents(CONFIG, files, caveats)
 

@@ -76,12 +76,12 @@ class Task(ABC):
             return self
         if self.threshold is None:
             raise InputError(
-                f"`threshold` is for the scores of classes or boxes, and this model gives {self}.",
+                f"A threshold is for the scores of classes or boxes, and this model gives {self}.",
                 "Leave it out.",
             )
         if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
             raise InputError(
-                f"`threshold={threshold!r}` is not a score.", "Pass one from 0 to 1, such as 0.7."
+                f"The threshold {threshold!r} is not a score.", "Pass one from 0 to 1, such as 0.7."
             )
         task = copy(self)
         task.threshold = threshold

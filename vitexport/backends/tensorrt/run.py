@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from vitexport.backends.gpu import Gpu, find_gpu
-from vitexport.backends.runner import USE_THE_CPU, Runner, RunSpec, filled
+from vitexport.backends.runner import Runner, RunSpec, filled, use_the_cpu
 from vitexport.backends.tensorrt.library import Library
 from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
 from vitexport.backends.tensorrt.session import EngineSession
@@ -39,7 +39,7 @@ class TensorRtRunner(Runner):
 
     @classmethod
     def open(cls, bundle: Bundle, spec: RunSpec) -> Runner:
-        gpu = require_gpu(USE_THE_CPU)
+        gpu = require_gpu(use_the_cpu())
         path, built = read_engine(bundle, spec.variant)
         library = built.library_here()
         library.require_precision(spec.precision, gpu)

@@ -8,7 +8,7 @@ from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.library import Library, requirement
 from vitexport.bundle.records import Record
 from vitexport.bundle.variants import Variant
-from vitexport.errors import InputError, MachineError
+from vitexport.errors import InputError, MachineError, Option
 from vitexport.targets import STANDARD, Target
 
 _LEVELS = range(6)
@@ -64,10 +64,8 @@ class Settings(Record):
 
     def __str__(self) -> str:
         changed = self.model_dump(include={"weak_typing", "optimization_level"}, exclude_defaults=True)
-        keywords = ", ".join(f"{name}={value}" for name, value in changed.items())
-        words = [Variant("int8", fallback=True).onnx] * self.fallback_file + [f"`{keywords}`"] * bool(
-            keywords
-        )
+        words = [Variant("int8", fallback=True).onnx] * self.fallback_file
+        words += [Option(name)(value) for name, value in changed.items()]
         return " and ".join(words) or "the default settings"
 
 

@@ -17,7 +17,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from vitexport.errors import InputError, first_line
+from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import quiet
 from vitexport.models.checkpoints.wrappers import plain_keys
 
@@ -28,7 +28,6 @@ _AVERAGED = ("state_dict_ema", "model_ema", "ema_state_dict", "ema")
 _ENTRIES = (*_AVERAGED, "state_dict", "model_state_dict", "model", "net")
 _COUNTERS = ("total_ops", "total_params", "n_averaged")
 """Left behind by profilers, and by PyTorch's weight averaging."""
-_TRUST = "If you trust the file, pass `trust_checkpoint=True`."
 _FETCH_AGAIN = "Download it again."
 _FLAX_START = re.compile(rb"([\x81-\x8f]|\xde..)[\xa1-\xbf]\w", re.DOTALL)
 """A MessagePack map that has a short text as its first key."""
@@ -132,13 +131,14 @@ def _read(path: Path, name: str, trusted: bool) -> object:
         ) from error
     except Exception as error:  # Unpickling damaged bytes can raise anything.
         refused, is_unsafe = re.search(r"GLOBAL (\S+)", str(error)), "weights_only" in str(error)
+        trust = f"If you trust the file, pass {opt.trust_checkpoint(True)}."
         if refused and isinstance(error, pickle.UnpicklingError):
             raise InputError(
-                f"{name} holds a {refused[1]}, and loading that could run code.", _TRUST
+                f"{name} holds a {refused[1]}, and loading that could run code.", trust
             ) from error
         if not trusted and (_is_plain_pickle(start) or (is_unsafe and zipfile.is_zipfile(path))):
             what = "TorchScript, or a pickle of a kind that cannot be read without running code"
-            raise InputError(f"{name} is {what}.", _TRUST) from error
+            raise InputError(f"{name} is {what}.", trust) from error
         # torch's own text for these advises loading unsafely.
         detail = "" if is_unsafe else f" ({first_line(error)})"
         raise InputError(f"{name} is cut off, or is not a checkpoint{detail}.", _FETCH_AGAIN) from error

@@ -10,7 +10,7 @@ from torch import nn
 
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.records import Size, Weights
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models import class_names
 from vitexport.models.architectures.t2t import T2TViT
 from vitexport.models.architectures.vit import Encoder, ViT, set_gelu
@@ -133,7 +133,8 @@ def fitting_model(tensors: Tensors) -> str | None:
 
 
 def fits(name: str, *, headless: bool) -> str:
-    return f"It fits {name}{' without a classifier: add `features=True`' if headless else ': use that name'}."
+    how = f" without a classifier: add {opt.features(True)}" if headless else ": use that name"
+    return f"It fits {name}{how}."
 
 
 def _what_would_fit(tensors: Tensors) -> str:

@@ -16,7 +16,7 @@ from vitexport.bundle.names import INPUT, MAX_CHANNELS
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, TensorSpec, Weights
-from vitexport.errors import InputError, first_line
+from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import require
 from vitexport.media.recipes import with_channels
 from vitexport.models import tracing
@@ -29,7 +29,6 @@ from vitexport.targets import OLDEST
 _MASK = "pixel_mask"
 """The second input of transformers' detectors. With no padding it is all ones."""
 _QUANTIZED = re.compile("Quantize|Integer|QLinear|NBits")
-_FLOAT_FILE = "Pass the FP32 file that it was made from: `fp16` and `int8` lower the precision, and check it."
 
 
 class OnnxFile(nn.Module):
@@ -169,10 +168,11 @@ def _read(path: Path) -> ir.Model:
 def _require_plain_fp32(model: ir.Model, path: Path) -> None:
     nodes = list(model.graph.all_nodes())
     halves = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+    fix = f"Pass the FP32 file that it was made from: {opt.fp16} and {opt.int8} lower it, and check it."
     if any(_QUANTIZED.search(node.op_type) for node in nodes):
-        raise InputError(f"{path} is quantized already.", _FLOAT_FILE)
+        raise InputError(f"{path} is quantized already.", fix)
     if any(each.dtype in halves for each in (*model.graph.inputs, *model.graph.initializers.values())):
-        raise InputError(f"{path} is in 16-bit floats already.", _FLOAT_FILE)
+        raise InputError(f"{path} is in 16-bit floats already.", fix)
     own = (
         node
         for node in nodes

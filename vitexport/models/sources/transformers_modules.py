@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Weights
 from vitexport.data.labels import Labels
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.media.recipes import HALF
 from vitexport.models.architectures.vivit import resize_positions
 from vitexport.models.outputs import BareAdapter
@@ -140,7 +140,7 @@ def _as_vivit_was_trained(recipe: Preprocessing) -> Preprocessing:
         return recipe
     warn(
         "Its processor normalises twice, to pixels from -3 to 1. ViViT's own -1 to 1 is used. "
-        "If you fine-tuned through that processor, pass `mean=0.75, std=0.25`."
+        f"If you fine-tuned through that processor, pass {opt.mean(0.75)} and {opt.std(0.25)}."
     )
     return recipe.model_copy(update={"mean": HALF, "std": HALF})
 
