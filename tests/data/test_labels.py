@@ -245,7 +245,9 @@ def test_what_parts_an_index_from_a_name_is_not_part_of_the_name(row, tmp_path):
     assert parsed(text, tmp_path).names == names
 
 
-def test_names_that_are_numbers_in_a_map(tmp_path):
+def test_names_that_are_numbers(tmp_path):
+    assert parsed("id,name,colour\n0,30,red\n1,50,red", tmp_path, 2).names == ("30", "50")
+    assert parsed('{"id2label": {"0": "1", "1": "0"}}', tmp_path, 2).names == ("1", "0")
     assert parsed('{"A": 3, "0": 0, "1": 1, "2": 2}', tmp_path).names == ("0", "1", "2", "A")
     for content in ({"1": "50", "0": "30"}, {"50": "1", "30": "0"}, {"50": 1, "30": 0}, {"1": 50, "0": 30}):
         assert parsed(json.dumps(content), tmp_path, 2).names == ("30", "50")
@@ -301,6 +303,14 @@ def test_any_text_gives_the_right_count_or_an_error(text, classes):
 def test_any_unicode_is_read_as_it_was_written(tmp_path_factory, text, encoding):
     (path := tmp_path_factory.getbasetemp() / "text.txt").write_bytes(f"a\n{text}".encode(encoding))
     assert read_text(path) == f"a\n{text}"
+
+
+@pytest.mark.parametrize("row", ["{name}", "{id} {name}", "{id}\t{name}", "{index}: {name}"])
+def test_imagenets_own_names_with_all_their_commas(row, tmp_path):
+    imagenet = class_names.of("imagenet")
+    rows = enumerate(zip(imagenet.ids, imagenet.names, strict=True))
+    text = "\n".join(row.format(index=index, id=wordnet, name=name) for index, (wordnet, name) in rows)
+    assert parsed(text, tmp_path, 1000).names == imagenet.names
 
 
 def test_imagenets_classes_in_other_words_keep_their_ids():

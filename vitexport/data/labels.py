@@ -23,15 +23,10 @@ _NAME_TITLES = (
     ".+ name",
 )
 """The surest first."""
+_ONE_COLUMN_HEADER = "|".join([*_NAME_TITLES[:-1], f"({_INDEX_TITLE}) (name|label|class)"])
 _CONTAINERS = (
-    "id2label",
-    "names",
-    "labels",
-    "classes",
-    "class_names",
-    "categories",
-    "label2id",
-    "class_to_idx",
+    *("id2label", "names", "labels", "classes", "class_names", "categories"),
+    *("label2id", "class_to_idx"),
 )
 _STRUCTURED = r"""\A\s*(\{|\[\s*["'{\[]|- \w|\w+ ?= ?[\[{(])|^names:"""
 """JSON, YAML or Python, whatever the file is called."""
@@ -171,10 +166,7 @@ def _from_lines(lines: list[str], classes: int) -> list[_Column]:
 
 
 def _from_one_column(lines: list[str], classes: int) -> list[_Column]:
-    first = _Column(lines[0] if lines else "", ())
-    if first.is_titled("|".join(_NAME_TITLES[:-1])) or first.is_titled(
-        f"({_INDEX_TITLE}) (name|label|class)"
-    ):
+    if lines and re.fullmatch(_ONE_COLUMN_HEADER, column_name(lines[0])):
         lines = lines[1:]
     for pattern in _NUMBERED:
         pairs = [found for line in lines if (found := re.fullmatch(pattern, line))]
@@ -237,10 +229,10 @@ def _index_column(columns: list[_Column]) -> _Column | None:
 def _name_column(columns: list[_Column]) -> _Column:
     """By its title, or as the only one that is left."""
     texts = [each for each in columns if not each.holds(_INDEX)]
-    titled = [each for title in _NAME_TITLES for each in (*texts, *columns) if each.is_titled(title)]
-    if len(texts) == 1 and not any(each in texts for each in titled):
-        titled = texts
-    found = titled or [each for each in columns if len(columns) == 1 and not each.title]
+    named = [each for each in columns if each in texts or not each.is_titled(_INDEX_TITLE)]
+    found = [each for title in _NAME_TITLES for each in named if each.is_titled(title)]
+    found = found or [each for each in texts if len(texts) == 1]
+    found = found or [each for each in columns if len(columns) == 1 and not each.title]
     if not found:
         first = [each.title or each.cells[0] for each in columns]
         raise _Unclear(f"does not say which column has the names: it starts with {first!r:.80}")
