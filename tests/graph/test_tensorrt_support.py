@@ -15,7 +15,7 @@ from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.errors import VitexportWarning
 from vitexport.graph import files
 from vitexport.graph.editing import tidy
-from vitexport.graph.passes.avoid_parser_faults import avoid_parser_faults
+from vitexport.graph.passes.tensorrt import avoid_parser_faults
 from vitexport.graph.tensorrt_support import not_in_tensorrt, respell_attributes
 from vitexport.importers import IMPORTERS
 

@@ -2,8 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
-from functools import wraps
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 from onnx_ir.passes import common
 
 Dim = int | ir.SymbolicDim
-Pass = Callable[[ir.Model], int]
-"""It edits the model in place, and returns how many places it changed."""
 
 FP32, FP16 = ir.DataType.FLOAT, ir.DataType.FLOAT16
 ELEMENTWISE = (
@@ -25,15 +22,6 @@ ELEMENTWISE = (
 def nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:
     """A snapshot, so that the caller may edit the graph as it goes."""
     return [node for node in model.graph if node.op_type in op_types]
-
-
-def for_each(*op_types: str) -> Callable[[Callable[[ir.Node], bool]], Pass]:
-    """Makes a pass of a function that rewrites one node of these types, and says whether it did."""
-
-    def decorate(rewrite: Callable[[ir.Node], bool]) -> Pass:
-        return wraps(rewrite)(lambda model: sum(map(rewrite, nodes(model, *op_types))))
-
-    return decorate
 
 
 def operand(node: ir.Node, index: int = 0) -> ir.Value:

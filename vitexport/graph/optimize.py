@@ -3,6 +3,7 @@
 import contextlib
 import io
 from importlib import import_module
+from pkgutil import iter_modules
 
 import onnx_ir as ir
 import onnxsim
@@ -11,7 +12,7 @@ from onnxscript import optimizer
 
 from vitexport.errors import GateError
 from vitexport.extras import quiet
-from vitexport.graph import editing, files
+from vitexport.graph import editing, files, passes
 
 _HIDE_LINEAR_LAYERS = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
 _NOT_FOR_TENSORRT = ["fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"]
@@ -19,9 +20,10 @@ _SKIPPED = _HIDE_LINEAR_LAYERS + _NOT_FOR_TENSORRT
 _LARGE = 4096
 
 
-def _passes(*names: str) -> tuple[editing.Pass, ...]:
-    """Each is the function of that name in passes/NAME.py. The name is also its key in bundle.json."""
-    return tuple(getattr(import_module(f"vitexport.graph.passes.{name}"), name) for name in names)
+def _passes(*names: str) -> tuple[passes.Pass, ...]:
+    """Each is the function of that name in a module of `passes`. That is also its key in bundle.json."""
+    modules = [import_module(f"{passes.__name__}.{each.name}") for each in iter_modules(passes.__path__)]
+    return tuple(next(getattr(each, name) for each in modules if hasattr(each, name)) for name in names)
 
 
 # onnxsim runs before and after each group, so the second finds plain, merged reshapes and transposes.

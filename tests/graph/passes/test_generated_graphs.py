@@ -10,16 +10,12 @@ from hypothesis.extra.numpy import array_shapes
 from tests.support.graphs import assert_same, normal, operators, parse, run
 from tests.support.passes import SIDE, apply, integers
 from vitexport.graph.optimize import optimize
-from vitexport.graph.passes.add_norm_biases import add_norm_biases
-from vitexport.graph.passes.drop_nan_guards import drop_nan_guards
-from vitexport.graph.passes.drop_tiles import drop_tiles
-from vitexport.graph.passes.fold_batch_norms import fold_batch_norms
-from vitexport.graph.passes.fold_scales import fold_scales
-from vitexport.graph.passes.fold_shifts import fold_shifts
-from vitexport.graph.passes.gemm_to_matmul import gemm_to_matmul
-from vitexport.graph.passes.merge_key_transposes import merge_key_transposes
+from vitexport.graph.passes.attention import drop_nan_guards, merge_key_transposes
+from vitexport.graph.passes.folding import fold_batch_norms, fold_scales, fold_shifts
+from vitexport.graph.passes.moves import drop_tiles, pin_reshapes
 from vitexport.graph.passes.narrow_to_class_token import narrow_to_class_token
-from vitexport.graph.passes.pin_reshapes import pin_reshapes
+from vitexport.graph.passes.operators import gemm_to_matmul
+from vitexport.graph.passes.tensorrt import add_norm_biases
 
 FEW = settings(max_examples=30)
 

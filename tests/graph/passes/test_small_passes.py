@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -5,14 +7,12 @@ from hypothesis import given, settings, strategies as st
 from tests.support.graphs import assert_same, normal, parse, run
 from tests.support.passes import SIDE, apply, integers
 from vitexport.graph.optimize import simplify
-from vitexport.graph.passes.add_norm_biases import add_norm_biases
-from vitexport.graph.passes.drop_nan_guards import drop_nan_guards
-from vitexport.graph.passes.drop_tiles import drop_tiles
-from vitexport.graph.passes.einsum_to_matmul import einsum_to_matmul
-from vitexport.graph.passes.fold_scales import fold_scales
-from vitexport.graph.passes.merge_key_transposes import merge_key_transposes
+from vitexport.graph.passes.attention import drop_nan_guards, merge_key_transposes
+from vitexport.graph.passes.folding import fold_scales
+from vitexport.graph.passes.moves import drop_tiles, transpose_maps
 from vitexport.graph.passes.narrow_to_class_token import narrow_to_class_token
-from vitexport.graph.passes.transpose_maps import transpose_maps
+from vitexport.graph.passes.operators import einsum_to_matmul
+from vitexport.graph.passes.tensorrt import add_norm_biases
 
 
 @settings(max_examples=50)
@@ -144,3 +144,24 @@ def test_a_norm_without_a_bias_gets_one_of_its_scales_shape():
     assert (add_norm_biases(model), add_norm_biases(model)) == (1, 0)
     assert model.graph[0].inputs[2].shape == (3, 4)
     assert_same(run(model, x), wanted)
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "body", "said"),
+    [
+        (
+            einsum_to_matmul,
+            'logits = Einsum <equation = "ij,jk->k"> (input, input)',
+            "layer0.*one operand alone",
+        ),
+        (
+            drop_nan_guards,
+            "n = IsNaN(input) logits = Where(n, zero, input)",
+            "input: the scores may be masked",
+        ),
+    ],
+)
+def test_a_refusal_logs_its_reason(rewrite, body, said, caplog):
+    with caplog.at_level("DEBUG", "vitexport"):
+        apply(rewrite, body, (3, 3), 0, zero=np.zeros((), np.float32))
+    assert re.search(f"{rewrite.__name__} leaves {said}", caplog.text)

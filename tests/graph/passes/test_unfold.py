@@ -8,9 +8,7 @@ from tests.support.passes import SIDE, pairs
 from tests.support.tiny import jitter
 from vitexport.graph.editing import tidy
 from vitexport.graph.optimize import optimize, simplify
-from vitexport.graph.passes.fuse_unfold_linear import fuse_unfold_linear
-from vitexport.graph.passes.fuse_unfold_norm_linear import fuse_unfold_norm_linear
-from vitexport.graph.passes.unfold_to_conv import unfold_to_conv
+from vitexport.graph.passes.windows import fuse_unfold_linear, fuse_unfold_norm_linear, unfold_to_conv
 from vitexport.models.tracing import trace
 
 

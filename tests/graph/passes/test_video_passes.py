@@ -6,8 +6,8 @@ from transformers import activations
 from tests.support.graphs import Function, assert_same, in_torch, normal, operators, run, traced
 from tests.support.passes import SIDE, apply, pairs
 from vitexport.graph.editing import tidy
-from vitexport.graph.passes.fuse_tanh_gelus import fuse_tanh_gelus
-from vitexport.graph.passes.tubelets_to_conv import tubelets_to_conv
+from vitexport.graph.passes.operators import fuse_tanh_gelus
+from vitexport.graph.passes.windows import tubelets_to_conv
 
 
 @settings(max_examples=30)

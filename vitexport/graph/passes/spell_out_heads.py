@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from vitexport.graph import editing
 from vitexport.graph.editing import Emitter, dims, operand, per_sample
 from vitexport.graph.layers import BY_HEAD, BY_HEAD_TRANSPOSED, Heads, Linear, Order, emit_linear
+from vitexport.graph.passes import Refusal, for_each
 
 Positions = NDArray[np.int32]
 
@@ -23,7 +24,7 @@ _MOVES_BY_SHAPE = ("Reshape", "Squeeze", "Unsqueeze", "Split")
 _EXAMPLE_BATCH = 2
 
 
-@editing.for_each("MatMul")
+@for_each("MatMul")
 def spell_out_heads(matmul: ir.Node) -> bool:
     if (linear := Linear.at(matmul)) is None:
         return False
@@ -34,9 +35,9 @@ def spell_out_heads(matmul: ir.Node) -> bool:
     found = [(value, _as_heads(positions, shape)) for value, positions in ends if _feeds_attention(value)]
     plans = [(value, *heads) for value, heads in found if heads]
     # All that reads the layer must be covered, and no output twice, or work would be repeated.
-    if not plans or len(plans) < len(ends) or sum(columns.size for _, columns, _, _ in plans) > shape[2]:
-        return False
-    if len(plans) == 1 and Heads.making(plans[0][0], plans[0][2]):
+    if 0 < len(plans) < len(ends) or sum(columns.size for _, columns, _, _ in plans) > shape[2]:
+        raise Refusal("attention does not read each of its outputs just once")
+    if not plans or (len(plans) == 1 and Heads.making(plans[0][0], plans[0][2])):
         return False
 
     inputs = {False: linear.input}

@@ -1,12 +1,28 @@
-"""Operators that TensorRT 10.3's parser refuses, or builds as something else, become ones that it honours."""
+"""What TensorRT 10.3's parser needs."""
 
 import numpy as np
 import onnx_ir as ir
 
 from vitexport.graph import editing
-from vitexport.graph.editing import Emitter, constant, dims, operand, optional
+from vitexport.graph.editing import Emitter, constant, count, dims, operand, optional
+from vitexport.graph.passes import Refusal, for_each
 
 _TO_THE_END = np.iinfo(np.int64).max
+
+
+@for_each("LayerNormalization")
+def add_norm_biases(norm: ir.Node) -> bool:
+    """Every LayerNormalization gets a bias, of zeros if it had none.
+
+    TensorRT's layer wants a scale and a bias of one shape, and 10.3's parser fills a missing bias with a
+    scalar.
+    """
+    if editing.optional(norm, 2) is not None:
+        return False
+    shape = [count([side]) for side in dims(operand(norm, 1))]
+    norm.resize_inputs(3)
+    norm.replace_input_with(2, Emitter(norm).constant(np.zeros(shape), "bias"))
+    return True
 
 
 def _log_softmax(node: ir.Node) -> bool:
@@ -20,7 +36,7 @@ def _log_sum_exp(node: ir.Node) -> bool:
     emit, axes = Emitter(node), optional(node, 1)
     does_nothing = node.attributes.get_int("noop_with_empty_axes")
     if does_nothing or not editing.has_constant_arguments(node):
-        return False
+        raise Refusal("its axes may be empty, or are not constant")
     peak, _, logarithm = _log_sum(emit, operand(node), axes)
     result = emit.op("Add", peak, logarithm)
     if not node.attributes.get_int("keepdims", 1):
@@ -89,6 +105,9 @@ _REWRITES = {
 }
 
 
-@editing.for_each(*_REWRITES)
+@for_each(*_REWRITES)
 def avoid_parser_faults(node: ir.Node) -> bool:
+    """Operators that TensorRT 10.3's parser refuses, or builds as something else, become ones that it
+    honours.
+    """
     return _REWRITES[node.op_type](node)

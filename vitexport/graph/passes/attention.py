@@ -1,0 +1,174 @@
+"""Attention, in the forms that back ends fuse."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from onnxscript.rewriter.pattern import ANY_VALUE
+
+from vitexport.graph import editing, layers
+from vitexport.graph.editing import Emitter, dims, operand
+from vitexport.graph.layers import BY_HEAD, BY_HEAD_TRANSPOSED, TOKENS_FIRST, Heads, Linear, emit_linear
+from vitexport.graph.passes import Refusal, for_each, rule
+
+_PARTS_FIRST = [2, 0, 3, 1, 4]
+
+
+@for_each("Transpose")
+def split_qkv(transpose: ir.Node) -> bool:
+    """A fused q, k, v projection becomes three.
+
+    That spares a copy of the activations, and lets the scale fold into the queries' weight and the last block
+    compute one query.
+    """
+    reshape = editing.private_producer(operand(transpose), "Reshape")
+    if reshape is None or editing.permutation(transpose) != _PARTS_FIRST:
+        return False
+    linear = Linear.making(operand(reshape))
+    if linear is None or not editing.sole_consumer(linear.output) or reshape.outputs[0].shape is None:
+        raise Refusal("it does not cut up a linear layer that nothing else reads")
+    batch, tokens, parts, heads, head_size = dims(reshape.outputs[0])
+    if parts != 3 or not (isinstance(heads, int) and isinstance(head_size, int)):
+        raise Refusal("it does not make three parts with known heads")
+    picks = _picks(transpose.outputs[0])
+    if picks is None or linear.shape[1] != 3 * heads * head_size:
+        raise Refusal("something reads more than one whole part")
+
+    weights, biases = np.split(linear.weight, 3, axis=1), np.split(linear.bias, 3)
+    for picked, part in picks.items():
+        emit = Emitter(transpose, f"{linear.name}.{'qkv'[part]}")
+        projected = emit_linear(emit, linear.input, weights[part], biases[part])
+        by_head = emit.transpose(emit.reshape(projected, [batch, tokens, heads, head_size]), [0, 2, 1, 3])
+        if len(dims(picked)) == 5:
+            by_head = emit.op("Unsqueeze", by_head, emit.integers(0))
+        editing.replace(picked, by_head)
+    return True
+
+
+def _picks(stack: ir.Value) -> dict[ir.Value, int] | None:
+    """Which of the three parts each reader takes, or None if any of them does something else."""
+    picks = {}
+    for node in stack.consumers():
+        arguments = [None if each is None else each.tolist() for each in editing.arguments(node)]
+        on_first_axis = node.attributes.get_int("axis", 0) == 0
+        if node.op_type == "Gather" and on_first_axis and isinstance(arguments[0], int):
+            picks[node.outputs[0]] = arguments[0] % 3
+        elif node.op_type == "Split" and on_first_axis and all(dims(out)[:1] == [1] for out in node.outputs):
+            picks.update({output: part for part, output in enumerate(node.outputs)})
+        elif node.op_type == "Slice" and arguments[2:3] == [[0]] and arguments[0] in ([0], [1], [2]):
+            if dims(node.outputs[0])[:1] != [1]:
+                return None
+            picks[node.outputs[0]] = arguments[0][0]
+        else:
+            return None
+    if stack.is_graph_output():
+        return None
+    return {_past_squeeze(picked): part for picked, part in picks.items()}
+
+
+def _past_squeeze(picked: ir.Value) -> ir.Value:
+    squeeze = editing.sole_consumer(picked, "Squeeze")
+    drops_first = squeeze and len(dims(picked)) == 5 and dims(squeeze.outputs[0]) == dims(picked)[1:]
+    return squeeze.outputs[0] if squeeze and drops_first else picked
+
+
+def _swapped_when_stacked(op: Any, keys: Any) -> Any:
+    stacked = op.Reshape(keys, ANY_VALUE, _outputs=["stacked"])
+    return op.Reshape(op.Transpose(stacked, perm=[0, 2, 1]), ANY_VALUE, _outputs=["swapped"])
+
+
+@rule(_swapped_when_stacked)
+def merge_key_transposes(op: Any, keys: ir.Value, stacked: ir.Value, swapped: ir.Value) -> Any:
+    """The exporter swaps the keys' last two axes by Reshape, Transpose, Reshape. One Transpose does it."""
+    last_two, after = dims(keys)[-2:], dims(swapped)
+    if len(after) < 3 or dims(stacked)[1:] != last_two or after[-2:] != last_two[::-1]:
+        raise Refusal("the reshapes do more than merge and restore the leading axes")
+    if editing.unknown(after) > 1:
+        raise Refusal("more than the batch is unknown")
+    if dims(keys) != (shape := after[:-2] + last_two):
+        target = [side if isinstance(side, int) else -1 for side in shape]
+        keys = op.Reshape(keys, op.Constant(value_ints=target))
+    *leading, tokens, channels = range(len(after))
+    return op.Transpose(keys, perm=[*leading, channels, tokens])
+
+
+@rule(lambda op, weights, zero: op.Where(op.IsNaN(weights), zero, weights))
+def drop_nan_guards(op: Any, weights: ir.Value, zero: ir.Value) -> Any:
+    """Some PyTorch releases zero NaNs after attention's Softmax. Only a mask of minus infinity can cause
+    them.
+    """
+    softmax = editing.producer(weights, "Softmax")
+    if not (softmax and _is_finite(operand(softmax), softmax.attributes.get_int("axis", -1))):
+        raise Refusal("the scores may be masked, and a fully masked row is NaN")
+    filler = editing.constant(zero)
+    if filler is None or filler.size != 1 or filler.ndim > len(editing.dims(weights)):
+        raise Refusal("the filler may broadcast")
+    return op.Identity(weights)
+
+
+def _is_finite(scores: ir.Value, axis: int) -> bool:
+    """A product, perhaps with a bias that leaves every row something to attend to."""
+    if add := editing.producer(scores, "Add"):
+        bias, rank = editing.constant(operand(add, 1)), len(editing.dims(scores))
+        if bias is None or (axis >= 0 and not rank):
+            return False
+        rows = np.array(bias, ndmin=max(rank, -axis))
+        return bool(np.isfinite(rows.max(axis)).all()) and _is_finite(operand(add), axis)
+    return editing.producer(scores, "MatMul") is not None
+
+
+@for_each("MatMul")
+def absorb_keys_and_values(context: ir.Node) -> bool:
+    """With a single query, as in the last block, the keys and values need not be computed at all.
+
+    q (x Wk)ᵀ is (q Wkᵀ) xᵀ, and p (x Wv) is (p x) Wv: a row for each head goes through the weights, in place
+    of a row for each token. The keys' bias adds the same to each score, which Softmax ignores.
+    """
+    softmax = layers.averaging_softmax(context)
+    scores = editing.private_producer(operand(softmax), "MatMul") if softmax else None
+    if scores is None or len(dims(scores.outputs[0])) != 4:
+        return False
+    keys = Heads.making(operand(scores, 1), BY_HEAD_TRANSPOSED)
+    values = Heads.making(operand(context, 1), BY_HEAD)
+    batch, heads, queries, tokens = dims(scores.outputs[0])
+    if keys is None or values is None or queries != 1 or not isinstance(tokens, int):
+        raise Refusal("it has several queries, or keys and values that are not its own linear layers")
+    if not all(part.count == heads and dims(part.linear.input)[0] == batch for part in (keys, values)):
+        raise Refusal("its keys or values have other heads, or another batch, than its scores")
+
+    emit = Emitter(scores, keys.linear.name)
+    weight = keys.linear.weight.T.reshape(keys.count, keys.size, -1)
+    projected = emit.op("MatMul", operand(scores), emit.constant(weight, "weight"))
+    projected = emit.reshape(projected, [batch, heads, keys.linear.shape[0]])
+    found = emit.op("MatMul", projected, emit.transpose(keys.linear.input, [0, 2, 1]))
+    editing.replace(scores.outputs[0], emit.reshape(found, [batch, heads, 1, tokens]))
+
+    emit = Emitter(context, values.linear.name)
+    averages = emit.op("MatMul", emit.reshape(operand(context), [batch, heads, tokens]), values.linear.input)
+    averages = emit.reshape(averages, [batch, heads, 1, values.linear.shape[0]])
+    weight = values.linear.weight.reshape(-1, values.count, values.size).transpose(1, 0, 2)
+    attended = emit.op("MatMul", averages, emit.constant(weight, "weight"))
+    bias = values.linear.bias.reshape(values.count, 1, values.size)
+    editing.replace(context.outputs[0], emit.op("Add", attended, emit.constant(bias, "bias")))
+    return True
+
+
+@for_each("Transpose")
+def stride_heads(transpose: ir.Node) -> bool:
+    """At batch 1, splitting tokens into heads needs no copy.
+
+    Spelled with the tokens as the first axis, the Transpose is one that ONNX Runtime turns into strides of
+    the MatMul that reads it. The MatMul's operands stay (batch, heads, tokens, head size), as TensorRT's
+    fused attention wants them.
+    """
+    perm = TOKENS_FIRST.get(tuple(editing.permutation(transpose)))
+    reshape = editing.private_producer(operand(transpose), "Reshape")
+    if perm is None or reshape is None or not editing.sole_consumer(transpose.outputs[0], "MatMul"):
+        return False
+    shape = dims(reshape.outputs[0])
+    if shape[:1] != [1] or shape[1] == 1 or editing.unknown(shape):
+        raise Refusal("it is not several tokens at batch 1")
+    emit = Emitter(transpose, editing.layer_of(reshape))
+    tokens_first = emit.reshape(operand(reshape), [shape[1], 1, *shape[2:]])
+    editing.replace(transpose.outputs[0], emit.transpose(tokens_first, perm))
+    return True
