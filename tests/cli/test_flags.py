@@ -116,14 +116,15 @@ def test_no_message_holds_a_keyword_in_backticks():
 
 def test_every_option_and_call_that_a_message_names_is_in_the_command():
     with as_flags():
-        for tree in TREES.values():
+        for file, tree in TREES.items():
+            has_call = re.search(r"vitexport.errors import.*\bcall\b", file.read_text("utf-8"))
             for node in ast.walk(tree):
                 match node:
                     case ast.Attribute(ast.Name("opt"), name):
                         assert str(Option(name)) in ALL_FLAGS
                     case ast.Call(ast.Attribute(ast.Name("opt"), name), [ast.Constant(value)]):
                         assert Option(name)(value).split()[0] in ALL_FLAGS
-                    case ast.Call(ast.Name("call"), [ast.Constant(function), *_], keywords):
+                    case ast.Call(ast.Name("call"), [ast.Constant(function), *_], keywords) if has_call:
                         options = {each.arg: "int8" for each in keywords if each.arg}
                         _, command, *words = call(function, **options).split()
                         assert function in vitexport.__all__ and set(words) - {"int8"} <= FLAGS[command]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.drawing import blobs, write_folder
 from vitexport import InputError
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.writing import editing
+from vitexport.errors import call
 
 HOSTILE = '<script>alert(1)<script> "$x$" &amp;'
 
@@ -51,8 +53,8 @@ def hostile(bundle):
 
 
 def test_the_check_page(visit, hostile, cli, tmp_path, monkeypatch):
-    advice = "Make it again with `quantize(BUNDLE, calib=DIR)`."
-    monkeypatch.setattr("vitexport.verify.budgets.caveat", lambda *_: advice)
+    advice = partial(call, "quantize", "BUNDLE", calib="DIR")
+    monkeypatch.setattr("vitexport.verify.budgets.caveat", lambda *_: f"Make it again with {advice()}.")
     for label in (0, 1):
         for path in write_folder(tmp_path / "data" / str(label), 3, 100 + 50 * label).iterdir():
             path.rename(path.with_name(f"{HOSTILE}{path.name}"))
