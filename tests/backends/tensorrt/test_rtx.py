@@ -82,7 +82,8 @@ def test_trt_makes_the_precisions_that_are_lacking(cli, tmp_path):
 
 def test_a_batch_ranges_plan_is_counted_once(merging_bundle, tmp_path):
     layers = vitexport.build_engine(shutil.copytree(merging_bundle.path, tmp_path / "b")).layers
-    assert 0 < layers.fused_attention <= layers.softmaxes == tiny.VIT.depth
+    steps = len(merging_bundle.manifest.merging.schedule)  # Each has a softmax of its own.
+    assert 0 < layers.fused_attention <= layers.softmaxes == tiny.VIT.depth + steps
     assert not any("profile" in each.name for each in layers.product_types)
     assert "[profile 1]" in (tmp_path / "b/engines/fp16.log").read_text()
     assert sum(layers.work.values()) == pytest.approx(1, abs=1e-3)
