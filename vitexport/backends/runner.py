@@ -6,6 +6,7 @@ Each name in `Backend` is a module of this package, whose `RUNNER` is its class.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -18,10 +19,9 @@ from vitexport.bundle.names import MANIFEST, Backend, PipelineName, Precision
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Size
 from vitexport.bundle.variants import Variant
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 
 C = TypeVar("C", bound="Closable")
-USE_THE_CPU = "Use `backend='cpu'`."
 
 
 class Tensor(Protocol):
@@ -84,6 +84,10 @@ def specs_of(
     return [RunSpec(variant, backend, threads, *each) for each in manifest.pipelines]
 
 
+def use_the_cpu() -> str:
+    return f"Use {opt.backend('cpu')}."
+
+
 class Closable(ABC):
     @abstractmethod
     def close(self) -> None: ...
@@ -103,8 +107,6 @@ class Runner(Closable):
     """The library and the device, in words."""
     note = ""
     """How the run differs from what the file says, in words."""
-    fix_if_it_drifts: str | None = USE_THE_CPU
-    """Kernels that the bundle's gates did not run on are checked as they load. None for those that did."""
 
     def __init__(self, graph: Graph, spec: RunSpec, path: Path) -> None:
         """`path` is the file to run. A subclass loads it."""
@@ -115,6 +117,11 @@ class Runner(Closable):
     @classmethod
     def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> "Runner":
         return cls(graph, spec, bundle.file(spec.onnx(graph)))
+
+    @cached_property
+    def fix_if_it_drifts(self) -> str | None:
+        """Kernels that the bundle's gates did not run on are checked as they load. None for the others."""
+        return use_the_cpu()
 
     @abstractmethod
     def infer(self, feeds: Feeds) -> dict[str, Any]:

@@ -25,8 +25,8 @@ from vitexport.bundle.names import (
 )
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.records import Size, first_fault
-from vitexport.bundle.variants import Form
-from vitexport.errors import InputError, first_line, require_choice, warn
+from vitexport.bundle.variants import Form, Variant, quantize_options
+from vitexport.errors import InputError, call, first_line, require_choice, warn
 from vitexport.results import Result
 
 StrPath = str | PathLike[str]
@@ -121,14 +121,14 @@ class Bundle(Result):
 
     def call_to_add(self, precision: Precision) -> str:
         """For a message, as is `call_to_build`."""
-        options = {"fp16": "fp16=True", "int8": "calib=DIR", "fp8": "fp8=True, calib=DIR"}
-        return f"`quantize({str(self.path)!r}, {options.get(precision, f'precision={precision!r}')})`"
+        images = {"calib": "DIR"} if Variant(precision).is_quantized else {}
+        return call("quantize", str(self.path), **quantize_options(precision), **images)
 
     def call_to_build(self, precision: Precision, form: Form | None = None, size: Size | None = None) -> str:
-        only = f", size={format_size(size)!r}" if size else ""
+        only = {"size": format_size(size)} if size else {}
         if form:
-            return f"`tune({str(self.path)!r}, backend='tensorrt'{only})`"
-        return f"`build_engine({str(self.path)!r}, precision={precision!r}{only})`"
+            return call("tune", str(self.path), backend="tensorrt", **only)
+        return call("build_engine", str(self.path), precision=precision, **only)
 
 
 def read_bundle(path: StrPath) -> Bundle:

@@ -9,6 +9,7 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import StrPath
 from vitexport.bundle.records import Step
+from vitexport.bundle.variants import quantize_options
 
 A_MODULE, A_FILE = "FILE.py:CALLABLE", "FILE"
 """In the place of what was passed from Python, and is in no file."""
@@ -27,8 +28,7 @@ def conversion_step(
     manifest: Manifest, precision: Precision, calib: StrPath | None, min_agreement: float | None = None
 ) -> Step:
     """The one that has just added that precision."""
-    switches: dict[str, dict[str, Any]] = {"int8": {}, "fp16": {"fp16": True}, "fp8": {"fp8": True}}
-    switch = switches.get(precision, {"precision": precision})
+    switch = quantize_options(precision)
     kept = manifest.keep_float.get(precision)
     return step_of("quantize", None, **switch, calib=calib, min_agreement=min_agreement, keep_float=kept)
 

@@ -1,10 +1,10 @@
 """The precisions and forms in which a bundle may hold each of its graphs."""
 
 from dataclasses import dataclass
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from vitexport.bundle.names import PRECISIONS, Precision
-from vitexport.errors import InputError, require_choice
+from vitexport.errors import SWITCHES, InputError, require_choice
 
 Form = Literal["unmerged", "attention"]
 """Neither merges tokens, though the bundle's other files may. The second also has its attention in INT8."""
@@ -51,3 +51,14 @@ def one_precision(default: Precision, named: Precision | None, **switches: bool)
         raise InputError(f"One precision is made at a time, not {' and '.join(asked)}.", "Pass one of them.")
     require_choice("precision", asked[0], PRECISIONS)
     return cast(Precision, asked[0])
+
+
+def quantize_options(precision: Precision) -> dict[str, Any]:
+    """Those with which `quantize` adds it."""
+    return (
+        {}
+        if precision == "int8"
+        else {precision: True}
+        if precision in SWITCHES
+        else {"precision": precision}
+    )

@@ -20,7 +20,6 @@ from vitexport.tasks.task import Shapes
 
 Tensors = Mapping[Place, Tensor]
 
-KEEP_ALL = "To keep every output as it is, pass `task='raw'`."
 _MOST_OUTPUTS = 64
 
 
@@ -36,7 +35,7 @@ def without_task(name: object, tensors: Tensors, example: Tensor) -> InputError:
     others = [f"`task={each!r}`" for each in _fitting(tensors, example) if each != "raw"]
     return InputError(
         f"{name} gives {listed(tensors)}, which fits no task by itself.",
-        KEEP_ALL + f" Its shapes also allow {' or '.join(others)}." * bool(others),
+        keep_all() + f" Its shapes also allow {' or '.join(others)}." * bool(others),
     )
 
 
@@ -53,7 +52,7 @@ def with_named_outputs(
         raise InputError(
             f"`task={task!r}` needs {task_class(task).needs}, "
             f"and {model.name} gives {listed(tensors) or 'none'}.",
-            f"Return only those, or name one of several with `keep_output`. {KEEP_ALL}",
+            f"Return only those, or name one of several with `keep_output`. {keep_all()}",
         )
     if len(chosen) > _MOST_OUTPUTS:
         raise InputError(f"{model.name} has {len(chosen)} outputs.", f"Return at most {_MOST_OUTPUTS}.")
@@ -96,3 +95,7 @@ def _output(name: str, place: Place, tensor: Tensor, example: Tensor) -> TensorS
         "float32" if tensor.is_floating_point() else "bool" if tensor.dtype == torch.bool else "int64"
     )
     return TensorSpec(name=name, shape=tuple(batched.shape[1:]), dtype=dtype)
+
+
+def keep_all() -> str:
+    return f"To keep every output as it is, pass {opt.task('raw')}."

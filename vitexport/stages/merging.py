@@ -10,8 +10,7 @@ from vitexport.bundle.variants import FP32, UNMERGED
 from vitexport.bundle.writing import Draft
 from vitexport.errors import GateError, InputError
 from vitexport.graph.files import load_fp32
-from vitexport.graph.token_merging.schedule import merge_by_schedule
-from vitexport.graph.token_merging.tome import merge_tokens
+from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.staging import OUR_FAULT, check_files, write_model
 from vitexport.verify.budgets import record_caveats
@@ -22,11 +21,12 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
     """A copy that shares the weights."""
     if merging is None:
         return model
-    copy = model.clone()
-    if merging.schedule:
-        merge_by_schedule(copy, merging.schedule)
-    else:
-        merge_tokens(copy, merging.tokens, merging.first_block)
+    if not merging.schedule:
+        raise InputError(
+            "This bundle merges tokens by ToMe, which new files can no longer do. Nothing was written.",
+            "Export it again with the same options: `merge_tokens` now writes a schedule.",
+        )
+    merge_by_schedule(copy := model.clone(), merging.schedule)
     return copy
 
 
@@ -49,7 +49,8 @@ def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
         write_model(draft, graph, UNMERGED, load_fp32(draft, graph))
     for spec in specs_of(draft.manifest, UNMERGED):
         check_files(draft, spec, OUR_FAULT)
-    draft.update(merging=merging)
+    schedule = merging.schedule or even_schedule(load_fp32(draft), merging.tokens, merging.first_block)
+    draft.update(merging=(merging := Merging(schedule=schedule, min_agreement=merging.min_agreement)))
     for graph in draft.manifest.graphs:
         write_model(draft, graph, FP32, merged(load_fp32(draft, graph, UNMERGED), merging))
     advice = "Or judge it on your own images with `calib=DIR`: the built-in ones are few."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.backends.gpu import Gpu, find_gpu
-from vitexport.backends.runner import USE_THE_CPU, Feeds, Runner, RunSpec, Tensor, closed
+from vitexport.backends.runner import Feeds, Runner, RunSpec, Tensor, closed, use_the_cpu
 from vitexport.backends.tensorrt.cuda import DeviceArray
 from vitexport.backends.tensorrt.library import Library
 from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
@@ -41,7 +41,7 @@ class TensorRtRunner(Runner):
 
     @classmethod
     def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
-        gpu = require_gpu(USE_THE_CPU)
+        gpu = require_gpu(use_the_cpu())
         path, built = read_engine(bundle, graph, spec.variant)
         library = built.library_here()
         library.require_precision(spec.precision, gpu)

@@ -48,7 +48,7 @@ async def predict(service: Service, request: Request) -> Response:
         needed = await service.aside(_needed_bytes, service, upload, query)
         await ticket.reserve(needed, str(upload), f"{fix}.")
         sample = await ticket.aside(_sample, run, upload)
-        shown = await ticket.aside(_thumbnail, upload, sample.preprocessing) if query.annotate else None
+        shown = await ticket.aside(_thumbnail, upload, run.reader.preprocessing) if query.annotate else None
         del content, upload
         ticket.body.hold(0)
         await service.infer([sample])
