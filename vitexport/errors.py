@@ -108,6 +108,8 @@ def _words(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, bool):
             yield _flag(name if value else f"no_{name}")
+        elif name == "size" and isinstance(value, list) and all(isinstance(each, str) for each in value):
+            yield from (word for each in value for word in (_flag(name), each))
         else:
             values = value if isinstance(value, tuple | list) else [value]
             yield from (_flag(name), _SEPARATORS.get(name, ",").join(map(str, values)))

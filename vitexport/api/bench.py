@@ -22,7 +22,7 @@ from vitexport.bundle.variants import Form
 from vitexport.data.calibration import built_in_photos
 from vitexport.data.datasets import list_images
 from vitexport.data.folders import readable
-from vitexport.errors import InputError, MachineError, warn
+from vitexport.errors import InputError, MachineError, opt, warn
 from vitexport.extras import quiet
 from vitexport.media.fast import Fast
 from vitexport.media.live.cameras import is_live
@@ -99,7 +99,7 @@ def bench(
     """
     source = None if input is None else fspath(input)
     if source is not None and not (is_live(source) or (Path(source).is_file() and is_video(Path(source)))):
-        raise InputError(f"{source} is not a video or a camera.", "For images, use `data=DIR`.")
+        raise InputError(f"{source} is not a video or a camera.", f"For images, use {opt.data('DIR')}.")
     if runs < 1:
         raise InputError(f"{runs} runs measure nothing.", "Ask for 1 or more.")
     opened = open_bundle(bundle)
@@ -112,7 +112,7 @@ def bench(
     if batch is not None and batch not in sizes:
         takes = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
         wider = f"{min(batch, sizes[0])}:{max(batch, sizes[-1])}"
-        raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with `batch={wider!r}`.")
+        raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with {opt.batch(wider)}.")
     batch = batch or sizes[0]
     recipe = opened.manifest.preprocessing
     listed = list_images(Path(data), bool(recipe.frames)) if data is not None else ()

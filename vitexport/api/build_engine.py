@@ -17,7 +17,7 @@ from vitexport.bundle.records import Check
 from vitexport.bundle.steps import conversion_step
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import editing
-from vitexport.errors import InputError, require_choice, warn
+from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.conversion import Conversion
@@ -72,12 +72,14 @@ def build_engine(
     require_choice("precision", precision, PRECISIONS)
     asked = Settings.parse(weak_typing, workspace, optimization_level)
     if calib is not None and precision == "fp32":
-        raise InputError("FP32 needs no calibration images.", "Build FP16 or INT8, or leave out `calib`.")
+        raise InputError(
+            "FP32 needs no calibration images.", f"Build FP16 or INT8, or leave out {opt.calib}."
+        )
     if weak_typing and precision == "fp8":
-        raise InputError("FP8 is built only with the file's own types.", "Leave out `weak_typing`.")
+        raise InputError("FP8 is built only with the file's own types.", f"Leave out {opt.weak_typing}.")
     if (kept := parse_names(keep_float)) and asked.source(Variant(precision)) == FP32:
         raise InputError(
-            "This engine is built from fp32.onnx, which is all float.", "Leave out `keep_float`."
+            "This engine is built from fp32.onnx, which is all float.", f"Leave out {opt.keep_float}."
         )
     started = time.monotonic()
     with editing(bundle) as draft:

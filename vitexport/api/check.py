@@ -15,7 +15,7 @@ from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.records import Check
 from vitexport.data.calibration import stored_inputs
 from vitexport.data.datasets import Sample, read_dataset
-from vitexport.errors import InputError, require_choice, warn
+from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.predict.cluster import Cluster, backend_for
 from vitexport.report import check_page, pages
 from vitexport.results import Result
@@ -74,9 +74,13 @@ def check(
     """
     require_choice("decoding", decode, ("exact", "fast"))
     if ray is not None and decode == "fast":
-        raise InputError("Fast decoding is checked on this machine only.", "Leave out `ray` or `decode`.")
+        raise InputError(
+            "Fast decoding is checked on this machine only.", f"Leave out {opt.ray} or {opt.decode}."
+        )
     if ray is not None and data is None:
-        raise InputError("`ray` distributes your images over a cluster.", "Name them with `data=DIR`.")
+        raise InputError(
+            f"{opt.ray} distributes your images over a cluster.", f"Name them with {opt.data('DIR')}."
+        )
     opened = open_bundle(bundle)
     if layers:
         extras.require_onnx_tooling()

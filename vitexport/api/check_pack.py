@@ -13,7 +13,7 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Outcome, PackTarget
 from vitexport.bundle.reading import StrPath
 from vitexport.bundle.records import Check
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.results import Result
 from vitexport.serving import deepstream
 from vitexport.serving.reference import read_pack
@@ -50,10 +50,12 @@ def check_pack(pack: StrPath, *, url: str | None = None) -> PackReport:
     )
     if packed.target == "deepstream":
         if url is not None:
-            raise InputError("A DeepStream pack is checked on this machine's GPU.", "Leave out `url`.")
+            raise InputError("A DeepStream pack is checked on this machine's GPU.", f"Leave out {opt.url}.")
         pipelines = _engines(folder, packed.manifest.at(graph.size), spec)
     elif url is None:
-        raise InputError("A Triton pack is checked in the running server.", "Add `url='localhost:8000'`.")
+        raise InputError(
+            "A Triton pack is checked in the running server.", f"Add {opt.url('localhost:8000')}."
+        )
     else:
         stem = folder.resolve().name.removesuffix(graph.suffix)
         pipelines = iter(

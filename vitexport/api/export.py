@@ -41,7 +41,7 @@ from vitexport.data.calibration import calibration_data
 from vitexport.data.datasets import list_images
 from vitexport.data.labels import LabelFile
 from vitexport.data.prompts import read_prompts
-from vitexport.errors import InputError, require_choice, warn
+from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.media.recipes import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
 from vitexport.stages.conversion import Conversion
@@ -134,18 +134,20 @@ class ExportOptions:
         tokens, first_block = self.merge_tokens, self.merge_from
         if not all(isinstance(each, Integral) and each >= 0 for each in (tokens, first_block)):
             raise InputError(
-                "`merge_tokens` and `merge_from` count tokens and blocks.", "Pass whole numbers from 0."
+                f"{opt.merge_tokens} and {opt.merge_from} count tokens and blocks.",
+                "Pass whole numbers from 0.",
             )
         if first_block and not tokens:
             raise InputError(
-                "`merge_from` says where merging starts.", "Add `merge_tokens=R`, or leave it out."
+                f"{opt.merge_from} says where merging starts.",
+                f"Add {opt.merge_tokens('R')}, or leave it out.",
             )
         budget = self.min_agreement or DEFAULT_MERGING_AGREEMENT
         if self.merge_schedule is None:
             return Merging(tokens=tokens, first_block=first_block, min_agreement=budget) if tokens else None
         if tokens:
             raise InputError(
-                "`merge_tokens` and `merge_schedule` are two ways to merge.", "Pass one of them."
+                f"{opt.merge_tokens} and {opt.merge_schedule} are two ways to merge.", "Pass one of them."
             )
         return Merging(schedule=parse_schedule(self.merge_schedule), min_agreement=budget)
 
@@ -162,17 +164,17 @@ class ExportOptions:
 
     def require_each_used(self) -> None:
         """An option that would do nothing is a mistake."""
-        precisions, fix = self.precisions(), "Add `int8=True` or `fp16=True`, or leave out"
+        precisions, fix = self.precisions(), f"Add {opt.int8(True)} or {opt.fp16(True)}, or leave out"
         has_budget = self.merging() or any(Variant(each).is_quantized for each in precisions)
         if self.min_agreement is not None and not has_budget:
             raise InputError(
                 "Only INT8, FP8 and token merging have a budget.",
-                "Add `int8=True`, or leave out `min_agreement`.",
+                f"Add {opt.int8(True)}, or leave out {opt.min_agreement}.",
             )
         if self.calib is not None and not (precisions or self.merging()):
-            raise InputError("FP32 needs no calibration images.", f"{fix} `calib`.")
+            raise InputError("FP32 needs no calibration images.", f"{fix} {opt.calib}.")
         if parse_names(self.keep_float) and not precisions:
-            raise InputError("In FP32 every layer is float.", f"{fix} `keep_float`.")
+            raise InputError("In FP32 every layer is float.", f"{fix} {opt.keep_float}.")
 
 
 def is_default(name: str, value: object) -> bool:

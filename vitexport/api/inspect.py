@@ -10,7 +10,7 @@ from vitexport import extras, progress
 from vitexport.api.options import Numbers, parse_size
 from vitexport.bundle.names import MANIFEST
 from vitexport.bundle.reading import Bundle, StrPath, read_bundle
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.extras import require
 from vitexport.media.images import ImageLike, to_rgb
 from vitexport.models.request import Request, Source
@@ -56,7 +56,7 @@ def inspect(
     if not 1 <= len(models) <= _MOST_MODELS:
         raise InputError(f"{len(models)} models cannot be set side by side.", f"Name 1 to {_MOST_MODELS}.")
     if merge_tokens < 0:
-        raise InputError("`merge_tokens` counts tokens.", "Pass a whole number from 0.")
+        raise InputError(f"{opt.merge_tokens} counts tokens.", "Pass a whole number from 0.")
     subjects: list[Bundle | Request] = [
         _image_bundle(each)
         if isinstance(each, str | PathLike) and _means_a_bundle(fspath(each))
@@ -105,4 +105,6 @@ def _require_use(subjects: Sequence[Bundle | Request], has_checkpoint: bool, has
     if (has_checkpoint or has_options) and not count:
         raise InputError("A bundle has its own weights, size and merging.", "Leave those options out.")
     if has_checkpoint and count > 1:
-        raise InputError("`checkpoint` is one model's weights.", "Export each model, and name the bundles.")
+        raise InputError(
+            f"{opt.checkpoint} is one model's weights.", "Export each model, and name the bundles."
+        )

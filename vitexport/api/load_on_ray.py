@@ -14,7 +14,7 @@ from vitexport.backends.choice import choose, choose_one
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.names import BackendOption, Decode, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.media.live.cameras import is_live
 from vitexport.phrases import counted
 from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
@@ -54,7 +54,7 @@ class ClusterPredictor(Loaded):
         require_savable(output, self.task)
         names = [os.fspath(path) for path in paths]
         if any(map(is_live, names)):
-            raise InputError("A camera cannot be distributed over a cluster.", "Leave out `ray`.")
+            raise InputError("A camera cannot be distributed over a cluster.", f"Leave out {opt.ray}.")
         if not (files := [name for name, _ in files_in(without_own(names, output, csv))]):
             return
         folder = None if all(Path(name).is_absolute() for name in names) else Path.cwd()

@@ -11,7 +11,7 @@ import numpy as np
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import MAX_BATCH, Size
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.stages.conversion import require_fp8_opset
 from vitexport.targets import OLDEST, OPSETS
 
@@ -24,7 +24,7 @@ SIDES = range(8, 2048 + 1)
 
 def parse_size(size: Numbers) -> Size:
     height, width = _pair(
-        size, "[x,\N{MULTIPLICATION SIGN}]", "`size=384`, or height by width: `size='224x320'`"
+        size, "[x,\N{MULTIPLICATION SIGN}]", f"{opt.size(384)}, or height by width: {opt.size('224x320')}"
     )
     if height not in SIDES or width not in SIDES:
         raise InputError(
@@ -60,13 +60,13 @@ def sizes_among(bundle: Bundle, given: Sizes | None) -> list[Size | None]:
             raise InputError(
                 f"{bundle.path} has no size {format_size(size)}, "
                 f"only {', '.join(map(format_size, own))} (height by width).",
-                f"Images of those proportions go to {nearest}: pass `size={nearest!r}`",
+                f"Images of those proportions go to {nearest}: pass {opt.size(nearest)}",
             )
     return [own[size] for size in asked or own]
 
 
 def parse_batch(batch: Numbers) -> range:
-    smallest, largest = _pair(batch, "[:-]", "`batch=4`, or a range: `batch='1:8'`")
+    smallest, largest = _pair(batch, "[:-]", f"{opt.batch(4)}, or a range: {opt.batch('1:8')}")
     if not 1 <= smallest <= largest <= MAX_BATCH:
         raise InputError(
             f"A batch of {batch} is out of range.",
@@ -90,7 +90,7 @@ def parse_schedule(schedule: str | Mapping[int, int]) -> dict[int, int]:
     if not (steps and falls and steps[0][0] >= 0 and steps[-1][1] > 0):
         raise InputError(
             f"{schedule!r} is not a list of blocks, each with fewer tokens than the last.",
-            "Write `merge_schedule='3:128,5:80,7:48'` to keep 128 tokens from block 3 on, and so on.",
+            f"Write {opt.merge_schedule('3:128,5:80,7:48')} to keep 128 tokens from block 3 on, and so on.",
         )
     return dict(steps)
 
@@ -122,7 +122,7 @@ def parse_names(names: str | Sequence[str] | None) -> tuple[str, ...]:
 def parse_opset(opset: int | None, *, for_fp8: bool) -> int:
     if opset is not None and opset not in OPSETS:
         raise InputError(
-            f"`opset={opset!r}` is not from {OPSETS[0]} to {OPSETS[-1]}.",
+            f"{opt.opset(opset)} is not from {OPSETS[0]} to {OPSETS[-1]}.",
             f"{OPSETS[0]} brought LayerNormalization, and {OPSETS[-1]} is the last that {OLDEST} reads.",
         )
     if for_fp8:

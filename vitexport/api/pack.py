@@ -19,7 +19,7 @@ from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import PRECISIONS, BackendOption, PackTarget, Precision
 from vitexport.bundle.reading import Bundle, StrPath, open_bundle
 from vitexport.bundle.variants import INT8, Variant
-from vitexport.errors import InputError, require_choice, warn
+from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
 from vitexport.serving.contents import Model, model_name
@@ -94,7 +94,7 @@ def pack(
             )
     folder = Path(target if output is None else output) / name
     if folder.resolve().is_relative_to(opened.path.resolve()):
-        raise InputError(f"{folder} is the bundle, or inside it.", "Choose another place with `output`.")
+        raise InputError(f"{folder} is the bundle, or inside it.", f"Choose another place with {opt.output}.")
     served = Packed(
         target=target,
         precision=model.precision,
@@ -118,7 +118,7 @@ def _graph(bundle: Bundle, name: str | None) -> Graph:
         return bundle.manifest.graph
     if name not in graphs:
         problem = "has several sizes, and a pack serves one" if name is None else f"has no graph {name!r}"
-        raise InputError(f"{bundle.path} {problem}.", f"Pass one of {', '.join(graphs)} as `graph`.")
+        raise InputError(f"{bundle.path} {problem}.", f"Pass one of {', '.join(graphs)} as {opt.graph}.")
     return graphs[name]
 
 

@@ -9,7 +9,7 @@ from vitexport.bundle.reading import Bundle, StrPath
 from vitexport.bundle.steps import conversion_step
 from vitexport.bundle.variants import one_precision
 from vitexport.bundle.writing import editing
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.precision import add_precision
@@ -35,9 +35,11 @@ def quantize(
     require_reachable(min_agreement)
     precision = one_precision("int8", precision, fp16=fp16, fp8=fp8)
     if precision == "fp32":
-        raise InputError("Every bundle has FP32.", "Name another `precision`.")
+        raise InputError("Every bundle has FP32.", f"Name another {opt.precision}.")
     if precision == "fp16" and min_agreement is not None:
-        raise InputError("FP16 has a fixed gate, and no budget.", "Leave out `min_agreement`, or `fp16`.")
+        raise InputError(
+            "FP16 has a fixed gate, and no budget.", f"Leave out {opt.min_agreement}, or {opt.fp16}."
+        )
     with editing(bundle) as draft:
         data = None if calib is None else read_calibration(draft, Path(calib))
         add_precision(draft, precision, Conversion(data, min_agreement, parse_names(keep_float)))

@@ -22,7 +22,7 @@ from vitexport.bundle.names import (
     Precision,
 )
 from vitexport.bundle.reading import StrPath, bundle_folder
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.extras import SERVING, require
 from vitexport.media.live.cameras import Camera, parse_cameras
 from vitexport.media.preprocess import require_rgb
@@ -119,7 +119,9 @@ def serve(
     address. `max_body` is in megabytes.
     """
     if not (0 < max_body < math.inf and max_queue >= 1):
-        raise InputError("`max_body` and `max_queue` must leave room for a request.", "Pass numbers above 0.")
+        raise InputError(
+            f"{opt.max_body} and {opt.max_queue} must leave room for a request.", "Pass numbers above 0."
+        )
     name, sources = model_name(name, bundle_folder(bundle)), parse_cameras(cameras, timeout)
     access = Access.settle(host, port, require_token=require_token)
     for module in SERVING:

@@ -22,7 +22,7 @@ from vitexport.bundle.variants import FP32
 from vitexport.bundle.writing import Draft, creating, require_free
 from vitexport.data.calibration import CalibrationData
 from vitexport.data.datasets import list_images
-from vitexport.errors import GateError, InputError, MachineError, warn
+from vitexport.errors import GateError, InputError, MachineError, Option, call, opt, warn
 from vitexport.extras import require, require_onnx_tooling
 from vitexport.models.registry import MODELS
 from vitexport.results import Result
@@ -94,20 +94,21 @@ def tune(
             "min_agreement": None if min_agreement == DEFAULT_MIN_AGREEMENT else min_agreement,
         }
         _require_defaults(
-            searching, "Without images a bundle is only timed", "Leave that out, or add `calib=DIR`."
+            searching, "Without images a bundle is only timed", f"Leave that out, or add {opt.calib('DIR')}."
         )
         return _tune_bundle(source, backend, threads, merge, size)
     if backend == "tensorrt":
         raise InputError(
-            "`backend='tensorrt'` times the engines of a finished bundle, and takes no model or images.",
-            "Make the bundle with `tune(MODEL, calib=DIR)`, and name it on the board.",
+            f"{opt.backend('tensorrt')} times the engines of a finished bundle, "
+            "and takes no model or images.",
+            f"Make the bundle with {call('tune', 'MODEL', calib='DIR')}, and name it on the board.",
         )
     if fixed := [name for name in _CHOSEN_BY_THE_SEARCH if name in options]:
         raise InputError(f"tune chooses {fixed[0]} itself.", "Leave it out, or use export.")
     if calib is None or min_agreement is None:
         raise InputError(
             "Unless it is given a bundle, tune needs images and a budget.",
-            "Pass `calib=DIR`, and a number as `min_agreement`.",
+            f"Pass {opt.calib('DIR')}, and a number as {opt.min_agreement}.",
         )
     require_reachable(min_agreement)
     backends = _backends(backend)
@@ -116,7 +117,7 @@ def tune(
     folder = ExportOptions(model, output=source if output is None else output).folder()
     require_free(folder)
     if find_gpu():
-        warn(f"This times the CPU. For the GPU, then run `tune({str(folder)!r}, backend='tensorrt')`")
+        warn(f"This times the CPU. For the GPU, then run {call('tune', str(folder), backend='tensorrt')}")
 
     search = step_of(
         "tune",
@@ -200,7 +201,7 @@ def _is_bundle(model: StrPath, calib: StrPath | None) -> bool:
 def _require_defaults(options: dict[str, Any], reason: str, fix: str) -> None:
     for name, value in options.items():
         if not is_default(name, value):
-            raise InputError(f"{reason}, so it takes no `{name}`.", fix)
+            raise InputError(f"{reason}, so it takes no {Option(name)}.", fix)
 
 
 def _tune_bundle(
@@ -208,7 +209,9 @@ def _tune_bundle(
 ) -> TuneReport:
     sizes = sizes_among(bundle, size)
     if bundle.manifest.merging and not merge:
-        raise InputError("This bundle already merges tokens.", "Add `calib=DIR` to make it anew without.")
+        raise InputError(
+            "This bundle already merges tokens.", f"Add {opt.calib('DIR')} to make it anew without."
+        )
     gpu = find_gpu() if backend in ("auto", "tensorrt") else None
     if backend == "tensorrt" and gpu is None:
         raise MachineError(
@@ -257,12 +260,15 @@ def _note_caveats(winner: Point, int8_speedup: float | None, budget: Budget, sam
     if int8_speedup is not None and int8_speedup < WORTHWHILE:
         warn(f"INT8 is no faster than FP32 on this machine: {int8_speedup:.2f}x.")
     if winner.speedup * WORTHWHILE < 1:
-        warn(f"The winner has {winner.speedup:.2f}x the speed of ONNX Runtime's FP32. Try `backend='cpu'`.")
+        warn(
+            f"The winner has {winner.speedup:.2f}x the speed of ONNX Runtime's FP32. "
+            f"Try {opt.backend('cpu')}."
+        )
     if not (winner.is_exact or budget.random_weights or budget.can_count_on(samples)):
         warn(
             f"{samples} held-out samples cannot show {budget.min_agreement:.1%} agreement, so the budget "
             f"rests on an estimate. The winner agrees on {winner.top1_agreement:.1%}. "
-            "Confirm it with `check(BUNDLE, data=DIR)`."
+            f"Confirm it with {call('check', 'BUNDLE', data='DIR')}."
         )
 
 

@@ -65,7 +65,7 @@ def _session(ort: ModuleType, path: Path, *, whole: bool) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(whole)))
-    fix = "It needs a GPU, and the CUDA and cuDNN that it was built for. See `doctor()`"
+    fix = f"It needs a GPU, and the CUDA and cuDNN that it was built for. See {call('doctor')}"
     try:
         # TF32 has only FP16's precision.
         providers = [(PROVIDER, {"use_tf32": "0"})]

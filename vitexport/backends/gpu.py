@@ -8,7 +8,7 @@ from typing import Any
 
 from vitexport.backends.board import find_jetson
 from vitexport.bundle.records import Record
-from vitexport.errors import MachineError, first_line, warn
+from vitexport.errors import MachineError, first_line, opt, warn
 
 _INSTALL_BINDINGS = (
     "Install them with: pip install cuda-bindings (on CUDA 12: 'cuda-bindings<13'; "
@@ -106,7 +106,7 @@ def _unusable(status: str) -> MachineError:
         return MachineError(
             f"There is a CUDA driver, but it cannot start: {status}.",
             "On a Jetson, join the groups video and render, or start the container with --runtime nvidia. "
-            "After a driver update, reboot. Or use `backend='cpu'`.",
+            f"After a driver update, reboot. Or use {opt.backend('cpu')}.",
         )
     driver, major = driver_version(), driver_major()
     # From 12.9 they link in a CUDA runtime of their own, whose Arm build is for servers.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from vitexport.backends.runner import Feeds, Runner, RunSpec
 from vitexport.bundle.graphs import Graph
 from vitexport.bundle.reading import Bundle
-from vitexport.errors import MachineError, warn
+from vitexport.errors import MachineError, opt, warn
 from vitexport.extras import require
 
 _LONGEST_REASON = 160
@@ -32,7 +32,7 @@ class OpenVinoRunner(Runner):
         except RuntimeError as error:
             raise MachineError(
                 f"OpenVINO cannot load {path.name}: {_reason(error)}.",
-                "Use `backend='cpu'`, or another `precision`. A newer OpenVINO may help.",
+                f"Use {opt.backend('cpu')}, or another {opt.precision}. A newer OpenVINO may help.",
             ) from error
         ends = zip((*graph.inputs, *graph.outputs), (*compiled.inputs, *compiled.outputs), strict=False)
         self._require_shapes(
@@ -124,7 +124,7 @@ def _require_integer_kernels(compiled: Any, layers: int) -> None:
     if layers and not running:
         raise MachineError(
             "OpenVINO would run this model's INT8 in float here.",
-            "Use `backend='cpu'`, or `precision='fp32'`.",
+            f"Use {opt.backend('cpu')}, or {opt.precision('fp32')}.",
         )
     if running < layers:
         warn(f"OpenVINO runs only {running} of the {layers} INT8 layers in integers here.")

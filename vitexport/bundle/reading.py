@@ -174,16 +174,16 @@ def bundle_folder(path: StrPath) -> Path:
         raise InputError(f"{folder} is one file of a bundle.", f"Name its folder: {folder.parent}")
     if folder.is_file() and folder.suffix.lower() == ".onnx":
         raise InputError(
-            f"{folder} is an ONNX file, and not a bundle.", f"Make one of it: `export({str(folder)!r})`"
+            f"{folder} is an ONNX file, and not a bundle.", f"Make one of it: {call('export', str(folder))}"
         )
     if (folder / PACK_CHECK).is_file():
         raise InputError(
-            f"{folder} is a pack, and not a bundle.", f"Check it with `check_pack({str(folder)!r})`"
+            f"{folder} is a pack, and not a bundle.", f"Check it with {call('check_pack', str(folder))}"
         )
     if not folder.is_absolute() and (EXPORTS / folder / MANIFEST).is_file():
         raise InputError(f"There is no bundle at {folder}.", f"Did you mean {EXPORTS / folder}?")
     problem = f"it has no {MANIFEST}" if folder.exists() else "it does not exist"
-    raise InputError(f"{folder} is not a bundle: {problem}.", "Make one with `export(MODEL)`")
+    raise InputError(f"{folder} is not a bundle: {problem}.", f"Make one with {call('export', 'MODEL')}")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -214,7 +214,7 @@ def newest_bundle() -> Path:
     manifests = list(EXPORTS.glob(f"*/{MANIFEST}"))
     if not manifests:
         raise InputError(
-            f"There is no bundle under ./{EXPORTS}.", "Name one, or make one with `export(MODEL)`"
+            f"There is no bundle under ./{EXPORTS}.", f"Name one, or make one with {call('export', 'MODEL')}"
         )
     return max(manifests, key=lambda manifest: manifest.stat().st_mtime_ns).parent
 

@@ -18,7 +18,7 @@ from vitexport.bundle.names import FASTEST, MANIFEST, Precision
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, read_manifest, sha256
 from vitexport.bundle.records import Check, File, Record, Step
 from vitexport.bundle.variants import BUILDABLE
-from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, warn
+from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, opt, warn
 
 _log = logging.getLogger(__name__)
 
@@ -159,7 +159,7 @@ def require_free(folder: Path, graphs: Sequence[Graph] = ()) -> None:
     """Refuse a folder in which we would overwrite or delete files that are not a bundle's."""
     if folder.exists() and not folder.is_dir():
         raise InputError(
-            f"{folder} is a file, and a bundle is a folder.", "Choose another place with `output`."
+            f"{folder} is a file, and a bundle is a folder.", f"Choose another place with {opt.output}."
         )
     journal.settle(folder)
     if not _holds_bundle(folder):
@@ -175,7 +175,7 @@ def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
     if taken := sorted(name for name in names if (folder / name).exists()):
         raise InputError(
             f"{folder} holds a file that is no bundle's, and its {taken[0]} would be lost.",
-            "Move that file, or choose another folder with `output`.",
+            f"Move that file, or choose another folder with {opt.output}.",
         )
 
 

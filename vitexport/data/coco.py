@@ -11,7 +11,7 @@ from pydantic import BaseModel, FiniteFloat, ValidationError
 
 from vitexport.bundle.records import first_fault
 from vitexport.data.text import plain_name
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.phrases import first_few
 
 Objects = tuple[dict[str, Any], ...]
@@ -84,7 +84,7 @@ def _indices(
     if others and not found:
         raise InputError(
             f"No category in {file} is one of the model's classes: it has {first_few(others)}.",
-            f"Name them as the model does, such as {labels[-1]!r}, or export with `labels=FILE`.",
+            f"Name them as the model does, such as {labels[-1]!r}, or export with {opt.labels('FILE')}.",
         )
     if others:
         warn(f"These categories are none of the model's classes, and are left out: {first_few(others)}.")

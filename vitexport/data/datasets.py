@@ -11,7 +11,7 @@ from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.data.lists import Listed, read_list
 from vitexport.data.masks import IMAGES, MaskFile, find_masks, masks_beside
 from vitexport.data.text import plain_name
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.extras import require
 from vitexport.media.video.reading import is_video
 from vitexport.tasks import task_of
@@ -103,5 +103,6 @@ def _find_class(name: str, classes: dict[str, list[int]], place: Path, manifest:
         f"The class name {name!r} in {place} {problem}.",
         f"Name each class by its WordNet id, its label (such as {manifest.labels[0]!r}) or its {indices}."
         if manifest.labels
-        else f"This bundle has no labels: export with `labels=FILE`, or name each class by its {indices}.",
+        else "This bundle has no labels: "
+        f"export with {opt.labels('FILE')}, or name each class by its {indices}.",
     )

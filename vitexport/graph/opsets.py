@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnx import defs
 from onnx_ir.passes import common
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.graph import editing, gelu
 from vitexport.graph.editing import Emitter, constant, dims, operand, optional
 from vitexport.targets import OLDEST
@@ -101,7 +101,7 @@ def _spell_out(node: ir.Node) -> None:
 def _fit_to_schema(node: ir.Node, opset: int) -> None:
     """Attributes that came later are dropped, if they only state their defaults."""
     lacking = InputError(
-        f"Opset {opset} lacks this model's {node.op_type}, at {node.name}.", "Use a later `opset`."
+        f"Opset {opset} lacks this model's {node.op_type}, at {node.name}.", f"Use a later {opt.opset}."
     )
     if not defs.has(node.op_type, opset):
         raise lacking

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL.PngImagePlugin import putchunk
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 
 MARK = "Written by vitexport"
 _TABLE = "\N{BYTE ORDER MARK}source,time,end,".encode()
@@ -37,7 +37,7 @@ def is_free(path: Path) -> bool:
 def in_the_way(path: Path, outcome: str = "") -> InputError:
     return InputError(
         f"{path} exists, and is not marked as written by vitexport, so it is left as it was.{outcome}",
-        "Choose another name, or replace it with `overwrite=True`.",
+        f"Choose another name, or replace it with {opt.overwrite(True)}.",
     )
 
 

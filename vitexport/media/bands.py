@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.media.bit_depth import white_of
 from vitexport.media.encoded import MAX_VALUES
 from vitexport.phrases import counted
@@ -88,13 +88,13 @@ def to_bands(
         if not preprocessing.bit_depth and array.dtype.itemsize > 1 and array.dtype.name != "uint16":
             raise InputError(
                 f"{name} holds {array.dtype}, which does not say what its range is.",
-                "Save it as uint8, uint16 or floats, or export with `bit_depth=N`.",
+                f"Save it as uint8, uint16 or floats, or export with {opt.bit_depth('N')}.",
             )
         values /= white_of(np.moveaxis(planes, 0, -1), preprocessing.bit_depth, name)
     elif not preprocessing.own_units and np.abs(values).mean(where=np.isfinite(values)) > _FAR_OVER_1:
         raise InputError(
             f"{name} has floats far above 1, and the model's mean and std are for 0 to 1.",
-            "Scale them, or export with `channels`, `mean` and `std` in the files' own units.",
+            f"Scale them, or export with {opt.channels}, {opt.mean} and {opt.std} in the files' own units.",
         )
     if not (known := np.isfinite(values)).all():
         warn("An image has NaN or infinite values, which are read as their channel's mean.")
@@ -133,5 +133,5 @@ def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last
         return np.moveaxis(array, -1, 0) if is_last else array
     raise InputError(
         f"{name} has shape {shape}, and the model takes {counted(channels, 'channel')}.",
-        f"Pass a TIFF or a .npy file with {channels}, or export with `channels=N`.",
+        f"Pass a TIFF or a .npy file with {channels}, or export with {opt.channels('N')}.",
     )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 
 _USUAL_DEPTHS = (8, 10, 12, 14, 16, 24, 32)
 _OVERSHOOT = 0.25
@@ -31,16 +31,17 @@ def white_of(values: NDArray[Any], bit_depth: int | None, name: object) -> int:
     if lowest < -_OVERSHOOT * highest:
         raise InputError(
             f"{name} has values down to {lowest:g}, and black is 0.",
-            "Save it with values from 0 up, or export with `channels`, `mean` and `std` in its own units.",
+            f"Save it with values from 0 up, or export with {opt.channels}, "
+            f"{opt.mean} and {opt.std} in its own units.",
         )
     bits = next((each for each in _USUAL_DEPTHS if highest < 1 << each), 32)
-    fix = f"If such images have {bits} bits, export the model with `bit_depth={bits}`."
+    fix = f"If such images have {bits} bits, export the model with {opt.bit_depth(bits)}."
     if highest > white * (1 + _OVERSHOOT * is_float):
         fix += " Or save them with values in that range."
     elif is_float and bit_depth and 0 < highest <= 1:
-        fix = "If such images go up to 1, export the model without `bit_depth`."
+        fix = f"If such images go up to 1, export the model without {opt.bit_depth}."
     elif not (is_float or bit_depth) and highest and bits < 16:
-        fix += " If they are only dark, with `bit_depth=16`."
+        fix += f" If they are only dark, with {opt.bit_depth(16)}."
     else:
         return white
     raise InputError(f"{name} has values up to about {highest:g}, and the model's white is {white:,}.", fix)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.media.bands import Picture
 
 T = TypeVar("T")
@@ -34,8 +34,8 @@ class Views:
         views = cls(int(found[1]), int(found[2] or 1)) if found else None
         if views is None or not 0 < views.clips * views.crops <= MAX_VIEWS:
             raise InputError(
-                f"`views={text!r}` is not clips by crops, with 1 to {MAX_VIEWS} views in all.",
-                "Write `views='4x3'`",
+                f"{opt.views(text)} is not clips by crops, with 1 to {MAX_VIEWS} views in all.",
+                f"Write {opt.views('4x3')}",
             )
         return views
 

@@ -15,7 +15,7 @@ from vitexport.bundle.names import MAX_CHANNELS, Interpolation
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError, require_choice
+from vitexport.errors import InputError, Option, opt, require_choice
 from vitexport.media.preprocess import preprocess
 from vitexport.phrases import counted
 
@@ -105,14 +105,14 @@ class Overrides:
         odd_std = not all(1e-4 <= value <= _LARGEST_STD for value in stds or ())
         is_a_sensor = channels is not None or any(len(each) not in (1, 3) for each in (means, stds) if each)
         own_units = bool(is_a_sensor and means and stds and min(stds) > 0 and (odd_mean or odd_std))
-        scale += " Or pass both `mean` and `std` in the files' own units." * is_a_sensor
+        scale += f" Or pass both {opt.mean} and {opt.std} in the files' own units." * is_a_sensor
         if odd_mean and not own_units:
-            raise InputError(f"`mean={mean!r}` is not between 0 and 1.", scale)
+            raise InputError(f"{opt.mean(mean)} is not between 0 and 1.", scale)
         if odd_std and not own_units:
-            raise InputError(f"`std={std!r}` is not between 0.0001 and {_LARGEST_STD}.", scale)
+            raise InputError(f"{opt.std(std)} is not between 0.0001 and {_LARGEST_STD}.", scale)
         if bit_depth is not None and bit_depth not in range(8, 33):
             raise InputError(
-                f"`bit_depth={bit_depth!r}` is not from 8 to 32.", "Pass 12 for values up to 4,095."
+                f"{opt.bit_depth(bit_depth)} is not from 8 to 32.", "Pass 12 for values up to 4,095."
             )
         return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth), own_units)
 
@@ -125,15 +125,18 @@ class Overrides:
         for name in given.keys() & {"mean", "std"}:
             if len(given[name]) not in (1, recipe.channels):
                 raise InputError(
-                    f"`{name}` has {len(given[name])} numbers, for {counted(recipe.channels, 'channel')}.",
-                    "Pass one for each channel, or one for all. `channels` says how many there are.",
+                    f"{Option(name)} has {len(given[name])} numbers, "
+                    f"for {counted(recipe.channels, 'channel')}.",
+                    f"Pass one for each channel, or one for all. {opt.channels} says how many there are.",
                 )
             given[name] *= recipe.channels // len(given[name])
         return recipe.model_copy(update=given)
 
     @property
     def left_open(self) -> list[str]:
-        return [f"`{name}`" for name, value in vars(self).items() if value is None and name != "bit_depth"]
+        return [
+            f"{Option(name)}" for name, value in vars(self).items() if value is None and name != "bit_depth"
+        ]
 
 
 def _by_channel(option: str, given: Channels | None) -> ByChannel | None:
@@ -146,8 +149,8 @@ def _by_channel(option: str, given: Channels | None) -> ByChannel | None:
             raise ValueError(given)
     except (TypeError, ValueError):
         raise InputError(
-            f"`{option}={given!r}` is not one number, or one for each channel.",
-            f"Write it as `{option}='0.485,0.456,0.406'`",
+            f"{Option(option)(given)} is not one number, or one for each channel.",
+            f"Write it as {Option(option)('0.485,0.456,0.406')}",
         ) from None
     return tuple(values)
 
@@ -161,7 +164,7 @@ def _crop(given: Crop | None) -> float | Whole | None:
         if _SMALLEST_CROP <= float(given) <= 1:
             return float(given)
     raise InputError(
-        f"`crop={given!r}` is not a fraction from {_SMALLEST_CROP} to 1.",
+        f"{opt.crop(given)} is not a fraction from {_SMALLEST_CROP} to 1.",
         "Pass the fraction of the short side to keep, such as 0.875 for 224 of 256. "
         "For no crop, pass squash, letterbox or letterbox-corner.",
     )

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.extras import require
 from vitexport.media.bit_depth import to_bytes, white_of
 from vitexport.media.encoded import MAX_VALUES, Encoded, File, max_pixels, too_large
@@ -98,7 +98,7 @@ def _mode(page: Any, path: File) -> str:
     if mode == "L" and page.samplesperpixel > 1 + bool(alpha):
         raise InputError(
             f"{path} has {page.samplesperpixel} bands, and does not say that any are colours.",
-            f"Save it as RGB, or export with `channels={page.samplesperpixel}`.",
+            f"Save it as RGB, or export with {opt.channels(page.samplesperpixel)}.",
         )
     return mode + alpha * (mode in ("L", "RGB"))
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models.dataflow import ForwardPass, equal, observe, parallel
 from vitexport.models.named_outputs import recognised, with_named_outputs, without_task
 from vitexport.models.output_selection import select_output
@@ -40,11 +40,11 @@ def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchM
     if model.embeds and request.task not in (None, "embed"):
         raise InputError(
             f"{model.name} has no head, so it cannot {request.task}: it gives embeddings.",
-            "Leave out `task`, or export the model together with its head.",
+            f"Leave out {opt.task}, or export the model together with its head.",
         )
     if not isinstance(model.module, BareAdapter):
         if request.keep_output is not None:
-            raise InputError(f"{model.name} gives one output.", "Leave out `keep_output`.")
+            raise InputError(f"{model.name} gives one output.", f"Leave out {opt.keep_output}.")
         return model
     seen = observe(model.module, example)
     output = select_output(model.module, seen, example, request)
@@ -82,16 +82,20 @@ def _task_from_output(model: TorchModel, seen: ForwardPass, output: Tensor) -> T
     if reason := _why_an_embedding(model, seen, output):
         warn(
             f"{reason}, so its output is taken for an embedding. "
-            "To settle that, pass `features=True`, or else `task='classify'` or `task='regress'`."
+            f"To settle that, pass {opt.features(True)}, "
+            f"or else {opt.task('classify')} or {opt.task('regress')}."
         )
         return replace(model, task="embed")
     if width == 1 and not model.multi_label:
-        warn("The model's one output is taken for a class's. If it is a quantity, pass `task='regress'`.")
+        warn(
+            f"The model's one output is taken for a class's. If it is a quantity, pass {opt.task('regress')}."
+        )
     elif model.weights.origin == "onnx":
-        warn("The file's output is taken for classes. If it is an embedding, pass `features=True`.")
+        warn(f"The file's output is taken for classes. If it is an embedding, pass {opt.features(True)}.")
     elif model.remove_head is None and not any(result.shape[1] == width for _, result in seen.linear):
         warn(
-            "The model ends in no linear layer. If it gives embeddings and not classes, pass `features=True`."
+            "The model ends in no linear layer. "
+            f"If it gives embeddings and not classes, pass {opt.features(True)}."
         )
     return model
 

@@ -15,7 +15,7 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.extras import quiet
 from vitexport.models import heads
 from vitexport.models.checkpoints import peft_adapters, trust
@@ -96,7 +96,7 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
     with progress.task("Loading the model"):
         model = _load(request, module)
         if request.prompts and not model.prompts:
-            raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, or leave it out.")
+            raise InputError(f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, or leave it out.")
         if request.source.kind != "built-in":
             _require_size(model, batch, gives_rows=not task_class(request.task or model.task).needs)
             if request.random_weights:
@@ -159,5 +159,5 @@ def _require_size(model: TorchModel, batch: int, *, gives_rows: bool) -> None:
     candidates = (rounded | {(side, side) for side in _USUAL_SIZES}) - {size}
     nearest = sorted(candidates, key=lambda each: (abs(each[0] - height) + abs(each[1] - width), each))
     working = list(islice((format_size(each) for each in nearest if min(each) and not failure(each)), 2))
-    fix = f"It works with `size` {' or '.join(working)}." if working else error.fix
+    fix = f"It works with {opt.size} {' or '.join(working)}." if working else error.fix
     raise InputError(error.cause, fix) from error

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vitexport.bundle.graphs import DataType, TensorSpec
 from vitexport.bundle.names import INPUT, TASKS, TaskName
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, with_batch
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
@@ -32,7 +32,7 @@ def without_task(name: object, tensors: Tensors, example: Tensor) -> InputError:
         return InputError(
             f"{name} gives no tensor.", "It must return tensors, alone or in a tuple or a dict."
         )
-    others = [f"`task={each!r}`" for each in _fitting(tensors, example) if each != "raw"]
+    others = [f"{opt.task(each)}" for each in _fitting(tensors, example) if each != "raw"]
     return InputError(
         f"{name} gives {listed(tensors)}, which fits no task by itself.",
         keep_all() + f" Its shapes also allow {' or '.join(others)}." * bool(others),
@@ -50,9 +50,9 @@ def with_named_outputs(
     chosen = task_class(task).choose(_shapes(asked, tensors, example))
     if not chosen:
         raise InputError(
-            f"`task={task!r}` needs {task_class(task).needs}, "
+            f"{opt.task(task)} needs {task_class(task).needs}, "
             f"and {model.name} gives {listed(tensors) or 'none'}.",
-            f"Return only those, or name one of several with `keep_output`. {keep_all()}",
+            f"Return only those, or name one of several with {opt.keep_output}. {keep_all()}",
         )
     if len(chosen) > _MOST_OUTPUTS:
         raise InputError(f"{model.name} has {len(chosen)} outputs.", f"Return at most {_MOST_OUTPUTS}.")
@@ -88,7 +88,9 @@ def _named(places: Iterable[Place]) -> dict[str, Place]:
 def _output(name: str, place: Place, tensor: Tensor, example: Tensor) -> TensorSpec:
     batched, fix = with_batch(tensor, example), "Leave it out of what the model returns."
     if len(batched) != len(example):
-        raise InputError(f"{listed({place: tensor})} has no batch axis.", f"{fix} Or export with `batch=1`.")
+        raise InputError(
+            f"{listed({place: tensor})} has no batch axis.", f"{fix} Or export with {opt.batch(1)}."
+        )
     if not tensor.numel() or tensor.is_complex():
         raise InputError(f"{listed({place: tensor})} is empty or complex.", fix)
     dtype: DataType = (

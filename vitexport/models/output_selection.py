@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models.dataflow import ForwardPass, equal, with_own_weights
 from vitexport.models.named_outputs import keep_all
 from vitexport.models.outputs import BareAdapter, Place, dotted, listed, spelled, tensors_in, vectors_among
@@ -44,7 +44,7 @@ def select_output(adapter: BareAdapter, seen: ForwardPass, example: Tensor, requ
 
 
 def _options(vectors: Mapping[Place, Tensor]) -> str:
-    return " or ".join(f"`keep_output={dotted(place)!r}`" for place in vectors)
+    return " or ".join(f"{opt.keep_output(dotted(place))}" for place in vectors)
 
 
 def _named(vectors: Mapping[Place, Tensor], outputs: Mapping[Place, Tensor], name: str) -> Place:
@@ -53,7 +53,7 @@ def _named(vectors: Mapping[Place, Tensor], outputs: Mapping[Place, Tensor], nam
             return place
     raise InputError(
         f"The model has no output {name} that is one vector for each image. It gives {listed(outputs)}.",
-        "Leave out `keep_output`." if () in vectors else f"Pass {_options(vectors)}.",
+        f"Leave out {opt.keep_output}." if () in vectors else f"Pass {_options(vectors)}.",
     )
 
 

@@ -4,7 +4,7 @@ import difflib
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, call
 
 Tokens = Literal["performer", "transformer", "convolution", "patches"]
 Backbone = Literal["plain", "se", "ghost", "dense"]
@@ -180,7 +180,7 @@ def find_model(name: str) -> ModelSpec:
     hint = f"Did you mean {' or '.join(nearest)}? " if nearest else ""
     raise InputError(
         f"There is no model named {name!r}.",
-        f"{hint}`list_models()` lists ours. Others are timm:{name}, hf:REPO or file.py:callable.",
+        f"{hint}{call('list_models')} lists ours. Others are timm:{name}, hf:REPO or file.py:callable.",
     )
 
 

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from vitexport.bundle.names import MAX_CHANNELS, TASKS, InitMethod, TaskName
 from vitexport.bundle.records import MAX_FRAMES, Size
-from vitexport.errors import InputError, require_choice
+from vitexport.errors import InputError, Option, call, opt, require_choice
 from vitexport.models.registry import MODELS, find_model, image_model_of
 
 Kind = Literal["built-in", "timm", "hf", "file", "module", "onnx"]
@@ -65,7 +65,7 @@ class Source:
         if Path(text).suffix in _WEIGHTS_SUFFIXES:
             raise InputError(
                 f"{text} holds weights, and does not say what the model is.",
-                f"Name the model, and add `checkpoint={text!r}`",
+                f"Name the model, and add {opt.checkpoint(text)}",
             )
         return cls("built-in", find_model(text).name)
 
@@ -118,17 +118,21 @@ class Request:
         self._require_fit_for_video()
         self._require_fit_for_source()
         if self.checkpoint and self.random_weights:
-            raise InputError("`checkpoint` and `random_weights` contradict each other.", "Pass one of them.")
+            raise InputError(
+                f"{opt.checkpoint} and {opt.random_weights} contradict each other.", "Pass one of them."
+            )
         if self.source.kind == "module" and (self.checkpoint or self.random_weights):
             raise InputError("A module brings its own weights.", "Load them into it, and pass no checkpoint.")
         if not self.checkpoint and (self.entry or self.trust_checkpoint):
-            option = "`entry`" if self.entry else "`trust_checkpoint`"
-            raise InputError(f"{option} applies to a checkpoint.", "Add `checkpoint=FILE`, or leave it out.")
+            option = f"{opt.entry}" if self.entry else f"{opt.trust_checkpoint}"
+            raise InputError(
+                f"{option} applies to a checkpoint.", f"Add {opt.checkpoint('FILE')}, or leave it out."
+            )
 
     def _require_fit_for_source(self) -> None:
         kind, channels = self.source.kind, self.channels
         if channels is not None and not (isinstance(channels, Integral) and 1 <= channels <= MAX_CHANNELS):
-            raise InputError(f"`channels={channels!r}` is out of range.", f"It is from 1 to {MAX_CHANNELS}.")
+            raise InputError(f"{opt.channels(channels)} is out of range.", f"It is from 1 to {MAX_CHANNELS}.")
         if kind == "built-in" and channels not in (None, 3):
             raise InputError(
                 f"{self.source} takes RGB.", "For other channels, name it as timm:NAME or file.py:callable."
@@ -136,22 +140,24 @@ class Request:
         if kind == "onnx" and (self.checkpoint or self.random_weights or self.frames):
             raise InputError(
                 "An ONNX file brings its own weights, and is taken for a model of images.",
-                "Leave out `checkpoint`, `random_weights` and `frames`.",
+                f"Leave out {opt.checkpoint}, {opt.random_weights} and {opt.frames}.",
             )
         if self.checkpoint and self.checkpoint.suffix.lower() == ".onnx":
             raise InputError(
                 f"{self.checkpoint} is a whole model, and not a checkpoint.",
-                f"Name it as the model: `export({str(self.checkpoint)!r})`",
+                f"Name it as the model: {call('export', str(self.checkpoint))}",
             )
         if self.prompts and (self.features or kind in ("built-in", "timm", "onnx")):
-            raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, without `features`.")
+            raise InputError(
+                f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", f"Name one as hf:REPO, without {opt.features}."
+            )
 
     def _settle_task(self) -> None:
         if self.task is not None:
             require_choice("task", self.task, TASKS)
         if self.features and self.task not in (None, "embed"):
             raise InputError(
-                f"`features` and `task={self.task!r}` contradict each other.", "Pass one of them."
+                f"{opt.features} and {opt.task(self.task)} contradict each other.", "Pass one of them."
             )
         if self.features or self.task == "embed":
             object.__setattr__(self, "features", True)
@@ -164,15 +170,20 @@ class Request:
             if (count := getattr(self, option)) is None:
                 continue
             if not (isinstance(count, Integral) and 1 <= int(count) <= MAX_FRAMES):
-                raise InputError(f"`{option}={count!r}` is out of range.", f"It is from 1 to {MAX_FRAMES}.")
+                raise InputError(
+                    f"{Option(option)(count)} is out of range.", f"It is from 1 to {MAX_FRAMES}."
+                )
             if not is_vivit and (kind in ("built-in", "timm") or option == "sampled_frames"):
-                raise InputError(f"`{option}` does not apply to {self.source}.", _NAME_A_VIVIT)
+                raise InputError(f"{Option(option)} does not apply to {self.source}.", _NAME_A_VIVIT)
         if self.frame_stride and not self.frames and kind == "file":
-            raise InputError("`frame_stride` applies to a video model.", "Add `frames=N`, or leave it out.")
+            raise InputError(
+                f"{opt.frame_stride} applies to a video model.", f"Add {opt.frames('N')}, or leave it out."
+            )
         if self.init is not None and (self.init not in get_args(InitMethod) or not self.init_from):
             raise InputError(
-                "`init` says how `init_from` fills a tubelet.",
-                "Pass `init_from=VIT` with `init='central'` or `init='inflate'`, or leave it out.",
+                f"{opt.init} says how {opt.init_from} fills a tubelet.",
+                f"Pass {opt.init_from('VIT')} with {opt.init('central')} or {opt.init('inflate')}, "
+                "or leave it out.",
             )
 
     @property
@@ -186,10 +197,12 @@ def parse_start(text: str, vivit: Source, checkpoint: Path | None) -> tuple[Sour
     path = Path(text).expanduser()
     is_file = text not in MODELS and (path.is_file() or path.suffix in _WEIGHTS_SUFFIXES)
     if is_file and checkpoint:
-        raise InputError("`init_from=FILE` and `checkpoint` both name weights.", "Pass one of them.")
+        raise InputError(
+            f"{opt.init_from('FILE')} and {opt.checkpoint} both name weights.", "Pass one of them."
+        )
     spec = MODELS.get(vivit.name)
     if spec is None or spec.video is None:
-        raise InputError(f"`init_from` starts a built-in ViViT, and {vivit} is not one.", _NAME_A_VIVIT)
+        raise InputError(f"{opt.init_from} starts a built-in ViViT, and {vivit} is not one.", _NAME_A_VIVIT)
     fitting = image_model_of(spec).name
     if is_file:
         return Source("built-in", fitting), path

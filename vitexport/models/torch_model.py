@@ -18,7 +18,7 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
-from vitexport.errors import InputError, first_line
+from vitexport.errors import InputError, first_line, opt
 from vitexport.models.outputs import Place, listed, tensors_in
 from vitexport.tasks.rows import joined
 
@@ -84,8 +84,8 @@ class TorchModel:
                 f"{first_line(error)}.",
                 "It is run on the CPU in FP32, so take any .cuda() or .half() out of its forward pass."
                 if re.search("cuda|nvidia|half|bfloat", str(error), re.IGNORECASE)
-                else "It must take one float32 batch of images, or with `frames=N` of clips. "
-                "`size`, `channels` and `batch` set their shape.",
+                else f"It must take one float32 batch of images, or with {opt.frames('N')} of clips. "
+                f"{opt.size}, {opt.channels} and {opt.batch} set their shape.",
             ) from error
 
     def run(self, batch: Floats) -> Floats:

@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vitexport.bundle.names import INPUT, OUTPUT
-from vitexport.errors import InputError, first_line
+from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import quiet
 from vitexport.models.dataflow import Intercept
 from vitexport.models.outputs import WRAPPED
@@ -76,7 +76,7 @@ def trace(
         if max_batch and _BATCH_IS_FIXED.search(str(error)):
             raise InputError(
                 "The model fixes its batch size inside, so it cannot take a range.",
-                "Pass one size to `batch`, or make its reshapes and loops independent of the batch.",
+                f"Pass one size to {opt.batch}, or make its reshapes and loops independent of the batch.",
             ) from error
         if lacking := re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", _causes(error)):
             raise InputError(
@@ -92,7 +92,8 @@ def trace(
     if any(value.dtype == ir.DataType.BFLOAT16 for node in model.graph for value in node.outputs):
         raise InputError(
             "The model computes in bfloat16, as under torch.autocast.",
-            "Take that out of its forward pass: `fp16` and `int8` lower the precision, and check it.",
+            "Take that out of its forward pass: "
+            f"{opt.fp16} and {opt.int8} lower the precision, and check it.",
         )
     model.ir_version = IR_VERSION
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version

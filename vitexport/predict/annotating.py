@@ -10,7 +10,7 @@ from threading import Event, Thread
 
 from PIL import ExifTags, Image
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.media.authorship import MARK
 from vitexport.media.bands import as_rgb
 from vitexport.media.live.cameras import Camera
@@ -46,7 +46,7 @@ def on_cameras(
     is_file = bool(target.suffix) and not target.is_dir()
     if is_file and len(cameras) > 1:
         raise InputError(
-            f"Each camera gets a video of its own, and {target} is no folder.", "Pass `annotate=DIR`."
+            f"Each camera gets a video of its own, and {target} is no folder.", f"Pass {opt.annotate('DIR')}."
         )
     paths = [target] if is_file else [target / f"camera{index}.mp4" for index in range(len(cameras))]
     with ExitStack() as stack:
@@ -121,7 +121,8 @@ def _on_images(
     """`target` is the file for one image, or a folder."""
     if any(map(is_video, sources)):
         raise InputError(
-            "`annotate` draws on one video, or on images.", "Pass one video file or camera, or leave it out."
+            f"{opt.annotate} draws on one video, or on images.",
+            "Pass one video file or camera, or leave it out.",
         )
     is_file, names = (
         target.suffix.lower() in _IMAGE_FORMATS and not target.is_dir(),
@@ -129,8 +130,8 @@ def _on_images(
     )
     if (is_file and len(sources) > 1) or (not is_file and target.suffix and not target.is_dir()):
         raise InputError(
-            f"`annotate` draws on one video or image, or puts images in a folder. {target} fits neither.",
-            "Pass `annotate=DIR`, or for one image `annotate='NAME.jpg'`.",
+            f"{opt.annotate} draws on one video or image, or puts images in a folder. {target} fits neither.",
+            f"Pass {opt.annotate('DIR')}, or for one image {opt.annotate('NAME.jpg')}.",
         )
     if is_file:
         _require_another(target, sources[0], "image")
@@ -144,7 +145,7 @@ def _on_images(
 
 def _require_another(target: Path, source: Path, kind: str) -> None:
     if target.exists() and source.exists() and target.samefile(source):
-        raise InputError(f"{target} is the {kind} itself.", "Give `annotate` another name.")
+        raise InputError(f"{target} is the {kind} itself.", f"Give {opt.annotate} another name.")
 
 
 def _encoded(image: Image.Image, suffix: str) -> bytes:

@@ -27,6 +27,7 @@ from vitexport.errors import (
     VitexportError,
     VitexportWarning,
     first_line,
+    opt,
     warn,
 )
 from vitexport.extras import quiet, require
@@ -84,7 +85,7 @@ class Cluster:
             lacking = " and ".join(f"{each} {kind}" for kind, each in wanted.items())
             raise MachineError(
                 f"No node of the cluster has {lacking}.",
-                "Add one that has, or change `threads` or `backend`.",
+                f"Add one that has, or change {opt.threads} or {opt.backend}.",
             )
         return int(count)
 

@@ -9,7 +9,7 @@ from threading import Event
 from numpy.lib.format import write_array_header_1_0
 
 from vitexport.bundle.atomic import replacing
-from vitexport.errors import InputError, unwritable
+from vitexport.errors import InputError, opt, unwritable
 from vitexport.media.authorship import marked
 from vitexport.media.output_file import OutputFile, append
 from vitexport.tasks.prediction import Prediction
@@ -24,7 +24,7 @@ def saving(
     appear at the end, so that a part is not taken for the whole.
     """
     if target.suffix != ".npy" or target.is_dir():
-        raise InputError(f"{target} is not the name of a .npy file.", "Pass `output='NAME.npy'`")
+        raise InputError(f"{target} is not the name of a .npy file.", f"Pass {opt.output('NAME.npy')}")
     rows, is_whole, path = _Rows(width), False, target
     try:
         if is_live:

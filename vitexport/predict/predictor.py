@@ -18,7 +18,7 @@ from vitexport.bundle.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Decode
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import Bundle, Pixels, StrPath
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, Option, opt, warn
 from vitexport.media.clips import Views
 from vitexport.media.fast import Fast
 from vitexport.media.frames import Frame
@@ -178,7 +178,9 @@ class Predictor(Loaded):
         run = self.configure(top, threshold, decode, every, hop, views, duration, bgr, annotate is not None)
         require_savable(output, self.task)
         if annotate is not None and not self.task.can_be_drawn:
-            raise InputError(f"This model gives {self.task}, and no labels to draw.", "Leave out `annotate`.")
+            raise InputError(
+                f"This model gives {self.task}, and no labels to draw.", f"Leave out {opt.annotate}."
+            )
         if len(paths) == 1 and _is_list_of_paths(paths[0]):
             paths = tuple(paths[0])  # type: ignore[arg-type]
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
@@ -187,7 +189,7 @@ class Predictor(Loaded):
         if has_iterator:
             predictions = from_frames(_frames_among(paths, run, target), run, stop)
         elif has_cameras and run.views:
-            raise InputError("A live source has no end to spread views over.", "Leave out `views`.")
+            raise InputError("A live source has no end to spread views over.", f"Leave out {opt.views}.")
         elif has_cameras:
             live = parse_cameras(names, timeout), run, stop, timeout
             predictions = annotating.on_cameras(*live, target, overwrite) if target else from_cameras(*live)
@@ -255,19 +257,24 @@ class Predictor(Loaded):
 
     def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
         if views is not None and self.task.is_spatial:
-            raise InputError(f"Views cannot be averaged for {self.task}.", "Leave out `views`.")
+            raise InputError(f"Views cannot be averaged for {self.task}.", f"Leave out {opt.views}.")
         for option, count in (("every", every), ("hop", 1 if hop is None else hop)):
             if not (isinstance(count, Integral) and 1 <= count <= _MOST_FRAMES_APART):
                 raise InputError(
-                    f"`{option}={count}` is out of range.", f"It is from 1 to {_MOST_FRAMES_APART:,}."
+                    f"{Option(option)(count)} is out of range.", f"It is from 1 to {_MOST_FRAMES_APART:,}."
                 )
         if duration is not None and not duration > 0:
-            raise InputError(f"`duration={duration}` leaves nothing.", "Pass the seconds to read, above 0.")
+            raise InputError(
+                f"{opt.duration(duration)} leaves nothing.", "Pass the seconds to read, above 0."
+            )
         if hop and not self.frames:
-            raise InputError("`hop` is between clips, and this model takes images.", "Use `every=N`.")
+            raise InputError(
+                f"{opt.hop} is between clips, and this model takes images.", f"Use {opt.every('N')}."
+            )
         if views is not None and (hop or duration):
             raise InputError(
-                "`views` spreads its clips over the whole video.", "Leave out `hop` and `duration`."
+                f"{opt.views} spreads its clips over the whole video.",
+                f"Leave out {opt.hop} and {opt.duration}.",
             )
 
 
@@ -303,5 +310,5 @@ def _frames_among(given: Sequence[Any], run: Run, annotate: Path | None) -> Iter
             "For one image or one file's bytes, call predict().",
         )
     if run.views or annotate:
-        raise InputError("`views` and `annotate` are for files and cameras.", "Leave them out.")
+        raise InputError(f"{opt.views} and {opt.annotate} are for files and cameras.", "Leave them out.")
     return frames

@@ -15,7 +15,7 @@ from vitexport.bundle.graphs import Tensors
 from vitexport.bundle.preprocessing import Preprocessing, nearest
 from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Size
-from vitexport.errors import GateError, InputError, VitexportError, warn
+from vitexport.errors import GateError, InputError, VitexportError, opt, warn
 from vitexport.media.bands import Picture
 from vitexport.media.clips import Views, Window, note_if_short, spread
 from vitexport.media.frames import Frame
@@ -80,7 +80,7 @@ class Run:
         outputs = means or sample.output.result()
         if not all(np.isfinite(each).all() for each in outputs.values()):
             precision = self.scheduler.spec.precision
-            raise GateError(f"The {precision} model gave NaN or infinity.", "Use `precision='fp32'`.")
+            raise GateError(f"The {precision} model gave NaN or infinity.", f"Use {opt.precision('fp32')}.")
         prediction = self.tasks[sample.pipeline.manifest.preprocessing.size].decode(
             outputs, sample.prediction, self.top
         )

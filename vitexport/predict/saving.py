@@ -14,7 +14,7 @@ from threading import Event
 
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
-from vitexport.errors import InputError, unwritable
+from vitexport.errors import InputError, opt, unwritable
 from vitexport.media.authorship import in_the_way, is_free, is_own, marked
 from vitexport.predict import npy
 from vitexport.predict.table import tabulating
@@ -29,12 +29,13 @@ _LONGEST_STEM = 200
 def require_savable(output: StrPath | None, task: Task) -> None:
     if output is not None and not (task.suffix or task.manifest.embedding_size):
         raise InputError(
-            "`output` is for embeddings, masks, depths and raw outputs, and this model gives none.",
-            "Export it with `features=True`, or leave out `output` and save the predictions themselves.",
+            f"{opt.output} is for embeddings, masks, depths and raw outputs, and this model gives none.",
+            f"Export it with {opt.features(True)}, "
+            f"or leave out {opt.output} and save the predictions themselves.",
         )
     if output is not None and task.suffix and (Path(output).is_file() or Path(output).suffix in _FILES):
         raise InputError(
-            f"Each result gets a file of its own, and {output} is no folder.", "Pass `output=DIR`."
+            f"Each result gets a file of its own, and {output} is no folder.", f"Pass {opt.output('DIR')}."
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from vitexport.errors import InputError, unwritable
+from vitexport.errors import InputError, opt, unwritable
 from vitexport.media.output_file import OutputFile, append
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
@@ -37,7 +37,7 @@ def tabulating(
 ) -> Iterator[Prediction]:
     """The rows are on disk as they come, since a camera's cannot be had again."""
     if target.suffix.lower() != ".csv" or target.is_dir():
-        raise InputError(f"{target} is not the name of a .csv file.", "Pass `csv='NAME.csv'`")
+        raise InputError(f"{target} is not the name of a .csv file.", f"Pass {opt.csv('NAME.csv')}")
     output, names = OutputFile(target, "csv", overwrite), _FIRST + _LIVE * is_live
     has_rows = has_results = is_lost = is_whole = False
     try:

@@ -9,7 +9,7 @@ from PIL import Image
 
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.reading import Bundle, Pixels
-from vitexport.errors import InputError, VitexportError, warn
+from vitexport.errors import InputError, VitexportError, opt, warn
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
@@ -80,7 +80,7 @@ def _reopened(bundle: Bundle, cleanup: ExitStack) -> TorchModel:
     except VitexportError as error:
         raise InputError(
             f"The PyTorch model of {bundle.path} is not at hand: {error.cause.rstrip('.')}.",
-            "Name the model itself, with its `checkpoint`.",
+            f"Name the model itself, with its {opt.checkpoint}.",
         ) from error
 
 

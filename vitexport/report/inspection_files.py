@@ -5,7 +5,7 @@ from pathlib import Path
 from PIL import Image
 
 from vitexport import progress
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.report import pages
 from vitexport.report.features import RULE, InspectedModel
 from vitexport.tasks.drawing import PAGE_SIDE
@@ -19,7 +19,7 @@ def require_free(folder: Path) -> None:
     pages.require_writable(folder / PAGE)
     taken = [path for name in _FIGURES if (path := folder / f"{name}.png").exists()]
     if taken and not pages.is_ours(folder / PAGE):
-        raise InputError(f"{taken[0]} would be lost.", "Choose another folder with `output`.")
+        raise InputError(f"{taken[0]} would be lost.", f"Choose another folder with {opt.output}.")
 
 
 def write(folder: Path, models: list[InspectedModel], source: str) -> tuple[Path, list[Path]]:

@@ -15,7 +15,7 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.variants import Form
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 
 LABELS = "labels.txt"
 _RECORD = "vitexport-pack.json"
@@ -68,7 +68,7 @@ def write(contents: Contents, folder: Path) -> None:
 
 
 def _require_replaceable(folder: Path, contents: Contents) -> None:
-    fix = "Move it away, or choose another place with `output` or `name`."
+    fix = f"Move it away, or choose another place with {opt.output} or {opt.name}."
     for path in (folder, *folder.parents):
         if folder.is_symlink() or (path.exists() and not path.is_dir()):
             raise InputError(f"{path} is in the way of the pack's folder.", fix)

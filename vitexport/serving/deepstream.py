@@ -7,7 +7,7 @@ from statistics import harmonic_mean
 from vitexport.bundle.graphs import Graph
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.errors import InputError, opt
+from vitexport.errors import InputError, call, opt
 from vitexport.serving import box_parser
 from vitexport.serving.contents import LABELS, Contents, Model
 from vitexport.tasks import task_of
@@ -29,15 +29,16 @@ def contents(model: Model) -> Contents:
     manifest, recipe, takes = model.manifest, model.manifest.preprocessing, model.manifest.input
     if recipe.frames:
         raise InputError(
-            "nvinfer gives a model single frames, and this one takes clips.", "Use `target='triton'`."
+            "nvinfer gives a model single frames, and this one takes clips.", f"Use {opt.target('triton')}."
         )
     if takes.dtype == "uint8":
         raise InputError(
-            "nvinfer gives a model floats, and this one takes bytes.", "Export it without `uint8_input`."
+            "nvinfer gives a model floats, and this one takes bytes.", f"Export it without {opt.uint8_input}."
         )
     if recipe.takes_bands:
         raise InputError(
-            "nvinfer gives a model 8-bit grey or RGB, and this one takes neither.", "Use `target='triton'`."
+            "nvinfer gives a model 8-bit grey or RGB, and this one takes neither.",
+            f"Use {opt.target('triton')}.",
         )
     if takes.shape[0] > 1:
         raise InputError(
@@ -45,7 +46,7 @@ def contents(model: Model) -> Contents:
             f"Export it with {opt.batch((1, takes.batches[-1]))}.",
         )
     if len(model.graph.inputs) > 1 and task_of(manifest).truth != "boxes":
-        raise InputError("nvinfer fills a second input only for a detector.", "Use `target='triton'`.")
+        raise InputError("nvinfer fills a second input only for a detector.", f"Use {opt.target('triton')}.")
     settings: dict[str, object] = {
         "gie-unique-id": 1,
         "process-mode": 1,
@@ -186,5 +187,5 @@ def _model_caveats(model: Model) -> list[str]:
     return [
         *caveats,
         "There is no verified engine, so at its first start DeepStream will build one and save it in this "
-        "folder. TensorRT may build it wrongly: check it then, with `check_pack(FOLDER)`.",
+        f"folder. TensorRT may build it wrongly: check it then, with {call('check_pack', 'FOLDER')}.",
     ]

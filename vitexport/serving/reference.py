@@ -10,7 +10,7 @@ from vitexport.bundle.names import PACK_CHECK, PackTarget, Precision
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Record, first_fault
 from vitexport.bundle.variants import Form, Variant
-from vitexport.errors import InputError
+from vitexport.errors import InputError, call
 
 
 class Packed(Record):
@@ -50,13 +50,14 @@ class Packed(Record):
 
 def read_pack(folder: Path) -> tuple[Packed, Bundle]:
     """With the pack as a bundle that has only its reference."""
-    again = "Copy it again, or write it again with `pack(BUNDLE)`."
+    again = f"Copy it again, or write it again with {call('pack', 'BUNDLE')}."
     try:
         packed = Packed.model_validate_json((folder / PACK_CHECK).read_bytes())
     except (FileNotFoundError, NotADirectoryError) as error:
         raise InputError(
             f"{folder} is not a pack with a reference: it has no {PACK_CHECK}.",
-            "Name a folder that `pack(BUNDLE)` wrote. A pack of an earlier release must be written again.",
+            f"Name a folder that {call('pack', 'BUNDLE')} wrote. "
+            "A pack of an earlier release must be written again.",
         ) from error
     except ValidationError as error:
         raise InputError(f"{folder / PACK_CHECK} is wrong at {first_fault(error)}.", again) from error

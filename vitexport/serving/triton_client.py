@@ -11,7 +11,7 @@ import numpy as np
 
 from vitexport.backends.runner import Feeds, Runner, RunSpec
 from vitexport.bundle.graphs import Array, Graph
-from vitexport.errors import InputError, MachineError, first_line
+from vitexport.errors import InputError, MachineError, first_line, opt
 from vitexport.serving.triton import DATATYPES, JSON_LENGTH
 
 _TIMEOUT = 600
@@ -52,7 +52,7 @@ class TritonRunner(Runner):
         except (OSError, HTTPException) as error:
             raise MachineError(
                 f"{self._server} does not answer: {first_line(getattr(error, 'reason', error))}.",
-                "Start Triton, and give `url` its HTTP port, by default 8000.",
+                f"Start Triton, and give {opt.url} its HTTP port, by default 8000.",
             ) from error
         try:
             return self._read(body, int(length), len(given[0]))
@@ -82,4 +82,6 @@ def _base_url(url: str) -> str:
             return whole
     except ValueError:
         pass
-    raise InputError(f"{whole} is not the address of an HTTP server.", "Write it as `url='localhost:8000'`.")
+    raise InputError(
+        f"{whole} is not the address of an HTTP server.", f"Write it as {opt.url('localhost:8000')}."
+    )

@@ -13,7 +13,7 @@ from vitexport.bundle.graphs import Graph, Tensors
 from vitexport.bundle.names import BUILT_IN
 from vitexport.bundle.reading import Bundle, Floats, Pixels
 from vitexport.data.calibration import BETTER_CALIBRATION, CalibrationData, calibration_data
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.tasks import task_of
 from vitexport.verify.checks import rows
 
@@ -45,7 +45,7 @@ def recorded_calibration(bundle: Bundle) -> CalibrationData:
     made = bundle.manifest.quantization
     if made is None and (fp8 := bundle.manifest.fp8) and fp8.calibration != BUILT_IN:
         raise InputError(
-            f"FP8 was made with {fp8.calibration}.", "Name those images, or others, with `calib=DIR`."
+            f"FP8 was made with {fp8.calibration}.", f"Name those images, or others, with {opt.calib('DIR')}."
         )
     if made is None or made.calibration == BUILT_IN:
         return read_calibration(bundle, None)
@@ -53,15 +53,15 @@ def recorded_calibration(bundle: Bundle) -> CalibrationData:
     if not folder.exists():
         raise InputError(
             f"INT8 was calibrated on {folder}, which is not here.",
-            "Name those images, or others, with `calib=DIR`.",
+            f"Name those images, or others, with {opt.calib('DIR')}.",
         )
     data = read_calibration(bundle, folder)
     if data.sha256 != made.calibration_sha256:
         raise InputError(
             f"INT8 was calibrated on {folder}, whose images have changed since.",
-            f"To use them as they are now, pass `calib={made.calibration!r}`",
+            f"To use them as they are now, pass {opt.calib(made.calibration)}",
         )
-    warn(f"Calibrating on {folder}, as before. For other images, pass `calib=DIR`.")
+    warn(f"Calibrating on {folder}, as before. For other images, pass {opt.calib('DIR')}.")
     return data
 
 

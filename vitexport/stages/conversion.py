@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from vitexport.data.calibration import CalibrationData
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.stages.held_out import HeldOut
 from vitexport.targets import FIRST_OPSET_WITH_FP8
 
@@ -28,5 +28,5 @@ class Conversion:
 def require_fp8_opset(opset: int) -> None:
     if opset < FIRST_OPSET_WITH_FP8:
         raise InputError(
-            f"Opset {opset} has no FP8.", f"Export with `opset={FIRST_OPSET_WITH_FP8}` or later."
+            f"Opset {opset} has no FP8.", f"Export with {opt.opset(FIRST_OPSET_WITH_FP8)} or later."
         )

@@ -10,7 +10,7 @@ from vitexport.bundle.names import OUTPUT
 from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import Floats
 from vitexport.data.labels import LabelFile, Labels, require_count
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, Option, opt, warn
 from vitexport.media.recipes import Overrides, uncropped
 from vitexport.models import class_names
 from vitexport.models.torch_model import TorchModel
@@ -26,11 +26,11 @@ def preprocessing(model: TorchModel, overrides: Overrides, uint8_input: bool) ->
     recipe = overrides.apply(recipe).model_copy(update={"normalise_in_graph": uint8_input})
     if task.is_spatial and (recipe.crops or recipe.frames):
         raise InputError(
-            f"`task={model.task!r}` covers the whole of one image, so it takes no crop and no clips.",
-            "Pass `crop='squash'` or `crop='letterbox'`, and leave out `frames`.",
+            f"{opt.task(model.task)} covers the whole of one image, so it takes no crop and no clips.",
+            f"Pass {opt.crop('squash')} or {opt.crop('letterbox')}, and leave out {opt.frames}.",
         )
     if uint8_input and recipe.takes_bands:
-        raise InputError("`uint8_input` is for 8-bit grey or RGB.", "Leave it out.")
+        raise InputError(f"{opt.uint8_input} is for 8-bit grey or RGB.", "Leave it out.")
     if model.assumed and overrides.left_open and model.weights.origin != "random":
         options = ", ".join(overrides.left_open)
         warn(f"Assumed for {model.assumed}: {recipe}. If it was trained otherwise, pass {options}.")
@@ -50,11 +50,11 @@ def manifest(
     task, asked = task_class(model.task), {name: each for name, each in (settings or {}).items() if each}
     for name in asked.keys() - task.settings:
         raise InputError(
-            f"`{name}` does not apply to {model.name}, whose task is {model.task}.", "Leave it out."
+            f"{Option(name)} does not apply to {model.name}, whose task is {model.task}.", "Leave it out."
         )
     if given is not None and not task.has_labels:
         raise InputError(
-            f"{model.name} has no classes, since its task is {model.task}.", "Leave out `labels`."
+            f"{model.name} has no classes, since its task is {model.task}.", f"Leave out {opt.labels}."
         )
     width, stated = outputs.shape[1], {**model.stated, **asked}
     scores = stated.get("scores") or ("sigmoid" if model.multi_label or width == 1 else "softmax")
@@ -123,5 +123,8 @@ def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | Non
         return None
     if model.weights.origin in ("checkpoint", "module", "onnx"):
         source = "Kinetics" if is_kinetics else "ImageNet"
-        warn(f"The model has {classes:,} classes, so they are given {source}'s names. `labels` gives others.")
+        warn(
+            f"The model has {classes:,} classes, so they are given {source}'s names. "
+            f"{opt.labels} gives others."
+        )
     return class_names.of("kinetics400" if is_kinetics else "imagenet")

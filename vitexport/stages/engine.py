@@ -22,7 +22,7 @@ from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size
 from vitexport.bundle.variants import INT8, INT8_FALLBACK, Variant
 from vitexport.bundle.writing import Draft
-from vitexport.errors import GateError, warn
+from vitexport.errors import GateError, call, warn
 from vitexport.verify.checks import check_on_references, describe_failure
 
 
@@ -87,7 +87,7 @@ class EngineJob:
                 settings = untried.pop(0)
                 warn(f"{error} Trying again with {settings}.")
         if failed:
-            warn(f"It worked with {settings}. The engine may be slower for it: time it with `bench()`.")
+            warn(f"It worked with {settings}. The engine may be slower for it: time it with {call('bench')}.")
         for graph, manifest in zip(spec.graphs(self.draft.manifest), manifests, strict=True):
             self.draft.write_json(
                 graph.engine_record(self.variant),

@@ -8,7 +8,7 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import FP32, UNMERGED
 from vitexport.bundle.writing import Draft
-from vitexport.errors import GateError, InputError
+from vitexport.errors import GateError, InputError, call, opt
 from vitexport.graph.files import load_fp32
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.stages.held_out import HeldOut
@@ -24,7 +24,7 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
     if not merging.schedule:
         raise InputError(
             "This bundle merges tokens by ToMe, which new files can no longer do. Nothing was written.",
-            "Export it again with the same options: `merge_tokens` now writes a schedule.",
+            f"Export it again with the same options: {opt.merge_tokens} now writes a schedule.",
         )
     merge_by_schedule(copy := model.clone(), merging.schedule)
     return copy
@@ -35,7 +35,7 @@ def require_mergeable(manifest: Manifest) -> None:
     if manifest.outputs:
         raise InputError(
             "Tokens can be merged only in a model that gives one vector: maps and boxes need all of them.",
-            "Export without it. A smaller `size` is the way to less work.",
+            f"Export without it. A smaller {opt.size} is the way to less work.",
         )
     if manifest.streaming:
         raise InputError(
@@ -53,13 +53,13 @@ def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
     draft.update(merging=(merging := Merging(schedule=schedule, min_agreement=merging.min_agreement)))
     for graph in draft.manifest.graphs:
         write_model(draft, graph, FP32, merged(load_fp32(draft, graph, UNMERGED), merging))
-    advice = "Or judge it on your own images with `calib=DIR`: the built-in ones are few."
+    advice = f"Or judge it on your own images with {opt.calib('DIR')}: the built-in ones are few."
     if held_out.has_own_images:
-        advice = "`tune()` finds the most that fits."
+        advice = f"{call('tune')} finds the most that fits."
     for spec in specs_of(draft.manifest, FP32):
         enforce(
             held_out.check_files(draft, spec, for_cpu=True),
-            f"Merge fewer tokens, start in a later block, or lower `min_agreement`. {advice}",
+            f"Merge fewer tokens, start in a later block, or lower {opt.min_agreement}. {advice}",
         )
     record_caveats(draft, "fp32")
 
@@ -73,5 +73,5 @@ def require_room(draft: Draft, held_out: HeldOut) -> None:
     if not check.passed:
         raise GateError(
             f"Token merging alone misses the budget: {check.basis}. Nothing was written.",
-            "Lower `min_agreement`, or export again and merge fewer tokens.",
+            f"Lower {opt.min_agreement}, or export again and merge fewer tokens.",
         )

@@ -11,7 +11,7 @@ from vitexport.bundle.names import Precision
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
 from vitexport.crashes import ON_ORINS, Crash, run_apart
-from vitexport.errors import MachineError
+from vitexport.errors import MachineError, opt
 from vitexport.stages.conversion import Conversion
 
 
@@ -23,7 +23,7 @@ def add_precision(draft: Draft, precision: Precision, conversion: Conversion) ->
             draft,
             precision,
             f"This machine lacks the tools that make {draft.manifest.graph.onnx(Variant(precision))}.",
-            f"The bundle's own {precision} needs neither `calib` nor `keep_float`. " * has_one,
+            f"The bundle's own {precision} needs neither {opt.calib} nor {opt.keep_float}. " * has_one,
         )
     draft.keep_float(precision, conversion.keep_float)
     import_module(f"{__package__}.precisions.{precision}").add(draft, conversion)

@@ -19,7 +19,7 @@ from vitexport.bundle.records import Check, Size
 from vitexport.bundle.steps import step_of
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import editing
-from vitexport.errors import GateError, InputError, warn
+from vitexport.errors import GateError, InputError, call, warn
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.engine import EngineJob
 from vitexport.stages.frontier import Point, ranked
@@ -107,7 +107,9 @@ def _race(bundle: Bundle, models: Sequence[RunSpec]) -> tuple[list[Point], Point
         times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
     points = [_point(bundle, *each, times[0]) for each in zip(pipelines, checks, times, strict=True)]
     if not (order := ranked(points)):
-        raise GateError("Nothing in this bundle holds its gate here.", "See why with `check(BUNDLE)`.")
+        raise GateError(
+            "Nothing in this bundle holds its gate here.", f"See why with {call('check', 'BUNDLE')}."
+        )
     return points, order[0]
 
 

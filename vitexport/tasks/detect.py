@@ -16,7 +16,7 @@ from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Postprocessing
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, Option, opt, warn
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Matches
@@ -138,7 +138,7 @@ class Detect(Task):
             "box_format": "xyxy" if (boxes[..., 2:] >= boxes[..., :2]).all() else "cxcywh",
             "boxes_in_pixels": bool(np.abs(boxes).max() > _LARGEST_FRACTION),
         } | dict(stated)
-        if assumed := [f"`{each}={settings[each]!r}`" for each in cls.settings if each not in stated]:
+        if assumed := [f"{Option(each)(settings[each])}" for each in cls.settings if each not in stated]:
             warn(
                 f"Assumed from the detector's outputs: {' and '.join(assumed)}. Pass others if that is wrong."
             )
@@ -228,10 +228,11 @@ def _of_ranked(found: Tensors, stated: dict[str, Any]) -> Fields:
     if classes is None or not 0 <= found["labels"].min() <= found["labels"].max() < classes:
         raise InputError(
             "The model gives labels, boxes and scores, and does not say how to read them.",
-            "Export it without its postprocessor, so that it gives logits and boxes. Or pass `task='raw'`.",
+            "Export it without its postprocessor, so that it gives logits and boxes. "
+            f"Or pass {opt.task('raw')}.",
         )
     if scores != "given":
-        raise InputError("The model makes its own scores.", "Leave out `scores`.")
+        raise InputError("The model makes its own scores.", f"Leave out {opt.scores}.")
     return {"classes": classes, "scores": scores, "postprocessing": Postprocessing.model_validate(stated)}
 
 

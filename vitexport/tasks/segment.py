@@ -12,7 +12,7 @@ from vitexport.bundle.graphs import Array, Tensors, TensorSpec
 from vitexport.bundle.names import OUTPUT, TaskName
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Postprocessing, Size
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
 from vitexport.tasks.prediction import Area, Prediction
@@ -106,7 +106,7 @@ class Segment(Task):
     ) -> Fields:
         if (classes := outputs[0].shape[0]) > _MOST_CLASSES:
             raise InputError(
-                f"A mask holds {_MOST_CLASSES:,} classes, not {classes:,}.", "Pass `task='raw'`."
+                f"A mask holds {_MOST_CLASSES:,} classes, not {classes:,}.", f"Pass {opt.task('raw')}."
             )
         return super().describe(name, outputs, rows, stated) | {
             "classes": max(classes, 2),

@@ -6,7 +6,7 @@ from vitexport.bundle.names import BUILT_IN, Precision
 from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import FP32, Variant
 from vitexport.bundle.writing import Draft
-from vitexport.errors import warn
+from vitexport.errors import call, warn
 from vitexport.tasks import task_of
 from vitexport.verify.gates import FLOOR_ERROR, Budget
 
@@ -52,7 +52,7 @@ def caveat(manifest: Manifest, variant: Variant, name: str | None) -> str | None
         return (  # An earlier release did not judge the images.
             f"INT8 is very far from PyTorch on the built-in photos (relative error {error:.2f}). "
             "At best it holds only for images like those that it was calibrated on: "
-            "make it again with `quantize(BUNDLE, calib=DIR)`."
+            f"make it again with {call('quantize', 'BUNDLE', calib='DIR')}."
         )
     if error > budget_of(manifest, variant).far:
         reason = f"on the built-in photos it is far from PyTorch (relative error {error:.2f})"

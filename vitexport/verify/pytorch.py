@@ -7,7 +7,7 @@ from vitexport.bundle.graphs import filled
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.data.calibration import stored_inputs
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.media.preprocess import normalise
 from vitexport.models.torch_model import TorchModel
 from vitexport.verify.gates import FP32_MAX_ERROR
@@ -49,12 +49,12 @@ def _require_separate_rows(
         got = run_in_pytorch(model, np.concatenate([others[: min(size - 1, 3)], [sample]]), recipe, size)[-1]
     except InputError as error:
         raise InputError(
-            f"{model.name} fixes its batch size inside. {error.cause}", "Pass that one size to `batch`."
+            f"{model.name} fixes its batch size inside. {error.cause}", f"Pass that one size to {opt.batch}."
         ) from error
     if not is_close(got, wanted):
         raise InputError(
             f"{model.name} gives an image another output when the rest of its batch changes.",
-            "Export it with `batch=1`, and look for a reshape or a mean that crosses the batch.",
+            f"Export it with {opt.batch(1)}, and look for a reshape or a mean that crosses the batch.",
         )
 
 

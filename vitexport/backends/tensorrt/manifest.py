@@ -15,7 +15,7 @@ from vitexport.bundle.names import FASTEST, Precision
 from vitexport.bundle.reading import Bundle, sha256
 from vitexport.bundle.records import Check, Record, Size
 from vitexport.bundle.variants import BUILDABLE, Form, Variant
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, call, warn
 from vitexport.targets import BLACKWELL, RTX, STANDARD, Target
 
 
@@ -74,7 +74,7 @@ def fastest_engine(bundle: Bundle) -> Variant | None:
     except FileNotFoundError:
         return None
     except (OSError, ValidationError):
-        warn(f"{bundle.path / FASTEST} cannot be read. Write it again: `tune({str(bundle.path)!r})`")
+        warn(f"{bundle.path / FASTEST} cannot be read. Write it again: {call('tune', str(bundle.path))}")
         return None
     return Variant(found.precision, form=found.form)
 

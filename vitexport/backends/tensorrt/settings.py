@@ -8,7 +8,7 @@ from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.library import Library, requirement
 from vitexport.bundle.records import Record
 from vitexport.bundle.variants import Variant
-from vitexport.errors import InputError, MachineError, Option
+from vitexport.errors import InputError, MachineError, Option, opt
 from vitexport.targets import STANDARD, Target
 
 _LEVELS = range(6)
@@ -33,7 +33,7 @@ class Settings(Record):
         """As they will be used on this machine."""
         if self.weak_typing and not library.has_weak_typing:
             raise MachineError(
-                f"{library} has no weak typing: only TensorRT 10 does.", "Leave out `weak_typing`."
+                f"{library} has no weak typing: only TensorRT 10 does.", f"Leave out {opt.weak_typing}."
             )
         if self.workspace_mb is None and gpu and gpu.integrated and gpu.memory_mb:
             # TensorRT's default is all of it, which on a Jetson gets the build killed.
@@ -76,7 +76,7 @@ def what_to_try(target: Target, wider: str | None, untried: Sequence[Settings]) 
     tries = [*dict.fromkeys(others), *filter(None, [wider])]
     advice = f"Try {', or '.join(tries)}. " if tries else ""
     newer = known_fault(target) or "A newer TensorRT may help."
-    return f"{advice}If memory ran out, change `workspace`. {newer}"
+    return f"{advice}If memory ran out, change {opt.workspace}. {newer}"
 
 
 def known_fault(target: Target) -> str | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.graph import editing
 from vitexport.graph.editing import count, dims, operand
 from vitexport.targets import OLDEST
@@ -49,7 +49,7 @@ def require_blocks(model: ir.Model) -> list[Block]:
     if blocks[0].tokens > MAX_TOKENS:
         raise InputError(
             f"Merging takes up to {MAX_TOKENS:,} tokens, and the model has {blocks[0].tokens:,}.",
-            "Use a smaller `size`.",
+            f"Use a smaller {opt.size}.",
         )
     return blocks
 

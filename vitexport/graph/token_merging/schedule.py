@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.graph.editing import Emitter, count, dims
 from vitexport.graph.token_merging.blocks import Block, require_blocks
 from vitexport.graph.token_merging.rewiring import Readout, find_readout, rewire
@@ -27,13 +27,13 @@ def even_schedule(model: ir.Model, each: int, first_block: int = 0) -> dict[int,
     if first_block >= len(blocks):
         raise InputError(
             f"Merging from block {first_block} on would save nothing.",
-            f"Pass `merge_from={len(blocks) - 1}` or less.",
+            f"Pass {opt.merge_from(len(blocks) - 1)} or less.",
         )
     tokens, fixed = blocks[0].tokens, max(find_readout(model, blocks[first_block]).leading, 1)
     if each > (most := (tokens - fixed) // 2):
         raise InputError(
             f"A block can merge at most half of its {tokens - fixed} patches.",
-            f"Pass `merge_tokens={most}` or less.",
+            f"Pass {opt.merge_tokens(most)} or less.",
         )
     schedule = {}
     for block in range(first_block, len(blocks)):
@@ -48,13 +48,13 @@ def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
     if max(schedule) >= len(blocks):
         raise InputError(
             f"Merging in block {max(schedule)} would save nothing.",
-            f"The blocks of `merge_schedule` are from 0 to {len(blocks) - 1}.",
+            f"The blocks of {opt.merge_schedule} are from 0 to {len(blocks) - 1}.",
         )
     readout, tokens = find_readout(model, blocks[min(schedule)]), blocks[0].tokens
     if not all(readout.leading < kept < tokens for kept in schedule.values()):
         raise InputError(
             f"The model has {tokens} tokens, of which {readout.leading} must stay as they are.",
-            f"In `merge_schedule`, keep from {readout.leading + 1} to {tokens - 1}.",
+            f"In {opt.merge_schedule}, keep from {readout.leading + 1} to {tokens - 1}.",
         )
     rewire(
         model,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote
 
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.redaction import IN_PASSWORD, split_secrets, without_url_passwords
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp", "tcp")
@@ -87,7 +87,7 @@ def parse_cameras(names: Sequence[str], timeout: float) -> list[Camera]:
     if len(names) > MAX_CAMERAS:
         raise InputError(f"{len(names)} cameras are too many for one model.", f"Pass up to {MAX_CAMERAS}.")
     if not timeout > 0:
-        raise InputError(f"`timeout={timeout}` waits for nothing.", "Pass seconds above 0, or inf.")
+        raise InputError(f"{opt.timeout(timeout)} waits for nothing.", "Pass seconds above 0, or inf.")
     return list(map(parse_camera, names))
 
 

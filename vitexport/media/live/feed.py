@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 from PIL import Image
 
 from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.errors import InputError, VitexportError, warn
+from vitexport.errors import InputError, Option, VitexportError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import SILENT, Busy, Camera, FFmpegCamera, GStreamerCamera, Unauthorized
@@ -151,7 +151,7 @@ class Feed(Generic[T]):
     def _no_frame(self, seconds: float, option: str) -> InputError:
         return InputError(
             f"{self.name} gave no frame for {seconds:g} s: {self._fault}.",
-            f"Check the camera and the network, or wait longer with `{option}`.",
+            f"Check the camera and the network, or wait longer with {Option(option)}.",
         )
 
     def _give_up(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import Image
 
-from vitexport.errors import InputError, MachineError, first_line, warn
+from vitexport.errors import InputError, MachineError, first_line, opt, warn
 from vitexport.media.authorship import MARK
 from vitexport.media.output_file import OutputFile
 from vitexport.media.video.reading import read_frames
@@ -68,7 +68,7 @@ def recording(target: Path, overwrite: bool = False) -> Iterator[Recording]:
 
     if target.suffix.lower() not in _FORMATS or target.is_dir():
         raise InputError(
-            f"{target} is not the name of an MP4, MOV or MKV file.", "Pass `annotate='NAME.mp4'`"
+            f"{target} is not the name of an MP4, MOV or MKV file.", f"Pass {opt.annotate('NAME.mp4')}"
         )
     output = OutputFile(target, "annotate", overwrite)
     path, is_whole, is_broken_off, written = output.path, False, True, None

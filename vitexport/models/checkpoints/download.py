@@ -16,7 +16,7 @@ from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 from vitexport import progress
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import sha256
-from vitexport.errors import InputError, MachineError, VitexportError, first_line
+from vitexport.errors import InputError, MachineError, VitexportError, first_line, opt
 from vitexport.models.checkpoints.reading import read_checkpoint
 from vitexport.models.registry import HubRepository, Release
 from vitexport.models.request import Request
@@ -105,7 +105,7 @@ def _verified(source: Published, path: Path, is_kept: bool = True) -> Path:
         known = "its publisher's is" if source.sha256 else "at its first use it was"
         # The Hub's cache holds a link to the file, and would only link it again.
         again = f"Delete {path.resolve()} to download it again" if is_kept else "Try again"
-        accept = "pass it as `checkpoint=FILE`" if source.sha256 else f"delete {record}"
+        accept = f"pass it as {opt.checkpoint('FILE')}" if source.sha256 else f"delete {record}"
         raise MachineError(
             f"{path if is_kept else url_of(source)} has the SHA-256 {found}, and {known} {wanted}.",
             f"{again}, and check any mirror in {_mirror_variable(source)}. "
@@ -174,6 +174,6 @@ def _fetch_from_hub(source: HubRepository, update: progress.Update) -> Path:
 def _unavailable(source: Published, reason: str) -> MachineError:
     return MachineError(
         f"Cannot download {url_of(source)} ({reason}).",
-        f"Fetch it on another machine and pass `checkpoint=FILE`, name a mirror in "
-        f"{_mirror_variable(source)}, or pass `random_weights=True` to try the tools without it.",
+        f"Fetch it on another machine and pass {opt.checkpoint('FILE')}, name a mirror in "
+        f"{_mirror_variable(source)}, or pass {opt.random_weights(True)} to try the tools without it.",
     )

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.extras import quiet, require
 from vitexport.models.checkpoints import download, wrappers
 from vitexport.models.checkpoints.reading import Tensors, read_checkpoint
@@ -77,7 +77,7 @@ def find(request: Request) -> SavedAdapter | None:
     if (path := download.fetch_if_there(request, ADAPTER_CONFIG)) is None:
         return None
     if request.checkpoint or request.random_weights:
-        option = "`checkpoint`" if request.checkpoint else "`random_weights`"
+        option = f"{opt.checkpoint}" if request.checkpoint else f"{opt.random_weights}"
         raise InputError(
             f"{request.source} has a peft adapter, which is of no use with the weights of {option}.",
             f"Leave out {option}, or name the model without its adapter.",

@@ -60,7 +60,7 @@ def read_checkpoint(
         if any(key in (*usual, entry) or "." in part for part in _tensors(parts[key]))
     ]
     if entry is not None and entry not in entries:
-        fix = f"Choose from {', '.join(entries)}." if entries else "Leave out `entry`."
+        fix = f"Choose from {', '.join(entries)}." if entries else f"Leave out {opt.entry}."
         raise InputError(f"{name} has no weights under {entry!r}.", fix)
     entry = entry or next(iter(entries), None)
     if not (tensors := _tensors(content if entry is None else parts[entry])):

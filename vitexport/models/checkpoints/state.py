@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Weights
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models.checkpoints.reading import Checkpoint, Tensors, read_checkpoint
 from vitexport.models.checkpoints.wrappers import plain_keys, without_prefix
 from vitexport.models.request import Request
@@ -27,7 +27,7 @@ def open_checkpoint(request: Request) -> tuple[Checkpoint, Weights]:
     if checkpoint.other_entries and not request.entry:
         warn(
             f"{path.name} has weights under {checkpoint.entry}, which are used, and under "
-            f"{' and '.join(checkpoint.other_entries)}. `entry=NAME` chooses."
+            f"{' and '.join(checkpoint.other_entries)}. {opt.entry('NAME')} chooses."
         )
     for key, tensor in checkpoint.tensors.items():
         # A mask may hold minus infinity, and a counter is no float.

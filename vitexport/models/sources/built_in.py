@@ -42,10 +42,10 @@ def with_published_weights(
     request: Request, spec: ModelSpec, from_checkpoint: Callable[[Request, ModelSpec], TorchModel]
 ) -> TorchModel:
     if spec.weights is None:
-        start = f", `init_from={image_model_of(spec).name!r}`" if spec.video else ""
+        start = f", {opt.init_from(image_model_of(spec).name)}" if spec.video else ""
         raise InputError(
             f"{spec.name} has no published weights.",
-            f"Pass `checkpoint=FILE`{start} or `random_weights=True`.",
+            f"Pass {opt.checkpoint('FILE')}{start} or {opt.random_weights(True)}.",
         )
     path = download.fetch(spec.weights, offline=request.offline)
     model = from_checkpoint(replace(request, checkpoint=path), spec)
@@ -60,7 +60,7 @@ def require_whole_tokens(spec: ModelSpec, size: Size | None) -> None:
         nearest = dict.fromkeys(format_size((height, width)) for height, width in (below, above))
         raise InputError(
             f"{spec.name} takes sizes that are multiples of {spec.stride}, and {format_size(size)} is not.",
-            f"Use `size` {' or '.join(nearest)}.",
+            f"Use {opt.size} {' or '.join(nearest)}.",
         )
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.records import Size, Weights
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.models.architectures.vit import set_gelu
 from vitexport.models.architectures.vivit import FactorisedEncoder, ViViT, resize_positions
 from vitexport.models.checkpoints import layouts, state
@@ -58,7 +58,7 @@ def as_asked(video: Video, request: Request) -> Video:
     if video.sampled and video.sampled > frames:
         raise InputError(
             f"{video.sampled} frames cannot be sampled from {frames}.",
-            f"Pass `frames={video.sampled}` or more.",
+            f"Pass {opt.frames(video.sampled)} or more.",
         )
     if not video.sampled:
         require_whole_tubelets(frames, video.tubelet)
@@ -70,7 +70,7 @@ def require_whole_tubelets(frames: int, tubelet: int) -> None:
         nearest = dict.fromkeys(max(frames // tubelet + up, 1) * tubelet for up in (0, 1))
         raise InputError(
             f"A tubelet is {tubelet} frames, and {frames} is not a multiple of that.",
-            f"Use `frames` {' or '.join(map(str, nearest))}.",
+            f"Use {opt.frames} {' or '.join(map(str, nearest))}.",
         )
 
 
@@ -100,14 +100,17 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     is_known_video = layout is layouts.SCENIC or request.sampled_frames == trained.steps
     if not (is_known_video and trained.steps > 1) and built_in.fitting_model(tensors):
         raise InputError(
-            f"{request.checkpoint} holds an image model.", "Pass it to `init_from`, in place of `checkpoint`."
+            f"{request.checkpoint} holds an image model.",
+            f"Pass it to {opt.init_from}, in place of {opt.checkpoint}.",
         )
     if found := state.mismatches(_skeleton(trained_spec, trained, tensors, request).state_dict(), tensors):
         raise state.mismatch_error(request.checkpoint, spec.name, found, _what_would_fit(tensors, request))
     if request.sampled_frames and not trained.sampled:
-        raise InputError("These weights were trained on tubelets.", "Leave out `sampled_frames`.")
+        raise InputError("These weights were trained on tubelets.", f"Leave out {opt.sampled_frames}.")
     if built_in.classes_in(tensors, spec) == _EPIC_KITCHENS_OUTPUTS:
-        warn("If this is Epic Kitchens, pass `frame_stride=1`. Its nouns and verbs are ranked together.")
+        warn(
+            f"If this is Epic Kitchens, pass {opt.frame_stride(1)}. Its nouns and verbs are ranked together."
+        )
 
     video, size = as_asked(trained, request), request.size or (trained_spec.size, trained_spec.size)
     if video.steps != trained.steps:

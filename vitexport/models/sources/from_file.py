@@ -11,7 +11,7 @@ from types import ModuleType
 from torch import nn
 
 from vitexport.bundle.records import Weights
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.models.checkpoints import state
 from vitexport.models.checkpoints.wrappers import unwrapped
 from vitexport.models.request import Request
@@ -32,7 +32,7 @@ def load(request: Request) -> TorchModel:
         weights = Weights(origin="random")
     else:
         weights = Weights(origin="module")
-        warn(f"The weights are whatever {request.source.callable_name} gives. `checkpoint` loads others.")
+        warn(f"The weights are whatever {request.source.callable_name} gives. {opt.checkpoint} loads others.")
     return from_module.describe(module, weights, request)
 
 

@@ -60,7 +60,7 @@ class OnnxFile(nn.Module):
         """Boxes are in the pixels of that height and width, which by default are the images' own."""
         if self.sides[0] not in (None, len(images)):
             raise InputError(
-                f"{self.path} takes batches of {self.sides[0]}.", f"Pass `batch={self.sides[0]}`."
+                f"{self.path} takes batches of {self.sides[0]}.", f"Pass {opt.batch(self.sides[0])}."
             )
         feed = {self.input: (images.movedim(1, -1) if self.channels_last else images).contiguous().numpy()}
         if self.mask is not None:
@@ -134,7 +134,7 @@ def load(request: Request) -> TorchModel:
         request.channels or channels or 3
     ):
         own = f"{format_size((height or size[0], width or size[1]))} in {channels or 3} channels"
-        raise InputError(f"{path} is fixed at {own}.", "Leave out `size` and `channels`.")
+        raise InputError(f"{path} is fixed at {own}.", f"Leave out {opt.size} and {opt.channels}.")
     if (channels := channels or request.channels or 3) > MAX_CHANNELS:
         raise InputError(f"{path} takes {channels} channels.", f"The most is {MAX_CHANNELS}.")
     recipe = with_channels(layouts.T2T.preprocessing(size), channels)

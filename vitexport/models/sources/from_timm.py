@@ -13,7 +13,7 @@ from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.extras import require
 from vitexport.media.recipes import before_crop, make_recipe, with_channels
 from vitexport.models.checkpoints import download, peft_adapters, state
@@ -74,7 +74,7 @@ def _published(name: str, request: Request) -> tuple[Weights, dict[str, Any] | N
     if settings is None or not settings.hf_hub_id:
         raise InputError(
             f"timm has no weights for {name} on the Hugging Face Hub.",
-            "Pass `checkpoint=FILE` or `random_weights=True`.",
+            f"Pass {opt.checkpoint('FILE')} or {opt.random_weights(True)}.",
         )
     source = HubRepository(settings.hf_hub_id, settings.hf_hub_filename or "model.safetensors")
     path = download.fetch(source, offline=request.offline)

@@ -14,7 +14,7 @@ import torch
 
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Weights
-from vitexport.errors import InputError, first_line, warn
+from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.extras import require
 from vitexport.models.checkpoints import download, layouts, peft_adapters, state
 from vitexport.models.checkpoints.peft_adapters import SavedAdapter
@@ -250,6 +250,7 @@ def _leave_out_head(keys: list[str], module: Any, request: Request, replaced: bo
             request.checkpoint or "The weights file",
             f"{request.source}, a {type(module).__name__}",
             [f"{key} has no place in it" for key in keys],
-            "Export the class with those layers as file.py:callable, or pass `features=True` to drop them.",
+            "Export the class with those layers as file.py:callable, "
+            f"or pass {opt.features(True)} to drop them.",
         )
     warn(f"The weights of {first_few(layers)} are left out: a {type(module).__name__} lacks them.")

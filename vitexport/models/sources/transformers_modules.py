@@ -50,13 +50,13 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     by_prompts = zero_shot.with_prompts(module, request) if request.prompts else None
     if is_stock and zero_shot.detects_by_text(module) and not by_prompts:
         raise InputError(
-            f"{name} finds what it is asked for in words.", "Pass `prompts=FILE`, with one a line."
+            f"{name} finds what it is asked for in words.", f"Pass {opt.prompts('FILE')}, with one a line."
         )
     has_towers = hasattr(module, "get_image_features") and (is_stock or "input_ids" in takes)
     if has_towers and not (classifies or by_prompts):
         warn(
             f"{name} also has a text tower, which is left out: the bundle gives image embeddings. "
-            "For a classifier, pass `prompts=FILE`."
+            f"For a classifier, pass {opt.prompts('FILE')}."
         )
         method, takes = "get_image_features", inspect.signature(module.get_image_features).parameters
     if "pixel_values" not in takes and (is_stock or "input_ids" in takes):
@@ -119,7 +119,9 @@ def _for_clips(name: str, module: Any, recipe: Preprocessing, request: Request) 
     config = module.config
     if not getattr(config, "num_frames", None):
         if request.frames or request.frame_stride:
-            raise InputError(f"{name} is not a video model.", "Leave out `frames` and `frame_stride`.")
+            raise InputError(
+                f"{name} is not a video model.", f"Leave out {opt.frames} and {opt.frame_stride}."
+            )
         return recipe
     frames, stride = request.frames or config.num_frames, request.frame_stride
     if config.model_type == "vivit":
@@ -128,10 +130,10 @@ def _for_clips(name: str, module: Any, recipe: Preprocessing, request: Request) 
     elif frames != config.num_frames:
         raise InputError(
             f"{name} takes clips of {config.num_frames} frames, and only a ViViT can be given others.",
-            "Leave out `frames`. To cover more time, raise `frame_stride`.",
+            f"Leave out {opt.frames}. To cover more time, raise {opt.frame_stride}.",
         )
     elif stride is None:
-        warn(f"{name} does not say how far apart its frames are. Without `frame_stride` it gets all.")
+        warn(f"{name} does not say how far apart its frames are. Without {opt.frame_stride} it gets all.")
     return recipe.model_copy(update={"frames": frames, "frame_stride": stride or 1})
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError, VitexportError, first_line, warn
+from vitexport.errors import InputError, VitexportError, first_line, opt, warn
 from vitexport.media.recipes import make_recipe, match_transform, resized, uncropped, with_channels
 from vitexport.models.checkpoints import layouts
 from vitexport.models.request import Request
@@ -66,7 +66,7 @@ def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> 
     match = match_transform(partial(_processed, processor, **options), ())
     pads = settings.get("do_pad") and ("max_height" in own or type(processor).__name__.startswith("Owlv2"))
     if not (request.size or own.keys() & {"height", "max_height"}):
-        warn(f"Every image is stretched to {height}x{width}. Pass `size` in your camera's proportions.")
+        warn(f"Every image is stretched to {height}x{width}. Pass {opt.size} in your camera's proportions.")
     recipe = match.recipe.model_copy(update={"size": size})
     return uncropped(recipe, "letterbox-corner" if pads else "squash"), match.bgr
 
@@ -130,7 +130,7 @@ def loading_quietly(request: Request) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             raise InputError(
                 f"{request.source} brings code of its own, which has not been run.",
-                "Read it, and if you trust it, pass `trust_remote_code=True`.",
+                f"Read it, and if you trust it, pass {opt.trust_remote_code(True)}.",
             ) from error
         raise InputError(
             f"transformers cannot load {request.source}: {first_line(error)}.",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitexport.errors import InputError
+from vitexport.errors import InputError, opt
 from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request
 from vitexport.models.sources.transformers_processors import loading_quietly, saved_at
 
@@ -26,7 +26,9 @@ def with_prompts(module: Any, request: Request) -> Call:
     towers = next((each for each in module.modules() if hasattr(each, "get_text_features")), None)
     is_known = detects_by_text(module) or (towers is module and hasattr(module, "logit_scale"))
     if towers is None or not is_known:
-        raise InputError(f"`prompts` {NEEDS_A_TEXT_TOWER}", f"Leave it out for this {type(module).__name__}.")
+        raise InputError(
+            f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", f"Leave it out for this {type(module).__name__}."
+        )
     with torch.no_grad():
         tokens = _tokens(module, request)
         parts = zip(*(each.split(_PROMPTS_AT_ONCE) for each in tokens.values()), strict=True)
@@ -70,7 +72,7 @@ def _tokens(module: Any, request: Request) -> dict[str, Tensor]:
         # Without its files, a tokenizer loads with nothing but its special tokens.
         if not place or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
             raise InputError(
-                f"{request.source} has no tokenizer, which `prompts` needs.",
+                f"{request.source} has no tokenizer, which {opt.prompts} needs.",
                 "Save its processor beside it with save_pretrained(), and name that folder as hf:FOLDER.",
             )
         _require_short(prompts, tokenizer(prompts)["input_ids"], longest)

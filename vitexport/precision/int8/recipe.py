@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.graph.layers import Convolution
 from vitexport.precision.int8.scale_search import search_grid
 from vitexport.precision.int8.scales import Grid, pair_limited
@@ -34,11 +34,11 @@ def candidates(model: ir.Model, splits: Splits, keep_float: Sequence[str] = ()) 
         raise InputError(
             "INT8 would gain nothing: no linear layer or convolution has 16 or more tokens and channels, "
             "other than any whose GELU feeds a float layer.",
-            "Use FP16, or a larger `size`.",
+            f"Use FP16, or a larger {opt.size}.",
         )
     asked = named_sites(sites, keep_float)
     if len(asked) == len(sites):
-        raise InputError("`keep_float` leaves no layer for INT8.", "Name fewer, or use FP16.")
+        raise InputError(f"{opt.keep_float} leaves no layer for INT8.", "Name fewer, or use FP16.")
     for name in keep_float:
         if not named_sites(sites, [name]):
             warn(f"{name} is never made INT8, so keeping it in float changes nothing there.")

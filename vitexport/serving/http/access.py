@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from vitexport.bundle.names import TOKEN_VARIABLE
-from vitexport.errors import InputError, MachineError, first_line, warn
+from vitexport.errors import InputError, MachineError, first_line, opt, warn
 
 _SHORTEST_SAFE_TOKEN = 16
 _SEND_BUFFER = 1 << 18
@@ -35,7 +35,7 @@ class Access:
             found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         except (OSError, ValueError) as error:
             raise InputError(
-                f"`host={host!r}` is no address: {first_line(error)}.",
+                f"{opt.host(host)} is no address: {first_line(error)}.",
                 "Pass 127.0.0.1 for this machine alone, or 0.0.0.0 for every network.",
             ) from error
         family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
@@ -45,7 +45,7 @@ class Access:
                 raise InputError(
                     f"Other machines can reach {host}, and {TOKEN_VARIABLE} is not set.",
                     f"Run export {TOKEN_VARIABLE}=$(openssl rand -hex 16), "
-                    "or let anyone in with `require_token=False`.",
+                    f"or let anyone in with {opt.require_token(False)}.",
                 )
             warn(f"Anyone who can reach {host} can use the model and watch the cameras.")
         return cls(family, address, token, not require_token)
@@ -58,7 +58,7 @@ class Access:
             (host, port, *_), reason = self.address, os.strerror(error.errno or 0)
             raise kind(
                 f"Cannot listen on port {port} of {host}: {reason}.",
-                "Choose another `port` or `host`.",
+                f"Choose another {opt.port} or {opt.host}.",
             ) from error
         # A reply is two writes, and Nagle's algorithm would hold the second back for 40 ms.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

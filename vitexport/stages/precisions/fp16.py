@@ -6,7 +6,7 @@ from vitexport.bundle.reading import Bundle
 from vitexport.bundle.variants import Form, Variant
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
-from vitexport.errors import InputError, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.fp16 import convert_to_fp16
@@ -27,7 +27,7 @@ def add(draft: Draft, conversion: Conversion, form: Form | None = None) -> None:
             convert_to_fp16(model, progress.track(feeds, "Measuring ranges"), kept)
             write_model(draft, graph, spec.variant, model)
             del model, kept
-        fix = "This model needs more precision than FP16 has: use FP32, or `keep_float`."
+        fix = f"This model needs more precision than FP16 has: use FP32, or {opt.keep_float}."
         check_files(draft, spec, fix, open_rounding)
 
 

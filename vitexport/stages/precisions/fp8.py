@@ -9,7 +9,7 @@ from vitexport.backends.runner import specs_of
 from vitexport.bundle.records import Fp8
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
-from vitexport.errors import GateError, InputError, warn
+from vitexport.errors import GateError, InputError, opt, warn
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.fp8 import convert_to_fp8, fp8_sites, output_errors
@@ -63,7 +63,7 @@ def add(draft: Draft, conversion: Conversion) -> None:
         basis = next(check.basis for check in checks if not check.passed)
         raise GateError(
             f"Even one FP8 layer misses the budget of {budget:.1%} agreement: {basis}. Nothing was written.",
-            "Lower `min_agreement`, or use FP16.",
+            f"Lower {opt.min_agreement}, or use FP16.",
         )
     if floats:
         warn(f"To hold the budget, FP8 keeps {len(floats)} of its {len(sites)} layers in FP16.")

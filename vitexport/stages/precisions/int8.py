@@ -17,7 +17,7 @@ from vitexport.bundle.records import Check, Merging, Quantization
 from vitexport.bundle.variants import INT8, INT8_FALLBACK
 from vitexport.bundle.writing import Draft
 from vitexport.data.calibration import CalibrationData
-from vitexport.errors import GateError, warn
+from vitexport.errors import GateError, opt, warn
 from vitexport.graph import files
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
@@ -65,7 +65,9 @@ def add(draft: Draft, conversion: Conversion) -> None:
     min_agreement = conversion.min_agreement or draft.manifest.default_agreement
     if data.is_built_in:
         own = "videos" if draft.manifest.preprocessing.frames else "images"
-        warn(f"INT8 is calibrated on the built-in photos. Your own {own} are better: pass `calib=DIR`.")
+        warn(
+            f"INT8 is calibrated on the built-in photos. Your own {own} are better: pass {opt.calib('DIR')}."
+        )
     model = load_fp32(draft, None, draft.manifest.exact)
     layer_names.require_known(model, conversion.keep_float)
     held_out = conversion.held_out or HeldOut(draft, data, min_agreement)
@@ -81,7 +83,7 @@ def add(draft: Draft, conversion: Conversion) -> None:
     raise GateError(
         f"Even one INT8 layer misses the budget of {min_agreement:.1%} agreement: "
         f"{check.basis}. Nothing was written.",
-        "Lower `min_agreement`, calibrate on more images like the real ones, or use FP16.",
+        f"Lower {opt.min_agreement}, calibrate on more images like the real ones, or use FP16.",
     )
 
 
@@ -184,7 +186,10 @@ def _record(
     if candidate.int8_fraction < 0.5:
         warn(f"Only {candidate.int8_fraction:.0%} of the multiply-adds are INT8: it gains little or nothing.")
     if draft.manifest.tuning:
-        warn("With new INT8 files the bundle is no longer tuned: predict runs FP32 unless given `precision`.")
+        warn(
+            "With new INT8 files the bundle is no longer tuned: "
+            f"predict runs FP32 unless given {opt.precision}."
+        )
     draft.update(
         tuning=None,
         quantization=Quantization(
