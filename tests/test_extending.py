@@ -21,7 +21,7 @@ from vitexport.verify.checks import enforce
 def add(draft, conversion):
     variant = Variant("copy")
     write_model(draft, variant.onnx, load_fp32(draft))
-    held_out = HeldOut.prepare(draft, conversion.data, draft.manifest.default_agreement)
+    held_out = HeldOut(draft, conversion.data, draft.manifest.default_agreement)
     enforce(held_out.check_files(draft, variant, for_cpu=True), "Use FP32.")
 """
 BACKEND = """

@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 from tests.support.client import encoded, form
-from vitexport.bundle.records import TensorSpec
+from vitexport.bundle.graphs import TensorSpec
 
 _INFER = "/v2/models/model/infer"
 _HUGE = 8000

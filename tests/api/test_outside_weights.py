@@ -11,7 +11,7 @@ import vitexport
 from tests.support.scores import evaluation_set, mean_cosine
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
-from vitexport.verify.checks import rounding_runner
+from vitexport.verify.checks import open_rounding
 
 pytestmark = pytest.mark.real_weights
 
@@ -36,7 +36,7 @@ def test_dinov2(precision, on_cpu, least_on_cpu, least_for_tensorrt, shared, ste
         (on_cpu, vitexport.load(bundle, precision=on_cpu), least_on_cpu),
         (
             f"{precision} for TensorRT",
-            rounding_runner(bundle, RunSpec(Variant(precision))),
+            open_rounding(bundle, RunSpec(Variant(precision))),
             least_for_tensorrt,
         ),
     ):

@@ -14,7 +14,7 @@ from tests.support.plans import assert_sound_plans
 from tests.support.scores import evaluation_set, mean_cosine
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
-from vitexport.verify.checks import rounding_runner
+from vitexport.verify.checks import open_rounding
 
 pytestmark = pytest.mark.real_weights
 REPOSITORY = "google/vit-base-patch16-224"
@@ -79,7 +79,7 @@ def test_fp32_has_the_published_models_top1(evaluation):
 
 @pytest.mark.full_size
 def test_fp16(vit_b, scores, step):
-    assert scores(rounding_runner(vit_b, RunSpec(Variant("fp16"))), step)[0] >= 0.994
+    assert scores(open_rounding(vit_b, RunSpec(Variant("fp16"))), step)[0] >= 0.994
 
 
 @pytest.mark.full_size
@@ -90,7 +90,7 @@ def test_int8(vit_b, scores):
 
 @pytest.mark.full_size
 def test_int8_for_tensorrt(vit_b, scores):
-    agreement, loss = scores(rounding_runner(vit_b, RunSpec(Variant("int8"))))
+    agreement, loss = scores(open_rounding(vit_b, RunSpec(Variant("int8"))))
     assert agreement >= 0.985 and loss <= 1
 
 

@@ -23,7 +23,7 @@ from vitexport.data.calibration import calibration_data
 from vitexport.media.preprocess import normalise
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.statistics import collect
-from vitexport.verify.checks import rounding_runner
+from vitexport.verify.checks import open_rounding
 
 IMAGES = [blobs(seed) for seed in range(9)]
 
@@ -53,7 +53,7 @@ def fixed(tmp_path_factory):
 @pytest.mark.parametrize("file", ["fp32", "fp16", "int8", "int8 for TensorRT"])
 def test_in_a_range_each_row_is_that_image_alone(ranged, file):
     runner = (
-        rounding_runner(ranged, RunSpec(Variant("int8")))
+        open_rounding(ranged, RunSpec(Variant("int8")))
         if "TensorRT" in file
         else pipeline_of(vitexport.load(ranged, precision=file))
     )

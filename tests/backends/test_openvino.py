@@ -18,7 +18,7 @@ from vitexport.bundle.variants import FP32
 from vitexport.graph import files
 from vitexport.precision.int8.cpu_form import cpu_form
 from vitexport.precision.int8.integer_model import make_integer_model
-from vitexport.precision.int8.recipe import candidates
+from vitexport.precision.int8.search import candidates
 
 
 @pytest.mark.parametrize("fixture", ["vit_bundle", "t2t_bundle"])
@@ -40,7 +40,7 @@ def test_integer_convolutions_are_onnx_runtimes(seed, tmp_path):
         b=normal(16),
     )
     *images, x = (normal(1, 17, 16, 16, seed=seed) for seed in range(5))
-    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, (images[:2], images[2:]))).grids))
+    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, (images[:2], images[2:]))).by_site))
     files.save(for_cpu, tmp_path / "int8-cpu.onnx")
     compiled = backend.compile_model(openvino, tmp_path / "int8-cpu.onnx", 1)
     assert backend.count_integer_kernels(compiled) == 1

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from vitexport import InputError
+from vitexport.bundle.graphs import TensorSpec
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.records import TensorSpec, Weights
+from vitexport.bundle.records import Weights
 from vitexport.data.datasets import Sample, read_dataset
 from vitexport.models.checkpoints import layouts
 

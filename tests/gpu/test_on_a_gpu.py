@@ -16,7 +16,7 @@ import pytest
 from vitexport.bundle.outputs import joined
 
 import vitexport
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.gpu import call, find_gpu
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
@@ -110,7 +110,7 @@ def test_every_batch_size_plain_and_replayed(bundle, record_property):
 def test_batches_that_overlap(bundle):
     inputs, wanted = bundle.references()
     engine(bundle, "fp32")
-    with open_runner(bundle, RunSpec(Variant("fp32"), "tensorrt")) as runner:
+    with open_pipeline(bundle, RunSpec(Variant("fp32"), "tensorrt")) as runner:
         for size in {1, runner.input.batches[-1]}:
             places = [np.arange(start, start + size) % len(inputs) for start in range(20)]
             waits = [runner.start(inputs[each]) for each in places]

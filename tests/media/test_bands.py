@@ -13,16 +13,16 @@ from tests.support import dense, tiny
 from tests.support.drawing import blobs, write_video
 from tests.support.loading import opened
 from vitexport import InputError
-from vitexport.media.recipes import HALF, Overrides, make_recipe, with_channels
 from vitexport.media.sources import read_sample
+from vitexport.media.transforms import HALF, Overrides, make_preprocessing, with_channels
 
 VALUES = np.random.default_rng(0).integers(0, 65536, (5, 8, 12)).astype(np.uint16)
 LAST = np.moveaxis(VALUES, 0, -1)
 
 
 def recipe_of(channels, mean=None, std=None):
-    recipe = with_channels(make_recipe((8, 12), None, "bilinear", HALF, HALF), channels)
-    return Overrides.parse(mean, std, None, None, channels=channels).apply(recipe)
+    preprocessing = with_channels(make_preprocessing((8, 12), None, "bilinear", HALF, HALF), channels)
+    return Overrides.parse(mean, std, None, None, channels=channels).apply(preprocessing)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from tests.support.drawing import blobs, difference, write_png
 from vitexport import InputError
 from vitexport.data.calibration import Inputs
 from vitexport.media.images import read_image, to_rgb
-from vitexport.media.recipes import Overrides
 from vitexport.media.sources import read_sample
+from vitexport.media.transforms import Overrides
 
 COLOUR = np.asarray(blobs(0))
 GREY = np.asarray(blobs(0).convert("L"))
@@ -139,13 +139,18 @@ def test_the_bundles_depth_serves_calibration_checks_images_and_video(cli, tmp_p
     outcome = cli("onnx", tiny.VIT.name, "--random-weights", "--bit-depth", 12, "-o", "deep")
     assert "12-bit images" in outcome.out
     path, clip = write_png(tmp_path / "a.png", deep(GREY, 12)), write_ffv1(tmp_path / "a.mkv", deep(GREY, 12))
-    model, recipe = (
+    model, preprocessing = (
         vitexport.load("deep"),
         vitexport.bundle.reading.read_bundle("deep").manifest.preprocessing,
     )
     wanted = model.preprocess(GREY)
-    calibrated = next(iter(Inputs([path], recipe)))[0]
-    for sample in (model.preprocess(path), read_sample(path, recipe), read_sample(clip, recipe), calibrated):
+    calibrated = next(iter(Inputs([path], preprocessing)))[0]
+    for sample in (
+        model.preprocess(path),
+        read_sample(path, preprocessing),
+        read_sample(clip, preprocessing),
+        calibrated,
+    ):
         assert np.array_equal(sample, wanted)
     assert [each.top for each in model.stream(path, clip)] == [model.predict(GREY).top] * 2
 

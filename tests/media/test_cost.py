@@ -16,10 +16,10 @@ from tests.support.drawing import blobs, write_clip, write_png
 from vitexport.media.cost import decoding_cost
 from vitexport.media.encoded import Encoded
 from vitexport.media.fast import EXACT, Fast
-from vitexport.media.recipes import HALF, make_recipe
 from vitexport.media.sources import Reader
+from vitexport.media.transforms import HALF, make_preprocessing
 
-PHOTOS = make_recipe((224, 224), 0.9, "bicubic", HALF, HALF)
+PHOTOS = make_preprocessing((224, 224), 0.9, "bicubic", HALF, HALF)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
@@ -27,9 +27,9 @@ def decoding_bytes(file, fast=EXACT):
     return decoding_cost(file, Reader([PHOTOS], fast))[0]
 
 
-def assert_bounded(recipe, folder):
+def assert_bounded(preprocessing, folder):
     files = sorted(folder.iterdir())
-    command = [sys.executable, "-m", "tests.support.peaks", recipe.model_dump_json(), *files]
+    command = [sys.executable, "-m", "tests.support.peaks", preprocessing.model_dump_json(), *files]
     lines = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2]).splitlines()
     for file, line in zip(files, lines, strict=True):
         bound, peak = map(int, line.split())
@@ -57,7 +57,7 @@ def test_images(tmp_path):
 def test_a_clip_is_not_held_at_its_full_size(tmp_path):
     write_clip(tmp_path / "a.mp4", [blobs(0, (1920, 1080))] * 24, "libx264", options={"preset": "ultrafast"})
     assert_bounded(
-        make_recipe((32, 32), None, "nearest", HALF, HALF).model_copy(update={"frames": 24}), tmp_path
+        make_preprocessing((32, 32), None, "nearest", HALF, HALF).model_copy(update={"frames": 24}), tmp_path
     )
 
 

@@ -15,12 +15,12 @@ from tests.support.client import encoded
 from tests.support.drawing import blobs, write_clip, write_video
 from vitexport import InputError
 from vitexport.media.encoded import Encoded
-from vitexport.media.recipes import make_recipe
 from vitexport.media.sources import Reader, read_clip
+from vitexport.media.transforms import make_preprocessing
 
 IMAGE = blobs(0, (40, 24))
-RGB = make_recipe((16, 16), None, "bilinear", (0.5,) * 3, (0.5,) * 3)
-BANDS = make_recipe((16, 16), None, "bilinear", (0.5,) * 5, (0.5,) * 5)
+RGB = make_preprocessing((16, 16), None, "bilinear", (0.5,) * 3, (0.5,) * 3)
+BANDS = make_preprocessing((16, 16), None, "bilinear", (0.5,) * 5, (0.5,) * 5)
 CLIPS = RGB.model_copy(update={"frames": 4})
 DEEP = np.random.default_rng(0).integers(0, 65536, (24, 40, 5), np.uint16)
 
@@ -73,13 +73,13 @@ def damage(content, count):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", FILES)
 def test_an_image_is_the_same_as_on_disk_and_damage_is_an_input_error(name, tmp_path):
-    recipe, content = FILES[name]
+    preprocessing, content = FILES[name]
     (tmp_path / name).write_bytes(content)
-    on_disk, in_memory = (read(recipe, each) for each in (tmp_path / name, Encoded(content)))
+    on_disk, in_memory = (read(preprocessing, each) for each in (tmp_path / name, Encoded(content)))
     assert (in_memory.size, in_memory.tobytes()) == (on_disk.size, on_disk.tobytes())
     for damaged in damage(content, 25):
         with suppress(InputError):
-            assert np.prod(read(recipe, Encoded(damaged, max_pixels=10**5)).size) <= 10**5
+            assert np.prod(read(preprocessing, Encoded(damaged, max_pixels=10**5)).size) <= 10**5
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])

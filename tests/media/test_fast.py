@@ -15,11 +15,11 @@ from vitexport import InputError, VitexportWarning
 from vitexport.media.frames import VideoFrame
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.preprocess import preprocess, resized_size
-from vitexport.media.recipes import HALF, make_recipe
+from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.media.video.reading import read_frames
 
 RECIPES = [
-    make_recipe(size, crop, kind, HALF, HALF).model_copy(update={"normalise_in_graph": True})
+    make_preprocessing(size, crop, kind, HALF, HALF).model_copy(update={"normalise_in_graph": True})
     for size, crop, kind in [
         ((32, 32), 0.875, "bicubic"),
         ((24, 40), 0.9, "bilinear"),
@@ -29,8 +29,8 @@ RECIPES = [
 SIDES = st.integers(4, 400).map(lambda half: 2 * half)
 
 
-def assert_alike(fast, exact, recipe):
-    assert difference(preprocess(fast, recipe), preprocess(exact, recipe)).mean() < 2
+def assert_alike(fast, exact, preprocessing):
+    assert difference(preprocess(fast, preprocessing), preprocess(exact, preprocessing)).mean() < 2
 
 
 @settings(max_examples=60)
@@ -41,33 +41,33 @@ def assert_alike(fast, exact, recipe):
     st.sampled_from([1, 0.75, 4 / 3]),
     st.sampled_from(["yuv420p", "yuvj422p", "nv12", "gray", "yuv420p10le"]),
 )
-def test_any_frame(width, height, recipe, pixel_shape, pixels):
+def test_any_frame(width, height, preprocessing, pixel_shape, pixels):
     decoded = av.VideoFrame.from_image(blobs(1, (width, height))).reformat(format=pixels)
     frame = VideoFrame(decoded, pixel_shape=pixel_shape)
-    fast, exact = frame.shrunk_for(recipe), frame.image
+    fast, exact = frame.shrunk_for(preprocessing), frame.image
     if min(frame.size) > 200:
-        assert fast.size[::-1] == resized_size(frame.size, recipe)
-    assert_alike(fast, exact, recipe)
+        assert fast.size[::-1] == resized_size(frame.size, preprocessing)
+    assert_alike(fast, exact, preprocessing)
 
 
 @pytest.mark.parametrize("matrix", [(90,), (180,), (270,), (90, True), (0, True)])
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_turned_and_mirrored_videos(matrix, recipe, tmp_path):
+@pytest.mark.parametrize("preprocessing", RECIPES)
+def test_turned_and_mirrored_videos(matrix, preprocessing, tmp_path):
     (frame,) = read_frames(write_clip(tmp_path / "a.mp4", [blobs(2, (320, 180))], "libx264", matrix=matrix))
-    fast = frame.shrunk_for(recipe)
-    assert fast.size[::-1] == resized_size(frame.image.size[::-1], recipe)
-    assert_alike(fast, frame.image, recipe)
+    fast = frame.shrunk_for(preprocessing)
+    assert fast.size[::-1] == resized_size(frame.image.size[::-1], preprocessing)
+    assert_alike(fast, frame.image, preprocessing)
 
 
 @pytest.mark.parametrize("turn", range(1, 9))
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_large_jpeg_in_each_orientation(turn, recipe, tmp_path):
+@pytest.mark.parametrize("preprocessing", RECIPES)
+def test_a_large_jpeg_in_each_orientation(turn, preprocessing, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = turn
     blobs(3, (803, 601)).save(path := tmp_path / "a.jpg", exif=exif, quality=95)
-    fast, exact = read_image(path, shrink_for=recipe), read_image(path)
-    assert fast.size[::-1] == resized_size(exact.size[::-1], recipe)
-    assert_alike(fast, exact, recipe)
+    fast, exact = read_image(path, shrink_for=preprocessing), read_image(path)
+    assert fast.size[::-1] == resized_size(exact.size[::-1], preprocessing)
+    assert_alike(fast, exact, preprocessing)
 
 
 @pytest.mark.parametrize(

@@ -141,12 +141,12 @@ def test_fine_stripes_match_transformers_processor():
 
 
 def test_a_long_strip_gives_its_centre():
-    recipe = Preprocessing(
+    preprocessing = Preprocessing(
         size=(224, 224), short_side=248, interpolation="bicubic", mean=(0, 0, 0), std=(1, 1, 1)
     )
     strip = Image.new("RGB", (1, 60_000))
     strip.paste("white", (0, 29_990, 1, 30_010))
-    assert preprocess(strip, recipe).min() == 1
+    assert preprocess(strip, preprocessing).min() == 1
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])

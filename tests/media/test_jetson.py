@@ -14,11 +14,13 @@ from vitexport.media import jetson
 from vitexport.media.live.cameras import parse_camera
 from vitexport.media.live.gstreamer import read_pipeline
 from vitexport.media.preprocess import preprocess
-from vitexport.media.recipes import HALF, make_recipe
+from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.media.video.reading import read_frames
 from vitexport.predict import predictor
 
-RECIPE = make_recipe((32, 32), 0.8, "bilinear", HALF, HALF).model_copy(update={"normalise_in_graph": True})
+RECIPE = make_preprocessing((32, 32), 0.8, "bilinear", HALF, HALF).model_copy(
+    update={"normalise_in_graph": True}
+)
 TIMES = [0, 40, 80, 200, 240, 500, 540, 580]
 SCALER = "videoconvert ! videoscale add-borders=false"
 
@@ -54,7 +56,7 @@ def test_a_file_arrives_scaled_and_with_its_own_times(video):
 
 
 def test_it_is_scaled_for_the_nearest_of_several_sizes(video):
-    sizes = [make_recipe(size, None, "bilinear", HALF, HALF) for size in ((48, 16), (24, 32))]
+    sizes = [make_preprocessing(size, None, "bilinear", HALF, HALF) for size in ((48, 16), (24, 32))]
     assert {frame.image.size for frame in jetson.read_file(video, sizes)} == {(64, 48)}
 
 

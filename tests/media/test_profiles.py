@@ -12,7 +12,7 @@ from PIL import Image, ImageCms
 from tests.support.drawing import blobs, difference
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.kinds import has_heif
-from vitexport.media.recipes import HALF, make_recipe
+from vitexport.media.transforms import HALF, make_preprocessing
 
 IMAGE = blobs(0)
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -60,7 +60,9 @@ def test_display_p3(name, tmp_path):
 
 def test_a_jpeg_that_is_decoded_fast(tmp_path):
     in_p3(IMAGE).resize((960, 800)).save(tmp_path / "a.jpg", icc_profile=P3, quality=98)
-    shown = read_image(tmp_path / "a.jpg", shrink_for=make_recipe((80, 96), None, "bilinear", HALF, HALF))
+    shown = read_image(
+        tmp_path / "a.jpg", shrink_for=make_preprocessing((80, 96), None, "bilinear", HALF, HALF)
+    )
     assert difference(shown, IMAGE).mean() < 2 and shown.size == (96, 80)
 
 

@@ -22,7 +22,7 @@ from vitexport.graph import editing
 from vitexport.graph.files import load_fp32
 from vitexport.precision.fp8 import convert_to_fp8
 from vitexport.precision.int8.integer_model import make_integer_model
-from vitexport.precision.int8.recipe import candidates
+from vitexport.precision.int8.search import candidates
 from vitexport.precision.int8.tensorrt_form import tensorrt_form
 from vitexport.precision.ranges import measure_ranges
 from vitexport.precision.rounding import fold_weight_quantizers, round_fp16
@@ -109,7 +109,7 @@ def test_attention_fuses_in_int8_too(copy):
     pytest.importorskip("tensorrt_rtx")
     with writing.editing(copy) as draft:
         model, images = load_fp32(draft), [draft.references()[0][:1]]
-        integers = make_integer_model(model, next(candidates(model, (images, images))).grids)
+        integers = make_integer_model(model, next(candidates(model, (images, images))).by_site)
         write_model(draft, "int8-attention.onnx", tensorrt_form(integers, images, attention=True))
         (built,) = (
             EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings()).values()

@@ -14,7 +14,7 @@ import vitexport
 from tests.support.cameras import need_gstreamer
 from tests.support.drawing import blobs, write_clip
 from vitexport import InputError, MachineError
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.reading import open_bundle
 from vitexport.bundle.variants import FP32
@@ -38,7 +38,7 @@ def video(tmp_path):
 
 def test_a_batch_is_uploaded_before_the_last_has_run(built, fake_gpu):
     inputs, wanted = built.references()
-    with open_runner(built, RunSpec(FP32, "tensorrt")) as runner:
+    with open_pipeline(built, RunSpec(FP32, "tensorrt")) as runner:
         first = runner.start(inputs[:1])
         seen = []
 
@@ -67,7 +67,7 @@ def test_a_video_gives_the_cpus_results_even_between_other_calls(built, fake_gpu
 
 
 def test_a_fault_in_flight_is_an_error_and_never_an_old_result(built, fake_gpu):
-    with open_runner(built, RunSpec(FP32, "tensorrt")) as runner:
+    with open_pipeline(built, RunSpec(FP32, "tensorrt")) as runner:
         wait = runner.start(built.references()[0][:1])
         fake_gpu.failing.add("kernel")
         for _ in range(2):

@@ -13,13 +13,13 @@ import pytest
 
 from tests.support.client import wait_until
 from vitexport import InputError, MachineError
-from vitexport.media.recipes import HALF, make_recipe
 from vitexport.media.sources import Reader
+from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.predict.live import follow
 from vitexport.predict.run import Run
 from vitexport.predict.scheduler import Requests, Sample, Scheduler
 
-WIDE, TALL = (make_recipe(size, None, "bilinear", HALF, HALF) for size in ((2, 4), (4, 2)))
+WIDE, TALL = (make_preprocessing(size, None, "bilinear", HALF, HALF) for size in ((2, 4), (4, 2)))
 
 
 class FakeRunner:

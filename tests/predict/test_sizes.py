@@ -16,8 +16,8 @@ from tests.support.drawing import blobs, write_video
 from tests.support.loading import pipeline_of
 from vitexport import InputError, Prediction, Predictor
 from vitexport.bundle.preprocessing import nearest
-from vitexport.media.recipes import HALF, make_recipe
 from vitexport.media.sources import Reader
+from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.predict.run import Stream
 
 WIDE, TALL = (16, 32), (32, 16)
@@ -52,7 +52,9 @@ def scores(predictions):
     ("image", "wanted"), [((9, 10), 0), ((10, 9), 1), ((7, 7), 0), ((1, 900), 2), ((5, 15), 0), ((5, 16), 2)]
 )
 def test_the_nearest_proportions_and_the_first_on_a_tie(image, wanted):
-    sizes = [make_recipe(size, None, "bilinear", HALF, HALF) for size in ((48, 72), (72, 48), (12, 72))]
+    sizes = [
+        make_preprocessing(size, None, "bilinear", HALF, HALF) for size in ((48, 72), (72, 48), (12, 72))
+    ]
     assert nearest(sizes, image) is sizes[wanted]
 
 

@@ -16,11 +16,11 @@ from vitexport.media import jetson
 from vitexport.media.live import feed
 from vitexport.media.live.cameras import Unauthorized, parse_camera
 from vitexport.media.live.gstreamer import read_pipeline
-from vitexport.media.recipes import HALF, make_recipe
+from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.predict.live import feeds_of, follow, from_cameras
 
 BUSY, TIMED_OUT = "Failed to create CaptureSession", "NvBufSurfaceFromFd Failed"
-RECIPE = make_recipe((32, 32), None, "bilinear", HALF, HALF)
+RECIPE = make_preprocessing((32, 32), None, "bilinear", HALF, HALF)
 FOR_EVER = float("inf")
 
 

@@ -16,7 +16,7 @@ from tests.support.drawing import blobs
 from tests.support.folders import snapshot
 from tests.support.graphs import assert_same
 from vitexport import InputError
-from vitexport.bundle.records import TensorSpec
+from vitexport.bundle.graphs import TensorSpec
 from vitexport.errors import VitexportWarning
 from vitexport.graph import files
 from vitexport.serving import triton
@@ -63,8 +63,8 @@ def test_tritons_model_is_the_bundles_and_is_as_described(precision, vit_bundle,
     assert_same(
         session.run(None, {"input": sample})[0], vitexport.load(vit_bundle, precision=precision).run(sample)
     )
-    recipe = json.loads(config.parameters["vitexport.preprocessing"].string_value)
-    assert recipe == vit_bundle.manifest.preprocessing.model_dump(mode="json")
+    preprocessing = json.loads(config.parameters["vitexport.preprocessing"].string_value)
+    assert preprocessing == vit_bundle.manifest.preprocessing.model_dump(mode="json")
 
 
 def test_a_range_of_bytes_with_an_engine(fake_gpu, parse, tmp_path):
@@ -135,9 +135,9 @@ def test_external_weights_go_along(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("fixture", "error"), [("vit_bundle", 0), ("t2t_bundle", 0.013)])
 def test_nvinfers_formula_gives_our_input_within_the_stated_error(fixture, error, request, tmp_path):
     bundle = request.getfixturevalue(fixture)
-    pack, recipe = vitexport.pack(bundle, "deepstream", output=tmp_path), bundle.manifest.preprocessing
+    pack, preprocessing = vitexport.pack(bundle, "deepstream", output=tmp_path), bundle.manifest.preprocessing
     settings, ours = nvinfer(pack), vitexport.load(bundle).preprocess(blobs(0)).transpose(1, 2, 0)
-    pixels = np.round(255 * (ours * recipe.std + recipe.mean))
+    pixels = np.round(255 * (ours * preprocessing.std + preprocessing.mean))
     theirs = float(settings["net-scale-factor"]) * (pixels - np.array(settings["offsets"].split(";"), float))
     assert np.abs(theirs / ours - 1).max() == pytest.approx(error, abs=1e-3)
     assert any("off by up to 1.3%" in each for each in pack.caveats) == bool(error)

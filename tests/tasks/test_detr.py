@@ -8,13 +8,13 @@ from PIL import Image, ImageOps
 
 import vitexport
 from vitexport import Prediction
-from vitexport.backends.choice import open_runner
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
 from vitexport.media.preprocess import preprocess
 from vitexport.tasks import task_of
 from vitexport.tasks.average_precision import CocoScorer
-from vitexport.verify.checks import rounding_runner
+from vitexport.verify.checks import open_rounding
 
 pytestmark = pytest.mark.real_weights
 NAME = "facebook/detr-resnet-50"
@@ -45,15 +45,15 @@ def errors(ours, theirs):
 
 def measured(bundle, paths):
     """FP32's errors, and each other file's mAP50 by the score from which PyTorch's boxes are the truth."""
-    task, recipe, exact = (
+    task, preprocessing, exact = (
         task_of(bundle.manifest).for_scoring(),
         bundle.manifest.preprocessing,
         vitexport.load(bundle),
     )
-    runners = {f"{each}.onnx": rounding_runner(bundle, RunSpec(Variant(each))) for each in ("fp16", "int8")}
-    runners["int8-cpu.onnx"] = open_runner(bundle, RunSpec(Variant("int8")))
+    runners = {f"{each}.onnx": open_rounding(bundle, RunSpec(Variant(each))) for each in ("fp16", "int8")}
+    runners["int8-cpu.onnx"] = open_pipeline(bundle, RunSpec(Variant("int8")))
     scorers, worst = {(name, least): CocoScorer() for name in runners for least in CONFIDENT}, np.zeros(2)
-    for image, theirs in with_their_detections(paths, recipe.size):
+    for image, theirs in with_their_detections(paths, preprocessing.size):
         worst = np.maximum(worst, errors(exact.predict(image), theirs))
         objects = [
             (
@@ -63,7 +63,7 @@ def measured(bundle, paths):
             for score, index, box in zip(theirs["scores"], theirs["labels"], theirs["boxes"], strict=True)
         ]
         for name, runner in runners.items():
-            (row,) = runner.run(preprocess(image, recipe)[None])
+            (row,) = runner.run(preprocess(image, preprocessing)[None])
             ours = task.decode(row, Prediction(None, [], size=image.size[::-1]), 1)
             for least in CONFIDENT:
                 scorers[name, least].add(ours, [each for score, each in objects if score > least])

@@ -12,7 +12,7 @@ from tests.support.drawing import blobs
 from tests.support.loading import opened
 from vitexport import InputError, Prediction
 from vitexport.media.preprocess import preprocess
-from vitexport.media.recipes import Overrides
+from vitexport.media.transforms import Overrides
 from vitexport.stages import describing
 from vitexport.tasks import task_of
 
@@ -65,9 +65,9 @@ def assert_same(ours, theirs):
 def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     model, processor = families.saved(name, tmp_path)
     loaded = opened(f"hf:{tmp_path}", **options_of(model))
-    recipe = describing.preprocessing(loaded, Overrides(), uint8_input=False)
-    rows = loaded.run(np.stack([preprocess(image, recipe) for image in IMAGES]))
-    task = task_of(describing.manifest(loaded, recipe, range(1, 2), rows, None))
+    preprocessing = describing.preprocessing_of(loaded, Overrides(), uint8_input=False)
+    rows = loaded.run(np.stack([preprocess(image, preprocessing) for image in IMAGES]))
+    task = task_of(describing.manifest(loaded, preprocessing, range(1, 2), rows, None))
     task = task.with_threshold(THRESHOLD if "Detection" in name else None)
     assert np.abs(rows[0] - rows[1]).mean() > 0.02 * np.abs(rows).mean()
     for image, row in zip(IMAGES, rows, strict=True):

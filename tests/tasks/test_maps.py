@@ -18,7 +18,7 @@ from tests.support.drawing import blobs, difference, write_video
 from tests.support.memory import traced_peak
 from vitexport import InputError, Prediction
 from vitexport.data.masks import MaskFile
-from vitexport.media.recipes import HALF, make_recipe, uncropped
+from vitexport.media.transforms import HALF, make_preprocessing, uncropped
 from vitexport.media.video.reading import read_frames
 from vitexport.tasks import task_of
 from vitexport.tasks.resampling import resampled, taps_for
@@ -26,7 +26,7 @@ from vitexport.tasks.segment import best_class
 from vitexport.verify.checks import new_drift
 from vitexport.verify.gates import Budget
 
-RECIPE = make_recipe((32, 32), None, "bilinear", HALF, HALF)
+RECIPE = make_preprocessing((32, 32), None, "bilinear", HALF, HALF)
 sizes = st.tuples(st.integers(2, 12), st.integers(2, 12))
 
 

@@ -44,7 +44,7 @@ def tiny(shared, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def held_out(tiny, shared):
-    return HeldOut.prepare(tiny, read_calibration(tiny, shared / "images/calibration"), BUDGET)
+    return HeldOut(tiny, read_calibration(tiny, shared / "images/calibration"), BUDGET)
 
 
 @pytest.fixture(scope="module")

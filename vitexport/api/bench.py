@@ -114,10 +114,10 @@ def bench(
         wider = f"{min(batch, sizes[0])}:{max(batch, sizes[-1])}"
         raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with {opt.batch(wider)}.")
     batch = batch or sizes[0]
-    recipe = opened.manifest.preprocessing
-    listed = list_images(Path(data), bool(recipe.frames)) if data is not None else ()
+    preprocessing = opened.manifest.preprocessing
+    listed = list_images(Path(data), bool(preprocessing.frames)) if data is not None else ()
     paths = [each.path for each in listed] or built_in_photos()
-    good, decode_ms, preprocess_ms = _time_reading(paths, runs, recipe, fast)
+    good, decode_ms, preprocess_ms = _time_reading(paths, runs, preprocessing, fast)
 
     files = list(islice(cycle(good), runs * batch))
     with ExitStack() as cleanup:
@@ -161,7 +161,7 @@ def bench(
         opened.manifest.random_weights,
         decode_ms,
         preprocess_ms,
-        recipe.frames,
+        preprocessing.frames,
         gpu=_gpu_name() if on_gpu else None,
         conditions=conditions,
         int8_against_fp16=contest(engines["int8"], engines["fp16"])
@@ -186,20 +186,20 @@ def _gpu_name() -> str | None:
 
 
 def _time_reading(
-    paths: list[Path], most: int, recipe: Preprocessing, fast: Fast
+    paths: list[Path], most: int, preprocessing: Preprocessing, fast: Fast
 ) -> tuple[list[Path], float, float]:
     """The readable ones of an even spread, and the median milliseconds to decode and to preprocess one."""
 
     def timed(path: Path) -> tuple[float, float]:
         start = time.perf_counter()
-        clip = read_clip(path, recipe, fast=fast)
+        clip = read_clip(path, preprocessing, fast=fast)
         decoded = time.perf_counter()
-        preprocess_clip(clip, recipe)
+        preprocess_clip(clip, preprocessing)
         return decoded - start, time.perf_counter() - decoded
 
     times = dict(readable(progress.track(paths[:: max(len(paths) // most, 1)][:most], "Decoding"), timed))
-    decoding, preprocessing = zip(*times.values(), strict=True)
-    return list(times), 1000 * median(decoding), 1000 * median(preprocessing)
+    decoding, resizing = zip(*times.values(), strict=True)
+    return list(times), 1000 * median(decoding), 1000 * median(resizing)
 
 
 def _predict_rate(pipeline: Pipeline, files: list[Path], decode: Decode) -> float | None:

@@ -64,7 +64,7 @@ def build_engine(
 ) -> Engine:
     """Add a TensorRT engine to a bundle, first making the precision if the bundle lacks it.
 
-    With a GPU, the engine is kept only if it agrees with PyTorch on the stored images, and really has
+    With a GPU, the engine is kept only if it agrees with PyTorch on the built-in photos, and really has
     that precision. `workspace` is in megabytes, or text such as "2G". With `retry`, a failure is followed by
     weak typing and lower optimization levels, in the same precision. Of a bundle's several sizes, `size`
     names those to build, by default all.

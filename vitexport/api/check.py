@@ -66,7 +66,7 @@ def check(
     html: StrPath | None = None,
     decode: Literal["exact", "fast"] = "exact",
 ) -> CheckReport:
-    """Measure each precision's drift from PyTorch, on the stored images or on a folder or list file.
+    """Measure each precision's drift from PyTorch, on the built-in photos or on a folder or list file.
 
     Labelled images also give top-1, mAP, mIoU or kNN accuracy. A failed gate is reported, not raised.
     `ray` is the address of a cluster to distribute the images over. `layers` finds where the error arises;
@@ -102,7 +102,7 @@ def check(
                 f"Sizes not checked, since they have no engine here: {', '.join(map(format_size, unbuilt))}."
             )
         if samples is None:
-            found = verdicts.on_stored_images(opened, specs)
+            found = verdicts.on_built_in_photos(opened, specs)
         elif cluster:
             found = verdicts.on_cluster(cluster, opened, specs, samples)
         else:

@@ -42,7 +42,7 @@ from vitexport.data.datasets import list_images
 from vitexport.data.labels import LabelFile
 from vitexport.data.prompts import read_prompts
 from vitexport.errors import InputError, opt, require_choice, warn
-from vitexport.media.recipes import Channels, Crop, Overrides
+from vitexport.media.transforms import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.decoding import add_decoding_checks
@@ -236,10 +236,10 @@ def export(options: ExportOptions) -> Bundle:
                 nullcontext() if each is requests[0] else extras.quiet(),
                 loading.opened(each, options.model, batches[0]) as model,
             ):
-                recipe = describing.preprocessing(model, overrides, options.uint8_input)
-                inputs, outputs = run_references(model, recipe, batches)
+                preprocessing = describing.preprocessing_of(model, overrides, options.uint8_input)
+                inputs, outputs = run_references(model, preprocessing, batches)
                 manifest = describing.manifest(
-                    model, recipe, batches, outputs, given_labels, request.keep_output, settings
+                    model, preprocessing, batches, outputs, given_labels, request.keep_output, settings
                 )
                 manifest = describing.as_one_of_several(manifest) if len(requests) > 1 else manifest
                 if each is requests[0]:
@@ -247,7 +247,7 @@ def export(options: ExportOptions) -> Bundle:
                     if merging:
                         require_mergeable(manifest)
                     needs_data = images or options.int8 or options.fp8
-                    data = calibration_data(images, recipe, batches[0]) if needs_data else None
+                    data = calibration_data(images, preprocessing, batches[0]) if needs_data else None
                     manifest = manifest.model_copy(update={"opset": opset}).after(step)
                     draft = stack.enter_context(creating(folder, manifest))
                 else:

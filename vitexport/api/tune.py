@@ -51,7 +51,7 @@ class TuneReport(Result):
     """Slowest first, with those that miss the budget."""
     tried: list[Point]
     samples: int
-    """How many held-out images, or crops of them, each was judged on. For a bundle, its stored photos."""
+    """How many held-out images, or crops of them, each was judged on. For a bundle, its built-in photos."""
     int8_speedup: float | None
     """With no layer in float and no merging, over FP32. Each is on its faster back end."""
 

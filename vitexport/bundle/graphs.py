@@ -100,7 +100,7 @@ class Graph(Record):
 
     @property
     def reference(self) -> str:
-        """Of a graph of the whole model: the stored photos, and PyTorch's outputs for them."""
+        """Of a graph of the whole model: the built-in photos, and PyTorch's outputs for them."""
         return f"reference{self.suffix}.npz"
 
     def possible_files(self) -> set[str]:

@@ -259,7 +259,7 @@ class Manifest(Record):
 
     @property
     def shown_files(self) -> list[str]:
-        """All but the weights that count towards one file's size. Shared ones follow the files that read them."""
+        """Without weights that count towards one file's size. Shared ones follow their readers."""
         names, own = list(self.files), set(map(weights_name, self.files))
         shown = (name for name in names if name not in own)
         return sorted(shown, key=lambda it: (names.index(self.with_weights(it)[-1]), it.endswith(".data")))

@@ -67,7 +67,7 @@ class Preprocessing(Record):
         return bool(self.short_side or self.cover) or (self.squash or self.size) != self.size
 
     def placed(self, image: Size) -> tuple[int, int, int, int]:
-        """The top, left, height and width that an image has in the input. The recipe must not crop."""
+        """The top, left, height and width that an image has in the input. The preprocessing must not crop."""
         if not self.letterbox:
             return 0, 0, *self.size
         scale = min(side / own for side, own in zip(self.size, image, strict=True))

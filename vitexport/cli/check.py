@@ -28,7 +28,8 @@ def check(
     data: Annotated[
         Path | None,
         option(
-            "DIR|FILE", "A folder or list of images or videos, or COCO's JSON. By default, the stored photos."
+            "DIR|FILE",
+            "A folder or list of images or videos, or COCO's JSON. By default, the built-in photos.",
         ),
     ] = None,
     layers: Annotated[bool, switch("--layers", "Rank the layers by the error that each causes.")] = False,

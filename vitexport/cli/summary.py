@@ -47,7 +47,12 @@ def stage_name(stage: "Check | Timing | NotRun") -> str:
 def show_model(manifest: "Manifest") -> None:
     from vitexport.tasks import task_of
 
-    weights, takes, recipe, labels = manifest.weights, manifest.input, manifest.preprocessing, manifest.labels
+    weights, takes, preprocessing, labels = (
+        manifest.weights,
+        manifest.input,
+        manifest.preprocessing,
+        manifest.labels,
+    )
     batch = f"{takes.shape[0]} to {takes.max_batch}" if takes.max_batch else takes.shape[0]
     named = f", from {labels[0]!r} to {labels[-1]!r}" if labels else ", by index" * bool(manifest.classes)
     origin = {"random": "random", "module": "the module's own"}.get(weights.origin, weights.source)
@@ -55,10 +60,10 @@ def show_model(manifest: "Manifest") -> None:
     if start := weights.started_from:
         left = f"; not trained: {', '.join(start.untrained)}" if start.untrained else ""
         show(f"Started  from {start.model} (--init {start.method}), and has seen no video{left}")
-    show(f"Images   {recipe}")
-    if recipe.frames:
+    show(f"Images   {preprocessing}")
+    if preprocessing.frames:
         sampled = f", of which it embeds {manifest.sampled_frames}" if manifest.sampled_frames else ""
-        show(f"Clips    {recipe.frames} frames at stride {recipe.frame_stride}{sampled}")
+        show(f"Clips    {preprocessing.frames} frames at stride {preprocessing.frame_stride}{sampled}")
     if decoding := manifest.fast_decoding:
         ways = (f"{medium} {'fast' if check.passed else 'exact'}" for medium, check in decoding.items())
         show(f"Decoding {', '.join(ways)}")

@@ -69,13 +69,13 @@ class Inputs:
             yield np.stack([self._sample(path, view) for path, view in views[start : start + self.batch]])
 
     def _sample(self, path: Path, view: int) -> Pixels:
-        recipe = self.preprocessing
+        preprocessing = self.preprocessing
         if is_video(path):
-            frames = [_view(each, view) for each in read_clip(path, recipe, (view + 0.5) / self.views)]
+            frames = [_view(each, view) for each in read_clip(path, preprocessing, (view + 0.5) / self.views)]
         else:
-            image = _view(read_clip(path, recipe)[0], view)
-            frames = panned(image, recipe.frames) if recipe.frames else [image]
-        return sample_of(frames, recipe)
+            image = _view(read_clip(path, preprocessing)[0], view)
+            frames = panned(image, preprocessing.frames) if preprocessing.frames else [image]
+        return sample_of(frames, preprocessing)
 
     def with_more_views(self) -> "Inputs":
         wanted = (_CLIPS if self.preprocessing.frames else _IMAGES).with_more_views

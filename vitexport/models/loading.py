@@ -53,7 +53,7 @@ def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> 
     weights, fix = manifest.weights, "Export it again."
     if manifest.was_a_module:
         raise InputError("it was passed as a module", fix)
-    source, started, recipe = (
+    source, started, preprocessing = (
         Source.parse(manifest.model),
         weights.started_from,
         manifest.at(size).preprocessing,
@@ -70,15 +70,15 @@ def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> 
             checkpoint,
             weights.entry if checkpoint else None,
             manifest.random_weights,
-            recipe.size,
+            preprocessing.size,
             task=manifest.task,
             keep_output=manifest.kept_output,
             may_drop_outputs=True,
             offline=True,
-            channels=recipe.channels,
+            channels=preprocessing.channels,
             prompts=manifest.prompts,
-            frames=recipe.frames,
-            frame_stride=recipe.frame_stride if recipe.frames else None,
+            frames=preprocessing.frames,
+            frame_stride=preprocessing.frame_stride if preprocessing.frames else None,
             sampled_frames=manifest.sampled_frames,
             init_from=init_from,
             init=started.method if started else None,

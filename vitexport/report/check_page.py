@@ -68,7 +68,7 @@ def write(
     for check in verdicts.checks:
         for flip in check.wrong if isinstance(check, CheckWithChanges) else ():
             wrong.setdefault(flip.source, []).append((check, flip))
-    recipe, task = bundle.manifest.preprocessing, task_of(bundle.manifest)
+    preprocessing, task = bundle.manifest.preprocessing, task_of(bundle.manifest)
     page = pages.render(
         "check.html",
         name=bundle.path.resolve().name,
@@ -91,7 +91,7 @@ def write(
         metrics=METRICS,
         flips_shown=_FLIPS_SHOWN,
         thumbnails={
-            source: pages.image_url(as_image(read_sample(Path(source), recipe), recipe))
+            source: pages.image_url(as_image(read_sample(Path(source), preprocessing), preprocessing))
             for source in flipped.union(list(wrong)[:_FLIPS_SHOWN])
         },
         layers=layers,

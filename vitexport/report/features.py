@@ -52,8 +52,8 @@ class InspectedModel:
     """The picture with its boxes, mask or depth drawn on."""
 
 
-def require_images(name: str, recipe: Preprocessing) -> None:
-    if recipe.frames:
+def require_images(name: str, preprocessing: Preprocessing) -> None:
+    if preprocessing.frames:
         raise InputError(f"{name} takes clips, and inspect draws single images.", "Name an image model.")
 
 

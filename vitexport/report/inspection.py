@@ -14,7 +14,7 @@ from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.media.preprocess import as_image, normalise, preprocess
-from vitexport.media.recipes import Overrides
+from vitexport.media.transforms import Overrides
 from vitexport.models import loading
 from vitexport.models.inspection import capture_activations
 from vitexport.models.request import Request
@@ -38,27 +38,29 @@ def inspect_model(
     with ExitStack() as cleanup:
         if isinstance(subject, Bundle):
             model, name = _reopened(subject, cleanup), subject.path.resolve().name
-            recipe = subject.manifest.preprocessing
+            preprocessing = subject.manifest.preprocessing
         else:
             model = cleanup.enter_context(loading.opened(subject, given))
             name = given if isinstance(given, str) else model.name
-            recipe = describing.preprocessing(
+            preprocessing = describing.preprocessing_of(
                 model, Overrides.parse(None, None, None, None), uint8_input=False
             )
-        features.require_images(name, recipe)
-        if model.weights.origin == "onnx" or recipe.takes_bands:
+        features.require_images(name, preprocessing)
+        if model.weights.origin == "onnx" or preprocessing.takes_bands:
             raise InputError(f"{name} is not a PyTorch model of grey or RGB images.", "Name one that is.")
-        sample = preprocess(image, recipe)
-        seen = capture_activations(model, normalise(sample, recipe) if recipe.normalise_in_graph else sample)
+        sample = preprocess(image, preprocessing)
+        seen = capture_activations(
+            model, normalise(sample, preprocessing) if preprocessing.normalise_in_graph else sample
+        )
         if not seen.maps:
             raise InputError(f"No layer of {name} lies on the image's grid.", "Name a ViT or a CNN.")
         manifest = (
             subject.manifest
             if isinstance(subject, Bundle)
-            else describing.manifest(model, recipe, range(1, 2), seen.output[None], None)
+            else describing.manifest(model, preprocessing, range(1, 2), seen.output[None], None)
         )
         graph = _merging_graph(subject, model, manifest, merge_tokens)
-    task, picture, table = task_of(manifest), as_image(sample, recipe), seen.positions
+    task, picture, table = task_of(manifest), as_image(sample, preprocessing), seen.positions
     drawn = None if manifest.random_weights else task.drawn(seen.output, picture)
     return InspectedModel(
         name=name,

@@ -26,8 +26,8 @@ _NO_CLUSTERING = 4
 
 
 def contents(model: Model) -> Contents:
-    manifest, recipe, takes = model.manifest, model.manifest.preprocessing, model.manifest.input
-    if recipe.frames:
+    manifest, preprocessing, takes = model.manifest, model.manifest.preprocessing, model.manifest.input
+    if preprocessing.frames:
         raise InputError(
             "nvinfer gives a model single frames, and this one takes clips.", f"Use {opt.target('triton')}."
         )
@@ -35,7 +35,7 @@ def contents(model: Model) -> Contents:
         raise InputError(
             "nvinfer gives a model floats, and this one takes bytes.", f"Export it without {opt.uint8_input}."
         )
-    if recipe.takes_bands:
+    if preprocessing.takes_bands:
         raise InputError(
             "nvinfer gives a model 8-bit grey or RGB, and this one takes neither.",
             f"Use {opt.target('triton')}.",
@@ -52,19 +52,19 @@ def contents(model: Model) -> Contents:
         "process-mode": 1,
         "batch-size": takes.batches[-1],
         "infer-dims": ";".join(map(str, takes.shape[1:])),
-        "model-color-format": _COLOUR_FORMATS[recipe.channels],
-        "net-scale-factor": f"{1 / (255 * harmonic_mean(recipe.std)):.10f}",
-        "offsets": ";".join(f"{255 * mean:.6g}" for mean in recipe.mean),
-        "maintain-aspect-ratio": int(bool(recipe.letterbox)),
+        "model-color-format": _COLOUR_FORMATS[preprocessing.channels],
+        "net-scale-factor": f"{1 / (255 * harmonic_mean(preprocessing.std)):.10f}",
+        "offsets": ";".join(f"{255 * mean:.6g}" for mean in preprocessing.mean),
+        "maintain-aspect-ratio": int(bool(preprocessing.letterbox)),
         "scaling-compute-hw": 1,
-        "scaling-filter": _GPU_FILTERS[recipe.interpolation],
+        "scaling-filter": _GPU_FILTERS[preprocessing.interpolation],
         "output-tensor-meta": 1,
         "network-type": _OTHER,
     }
     files: dict[str, str | Path] = {each.name: each for each in model.files}
     task, labels, groups = task_of(manifest), [each.replace(";", ",") for each in model.labels], []
-    if recipe.letterbox:
-        settings["symmetric-padding"] = int(recipe.letterbox == "centre")
+    if preprocessing.letterbox:
+        settings["symmetric-padding"] = int(preprocessing.letterbox == "centre")
     if task.ranks_classes:
         settings |= {"network-type": _CLASSIFIER, "labelfile-path": LABELS, "classifier-threshold": 0}
         # A line is one output's classes, and there is no way to escape the separator.
@@ -82,7 +82,7 @@ def contents(model: Model) -> Contents:
             "parse-bbox-func-name": box_parser.FUNCTION,
         }
         groups = ["", "[class-attrs-all]", f"pre-cluster-threshold={task.postprocessing.threshold:g}"]
-    caveats = [*_preprocessing_caveats(recipe), *_model_caveats(model)]
+    caveats = [*_preprocessing_caveats(preprocessing), *_model_caveats(model)]
     for name, source in _sources(model).items():
         lines = [
             *(f"# {each}" for each in caveats),
@@ -132,31 +132,32 @@ def _to_build(model: Model, mode: Precision) -> dict[str, object]:
     }
 
 
-def _preprocessing_caveats(recipe: Preprocessing) -> list[str]:
+def _preprocessing_caveats(preprocessing: Preprocessing) -> list[str]:
     caveats = []
-    if len(set(recipe.std)) > 1:
-        error = max(abs(std / harmonic_mean(recipe.std) - 1) for std in recipe.std)
+    if len(set(preprocessing.std)) > 1:
+        error = max(abs(std / harmonic_mean(preprocessing.std) - 1) for std in preprocessing.std)
         caveats.append(
             f"nvinfer has one scale for all three colours, so a colour is off by up to {error:.1%}."
         )
-    if recipe.crops:
+    if preprocessing.crops:
         caveats.append(
             "nvinfer squashes the whole frame, and this model expects a centre crop. "
-            f"Crop before it, with nvvideoconvert's src-crop: for 1920x1080, {_crop(recipe, 1080, 1920)}."
+            f"Crop before it, with nvvideoconvert's src-crop: "
+            f"for 1920x1080, {_crop(preprocessing, 1080, 1920)}."
         )
     caveats.append("nvinfer does not resize with Pillow's antialiased filter, so fine detail will differ.")
     return caveats
 
 
-def _crop(recipe: Preprocessing, height: int, width: int) -> str:
+def _crop(preprocessing: Preprocessing, height: int, width: int) -> str:
     """Left, top, width and height of the part of a frame that the model sees."""
-    if recipe.short_side or recipe.cover:
-        box = recipe.cover or (recipe.short_side or 0,) * 2
+    if preprocessing.short_side or preprocessing.cover:
+        box = preprocessing.cover or (preprocessing.short_side or 0,) * 2
         scales = (max(box[0] / height, box[1] / width),) * 2
     else:
-        box = recipe.squash or recipe.size
+        box = preprocessing.squash or preprocessing.size
         scales = box[0] / height, box[1] / width
-    rows, columns = (round(side / scale) for side, scale in zip(recipe.size, scales, strict=True))
+    rows, columns = (round(side / scale) for side, scale in zip(preprocessing.size, scales, strict=True))
     return f"{(width - columns) // 2}:{(height - rows) // 2}:{columns}:{rows}"
 
 

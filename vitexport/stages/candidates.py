@@ -47,7 +47,7 @@ def _add_unmerged_int8(draft: Draft, conversion: Conversion) -> None:
             for spec in specs_of(draft.manifest, variant):
                 ((graph, feeds),) = range_feeds(draft, spec, data)
                 integers = make_integer_model(
-                    load_fp32(draft, graph, draft.manifest.exact), conversion.candidate.grids
+                    load_fp32(draft, graph, draft.manifest.exact), conversion.candidate.by_site
                 )
                 batches, attention = progress.track(feeds, "Measuring ranges"), variant.form == "attention"
                 write_model(draft, graph, variant, tensorrt_form(integers, batches, attention=attention))

@@ -9,7 +9,7 @@ from vitexport.stages.held_out import HeldOut
 from vitexport.targets import FIRST_OPSET_WITH_FP8
 
 if TYPE_CHECKING:
-    from vitexport.precision.int8.recipe import Candidate
+    from vitexport.precision.int8.search import Candidate
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,10 @@ _MOST_IMAGES, _MOST_CLIPS = 24, 6
 
 def add_decoding_checks(draft: Draft, data: CalibrationData | None) -> None:
     """A failure stops nothing: such inputs are then decoded exactly."""
-    recipe = draft.manifest.preprocessing
+    preprocessing = draft.manifest.preprocessing
     paths = data.calibration.paths if data and not data.is_built_in else ()
-    paths = [*paths, *stored_inputs(recipe).paths][: _MOST_CLIPS if recipe.frames else _MOST_IMAGES]
+    paths = [*paths, *stored_inputs(preprocessing).paths][
+        : _MOST_CLIPS if preprocessing.frames else _MOST_IMAGES
+    ]
     with open_pipeline(draft, RunSpec(draft.manifest.exact)) as pipeline:
         draft.update(fast_decoding=check_fast_decoding(draft, pipeline, paths, is_new=True))

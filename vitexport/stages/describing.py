@@ -11,7 +11,7 @@ from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import Floats
 from vitexport.data.labels import LabelFile, Labels, require_count
 from vitexport.errors import InputError, Option, opt, warn
-from vitexport.media.recipes import Overrides, uncropped
+from vitexport.media.transforms import Overrides, uncropped
 from vitexport.models import class_names
 from vitexport.models.torch_model import TorchModel
 from vitexport.tasks import task_class
@@ -19,27 +19,27 @@ from vitexport.tasks import task_class
 GivenLabels = LabelFile | Sequence[str] | None
 
 
-def preprocessing(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
-    task, recipe = task_class(model.task), model.preprocessing
-    if recipe.crops and task.is_spatial:
-        recipe = uncropped(recipe)
-    recipe = overrides.apply(recipe).model_copy(update={"normalise_in_graph": uint8_input})
-    if task.is_spatial and (recipe.crops or recipe.frames):
+def preprocessing_of(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
+    task, preprocessing = task_class(model.task), model.preprocessing
+    if preprocessing.crops and task.is_spatial:
+        preprocessing = uncropped(preprocessing)
+    preprocessing = overrides.apply(preprocessing).model_copy(update={"normalise_in_graph": uint8_input})
+    if task.is_spatial and (preprocessing.crops or preprocessing.frames):
         raise InputError(
             f"{opt.task(model.task)} covers the whole of one image, so it takes no crop and no clips.",
             f"Pass {opt.crop('squash')} or {opt.crop('letterbox')}, and leave out {opt.frames}.",
         )
-    if uint8_input and recipe.takes_bands:
+    if uint8_input and preprocessing.takes_bands:
         raise InputError(f"{opt.uint8_input} is for 8-bit grey or RGB.", "Leave it out.")
     if model.assumed and overrides.left_open and model.weights.origin != "random":
         options = ", ".join(overrides.left_open)
-        warn(f"Assumed for {model.assumed}: {recipe}. If it was trained otherwise, pass {options}.")
-    return recipe
+        warn(f"Assumed for {model.assumed}: {preprocessing}. If it was trained otherwise, pass {options}.")
+    return preprocessing
 
 
 def manifest(
     model: TorchModel,
-    recipe: Preprocessing,
+    preprocessing: Preprocessing,
     batches: range,
     outputs: Floats,
     given: GivenLabels,
@@ -67,8 +67,8 @@ def manifest(
         vitexport_version=__version__,
         model=model.name,
         weights=model.weights,
-        graphs=tuple(_graphs(model, recipe, gives, batches)),
-        preprocessing=recipe,
+        graphs=tuple(_graphs(model, preprocessing, gives, batches)),
+        preprocessing=preprocessing,
         task=model.task,
         **fields,
         prompts=model.prompts,
@@ -80,18 +80,20 @@ def manifest(
 
 
 def _graphs(
-    model: TorchModel, recipe: Preprocessing, gives: Sequence[TensorSpec], batches: range
+    model: TorchModel, preprocessing: Preprocessing, gives: Sequence[TensorSpec], batches: range
 ) -> Iterator[Graph]:
     def graph(sizes: range, takes: Sequence[TensorSpec], gives: Sequence[TensorSpec], **about: Any) -> Graph:
         inputs, outputs = (tuple(each.in_batches(sizes) for each in side) for side in (takes, gives))
         return Graph(inputs=inputs, outputs=outputs, **about)
 
     yield graph(
-        batches, [TensorSpec(dtype=recipe.dtype, shape=recipe.sample_shape), *model.other_inputs], gives
+        batches,
+        [TensorSpec(dtype=preprocessing.dtype, shape=preprocessing.sample_shape), *model.other_inputs],
+        gives,
     )
     if encoders := model.encoders:
-        frames, *frame = recipe.sample_shape
-        step = TensorSpec(dtype=recipe.dtype, shape=(encoders.step_frames, *frame))
+        frames, *frame = preprocessing.sample_shape
+        step = TensorSpec(dtype=preprocessing.dtype, shape=(encoders.step_frames, *frame))
         vector = TensorSpec(name=OUTPUT, shape=(encoders.width,), on_device=True)
         vectors = TensorSpec(shape=(frames // encoders.step_frames, encoders.width))
         yield graph(range(1, 2), [step], [vector], name="spatial", pipeline="streaming")

@@ -44,9 +44,9 @@ def add_fp32(draft: Draft, size: Size | None, model: TorchModel, inputs: Pixels,
 
 
 def _write(draft: Draft, graph: Graph, module: "nn.Module") -> None:
-    recipe, takes = draft.manifest.at(graph.size).preprocessing, graph.inputs[0]
+    preprocessing, takes = draft.manifest.at(graph.size).preprocessing, graph.inputs[0]
     takes_bytes = takes.dtype == "uint8"
-    shape = (*takes.shape[:-3], recipe.channels, *recipe.size) if takes_bytes else takes.shape
+    shape = (*takes.shape[:-3], preprocessing.channels, *preprocessing.size) if takes_bytes else takes.shape
     with progress.task("Tracing"):
         if draft.manifest.weights.origin == "onnx":
             traced = from_onnx.graph_of(module, shape, graph)
@@ -55,7 +55,7 @@ def _write(draft: Draft, graph: Graph, module: "nn.Module") -> None:
     with progress.task("Rewriting the graph"):
         model, rewrites = optimize(traced)
         if takes_bytes:
-            use_uint8_input(model, recipe)
+            use_uint8_input(model, preprocessing)
         if graph == draft.manifest.graph:
             if lacking := not_in_tensorrt(model):
                 warn(f"{OLDEST} lacks {'; '.join(lacking)}. With it, the bundle will run only on the CPU.")

@@ -20,7 +20,7 @@ from vitexport.verify.drift import Drift
 
 class HeldOut:
     def __init__(self, bundle: Bundle, data: CalibrationData | None, min_agreement: float) -> None:
-        """Without any data, the stored photos judge."""
+        """Without any data, the built-in photos judge."""
         self.budget, self.data = budgets.budget(bundle.manifest, min_agreement), data
         self._exact: dict[tuple[Size, int], Floats] = {}
         """What the unmerged float model gives, by the input size and the views of each image."""

@@ -47,7 +47,7 @@ def write_model(
 
 
 def check_files(draft: Draft, spec: RunSpec, fix: str, open_with: Opener = open_pipeline) -> None:
-    """On the stored photos, by a fixed gate. A pass is recorded with the files, and a failure is raised."""
+    """On the built-in photos, by a fixed gate. A pass is recorded with the files, and a failure is raised."""
     with open_with(draft, spec) as pipeline:
         check = enforce(check_on_references(draft, pipeline), fix)
     draft.annotate([each.onnx(spec.variant) for each in spec.graphs(draft.manifest)], check)
@@ -70,7 +70,7 @@ def exact_copy(bundle: Bundle, folder: Path) -> Bundle:
 def range_feeds(
     bundle: Bundle, spec: RunSpec, data: CalibrationData | None
 ) -> Iterator[tuple[Graph, list[Tensors]]]:
-    """What ranges are measured on: each graph's inputs, for the stored photos and some of the user's."""
+    """What ranges are measured on: each graph's inputs, for the built-in photos and some of the user's."""
     sized, graphs = bundle.manifest.at(spec.size), spec.graphs(bundle.manifest)
     batch, count = sized.input.shape[0], _OWN_CLIPS if sized.preprocessing.frames else _OWN_IMAGES
     batches = list(in_batches(bundle.references(spec.size)[0], range(batch, batch + 1)))

@@ -25,7 +25,7 @@ from vitexport.graph.token_merging.blocks import require_blocks
 from vitexport.graph.token_merging.rewiring import find_readout
 from vitexport.precision.int8.cpu_form import cpu_form
 from vitexport.precision.int8.integer_model import IntegerModel, make_integer_model
-from vitexport.precision.int8.recipe import Candidate
+from vitexport.precision.int8.search import Candidate
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.session import open_session
 from vitexport.stages.frontier import WORTHWHILE, Point, largest_passing
@@ -117,7 +117,7 @@ class Tuner:
             return
         self.data, candidates = calibrate(self._bundle, self.model, self.data, self._held_out)
         for candidate in candidates:
-            integers = make_integer_model(self.model, candidate.grids)
+            integers = make_integer_model(self.model, candidate.by_site)
             point = self._on_fastest_backend(Configuration(candidate, None), integers, backends)
             backends = [point.backend]
             yield point, integers

@@ -26,13 +26,15 @@ class Taps(NamedTuple):
     weights: Floats
 
 
-def taps_for(grid: tuple[int, ...], image: Size, recipe: Preprocessing, kind: Filter) -> tuple[Taps, Taps]:
+def taps_for(
+    grid: tuple[int, ...], image: Size, preprocessing: Preprocessing, kind: Filter
+) -> tuple[Taps, Taps]:
     """For the rows and for the columns. A letterbox's padding is left out."""
-    top, left, *lengths = recipe.placed(image)
+    top, left, *lengths = preprocessing.placed(image)
     down, across = (
         _taps(((np.arange(pixels) + 0.5) * length / pixels + start) * cells / side - 0.5, cells, kind)
         for cells, pixels, start, length, side in zip(
-            grid, image, (top, left), lengths, recipe.size, strict=True
+            grid, image, (top, left), lengths, preprocessing.size, strict=True
         )
     )
     return down, across

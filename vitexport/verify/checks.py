@@ -95,7 +95,7 @@ def check_on_references(bundle: Bundle, pipeline: Pipeline, worst: Worst | None 
 
 
 def check_as_made(manifest: Manifest, pipeline: Pipeline, drift: Drift, name: str) -> Check:
-    """The stored photos may be unlike the user's, so a lossy file is also held to what it gave on them."""
+    """The built-in photos may be unlike the user's, so a lossy file is also held to what it gave on them."""
     verdict = budget_of(manifest, pipeline.spec.variant).judge_stored(
         drift,
         for_own_images=is_for_own_images(manifest, pipeline.spec.variant),

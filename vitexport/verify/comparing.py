@@ -54,7 +54,7 @@ class Setup:
     stages: list[RunInfo]
     not_run: list[NotRun]
     stored: dict[int, Check]
-    """For each stage that is itself the reference, by its place: its check on the stored images."""
+    """For each stage that is itself the reference, by its place: its check on the built-in photos."""
 
 
 class Comparer:
@@ -74,7 +74,11 @@ class Comparer:
             " and ".join(dict.fromkeys(each.name for each in references)),
             [RunInfo(each.spec, each.how) for each in stages],
             not_run,
-            {at: each.on_stored_images for at, each in enumerate(references) if each.pipeline is stages[at]},
+            {
+                at: each.on_built_in_photos
+                for at, each in enumerate(references)
+                if each.pipeline is stages[at]
+            },
         )
 
     def compare(self, samples: Iterable[Sample]) -> Iterator[Compared | InputError]:

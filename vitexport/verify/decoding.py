@@ -41,18 +41,20 @@ def check_fast_decoding(
 
     As for a precision, doubt counts against it only while the bundle is made.
     """
-    recipe = pipeline.manifest.preprocessing
-    if recipe.takes_bands:  # They are never decoded fast.
+    preprocessing = pipeline.manifest.preprocessing
+    if preprocessing.takes_bands:  # They are never decoded fast.
         return {}
-    one_frame = recipe.model_copy(update={"frames": None})
-    media: tuple[Medium, ...] = ("frames",) if recipe.frames else ("photos", "frames")
+    one_frame = preprocessing.model_copy(update={"frames": None})
+    media: tuple[Medium, ...] = ("frames",) if preprocessing.frames else ("photos", "frames")
     drifts = {medium: checks.new_drift(pipeline.manifest) for medium in media}
     tracked = progress.track(paths, "Checking fast decoding")
-    for _, image in readable(tracked, lambda path: _large(as_rgb(read_clip(path, one_frame)[0]), recipe)):
+    for _, image in readable(
+        tracked, lambda path: _large(as_rgb(read_clip(path, one_frame)[0]), preprocessing)
+    ):
         for medium, drift in drifts.items():
-            decoded = (_as_photo if medium == "photos" else _as_frame)(image, recipe)
+            decoded = (_as_photo if medium == "photos" else _as_frame)(image, preprocessing)
             exact, fast = checks.rows(
-                pipeline, [sample_of([each] * (recipe.frames or 1), recipe) for each in decoded]
+                pipeline, [sample_of([each] * (preprocessing.frames or 1), preprocessing) for each in decoded]
             )
             drift.add(fast[None], exact[None])
     gate = budget(bundle.manifest, MIN_AGREEMENT)
@@ -63,10 +65,10 @@ def check_fast_decoding(
     }
 
 
-def _large(image: Image.Image, recipe: Preprocessing) -> Image.Image:
+def _large(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:
     longest = _LONGEST * min(image.size)
     image = image.crop((0, 0, min(image.width, longest), min(image.height, longest)))
-    height, width = resized_size((image.height, image.width), recipe)
+    height, width = resized_size((image.height, image.width), preprocessing)
     size = math.ceil(_ENLARGED * height / 2) * 2, math.ceil(_ENLARGED * width / 2) * 2
     if image.height >= size[0] and image.width >= size[1]:
         return image
@@ -75,14 +77,14 @@ def _large(image: Image.Image, recipe: Preprocessing) -> Image.Image:
     return Image.fromarray(np.rint(pixels).clip(0, 255).astype(np.uint8))
 
 
-def _as_photo(image: Image.Image, recipe: Preprocessing) -> Iterator[Image.Image]:
+def _as_photo(image: Image.Image, preprocessing: Preprocessing) -> Iterator[Image.Image]:
     with tempfile.TemporaryDirectory(prefix="vitexport-") as folder:
         image.save(path := Path(folder, "photo.jpg"), quality=90)
-        yield from (read_image(path, shrink_for=each) for each in (None, recipe))
+        yield from (read_image(path, shrink_for=each) for each in (None, preprocessing))
 
 
-def _as_frame(image: Image.Image, recipe: Preprocessing) -> Iterator[Image.Image]:
+def _as_frame(image: Image.Image, preprocessing: Preprocessing) -> Iterator[Image.Image]:
     import av
 
     yuv = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24").reformat(format="yuv420p")
-    return map(VideoFrame(yuv).shrunk_for, (None, recipe))
+    return map(VideoFrame(yuv).shrunk_for, (None, preprocessing))

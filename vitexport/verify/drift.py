@@ -177,7 +177,7 @@ _KEPT = 6
 @dataclass(frozen=True)
 class Drifted:
     source: Path | int
-    """A file, or a place among the stored images."""
+    """A file, or a place among the built-in photos."""
     error: float
     """The RMS over its outputs."""
     got: Floats

@@ -18,7 +18,7 @@ BACKSTOP = 2
 REFERENCE_SLACK = 1.5
 """Another kernel rounds the same INT8 file differently, which gives another error of the same size."""
 FLOOR_ERROR, FLOOR_COSINE = 0.5, 0.9
-"""No lossy file may miss both on the stored photos. The error alone would be unfair to a specialised model,
+"""No lossy file may miss both on the built-in photos. The error alone would be unfair to a specialised model,
 whose outputs hardly differ between photos that are all foreign to it."""
 
 
@@ -106,7 +106,7 @@ class Budget:
 
     @property
     def far(self) -> float:
-        """With more error than this on the stored photos, a file is not fit for images in general."""
+        """With more error than this on the built-in photos, a file is not fit for images in general."""
         return max(REFERENCE_SLACK * self.error_limit, FP16_ERROR)
 
     def can_count_on(self, samples: int) -> bool:
@@ -135,7 +135,7 @@ class Budget:
     def judge_stored(
         self, drift: Drift, *, for_own_images: bool, made_with: float = math.inf, least: float = 0
     ) -> Verdict:
-        """On the stored photos, by absolute limits and by the error that the file was `made_with`.
+        """On the built-in photos, by absolute limits and by the error that the file was `made_with`.
 
         A file that was judged on the user's own images may be far off on these, down to the floor.
         The relative limit is never under `least`.
@@ -156,7 +156,7 @@ class Budget:
         return self.with_agreement(verdict, drift, stored=stored)
 
     def with_agreement(self, verdict: Verdict, drift: Drift, *, stored: bool = False) -> Verdict:
-        """The verdict on a file's error, with what its agreement adds. `stored` is for the stored photos."""
+        """The verdict on its error, with what its agreement adds. `stored` is for the built-in photos."""
         agreement, (low, high) = drift.top1_agreement, drift.agreement_interval
         basis = (
             f"{verdict.basis}; {drift.agreement.name} {agreement:.1%} "

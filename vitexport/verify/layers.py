@@ -31,8 +31,8 @@ _IMAGES, _CLIPS = 4, 1
 
 def few_batches(bundle: Bundle, samples: Sequence[Sample] | None, size: Size | None = None) -> list[Tensors]:
     """Spread evenly over the user's images, or else over the stored ones."""
-    recipe, graph = bundle.manifest.at(size).preprocessing, bundle.manifest.at(size).graph
-    count, chosen = _CLIPS if recipe.frames else _IMAGES, []
+    preprocessing, graph = bundle.manifest.at(size).preprocessing, bundle.manifest.at(size).graph
+    count, chosen = _CLIPS if preprocessing.frames else _IMAGES, []
     if samples is None:
         stored = bundle.references(size)[0]
         chosen = list(stored[:: math.ceil(len(stored) / count)])
@@ -40,7 +40,9 @@ def few_batches(bundle: Bundle, samples: Sequence[Sample] | None, size: Size | N
         step = math.ceil(len(samples) / count)
         for start in range(0, len(samples), step):
             with suppress(InputError):  # The check itself names the unreadable ones.
-                read = readable(samples[start : start + step], lambda each: read_sample(each.path, recipe))
+                read = readable(
+                    samples[start : start + step], lambda each: read_sample(each.path, preprocessing)
+                )
                 chosen.append(next(read)[1])
     return list(map(graph.feeds, in_batches(np.array(chosen), graph.batches[:1])))
 

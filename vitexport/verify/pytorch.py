@@ -13,40 +13,42 @@ from vitexport.models.torch_model import TorchModel
 from vitexport.verify.gates import FP32_MAX_ERROR
 
 
-def run_in_pytorch(model: TorchModel, samples: Pixels, recipe: Preprocessing, batch: int) -> Floats:
+def run_in_pytorch(model: TorchModel, samples: Pixels, preprocessing: Preprocessing, batch: int) -> Floats:
     """The samples are in the bundle's form, and are run `batch` at a time."""
-    values = normalise(samples, recipe) if recipe.normalise_in_graph else samples
+    values = normalise(samples, preprocessing) if preprocessing.normalise_in_graph else samples
     parts = [values[start : start + batch] for start in range(0, len(values), batch)]
     return np.concatenate([model.run(filled(part, batch))[: len(part)] for part in parts])
 
 
-def run_references(model: TorchModel, recipe: Preprocessing, batches: range) -> tuple[Pixels, Floats]:
-    images = list(stored_inputs(recipe, batches[0]))
+def run_references(model: TorchModel, preprocessing: Preprocessing, batches: range) -> tuple[Pixels, Floats]:
+    images = list(stored_inputs(preprocessing, batches[0]))
     parts = [
-        run_in_pytorch(model, batch, recipe, batches[0])
+        run_in_pytorch(model, batch, preprocessing, batches[0])
         for batch in progress.track(images, "Running PyTorch")
     ]
     inputs, outputs = np.concatenate(images), np.concatenate(parts)
     if not np.isfinite(outputs).all():
         raise InputError(f"{model.name} gives NaN or infinity in PyTorch itself.", "Check its weights.")
-    if not is_close(run_in_pytorch(model, images[0], recipe, batches[0]), parts[0]):
+    if not is_close(run_in_pytorch(model, images[0], preprocessing, batches[0]), parts[0]):
         raise InputError(
             f"{model.name} gives two outputs for one image, even in evaluation mode.",
             "Look for randomness in it, such as F.dropout without training=self.training, or random masking.",
         )
     if batches[-1] > 1:
-        _require_separate_rows(model, inputs[0], outputs[0], recipe, inputs[:0:-1], max(batches[0], 2))
+        _require_separate_rows(model, inputs[0], outputs[0], preprocessing, inputs[:0:-1], max(batches[0], 2))
     if (outputs == outputs[0]).all():
         warn(f"{model.name} gives every image the same output, so the checks prove little. Is it trained?")
     return inputs, outputs
 
 
 def _require_separate_rows(
-    model: TorchModel, sample: Pixels, wanted: Floats, recipe: Preprocessing, others: Pixels, size: int
+    model: TorchModel, sample: Pixels, wanted: Floats, preprocessing: Preprocessing, others: Pixels, size: int
 ) -> None:
     """An image's output must not depend on the rest of its batch, which is often padding."""
     try:
-        got = run_in_pytorch(model, np.concatenate([others[: min(size - 1, 3)], [sample]]), recipe, size)[-1]
+        got = run_in_pytorch(
+            model, np.concatenate([others[: min(size - 1, 3)], [sample]]), preprocessing, size
+        )[-1]
     except InputError as error:
         raise InputError(
             f"{model.name} fixes its batch size inside. {error.cause}", f"Pass that one size to {opt.batch}."

@@ -37,7 +37,7 @@ class Reference:
     """The exact file's, where that is the reference."""
 
     @cached_property
-    def on_stored_images(self) -> Check:
+    def on_built_in_photos(self) -> Check:
         assert self.pipeline is not None
         return checks.check_on_references(self.bundle, self.pipeline)
 
@@ -62,7 +62,7 @@ def open_reference(
     found = (each for each in pipelines if each.spec == spec)
     exact = next(found, None) or cleanup.enter_context(open_pipeline(bundle, spec))
     reference = Reference(bundle, name, partial(checks.rows, exact), exact)
-    if not (stored := reference.on_stored_images).passed:
+    if not (stored := reference.on_built_in_photos).passed:
         fix = (
             f"Rebuild it: {bundle.call_to_build('fp32', size=size)}"
             if spec.on_gpu

@@ -22,7 +22,7 @@ _CLEAR_GAIN = 1.02
 
 
 def one_run(bundle: Bundle, pipeline: Pipeline, batch: int | None = None) -> Callable[[], object]:
-    """Of stored photos, by default the fewest. With state, it is the next clip, of which one hop is new."""
+    """Of built-in photos, by default the fewest. With state, it is the next clip, of which one hop is new."""
     takes = pipeline.input
     samples = np.resize(bundle.references(pipeline.spec.size)[0], takes.batched(batch or takes.shape[0]))
     if (run := pipeline.new_state()) is None:

@@ -1,4 +1,4 @@
-"""Each stage's verdict: on the stored images, on the user's, or on those distributed over a cluster."""
+"""Each stage's verdict: on the built-in photos, on the user's, or on those distributed over a cluster."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -57,7 +57,7 @@ def worst_of(outcomes: list[Outcome | None]) -> Outcome:
     return "fail" if "fail" in outcomes else "inconclusive" if "inconclusive" in outcomes else "pass"
 
 
-def on_stored_images(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:
+def on_built_in_photos(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:
     found, worst, not_run = [], list[Worst](), list[NotRun]()
     for pipeline in open_each(bundle, specs, not_run, open_faithful):
         with pipeline:

@@ -20,7 +20,7 @@ from vitexport.bundle.reading import open_bundle, sha256
 from vitexport.bundle.variants import Variant
 from vitexport.precision.int8.sites import multiply_adds
 from vitexport.targets import RTX
-from vitexport.verify.checks import rounding_runner
+from vitexport.verify.checks import open_rounding
 
 rtx = pytest.importorskip("tensorrt_rtx")
 
@@ -46,7 +46,7 @@ def test_engines_build(fixture, precision, request, cli, tmp_path):
 def test_fp16_scales_are_rewritten_and_keep_their_integers(old_bundle, cli):
     def answers():
         bundle = open_bundle(old_bundle)
-        with rounding_runner(bundle, RunSpec(Variant("int8"))) as runner:
+        with open_rounding(bundle, RunSpec(Variant("int8"))) as runner:
             return runner.run(bundle.references()[0])
 
     before = answers()

@@ -11,7 +11,7 @@ from tests.support.parity import cases
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
 from vitexport.models.registry import MODELS, sibling_releases
-from vitexport.verify.checks import rounding_runner
+from vitexport.verify.checks import open_rounding
 
 CASES = cases.load_cases()
 # Shallow copies of the others are exported in test_every_model.py.
@@ -60,7 +60,7 @@ def test_onnx(name, tmp_path, record_property):
     assert (bundle.manifest.labels is None) == (logits.shape[1] != 1000)
     if fragile:
         got, wanted = (
-            rounding_runner(bundle, RunSpec(Variant("fp16"))).run(cases.model_input(case))[0, :50],
+            open_rounding(bundle, RunSpec(Variant("fp16"))).run(cases.model_input(case))[0, :50],
             case["first_logits"],
         )
         cosine = got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted)

@@ -31,8 +31,13 @@ def test_tubelets(kind, tmp_path):
     tree = scenic.parameters(kind)
     model = from_scenic(kind, tree, tmp_path)
     assert_is_the_reference(model, kind, tree)
-    recipe = model.preprocessing
-    assert (recipe.frames, recipe.frame_stride, recipe.mean, recipe.std) == (8, 2, (0.5,) * 3, (0.5,) * 3)
+    preprocessing = model.preprocessing
+    assert (preprocessing.frames, preprocessing.frame_stride, preprocessing.mean, preprocessing.std) == (
+        8,
+        2,
+        (0.5,) * 3,
+        (0.5,) * 3,
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -6,8 +6,8 @@ from tests.support.graphs import assert_same, normal, operators, optimized_opera
 from vitexport.graph.editing import constant
 from vitexport.precision.int8.cpu_form import cpu_form
 from vitexport.precision.int8.integer_model import make_integer_model
-from vitexport.precision.int8.recipe import candidates
-from vitexport.precision.int8.scales import Grid, full_range, pair_limited
+from vitexport.precision.int8.scales import QuantParams, full_range, pair_limited
+from vitexport.precision.int8.search import candidates
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.smoothquant import smooth
 from vitexport.precision.int8.statistics import SAMPLE_ROWS, collect
@@ -31,7 +31,7 @@ def one_layer(weight, activation="Identity"):
 
 
 def both_forms(model, images, x):
-    integer_model = make_integer_model(model, next(candidates(model, images)).grids)
+    integer_model = make_integer_model(model, next(candidates(model, images)).by_site)
     for_tensorrt = tensorrt_form(integer_model, images[0])
     round_fp16(for_tensorrt)
     return run(cpu_form(integer_model), x), run(for_tensorrt, x)
@@ -75,9 +75,9 @@ def test_outlier_channels_and_offsets_cost_no_accuracy():
 
 def test_after_gelu_all_levels_are_used_and_zero_is_exact():
     model, images = one_layer(normal(64, 32), "Gelu"), splits(lambda seed: 3 * normal(1, 64, 64, seed=seed))
-    (grid,) = next(candidates(model, images)).grids.values()
-    assert 0 < grid.zero_point < 20
-    assert not grid.levels(np.zeros((1, 64), np.float32)).any()
+    (params,) = next(candidates(model, images)).by_site.values()
+    assert 0 < params.zero_point < 20
+    assert not params.levels(np.zeros((1, 64), np.float32)).any()
     x = 3 * normal(1, 64, 64, seed=99)
     for got in both_forms(model, images, x):
         assert relative_error(got, run(model, x)) < 0.02
@@ -103,7 +103,7 @@ def test_smoothquant_gets_an_operator_only_where_it_is_worth_one(loudest, smooth
         splits(lambda seed: 3 * spread * normal(1, 64, 64, seed=seed)),
         3 * spread * normal(1, 64, 64),
     )
-    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, images)).grids))
+    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, images)).by_site))
     assert operators(for_cpu)["Mul"] == smoothed
     assert for_cpu.graph[0].attributes["approximate"].value == "tanh"
     for got in both_forms(model, images, x):
@@ -113,8 +113,8 @@ def test_smoothquant_gets_an_operator_only_where_it_is_worth_one(loudest, smooth
 def test_a_gelu_that_float_also_reads_stays_exact():
     body = "a = Gelu(input) m = MatMul(a, w) logits = Add(m, a)"
     model = parse(f"g (float[1, 64, 32] input) => (logits) {{ {body} }}", w=normal(32, 32))
-    grids = next(candidates(model, splits(lambda seed: normal(1, 64, 32, seed=seed)))).grids
-    assert "approximate" not in cpu_form(make_integer_model(model, grids)).graph[0].attributes
+    by_site = next(candidates(model, splits(lambda seed: normal(1, 64, 32, seed=seed)))).by_site
+    assert "approximate" not in cpu_form(make_integer_model(model, by_site)).graph[0].attributes
 
 
 def test_the_bias_is_corrected():
@@ -124,7 +124,7 @@ def test_the_bias_is_corrected():
         splits(lambda seed: 20 + normal(1, 64, 64, seed=seed)),
     )
     x = np.concatenate(images[1], axis=1).reshape(8, 1, 64, 64)
-    integer_model = cpu_form(make_integer_model(model, next(candidates(model, images)).grids))
+    integer_model = cpu_form(make_integer_model(model, next(candidates(model, images)).by_site))
     errors = np.concatenate([run(integer_model, each) - run(model, each) for each in x], axis=1)[0]
     assert np.abs(errors.mean(axis=0)).max() < 0.05 * errors.std()
 
@@ -132,8 +132,8 @@ def test_the_bias_is_corrected():
 def test_smoothquant_changes_no_output_and_mostly_costs_nothing(vit_bundle):
     model, x = ir.load(vit_bundle.file("fp32.onnx")), normal(1, 3, 64, 64)
     before, wanted = operators(model), run(model, x)
-    grids = {
-        name: Grid(
+    by_site = {
+        name: QuantParams(
             normal(site.channels, seed=seed) * (not site.one_sided),
             np.exp(normal(site.channels, seed=seed + 9)),
             128,
@@ -141,10 +141,10 @@ def test_smoothquant_changes_no_output_and_mostly_costs_nothing(vit_bundle):
         )
         for seed, (name, site) in enumerate(find_sites(model).items())
     }
-    assert list(grids) == [
+    assert list(by_site) == [
         f"blocks.{i}.{part}" for i in (0, 1) for part in ("attn.qkv", "attn.proj", "mlp.fc1", "mlp.fc2")
     ]
-    assert smooth(model, grids) == 6
+    assert smooth(model, by_site) == 6
     assert operators(model) - before == {"Mul": 2}
     assert_same(run(model, x), wanted)
 
@@ -158,7 +158,7 @@ def test_the_most_sensitive_layer_falls_back_first():
         f"g (float[1, 64, 32] input) => (logits) {{ {body} logits = Neg(e) }}", spike=spike, **weights
     )
     found = list(candidates(model, splits(lambda seed: normal(1, 64, 32, seed=seed))))
-    assert [len(candidate.grids) for candidate in found] == [3, 2, 1]
+    assert [len(candidate.by_site) for candidate in found] == [3, 2, 1]
     assert found[1].float_layers == ["layer2"]
     assert found[1].int8_fraction == pytest.approx(2 / 3)
 

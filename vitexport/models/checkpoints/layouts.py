@@ -13,7 +13,7 @@ from vitexport.bundle.names import Interpolation
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import warn
-from vitexport.media.recipes import HALF, IMAGENET_MEAN, IMAGENET_STD, ByChannel, make_recipe
+from vitexport.media.transforms import HALF, IMAGENET_MEAN, IMAGENET_STD, ByChannel, make_preprocessing
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.checkpoints.wrappers import with_keys, without_prefix
 from vitexport.models.registry import ModelSpec
@@ -36,7 +36,7 @@ class Layout:
     """The approximation."""
 
     def preprocessing(self, size: Size) -> Preprocessing:
-        return make_recipe(size, self.crop, self.interpolation, self.mean, self.std)
+        return make_preprocessing(size, self.crop, self.interpolation, self.mean, self.std)
 
     def resize_positions(self, table: Tensor, grid: Size) -> Tensor:
         """As the layout's own library does it. The class token's row stays as it is."""

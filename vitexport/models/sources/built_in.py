@@ -155,5 +155,5 @@ def _finish(
         module.head = nn.Identity()
     is_cifar = spec.dataset != "imagenet" and getattr(module.head, "out_features", 0) == spec.classes
     labels = class_names.of(spec.dataset) if is_cifar else None
-    recipe = layout.preprocessing((height, width))
-    return TorchModel(spec.name, module, weights, recipe, labels, request.task or "classify")
+    preprocessing = layout.preprocessing((height, width))
+    return TorchModel(spec.name, module, weights, preprocessing, labels, request.task or "classify")

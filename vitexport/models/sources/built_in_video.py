@@ -88,8 +88,10 @@ def for_clips(model: TorchModel, video: Video, task: TaskName) -> TorchModel:
             width=module.pos_embed.shape[-1],
         )
     clip = {"frames": video.frames, "frame_stride": video.frame_stride}
-    recipe = model.preprocessing.model_copy(update=clip)
-    return replace(model, preprocessing=recipe, task=task, sampled_frames=video.sampled, encoders=encoders)
+    preprocessing = model.preprocessing.model_copy(update=clip)
+    return replace(
+        model, preprocessing=preprocessing, task=task, sampled_frames=video.sampled, encoders=encoders
+    )
 
 
 def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
@@ -121,8 +123,8 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     module.load_state_dict(tensors, assign=True)
     _resize_tables(module, trained_spec, trained, video, size)
     # Whatever the key names: transformers' ViViT is a port of scenic's.
-    recipe = layouts.SCENIC.preprocessing(size)
-    model = TorchModel(spec.name, module, weights, recipe, assumed="a ViViT checkpoint")
+    preprocessing = layouts.SCENIC.preprocessing(size)
+    model = TorchModel(spec.name, module, weights, preprocessing, assumed="a ViViT checkpoint")
     return for_clips(model, video, request.task or "classify")
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line
-from vitexport.media.recipes import with_channels
+from vitexport.media.transforms import with_channels
 from vitexport.models.checkpoints import layouts, peft_adapters
 from vitexport.models.checkpoints.wrappers import outermost_removed, unwrapped
 from vitexport.models.outputs import BareAdapter
@@ -43,14 +43,16 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
     if "transformers" in libraries and hasattr(module, "config"):
         return transformers_modules.describe(name, module, weights, request)
     layout = layouts.TORCHVISION if "torchvision" in libraries else layouts.T2T
-    recipe = layout.preprocessing(request.size or _declared_size(module))
-    recipe = with_channels(recipe, request.channels or channels_of(module, recipe.size, request.frames))
+    preprocessing = layout.preprocessing(request.size or _declared_size(module))
+    preprocessing = with_channels(
+        preprocessing, request.channels or channels_of(module, preprocessing.size, request.frames)
+    )
     adapter = BareAdapter(module)
     if request.frames:
         clip = {"frames": request.frames, "frame_stride": request.frame_stride or 1}
-        recipe = recipe.model_copy(update=clip)
-        adapter.find_frame_axis(torch.zeros(1, *recipe.normalised_shape))
-    return TorchModel(name, adapter, weights, recipe, assumed="a bare module")
+        preprocessing = preprocessing.model_copy(update=clip)
+        adapter.find_frame_axis(torch.zeros(1, *preprocessing.normalised_shape))
+    return TorchModel(name, adapter, weights, preprocessing, assumed="a bare module")
 
 
 def _declared_size(module: Any) -> Size:

@@ -20,7 +20,7 @@ from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights
 from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import require
-from vitexport.media.recipes import make_recipe, with_channels
+from vitexport.media.transforms import make_preprocessing, with_channels
 from vitexport.models import tracing
 from vitexport.models.checkpoints import layouts
 from vitexport.models.outputs import WRAPPED, BareAdapter
@@ -137,9 +137,9 @@ def load(request: Request) -> TorchModel:
         raise InputError(f"{path} is fixed at {own}.", f"Leave out {opt.size} and {opt.channels}.")
     if (channels := channels or request.channels or 3) > MAX_CHANNELS:
         raise InputError(f"{path} takes {channels} channels.", f"The most is {MAX_CHANNELS}.")
-    recipe = with_channels(layouts.T2T.preprocessing(size), channels)
+    preprocessing = with_channels(layouts.T2T.preprocessing(size), channels)
     weights = Weights(origin="onnx", source=str(path), sha256=sha256(path))
-    model = TorchModel(str(path), BareAdapter(module), weights, recipe, assumed="an ONNX file")
+    model = TorchModel(str(path), BareAdapter(module), weights, preprocessing, assumed="an ONNX file")
     return model if module.sizes is None else _as_rt_detr(model, module)
 
 
@@ -148,10 +148,14 @@ def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
     height, width = size = model.preprocessing.size
     sizes = TensorSpec(name=_SIZES, dtype="int64", shape=(2,), default=(width, height))
     # Its authors stretch the image, and only scale its values to 0 to 1.
-    recipe = with_channels(make_recipe(size, None, "bilinear", (0.0,), (1.0,)), model.preprocessing.channels)
-    model = replace(model, preprocessing=recipe, other_inputs=(sizes,), assumed="a file like RT-DETR's")
+    preprocessing = with_channels(
+        make_preprocessing(size, None, "bilinear", (0.0,), (1.0,)), model.preprocessing.channels
+    )
+    model = replace(
+        model, preprocessing=preprocessing, other_inputs=(sizes,), assumed="a file like RT-DETR's"
+    )
     images = torch.rand(
-        file.sides[0] or 1, *recipe.normalised_shape, generator=torch.Generator().manual_seed(0)
+        file.sides[0] or 1, *preprocessing.normalised_shape, generator=torch.Generator().manual_seed(0)
     )
     found = replace(model, module=file).call(images.numpy())
     if not {("labels",), ("boxes",), ("scores",)} <= found.keys():

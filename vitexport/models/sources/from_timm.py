@@ -15,7 +15,7 @@ from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.extras import require
-from vitexport.media.recipes import before_crop, make_recipe, with_channels
+from vitexport.media.transforms import before_crop, make_preprocessing, with_channels
 from vitexport.models.checkpoints import download, peft_adapters, state
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.outputs import BareAdapter
@@ -157,8 +157,10 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     embeds = is_stock and (is_headless or is_tower)
     if request.size and hasattr(module, "set_input_size") and request.size != _own_size(module):
         module.set_input_size(img_size=request.size)
-    recipe = _preprocessing(module, request.size)
-    recipe = with_channels(recipe, request.channels or channels_of(module.eval(), recipe.size))
+    preprocessing = _preprocessing(module, request.size)
+    preprocessing = with_channels(
+        preprocessing, request.channels or channels_of(module.eval(), preprocessing.size)
+    )
     is_published = weights.origin == "published"
     labels = None if embeds else _labels(module, is_published)
     assumed = None if is_published else f"timm's {module.pretrained_cfg.get('architecture', 'model')}"
@@ -171,7 +173,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         name,
         BareAdapter(module),
         weights,
-        recipe,
+        preprocessing,
         labels,
         "embed" if embeds else "classify",
         assumed,
@@ -212,8 +214,14 @@ def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
         warn(f"timm resizes for this model in a way that we lack ({mode}, {settings['interpolation']}).")
     interpolation: Interpolation = settings["interpolation"] if known else "bicubic"
     squashes = mode == "squash"
-    recipe = make_recipe(size, None if squashes else crop, interpolation, settings["mean"], settings["std"])
-    return recipe.model_copy(update={"squash": before_crop(size, crop)}) if squashes and crop < 1 else recipe
+    preprocessing = make_preprocessing(
+        size, None if squashes else crop, interpolation, settings["mean"], settings["std"]
+    )
+    return (
+        preprocessing.model_copy(update={"squash": before_crop(size, crop)})
+        if squashes and crop < 1
+        else preprocessing
+    )
 
 
 def _is_image_tower(module: Any, head: nn.Module) -> bool:

@@ -11,14 +11,14 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, opt, warn
-from vitexport.media.recipes import HALF
+from vitexport.media.transforms import HALF
 from vitexport.models.architectures.vivit import resize_positions
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.sources import zero_shot
 from vitexport.models.sources.built_in_video import require_whole_tubelets
 from vitexport.models.sources.transformers_heads import head_of
-from vitexport.models.sources.transformers_processors import pair, preprocessing, saved_processor
+from vitexport.models.sources.transformers_processors import pair, preprocessing_of, saved_processor
 from vitexport.models.torch_model import TorchModel
 from vitexport.tasks import task_class
 
@@ -39,8 +39,8 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     architecture = module.forward.__qualname__.partition(".")[0] if is_stock else ""
     processor, has_other_head = saved_processor(module, request), bool(OTHER_HEADS.search(architecture))
     task, stated = head_of(architecture, processor) or (None, {})
-    recipe, bgr, assumed = preprocessing(processor, vision, request, at_one_size=has_other_head)
-    recipe = _for_clips(name, module, recipe, request)
+    preprocessing, bgr, assumed = preprocessing_of(processor, vision, request, at_one_size=has_other_head)
+    preprocessing = _for_clips(name, module, preprocessing, request)
     native = pair(getattr(vision, "image_size", None))
     classifies = any(_CLASSIFIES.search(kind.__name__) for kind in type(module).__mro__)
     if is_stock:
@@ -65,7 +65,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         )
     # CLIP and SigLIP take this among their keyword arguments.
     can_stretch = "interpolate_pos_encoding" in takes or re.search("clip|siglip", vision.model_type)
-    options = {"interpolate_pos_encoding": True} if can_stretch and recipe.size != native else {}
+    options = {"interpolate_pos_encoding": True} if can_stretch and preprocessing.size != native else {}
     keeps_all = bool(request.task and task_class(request.task).needs)
     embeds = method != "forward" or (is_stock and not (classifies or has_other_head or by_prompts))
 
@@ -81,7 +81,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         name,
         BareAdapter(module, call),
         weights,
-        recipe,
+        preprocessing,
         Labels(request.prompts) if request.prompts else _labels(module.config),
         task or ("embed" if embeds else "classify"),
         assumed,
@@ -114,19 +114,19 @@ def _labels(config: Any) -> Labels | None:
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else Labels(names)
 
 
-def _for_clips(name: str, module: Any, recipe: Preprocessing, request: Request) -> Preprocessing:
-    """The recipe for its clips. A ViViT is changed in place to take the frames and the size asked for."""
+def _for_clips(name: str, module: Any, preprocessing: Preprocessing, request: Request) -> Preprocessing:
+    """For its clips. A ViViT is changed in place to take the frames and the size asked for."""
     config = module.config
     if not getattr(config, "num_frames", None):
         if request.frames or request.frame_stride:
             raise InputError(
                 f"{name} is not a video model.", f"Leave out {opt.frames} and {opt.frame_stride}."
             )
-        return recipe
+        return preprocessing
     frames, stride = request.frames or config.num_frames, request.frame_stride
     if config.model_type == "vivit":
-        _resize_vivit(module.base_model.embeddings, config, frames, recipe)
-        recipe, stride = _as_vivit_was_trained(recipe), stride or _VIVIT_STRIDE
+        _resize_vivit(module.base_model.embeddings, config, frames, preprocessing)
+        preprocessing, stride = _as_vivit_was_trained(preprocessing), stride or _VIVIT_STRIDE
     elif frames != config.num_frames:
         raise InputError(
             f"{name} takes clips of {config.num_frames} frames, and only a ViViT can be given others.",
@@ -134,29 +134,29 @@ def _for_clips(name: str, module: Any, recipe: Preprocessing, request: Request) 
         )
     elif stride is None:
         warn(f"{name} does not say how far apart its frames are. Without {opt.frame_stride} it gets all.")
-    return recipe.model_copy(update={"frames": frames, "frame_stride": stride or 1})
+    return preprocessing.model_copy(update={"frames": frames, "frame_stride": stride or 1})
 
 
-def _as_vivit_was_trained(recipe: Preprocessing) -> Preprocessing:
-    if not np.allclose((recipe.mean, recipe.std), _NORMALISED_TWICE, atol=1e-3):
-        return recipe
+def _as_vivit_was_trained(preprocessing: Preprocessing) -> Preprocessing:
+    if not np.allclose((preprocessing.mean, preprocessing.std), _NORMALISED_TWICE, atol=1e-3):
+        return preprocessing
     warn(
         "Its processor normalises twice, to pixels from -3 to 1. ViViT's own -1 to 1 is used. "
         f"If you fine-tuned through that processor, pass {opt.mean(0.75)} and {opt.std(0.25)}."
     )
-    return recipe.model_copy(update={"mean": HALF, "std": HALF})
+    return preprocessing.model_copy(update={"mean": HALF, "std": HALF})
 
 
-def _resize_vivit(embeddings: Any, config: Any, frames: int, recipe: Preprocessing) -> None:
+def _resize_vivit(embeddings: Any, config: Any, frames: int, preprocessing: Preprocessing) -> None:
     """transformers' own resizing takes the whole table for one image."""
     tubelet, rows, columns = config.tubelet_size
     require_whole_tubelets(frames, tubelet)
     height, width = embeddings.patch_embeddings.image_size
     before = config.num_frames // tubelet, height // rows, width // columns
-    after = frames // tubelet, recipe.size[0] // rows, recipe.size[1] // columns
+    after = frames // tubelet, preprocessing.size[0] // rows, preprocessing.size[1] // columns
     if before[0] != after[0]:
         warn(f"The model was trained on {before[0]} time steps. Positions are resized to {after[0]}.")
     table = resize_positions(embeddings.position_embeddings.data, before, after)
     embeddings.position_embeddings = nn.Parameter(table)
     config.num_frames = frames
-    config.image_size = embeddings.image_size = embeddings.patch_embeddings.image_size = recipe.size
+    config.image_size = embeddings.image_size = embeddings.patch_embeddings.image_size = preprocessing.size

@@ -1,4 +1,4 @@
-"""What a transformers model's saved image processor does, as a preprocessing recipe."""
+"""What a transformers model's saved image processor does, as a preprocessing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +14,7 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError, VitexportError, first_line, opt, warn
-from vitexport.media.recipes import make_recipe, match_transform, resized, uncropped, with_channels
+from vitexport.media.transforms import make_preprocessing, match_transform, resized, uncropped, with_channels
 from vitexport.models.checkpoints import layouts
 from vitexport.models.request import Request
 
@@ -22,16 +22,16 @@ _PLAIN = {"do_pad": False, "keep_aspect_ratio": False, "ensure_multiple_of": 1, 
 _STRIDE, _TEST_SIDE = 32, 128
 
 
-def preprocessing(
+def preprocessing_of(
     processor: Any, vision: Any, request: Request, *, at_one_size: bool
 ) -> tuple[Preprocessing, bool, str | None]:
-    """The recipe, whether the model takes BGR, and why the recipe is only assumed, if it is."""
+    """The preprocessing, whether the model takes BGR, and why the preprocessing is only assumed, if it is."""
     channels = request.channels or getattr(vision, "num_channels", None) or 3
     size = request.size or pair(getattr(vision, "image_size", None)) or (224, 224)
     if processor is None:
         layout = layouts.SCENIC if vision.model_type == "vivit" else layouts.TRANSFORMERS
-        recipe = with_channels(layout.preprocessing(size), channels)
-        return recipe, False, "a model without a saved image processor"
+        preprocessing = with_channels(layout.preprocessing(size), channels)
+        return preprocessing, False, "a model without a saved image processor"
     settings = processor.to_dict()
     if at_one_size and channels == 3:
         with suppress(TypeError, ValueError):  # Some also want boxes, points or a trimap.
@@ -42,7 +42,7 @@ def preprocessing(
             for name in ("image_mean", "image_std")
         )
         return (
-            make_recipe(size, None, "bilinear", mean, std),
+            make_preprocessing(size, None, "bilinear", mean, std),
             False,
             "a processor that takes no plain RGB image",
         )
@@ -53,8 +53,11 @@ def preprocessing(
         (int(side / fraction) for side in lengths for fraction in fractions),
     )
     if match.error > 1:
-        warn(f"{type(processor).__name__} does something that we lack. The nearest is used: {match.recipe}.")
-    return resized(match.recipe, request.size or match.recipe.size), match.bgr, None
+        warn(
+            f"{type(processor).__name__} does something that we lack. "
+            f"The nearest is used: {match.preprocessing}."
+        )
+    return resized(match.preprocessing, request.size or match.preprocessing.size), match.bgr, None
 
 
 def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> tuple[Preprocessing, bool]:
@@ -67,8 +70,8 @@ def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> 
     pads = settings.get("do_pad") and ("max_height" in own or type(processor).__name__.startswith("Owlv2"))
     if not (request.size or own.keys() & {"height", "max_height"}):
         warn(f"Every image is stretched to {height}x{width}. Pass {opt.size} in your camera's proportions.")
-    recipe = match.recipe.model_copy(update={"size": size})
-    return uncropped(recipe, "letterbox-corner" if pads else "squash"), match.bgr
+    preprocessing = match.preprocessing.model_copy(update={"size": size})
+    return uncropped(preprocessing, "letterbox-corner" if pads else "squash"), match.bgr
 
 
 def _usual_size(own: dict[str, int], multiple: int) -> Size:

@@ -13,7 +13,7 @@ from vitexport.graph import editing
 from vitexport.graph.editing import Emitter
 from vitexport.graph.layers import Convolution, Linear
 from vitexport.precision.int8.integer_model import IntegerLayer, IntegerModel
-from vitexport.precision.int8.scales import Grid, Unsigned, pair_limited
+from vitexport.precision.int8.scales import QuantParams, Unsigned, pair_limited
 
 _ONNX_RUNTIME = "com.microsoft"
 
@@ -27,11 +27,11 @@ class _Quantized(NamedTuple):
 def cpu_form(integer_model: IntegerModel) -> ir.Model:
     model, layers = integer_model.rounded(pair_limited)
     model.opset_imports[_ONNX_RUNTIME] = 1
-    grids = {integer.layer.node: integer.grid for integer in layers}
-    _approximate_gelus(model, grids)
+    by_site = {integer.layer.node: integer.params for integer in layers}
+    _approximate_gelus(model, by_site)
     quantized: dict[tuple[ir.Value, Unsigned], _Quantized] = {}
     for integer in layers:
-        layer, emit, unsigned = integer.layer, Emitter(integer.layer.node), integer.grid.unsigned
+        layer, emit, unsigned = integer.layer, Emitter(integer.layer.node), integer.params.unsigned
         if (layer.input, unsigned) not in quantized:
             parameters = _parameters(emit, unsigned, "input")
             levels = emit.op("QuantizeLinear", layer.input, *parameters)
@@ -40,7 +40,7 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
         if isinstance(layer, Linear):
             editing.replace(layer.output, _multiply(emit, source, layer, integer))
             continue
-        wanted = _reader_levels(layer, grids) or integer.grid.outputs[integer.place]
+        wanted = _reader_levels(layer, by_site) or integer.params.outputs[integer.place]
         result = _convolve(emit, source, layer, integer, wanted)
         floats = emit.op("DequantizeLinear", *result)
         # With a zero point of 0, the kernel's own clamp is the ReLU.
@@ -50,17 +50,19 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
     return model
 
 
-def _approximate_gelus(model: ir.Model, grids: dict[ir.Node, Grid]) -> None:
+def _approximate_gelus(model: ir.Model, by_site: dict[ir.Node, QuantParams]) -> None:
     """The tanh form takes 60% of the time. It is within 5e-4, far under the step that it is rounded to."""
     for gelu in editing.nodes(model, "Gelu"):
         scaling = editing.sole_consumer(gelu.outputs[0], "Mul")
-        if all(reader in grids for reader in (scaling or gelu).outputs[0].consumers()):
+        if all(reader in by_site for reader in (scaling or gelu).outputs[0].consumers()):
             gelu.attributes["approximate"] = ir.AttrString("approximate", "tanh")
 
 
-def _reader_levels(convolution: Convolution, grids: dict[ir.Node, Grid]) -> Unsigned | None:
+def _reader_levels(convolution: Convolution, by_site: dict[ir.Node, QuantParams]) -> Unsigned | None:
     """An output that only one INT8 site reads is made on that site's levels, and never becomes float."""
-    readers = {grids[node].unsigned if node in grids else None for node in convolution.activated.consumers()}
+    readers = {
+        by_site[node].unsigned if node in by_site else None for node in convolution.activated.consumers()
+    }
     return readers.pop() if len(readers) == 1 else None
 
 
@@ -89,7 +91,7 @@ def _convolve(
     """ONNX Runtime's only fast integer convolution also has an integer output."""
     weight, parameters = integer.weight, _parameters(emit, output, "output")
     attributes: dict[str, Any] = dict(convolution.node.attributes)
-    bias = np.rint(convolution.bias / (integer.grid.unsigned.scale * weight.scale.astype(np.float64)))
+    bias = np.rint(convolution.bias / (integer.params.unsigned.scale * weight.scale.astype(np.float64)))
     levels = emit.op(
         "QLinearConv",
         *source,

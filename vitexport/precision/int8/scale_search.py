@@ -1,4 +1,4 @@
-"""Searching SmoothQuant's alpha and the clipping for the grid with the least error in a site's output."""
+"""Searching SmoothQuant's alpha and the clipping for the least error in a site's output."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from vitexport.bundle.reading import Floats
-from vitexport.precision.int8.scales import Grid, Unsigned, full_range
+from vitexport.precision.int8.scales import QuantParams, Unsigned, full_range
 from vitexport.precision.int8.sites import Site
 from vitexport.precision.int8.smoothquant import folds
 from vitexport.precision.int8.statistics import Extent, Statistics
@@ -24,7 +24,7 @@ _COLUMNS_TO_JUDGE_BY = 768
 Style = Literal["centred", "one-sided", "symmetric", "plain"]
 """Convolutions are symmetric: they pad with zeros, so a shift or TensorRT's offset would not be exact.
 
-A plain grid has one step for all channels, and leaves the layer's input and weight as they are.
+The plain style has one step for all channels, and leaves the layer's input and weight as they are.
 """
 
 
@@ -38,8 +38,8 @@ class _Setting:
     clip: float = 1
 
 
-def search_grid(statistics: Statistics, site: Site) -> tuple[Grid, Grid]:
-    """The grid over all images, and the same over the first split alone, to be tried on the second."""
+def search_params(statistics: Statistics, site: Site) -> tuple[QuantParams, QuantParams]:
+    """The parameters over all images, and the same over the first split alone, to try on the second."""
     rows, fractions, weight = statistics.rows, statistics.fractions, site.weight
     style: Style = "symmetric" if site.convolutions else "one-sided" if site.one_sided else "centred"
     weight_peaks = _floored(np.abs(weight).max(axis=1))
@@ -47,10 +47,10 @@ def search_grid(statistics: Statistics, site: Site) -> tuple[Grid, Grid]:
     exact = (rows - fractions @ rows) @ weight
 
     def error(setting: _Setting) -> float:
-        grid = _grid(statistics.first_split, weight_peaks, setting)
-        levels = grid.levels(rows)
+        params = _params(statistics.first_split, weight_peaks, setting)
+        levels = params.levels(rows)
         levels -= fractions @ levels  # The mean error is corrected in the bias.
-        difference = levels @ (full_range(grid.smooth(weight)).values * np.float32(grid.scale)) - exact
+        difference = levels @ (full_range(params.smooth(weight)).values * np.float32(params.scale)) - exact
         return float(fractions @ np.einsum("ij,ij->i", difference, difference))
 
     by_input = [_Setting(style, alpha) for alpha in _ALPHAS]
@@ -60,13 +60,13 @@ def search_grid(statistics: Statistics, site: Site) -> tuple[Grid, Grid]:
         unsmoothed, plain = _best([_Setting("plain")], error)
         setting = plain if unsmoothed <= _WORTH_AN_OPERATOR * least else setting
 
-    def finished(extent: Extent) -> Grid:
-        grid = _grid(extent, weight_peaks, setting)
-        mean = fractions @ grid.exact_levels(rows)
+    def finished(extent: Extent) -> QuantParams:
+        params = _params(extent, weight_peaks, setting)
+        mean = fractions @ params.exact_levels(rows)
         return replace(
-            grid,
+            params,
             mean_levels=mean,
-            mean_error=mean - fractions @ grid.levels(rows),
+            mean_error=mean - fractions @ params.levels(rows),
             never_negative=style == "symmetric" and site.one_sided and bool(statistics.extent.low.min() >= 0),
             outputs=tuple(map(Unsigned.spanning, statistics.outputs)),
         )
@@ -86,7 +86,7 @@ def _best(settings: Sequence[_Setting], error: Callable[[_Setting], float]) -> t
     return least, best
 
 
-def _grid(extent: Extent, weight_peaks: Floats, setting: _Setting) -> Grid:
+def _params(extent: Extent, weight_peaks: Floats, setting: _Setting) -> QuantParams:
     low, high = extent.low, extent.high
     # After GELU most values are zero, and a shift would make each of them round to something else.
     shift = (low + high) / 2 if setting.style == "centred" else np.zeros_like(low)
@@ -100,10 +100,10 @@ def _grid(extent: Extent, weight_peaks: Floats, setting: _Setting) -> Grid:
         step, zero_point = top / 127, 128
     steps = (factors * step).astype(np.float32)
     if setting.style == "plain":
-        return Grid(shift, steps, zero_point, step)
+        return QuantParams(shift, steps, zero_point, step)
     # Any scale gives the same integers. This one leaves input and weight equally far from FP16's limits.
     balanced = np.sqrt(np.median(steps * weight_peaks) / 127)
-    return Grid(shift, steps, zero_point, float(2 ** np.clip(np.rint(np.log2(balanced)), -12, 4)))
+    return QuantParams(shift, steps, zero_point, float(2 ** np.clip(np.rint(np.log2(balanced)), -12, 4)))
 
 
 def _floored(peaks: Floats) -> Floats:

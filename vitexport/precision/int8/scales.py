@@ -31,7 +31,7 @@ class Unsigned:
 
 
 @dataclass(frozen=True)
-class Grid:
+class QuantParams:
     """Channel c is stored as round((x - shift[c]) / steps[c]) + zero_point, within 0 to 255.
 
     In the graph, the input is shifted and multiplied by `scale / steps`, the weight's rows are divided
@@ -52,7 +52,7 @@ class Grid:
 
     @property
     def unsigned(self) -> Unsigned:
-        # After ReLU a symmetric grid leaves half of its levels unused. The CPU can spend them on finer steps.
+        # After ReLU symmetric levels leave half of the range unused. The CPU can spend it on finer steps.
         return Unsigned(self.scale / 2, 0) if self.never_negative else Unsigned(self.scale, self.zero_point)
 
     @property

@@ -10,30 +10,30 @@ import onnx_ir as ir
 from vitexport.graph import editing
 from vitexport.graph.editing import Emitter, dims, operand
 from vitexport.graph.layers import BY_HEAD, Convolution, Heads, Linear, averaging_softmax, norm_parameters
-from vitexport.precision.int8.scales import Grid
+from vitexport.precision.int8.scales import QuantParams
 from vitexport.precision.int8.sites import Layer, Site, find_sites
 
 
-def smooth(model: ir.Model, grids: Mapping[str, Grid]) -> int:
+def smooth(model: ir.Model, by_site: Mapping[str, QuantParams]) -> int:
     """In place. Returns the number of sites at which it cost no extra operator."""
     sites = find_sites(model)
     folded = 0
-    for name, grid in grids.items():
-        if grid.is_plain:
+    for name, params in by_site.items():
+        if params.is_plain:
             continue
         site = sites[name]
         for layer in site.layers:
             weight = layer.weight
-            if grid.shift.any():
-                layer.set_bias(layer.bias + grid.shift @ weight)
-            layer.set_weight(grid.smooth(weight))
+            if params.shift.any():
+                layer.set_bias(layer.bias + params.shift @ weight)
+            layer.set_weight(params.smooth(weight))
         target = _fold_target(site)
         if target is None:
-            _insert(site, grid)
+            _insert(site, params)
         elif isinstance(target, ir.Node):
-            _scale_norm(target, grid)
+            _scale_norm(target, params)
         else:
-            _scale_outputs(target, grid)
+            _scale_outputs(target, params)
         folded += target is not None
     editing.tidy(model)
     return folded
@@ -80,14 +80,14 @@ def _norm_before(site: Site) -> ir.Node | None:
     return None if norm_parameters(norm) is None else norm
 
 
-def _scale_norm(norm: ir.Node, grid: Grid) -> None:
+def _scale_norm(norm: ir.Node, params: QuantParams) -> None:
     parameters = norm_parameters(norm)
     assert parameters is not None
     scale, bias = parameters
     emit = Emitter(norm)
     norm.resize_inputs(3)
-    norm.replace_input_with(1, emit.constant(scale * grid.gain, "scale"))
-    norm.replace_input_with(2, emit.constant((bias - grid.shift) * grid.gain, "bias"))
+    norm.replace_input_with(1, emit.constant(scale * params.gain, "scale"))
+    norm.replace_input_with(2, emit.constant((bias - params.shift) * params.gain, "bias"))
 
 
 def _token_sources(node: ir.Node) -> list[ir.Value]:
@@ -123,17 +123,17 @@ def _convolution_before(site: Site) -> Convolution | None:
     return Convolution.at(source)
 
 
-def _scale_outputs(layer: Layer, grid: Grid) -> None:
-    layer.set_bias((layer.bias - grid.shift) * grid.gain)
-    layer.set_weight(layer.weight * grid.gain)
+def _scale_outputs(layer: Layer, params: QuantParams) -> None:
+    layer.set_bias((layer.bias - params.shift) * params.gain)
+    layer.set_weight(layer.weight * params.gain)
 
 
-def _insert(site: Site, grid: Grid) -> None:
+def _insert(site: Site, params: QuantParams) -> None:
     emit = Emitter(site.layers[0].node, site.name)
     value = site.input
-    if grid.shift.any():
-        value = emit.op("Sub", value, emit.constant(grid.shift, "shift"))
-    gain = grid.gain[:, None, None] if site.convolutions else grid.gain
+    if params.shift.any():
+        value = emit.op("Sub", value, emit.constant(params.shift, "shift"))
+    gain = params.gain[:, None, None] if site.convolutions else params.gain
     value = emit.op("Mul", value, emit.constant(gain, "gain"))
     for layer in site.layers:
         layer.node.replace_input_with(0, value)

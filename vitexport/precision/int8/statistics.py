@@ -1,7 +1,7 @@
 """One pass over the calibration images, in memory that does not grow with their number.
 
-The images come in two splits, so that a grid made from the first can be tried on the second. Tried on
-the images that set its ranges, a grid never clips, and the tightest one always looks best.
+The images come in two splits, so that scales made from the first can be tried on the second. Tried on
+the images that set its range, a scale never clips, and the tightest one always looks best.
 """
 
 from collections.abc import Mapping

@@ -39,7 +39,7 @@ def tensorrt_form(
     quantize = Quantizers(np.int8)
     for integer in layers:
         layer, levels = integer.layer, integer.weight.levels
-        quantize.on_activation(layer.node, 0, integer.grid.scale)
+        quantize.on_activation(layer.node, 0, integer.params.scale)
         levels, axis = (levels, 1) if isinstance(layer, Linear) else (layer.as_kernel(levels), 0)
         quantize.on_weight(layer.node, levels, integer.weight.scale, axis=axis)
     for (node, slot), peak in peaks.items():
@@ -67,7 +67,7 @@ def _centre_one_sided_inputs(layers: list[IntegerLayer]) -> list[ir.Node]:
     """TensorRT has no zero points, so the offset is added to the input and taken back out in the bias."""
     centred: dict[ir.Value, ir.Value] = {}
     for integer in layers:
-        layer, offset = integer.layer, (integer.grid.zero_point - 128) * integer.grid.scale
+        layer, offset = integer.layer, (integer.params.zero_point - 128) * integer.params.scale
         if offset:
             if layer.input not in centred:
                 emit = Emitter(layer.node)

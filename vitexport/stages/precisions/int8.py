@@ -24,8 +24,8 @@ from vitexport.precision import layer_names
 from vitexport.precision.int8.cpu_form import cpu_form
 from vitexport.precision.int8.hazards import reads_attention
 from vitexport.precision.int8.integer_model import IntegerModel, make_integer_model
-from vitexport.precision.int8.recipe import Candidate, candidates
-from vitexport.precision.int8.scales import Grid
+from vitexport.precision.int8.scales import QuantParams
+from vitexport.precision.int8.search import Candidate, candidates
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.tensorrt_form import tensorrt_form, widen_scales
 from vitexport.precision.session import open_session
@@ -38,7 +38,7 @@ from vitexport.verify import checks
 from vitexport.verify.budgets import record_caveats
 
 _NARROW_ERROR, _NARROW_RATIO = 0.18, 2
-"""An error on the stored photos over this, and so many times that on the user's, means narrow ranges."""
+"""An error on the built-in photos over this, and so many times that on the user's, means narrow ranges."""
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,19 @@ class _Part:
 
     graph: Graph
     model: ir.Model
-    grids: dict[str, Grid]
+    by_site: dict[str, QuantParams]
     feeds: list[Tensors]
 
     def in_integers(self, bundle: Bundle) -> IntegerModel:
-        return with_merging(make_integer_model(self.model, self.grids), bundle.manifest.merging)
+        return with_merging(make_integer_model(self.model, self.by_site), bundle.manifest.merging)
 
     def without_output_projections(self) -> "_Part":
         sites = find_sites(self.model)
         projections = [name for name, site in sites.items() if reads_attention(site.input)]
         floats = layer_names.named_sites(sites, projections)
-        return replace(self, grids={name: grid for name, grid in self.grids.items() if name not in floats})
+        return replace(
+            self, by_site={name: params for name, params in self.by_site.items() if name not in floats}
+        )
 
 
 def add(draft: Draft, conversion: Conversion) -> None:
@@ -93,7 +95,7 @@ def calibrate(
     """The images that were used, and the candidates in the order in which to try them.
 
     Ranges from a narrow domain clip all else, which no float layer mends: the file would fail as soon as the
-    light changed, and the stored photos could no longer tell a sound engine from a broken one.
+    light changed, and the built-in photos could no longer tell a sound engine from a broken one.
     """
     graph = bundle.manifest.graph
 
@@ -104,7 +106,7 @@ def calibrate(
     if data.is_built_in:
         return data, search(data)
     first = next(found := search(data))
-    session = open_session(cpu_form(make_integer_model(model, first.grids)))
+    session = open_session(cpu_form(make_integer_model(model, first.by_site)))
     spec = RunSpec(INT8)
     with Pipeline(
         bundle.manifest, spec, [CpuRunner(graph, spec, Path(spec.onnx(graph)), session)]
@@ -130,8 +132,8 @@ def _try(
         parts = made[spec] = []
         for graph, feeds in range_feeds(draft, spec, data):
             own = model if graph == draft.manifest.graph else load_fp32(draft, graph, draft.manifest.exact)
-            grids = {name: candidate.grids[name] for name in find_sites(own) if name in candidate.grids}
-            parts.append(_Part(graph, own, grids, feeds))
+            by_site = {name: candidate.by_site[name] for name in find_sites(own) if name in candidate.by_site}
+            parts.append(_Part(graph, own, by_site, feeds))
         integers = [each.in_integers(draft) for each in parts]
         for part, each in zip(parts, integers, strict=True):
             write_model(draft, part.graph, INT8, cpu_form(each), for_cpu=True)
@@ -142,8 +144,8 @@ def _try(
         del integers
     for spec, parts in made.items():
         _add_fallback(draft, held_out, replace(spec, variant=INT8_FALLBACK), parts)
-    fewer = [each for parts in made.values() for each in parts if len(each.grids) < len(candidate.grids)]
-    _record(draft, held_out, data, candidate, {each.graph.name: tuple(each.grids) for each in fewer})
+    fewer = [each for parts in made.values() for each in parts if len(each.by_site) < len(candidate.by_site)]
+    _record(draft, held_out, data, candidate, {each.graph.name: tuple(each.by_site) for each in fewer})
     return check
 
 
@@ -162,7 +164,10 @@ def _add_fallback(draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_P
         [each.without_output_projections() for each in parts],
         [each.graph.onnx(spec.variant) for each in parts],
     )
-    if any(len(new.grids) < len(old.grids) for new, old in zip(safe, parts, strict=True)) and safe[0].grids:
+    if (
+        any(len(new.by_site) < len(old.by_site) for new, old in zip(safe, parts, strict=True))
+        and safe[0].by_site
+    ):
         check = _for_tensorrt(draft, held_out, spec, safe, [each.in_integers(draft) for each in safe])
         if check.passed:
             return
@@ -172,7 +177,7 @@ def _add_fallback(draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_P
 
 
 def with_merging(integers: IntegerModel, merging: Merging | None) -> IntegerModel:
-    """Merged tokens are averages of the ones that were calibrated on, so the same grids serve."""
+    """Merged tokens are averages of the ones that were calibrated on, so the same scales serve."""
     return replace(integers, smoothed=merged(integers.smoothed, merging))
 
 
@@ -198,7 +203,7 @@ def _record(
             calibration_pictures=len(data.calibration.paths) - data.built_in_added,
             held_out_pictures=len(data.held_out.paths),
             min_agreement=held_out.budget.min_agreement,
-            int8_layers=tuple(candidate.grids),
+            int8_layers=tuple(candidate.by_site),
             float_layers=tuple(candidate.float_layers),
             int8_share=round(candidate.int8_fraction, 3),
             int8_layers_by_graph=by_graph,

@@ -1,4 +1,4 @@
-"""The INT8 recipe: collect statistics, choose scales, then fall back to float by sensitivity."""
+"""Quantizing to INT8: collect statistics, choose scales, then fall back to float by sensitivity."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from vitexport import progress
 from vitexport.bundle.reading import Floats
 from vitexport.errors import InputError, opt, warn
 from vitexport.graph.layers import Convolution
-from vitexport.precision.int8.scale_search import search_grid
-from vitexport.precision.int8.scales import Grid, pair_limited
+from vitexport.precision.int8.scale_search import search_params
+from vitexport.precision.int8.scales import QuantParams, pair_limited
 from vitexport.precision.int8.sites import Site, find_sites, multiply_adds
 from vitexport.precision.int8.statistics import Splits, collect
 from vitexport.precision.layer_names import named_sites
@@ -21,7 +21,7 @@ from vitexport.precision.sensitivity import fallbacks
 
 @dataclass(frozen=True)
 class Candidate:
-    grids: dict[str, Grid]
+    by_site: dict[str, QuantParams]
     float_layers: list[str]
     int8_fraction: float
     """Of all the model's multiply-adds."""
@@ -44,27 +44,31 @@ def candidates(model: ir.Model, splits: Splits, keep_float: Sequence[str] = ()) 
             warn(f"{name} is never made INT8, so keeping it in float changes nothing there.")
     sites = {name: site for name, site in sites.items() if name not in asked}
     statistics = collect(model, sites, splits)
-    grids, ranking_grids = {}, {}
+    by_site, ranking = {}, {}
     for name, site in progress.track(sites.items(), "Choosing scales"):
-        grids[name], ranking_grids[name] = search_grid(statistics.pop(name), site)
+        by_site[name], ranking[name] = search_params(statistics.pop(name), site)
     total = multiply_adds(model)
     work = {name: site.multiply_adds / total for name, site in sites.items()}
-    yield Candidate(grids, asked, sum(work.values()))
+    yield Candidate(by_site, asked, sum(work.values()))
 
-    for floats in fallbacks(model, sites, partial(output_errors, ranking_grids), splits[1]):
-        kept = {name: grid for name, grid in grids.items() if name not in floats}
+    for floats in fallbacks(model, sites, partial(output_errors, ranking), splits[1]):
+        kept = {name: params for name, params in by_site.items() if name not in floats}
         yield Candidate(kept, [*asked, *floats], sum(work[name] for name in kept))
 
 
-def output_errors(grids: Mapping[str, Grid], site: Site, values: Floats) -> Iterator[Floats]:
-    grid = grids[site.name]
-    on_grid = grid.levels(values), grid.exact_levels(values)
+def output_errors(by_site: Mapping[str, QuantParams], site: Site, values: Floats) -> Iterator[Floats]:
+    params = by_site[site.name]
+    rounded_and_not = params.levels(values), params.exact_levels(values)
     for place, layer in enumerate(site.layers):
-        levels, exact = map(layer.windows, on_grid) if isinstance(layer, Convolution) else on_grid
-        smoothed = grid.smooth(layer.weight)
+        levels, exact = (
+            map(layer.windows, rounded_and_not) if isinstance(layer, Convolution) else rounded_and_not
+        )
+        smoothed = params.smooth(layer.weight)
         rounded = pair_limited(smoothed).values  # The coarser of the two files' weights.
-        wanted = np.float32(grid.scale) * (exact @ smoothed)
-        error = np.float32(grid.scale) * (levels @ rounded) - wanted + grid.bias_correction(smoothed, rounded)
+        wanted = np.float32(params.scale) * (exact @ smoothed)
+        error = (
+            np.float32(params.scale) * (levels @ rounded) - wanted + params.bias_correction(smoothed, rounded)
+        )
         if isinstance(layer, Convolution):
-            error = np.moveaxis(error + grid.outputs[place].error(wanted + layer.bias), -1, 1)
+            error = np.moveaxis(error + params.outputs[place].error(wanted + layer.bias), -1, 1)
         yield np.ascontiguousarray(error)

@@ -1,4 +1,4 @@
-"""Each recipe gives what its source library's own transform gives, on stripes that show any slip."""
+"""Each preprocessing gives what its source library's own transform gives, on stripes that show any slip."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from torchvision.models import ViT_B_16_Weights, ViT_L_16_Weights
 from tests.support.drawing import difference
 from vitexport import InputError
 from vitexport.media.preprocess import preprocess
-from vitexport.media.recipes import Overrides, match_transform, resized
+from vitexport.media.transforms import Overrides, match_transform, resized
 from vitexport.models.checkpoints import layouts
 from vitexport.models.registry import MODELS
 from vitexport.models.sources import from_timm
@@ -21,9 +21,9 @@ STRIPES = [
 ]
 
 
-def assert_matches(recipe, transform):
+def assert_matches(preprocessing, transform):
     for image in STRIPES:
-        assert difference(preprocess(image, recipe), transform(image)).max() < 1e-4
+        assert difference(preprocess(image, preprocessing), transform(image)).max() < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_transformers(family):
 
     match = match_transform(transform, (224, 256, 288))
     assert (match.bgr, match.error < 0.01) == (family == "MobileViT", True)
-    assert_matches(match.recipe, lambda image: transform(image)[:: -1 if match.bgr else 1])
+    assert_matches(match.preprocessing, lambda image: transform(image)[:: -1 if match.bgr else 1])
 
 
 def test_a_transform_that_we_lack_is_not_passed_off_as_matched():
@@ -79,17 +79,17 @@ def test_a_transform_that_we_lack_is_not_passed_off_as_matched():
 
 
 def test_another_size_keeps_the_same_fraction():
-    recipe = layouts.TORCHVISION.preprocessing((224, 224))
-    assert resized(recipe, (448, 448)).short_side == 512
-    assert resized(recipe, (224, 336)).cover == (256, 384)
+    preprocessing = layouts.TORCHVISION.preprocessing((224, 224))
+    assert resized(preprocessing, (448, 448)).short_side == 512
+    assert resized(preprocessing, (224, 336)).cover == (256, 384)
 
 
 def test_overrides():
-    recipe = layouts.T2T.preprocessing((224, 224))
-    assert str(Overrides.parse("0.5", [1, 2, 0.5], "0.875", "bilinear").apply(recipe)) == (
+    preprocessing = layouts.T2T.preprocessing((224, 224))
+    assert str(Overrides.parse("0.5", [1, 2, 0.5], "0.875", "bilinear").apply(preprocessing)) == (
         "bilinear resize of the short side to 256, centre crop to 224, mean 0.5,0.5,0.5, std 1,2,0.5"
     )
-    assert str(Overrides.parse(0, "(1, 1, 1)", "squash", None).apply(recipe)) == (
+    assert str(Overrides.parse(0, "(1, 1, 1)", "squash", None).apply(preprocessing)) == (
         "bicubic resize to 224, mean 0,0,0, std 1,1,1"
     )
 

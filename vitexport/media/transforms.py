@@ -1,4 +1,4 @@
-"""Making a preprocessing recipe from the figures that libraries and users give."""
+"""Making a preprocessing from the figures that libraries and users give."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -31,12 +31,12 @@ _SMALLEST_CROP = 0.25
 _LARGEST_STD = 2
 
 
-def make_recipe(
+def make_preprocessing(
     size: Size, crop: float | None, interpolation: Interpolation, mean: ByChannel, std: ByChannel
 ) -> Preprocessing:
     """`crop` is the fraction of the image's short side that is kept. None squashes the image."""
-    recipe = Preprocessing(size=size, short_side=None, interpolation=interpolation, mean=mean, std=std)
-    return _with_crop(recipe, crop)
+    preprocessing = Preprocessing(size=size, short_side=None, interpolation=interpolation, mean=mean, std=std)
+    return _with_crop(preprocessing, crop)
 
 
 def before_crop(size: Size, crop: float) -> Size:
@@ -45,35 +45,35 @@ def before_crop(size: Size, crop: float) -> Size:
     return height, width
 
 
-def resized(recipe: Preprocessing, size: Size) -> Preprocessing:
-    """The same recipe for another size: it keeps the same fraction of the image."""
-    if size == recipe.size:
-        return recipe
-    outer = recipe.short_side or min(recipe.cover or recipe.squash or recipe.size)
-    fraction, result = min(recipe.size) / outer, recipe.model_copy(update={"size": size})
-    if recipe.short_side or recipe.cover:
+def resized(preprocessing: Preprocessing, size: Size) -> Preprocessing:
+    """The same preprocessing for another size: it keeps the same fraction of the image."""
+    if size == preprocessing.size:
+        return preprocessing
+    outer = preprocessing.short_side or min(preprocessing.cover or preprocessing.squash or preprocessing.size)
+    fraction, result = min(preprocessing.size) / outer, preprocessing.model_copy(update={"size": size})
+    if preprocessing.short_side or preprocessing.cover:
         return _with_crop(result, fraction)
-    return result.model_copy(update={"squash": recipe.squash and before_crop(size, fraction)})
+    return result.model_copy(update={"squash": preprocessing.squash and before_crop(size, fraction)})
 
 
-def _with_crop(recipe: Preprocessing, crop: float | None) -> Preprocessing:
-    box = before_crop(recipe.size, crop) if crop else None
+def _with_crop(preprocessing: Preprocessing, crop: float | None) -> Preprocessing:
+    box = before_crop(preprocessing.size, crop) if crop else None
     square = box is not None and box[0] == box[1]
     fit = {"short_side": box[0] if box and square else None, "cover": None if square else box, "squash": None}
-    return recipe.model_copy(update=fit | {"letterbox": None})
+    return preprocessing.model_copy(update=fit | {"letterbox": None})
 
 
-def uncropped(recipe: Preprocessing, how: Whole = "squash") -> Preprocessing:
+def uncropped(preprocessing: Preprocessing, how: Whole = "squash") -> Preprocessing:
     place = {"squash": None, "letterbox": "centre", "letterbox-corner": "corner"}[how]
-    return _with_crop(recipe, None).model_copy(update={"letterbox": place})
+    return _with_crop(preprocessing, None).model_copy(update={"letterbox": place})
 
 
-def with_channels(recipe: Preprocessing, count: int) -> Preprocessing:
-    """With another count, each channel gets the average of the recipe's means and of its stds."""
-    if count == recipe.channels:
-        return recipe
-    mean, std = ((round(fmean(each), 6),) * count for each in (recipe.mean, recipe.std))
-    return recipe.model_copy(update={"mean": mean, "std": std})
+def with_channels(preprocessing: Preprocessing, count: int) -> Preprocessing:
+    """With another count, each channel gets the average of the preprocessing's means and of its stds."""
+    if count == preprocessing.channels:
+        return preprocessing
+    mean, std = ((round(fmean(each), 6),) * count for each in (preprocessing.mean, preprocessing.std))
+    return preprocessing.model_copy(update={"mean": mean, "std": std})
 
 
 @dataclass(frozen=True)
@@ -116,21 +116,23 @@ class Overrides:
             )
         return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth), own_units)
 
-    def apply(self, recipe: Preprocessing) -> Preprocessing:
+    def apply(self, preprocessing: Preprocessing) -> Preprocessing:
         if self.crop is not None:
-            recipe = (
-                uncropped(recipe, self.crop) if isinstance(self.crop, str) else _with_crop(recipe, self.crop)
+            preprocessing = (
+                uncropped(preprocessing, self.crop)
+                if isinstance(self.crop, str)
+                else _with_crop(preprocessing, self.crop)
             )
         given = {name: value for name, value in vars(self).items() if value and name != "crop"}
         for name in given.keys() & {"mean", "std"}:
-            if len(given[name]) not in (1, recipe.channels):
+            if len(given[name]) not in (1, preprocessing.channels):
                 raise InputError(
                     f"{Option(name)} has {len(given[name])} numbers, "
-                    f"for {counted(recipe.channels, 'channel')}.",
+                    f"for {counted(preprocessing.channels, 'channel')}.",
                     f"Pass one for each channel, or one for all. {opt.channels} says how many there are.",
                 )
-            given[name] *= recipe.channels // len(given[name])
-        return recipe.model_copy(update=given)
+            given[name] *= preprocessing.channels // len(given[name])
+        return preprocessing.model_copy(update=given)
 
     @property
     def left_open(self) -> list[str]:
@@ -179,7 +181,7 @@ _TEST_SIZES = ((343, 256), (257, 389), (401, 300), (767, 575), (331, 240), (300,
 
 @dataclass(frozen=True)
 class Match:
-    recipe: Preprocessing
+    preprocessing: Preprocessing
     bgr: bool
     error: float
     """The mean difference on random pixels, in grey levels of 255."""
@@ -201,20 +203,22 @@ def match_transform(transform: Transform, sides: Iterable[int]) -> Match:
     ]
     wanted = [transform(image)[order] for image in images]
 
-    def error(recipe: Preprocessing, count: int) -> float:
+    def error(preprocessing: Preprocessing, count: int) -> float:
         if any(result.shape != black.shape for result in wanted):
             return np.inf  # It keeps each image's own proportions.
         pairs = zip(images[:count], wanted, strict=False)
-        differences = [np.abs(preprocess(each, recipe) - result).mean(axis=(1, 2)) for each, result in pairs]
+        differences = [
+            np.abs(preprocess(each, preprocessing) - result).mean(axis=(1, 2)) for each, result in pairs
+        ]
         return float(np.mean(np.array(differences) * std * 255))
 
     larger = sorted({side for side in sides if max(size) <= side <= 4 * max(size)} | {max(size)})
     fits = [{}, *({"short_side": side} for side in larger), *({"squash": (side, side)} for side in larger)]
     common = {"size": size, "short_side": None, **colours}
-    recipes = [
+    choices = [
         Preprocessing.model_validate(common | fit | {"interpolation": kind, "crop_rounding": rounding})
         for fit, rounding, kind in product(fits, ("down", "nearest"), get_args(Interpolation))
     ]
-    promising = sorted(recipes, key=lambda recipe: error(recipe, 1))[:4]
-    best = min(promising, key=lambda recipe: error(recipe, len(images)))
+    promising = sorted(choices, key=lambda preprocessing: error(preprocessing, 1))[:4]
+    best = min(promising, key=lambda preprocessing: error(preprocessing, len(images)))
     return Match(best, bgr, error(best, len(images)))
