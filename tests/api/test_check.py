@@ -77,7 +77,7 @@ def test_a_stage_that_drifts_exits_1(name, factor, with_data, bundle, labelled, 
         head.replace_input_with(1, Emitter(head).constant(constant(head.inputs[1]) * factor, "spoiled"))
         files.save(model, draft.stage(name))
         draft.record(name)
-        draft.annotate(name, record.check, record.reference_noise)
+        draft.annotate([name], record.check, record.reference_noise)
         draft.commit()
     outcome = cli("check", bundle.path, "--json", *(["--data", labelled] if with_data else []))
     stages = json.loads(outcome.out, parse_constant=pytest.fail)["stages"]
@@ -88,7 +88,7 @@ def spoil(bundle, factor=1, **recorded):
     """With the head's weights scaled, and another record of what the file gave when it was made."""
     with editing(bundle) as draft:
         int8(("head/*", 1, times(factor))).do(draft, "int8-cpu.onnx")
-        draft.annotate("int8-cpu.onnx", draft.manifest.files["int8-cpu.onnx"].check, **recorded)
+        draft.annotate(["int8-cpu.onnx"], draft.manifest.files["int8-cpu.onnx"].check, **recorded)
         draft.commit()
 
 

@@ -8,7 +8,7 @@ import transformers
 from transformers.image_utils import load_image  # Like us, it turns one photo upright by its EXIF tag.
 
 import vitexport
-from tests.support.scores import evaluation_set, mean_cosine
+from tests.support.scores import evaluation_set, mean_cosine, vectors
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
 from vitexport.verify.checks import open_rounding
@@ -40,7 +40,7 @@ def test_dinov2(precision, on_cpu, least_on_cpu, least_for_tensorrt, shared, ste
             least_for_tensorrt,
         ),
     ):
-        cosine = mean_cosine(runner.run(inputs), wanted)
+        cosine = mean_cosine(vectors(runner, inputs), wanted)
         record_property(title, f"cosine {cosine:.6f}")
         assert cosine >= least
 

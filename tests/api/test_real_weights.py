@@ -11,7 +11,7 @@ import torch
 import vitexport
 from tests.support.graphs import assert_same, optimized_operators
 from tests.support.plans import assert_sound_plans
-from tests.support.scores import evaluation_set, mean_cosine
+from tests.support.scores import evaluation_set, mean_cosine, vectors
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
 from vitexport.verify.checks import open_rounding
@@ -43,7 +43,7 @@ def scores(evaluation, record_property):
 
     def measure(runner, step=1):
         inputs, labels, wanted = (part[::step] for part in evaluation)
-        logits = runner.run(inputs)
+        logits = vectors(runner, inputs)
         agreement, top1 = (logits.argmax(1) == wanted.argmax(1)).mean(), (logits.argmax(1) == labels).mean()
         cosine = mean_cosine(logits, wanted)
         record_property("figures", f"agreement {agreement:.2%}, top-1 {top1:.2%}, cosine {cosine:.6f}")

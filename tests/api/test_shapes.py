@@ -23,6 +23,7 @@ from vitexport.data.calibration import calibration_data
 from vitexport.media.preprocess import normalise
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.statistics import collect
+from vitexport.stages.calibration import GraphFeeds
 from vitexport.verify.checks import open_rounding
 
 IMAGES = [blobs(seed) for seed in range(9)]
@@ -58,12 +59,12 @@ def test_in_a_range_each_row_is_that_image_alone(ranged, file):
         else pipeline_of(vitexport.load(ranged, precision=file))
     )
     inputs, wanted = (part[:7] for part in ranged.references())
-    alone = np.concatenate([runner._infer(sample[None]) for sample in inputs])
+    alone = np.concatenate([runner.run(sample[None])["logits"] for sample in inputs])
     # A sum taken in another order can tip a rounding, but does less than the precision's own error.
     limit = max(np.abs(alone - wanted).max(), 1e-5)
     assert limit < 0.25 * np.abs(alone[0] - alone[1]).max()
     for count in (2, 3, 7):
-        assert np.abs(runner._infer(inputs[:count]) - alone[:count]).max() < limit
+        assert np.abs(runner.run(inputs[:count])["logits"] - alone[:count]).max() < limit
 
 
 def test_bytes_go_in_and_pytorchs_output_comes_out(ranged):
@@ -103,10 +104,10 @@ def test_an_engine_runs_any_batch_of_its_range(ranged, fake_gpu, tmp_path):
 
 def test_nine_images_and_a_bad_one_into_a_fixed_batch(fixed, cli, tmp_path, monkeypatch):
     (write_folder(tmp_path / "nine", 9) / "004a.png").touch()
-    model, runs, infer = vitexport.load(fixed), [], CpuRunner._infer
+    model, runs, infer = vitexport.load(fixed), [], CpuRunner.infer
     alone = [model.predict(image).top[0].score for image in IMAGES]
     monkeypatch.setattr(
-        CpuRunner, "_infer", lambda self, batch: runs.append(len(batch)) or infer(self, batch)
+        CpuRunner, "infer", lambda self, feeds: runs.append(len(feeds["input"])) or infer(self, feeds)
     )
     lines = [json.loads(line) for line in cli("predict", fixed.path, "nine", "--json").out.splitlines()]
     assert "error" in lines.pop(5)
@@ -128,11 +129,8 @@ def test_ten_times_the_calibration_images_take_no_more_memory(vit_bundle, tmp_pa
     for count in (32, 320):
         folder = write_folder(tmp_path / str(count), count)
         tracemalloc.start()
-        collect(
-            model,
-            find_sites(model),
-            calibration_data(folder, vit_bundle.manifest.preprocessing).calibration.split(),
-        )
+        splits = calibration_data(folder, vit_bundle.manifest.preprocessing).calibration.split()
+        collect(model, find_sites(model), [GraphFeeds(vit_bundle.manifest.graph, each) for each in splits])
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.15 * peaks[0]

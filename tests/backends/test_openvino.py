@@ -40,7 +40,8 @@ def test_integer_convolutions_are_onnx_runtimes(seed, tmp_path):
         b=normal(16),
     )
     *images, x = (normal(1, 17, 16, 16, seed=seed) for seed in range(5))
-    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, (images[:2], images[2:]))).by_site))
+    feeds = [{"input": each} for each in images]
+    for_cpu = cpu_form(make_integer_model(model, next(candidates(model, (feeds[:2], feeds[2:]))).by_site))
     files.save(for_cpu, tmp_path / "int8-cpu.onnx")
     compiled = backend.compile_model(openvino, tmp_path / "int8-cpu.onnx", 1)
     assert backend.count_integer_kernels(compiled) == 1
@@ -92,7 +93,7 @@ def test_a_signal_is_handled_after_two_models_are_closed(vit_bundle):
 def test_a_file_that_it_cannot_read_gives_its_reason(vit_bundle, tmp_path):
     (path := tmp_path / "fp32.onnx").write_bytes(b"not a model")
     with pytest.raises(MachineError, match=r"OpenVINO cannot load fp32\.onnx: (?!Exception|Check)\w"):
-        backend.OpenVinoRunner(vit_bundle.manifest, RunSpec(FP32, "openvino", 1), path)
+        backend.OpenVinoRunner(vit_bundle.manifest.graph, RunSpec(FP32, "openvino", 1), path)
 
 
 def test_without_it_nothing_else_runs_in_its_place(vit_bundle, photos, cli, monkeypatch):

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from vitexport.bundle.outputs import joined
 
 import vitexport
 from vitexport.backends.choice import open_pipeline
@@ -25,6 +24,8 @@ from vitexport.bundle.variants import Variant
 from vitexport.data.calibration import built_in_photos
 from vitexport.extras import has_onnx_tooling
 from vitexport.targets import RTX
+from vitexport.tasks import task_of
+from vitexport.tasks.rows import joined
 
 pytestmark = pytest.mark.gpu
 
@@ -78,7 +79,7 @@ def load(bundle):
 
 
 def assert_close(bundle, got, wanted):
-    got = bundle.manifest.layout.thin(joined(list(got.values())) if isinstance(got, dict) else got)
+    got = task_of(bundle.manifest).flat.thin(joined(got.values()) if isinstance(got, dict) else got)
     assert np.abs(got - wanted).max() <= 1e-4 * np.abs(wanted).max()
 
 

@@ -20,3 +20,8 @@ def evaluation_set(bundle, shared, step=1):
 
 def mean_cosine(got, wanted):
     return ((got * wanted).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(wanted, axis=1)).mean()
+
+
+def vectors(model, inputs):
+    """Of a predictor, or of a pipeline, which names them."""
+    return found["logits"] if isinstance(found := model.run(inputs), dict) else found

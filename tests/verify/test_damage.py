@@ -10,8 +10,9 @@ import pytest
 import vitexport
 from tests.support.damage import DAMAGES
 from tests.support.domains import NARROW, NO_EVIDENCE, write_domain
-from tests.support.scores import evaluation_set
+from tests.support.scores import evaluation_set, vectors
 from vitexport.backends.cpu import CpuRunner
+from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.records import Merging
 from vitexport.bundle.variants import Variant
@@ -24,6 +25,7 @@ from vitexport.stages.calibration import read_calibration
 from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import merged
 from vitexport.stages.schedules import SHAPES
+from vitexport.verify.budgets import budget
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.comparing import open_faithful
 
@@ -51,7 +53,7 @@ def held_out(tiny, shared):
 def true_agreement(tiny, shared):
     inputs = evaluation_set(tiny, shared)[1]
     wanted = vitexport.load(tiny, threads=1).run(inputs).argmax(1)
-    return lambda runner: (runner.run(inputs).argmax(1) == wanted).mean()
+    return lambda runner: (vectors(runner, inputs).argmax(1) == wanted).mean()
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +87,7 @@ def test_nor_on_the_evaluation_photos(tiny, shared, record_property):
 def test_damage_that_costs_three_points_fails(name, tiny, held_out, true_agreement, step, record_property):
     damage = DAMAGES[name]
     with editing(tiny) as draft:
-        damage.do(draft, Variant(damage.precision).cpu_onnx)
+        damage.do(draft, draft.manifest.graph.onnx(Variant(damage.precision), for_cpu=True))
         with open_faithful(draft, RunSpec(Variant(damage.precision), "cpu", 1)) as runner:
             stored = check_on_references(draft, runner)
             export = held_out.judge(draft, runner) if damage.precision == "int8" else stored
@@ -99,15 +101,10 @@ def test_damage_that_costs_three_points_fails(name, tiny, held_out, true_agreeme
     assert "pass" not in (export.verdict, stored.verdict)
 
 
-@pytest.fixture(scope="module")
-def smoothed(tiny, held_out):
-    """The gate of a model that merges by a schedule."""
-    return held_out.fitting(tiny, Merging(schedule={0: 1}, min_agreement=BUDGET))
-
-
-def assert_smoothed_gate_is_safe(smoothed, tiny, runner, true_agreement, step, record_property):
-    drift = smoothed.measure(tiny, runner)
-    verdict = smoothed.budget.judge_new(drift)
+def assert_smoothed_gate_is_safe(held_out, tiny, runner, true_agreement, step, record_property):
+    """That of a model that merges by a schedule."""
+    drift = held_out.measure(tiny, runner, with_more_views=True)
+    verdict = budget(tiny.manifest, BUDGET, Merging(schedule={0: 1}, min_agreement=BUDGET)).judge_new(drift)
     if step == 1 or verdict.passed:
         agreement = true_agreement(runner)
         estimate = f"estimated {1 - drift.smoothed_disagreement[0]:.1%}, error {drift.relative_error:.3f}"
@@ -122,13 +119,13 @@ def assert_smoothed_gate_is_safe(smoothed, tiny, runner, true_agreement, step, r
     [pytest.param(name, marks=[pytest.mark.full_size] * ("bit short" not in name)) for name in DAMAGES],
 )
 def test_it_fails_by_the_smoothed_disagreement_too(
-    name, tiny, smoothed, true_agreement, step, record_property
+    name, tiny, held_out, true_agreement, step, record_property
 ):
     damage = DAMAGES[name]
     with editing(tiny) as draft:
-        damage.do(draft, Variant(damage.precision).cpu_onnx)
+        damage.do(draft, draft.manifest.graph.onnx(Variant(damage.precision), for_cpu=True))
         with open_faithful(draft, RunSpec(Variant(damage.precision), "cpu", 1)) as runner:
-            assert_smoothed_gate_is_safe(smoothed, draft, runner, true_agreement, step, record_property)
+            assert_smoothed_gate_is_safe(held_out, draft, runner, true_agreement, step, record_property)
 
 
 @pytest.mark.parametrize(
@@ -136,12 +133,15 @@ def test_it_fails_by_the_smoothed_disagreement_too(
     [10, 45, *(pytest.param(each, marks=pytest.mark.full_size) for each in (15, 20, 25, 30, 35, 55))],
 )
 def test_so_does_too_much_merging_and_a_little_does_not(
-    saving, tiny, smoothed, true_agreement, step, record_property
+    saving, tiny, held_out, true_agreement, step, record_property
 ):
     merging = Merging(schedule=SHAPES[1].schedule(11, 197, 12, saving / 100), min_agreement=BUDGET)
     session = open_session(merged(load_fp32(tiny), merging), 1)
-    with CpuRunner(tiny.manifest, RunSpec(Variant("fp32")), tiny.file("fp32.onnx"), session) as runner:
-        verdict = assert_smoothed_gate_is_safe(smoothed, tiny, runner, true_agreement, step, record_property)
+    spec = RunSpec(Variant("fp32"))
+    with Pipeline(
+        tiny.manifest, spec, [CpuRunner(tiny.manifest.graph, spec, tiny.file("fp32.onnx"), session)]
+    ) as runner:
+        verdict = assert_smoothed_gate_is_safe(held_out, tiny, runner, true_agreement, step, record_property)
     assert verdict.passed or saving > 10
 
 

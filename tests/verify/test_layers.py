@@ -29,7 +29,7 @@ def spoil(bundle, file, layer, op_types, slot, factor):
             node.replace_input_with(at, Emitter(node).constant(values * factor, "spoiled", values.dtype))
         files.save(model, draft.stage(file))
         draft.record(file)
-        draft.annotate(file, before.check, before.reference_noise)
+        draft.annotate([file], before.check, before.reference_noise)
         draft.commit()
 
 

@@ -21,6 +21,8 @@ GivenLabels = LabelFile | Sequence[str] | None
 
 def preprocessing_of(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
     task, preprocessing = task_class(model.task), model.preprocessing
+    if model.authors_preprocessing and not (overrides.mean or overrides.std):
+        preprocessing = model.authors_preprocessing
     if preprocessing.crops and task.is_spatial:
         preprocessing = uncropped(preprocessing)
     preprocessing = overrides.apply(preprocessing).model_copy(update={"normalise_in_graph": uint8_input})

@@ -47,7 +47,7 @@ def test_fp16_scales_are_rewritten_and_keep_their_integers(old_bundle, cli):
     def answers():
         bundle = open_bundle(old_bundle)
         with open_rounding(bundle, RunSpec(Variant("int8"))) as runner:
-            return runner.run(bundle.references()[0])
+            return runner.run(bundle.references()[0])["logits"]
 
     before = answers()
     outcome = cli("trt", old_bundle, "--int8")

@@ -151,9 +151,7 @@ def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
     preprocessing = with_channels(
         make_preprocessing(size, None, "bilinear", (0.0,), (1.0,)), model.preprocessing.channels
     )
-    model = replace(
-        model, preprocessing=preprocessing, other_inputs=(sizes,), assumed="a file like RT-DETR's"
-    )
+    model = replace(model, authors_preprocessing=preprocessing, other_inputs=(sizes,))
     images = torch.rand(
         file.sides[0] or 1, *preprocessing.normalised_shape, generator=torch.Generator().manual_seed(0)
     )
