@@ -8,21 +8,27 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import vitexport
 from vitexport.bundle.names import TASKS
 
 PRECISION = """
+from vitexport.backends.runner import specs_of
 from vitexport.bundle.variants import Variant
-from vitexport.stages.held_out import HeldOut
 from vitexport.graph.files import load_fp32
-from vitexport.stages.staging import write_model
+from vitexport.precision.fp16 import convert_to_fp16
+from vitexport.stages.held_out import HeldOut
+from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify.checks import enforce
 
 def add(draft, conversion):
-    variant = Variant("copy")
-    write_model(draft, variant.onnx, load_fp32(draft))
     held_out = HeldOut(draft, conversion.data, draft.manifest.default_agreement)
-    enforce(held_out.check_files(draft, variant, for_cpu=True), "Use FP32.")
+    for spec in specs_of(draft.manifest, Variant("half")):
+        for graph, feeds in range_feeds(draft, spec, conversion.data):
+            convert_to_fp16(model := load_fp32(draft, graph), feeds)
+            write_model(draft, graph, spec.variant, model)
+        enforce(held_out.check_files(draft, spec, for_cpu=False), "Use FP32.")
 """
 BACKEND = """
 from onnx.reference import ReferenceEvaluator
@@ -31,12 +37,12 @@ from vitexport.backends.runner import Runner
 class RUNNER(Runner):
     where = "ONNX's reference evaluator"
 
-    def __init__(self, manifest, spec, path):
-        super().__init__(manifest, spec, path)
+    def __init__(self, graph, spec, path):
+        super().__init__(graph, spec, path)
         self._model = ReferenceEvaluator(str(path))
 
-    def _infer(self, batch):
-        return self._model.run(None, {self.input.name: batch})[0]
+    def infer(self, feeds):
+        return dict(zip(self._model.output_names, self._model.run(None, feeds)))
 """
 TASK = """
 from dataclasses import replace
@@ -44,8 +50,8 @@ from vitexport.tasks.regress import CloseValues
 from vitexport.tasks.task import Task
 
 class TASK(Task):
-    def decode(self, output, into, top):
-        return replace(into, values=[float(output.sum())])
+    def decode(self, outputs, into, top):
+        return replace(into, values=[float(outputs["logits"].sum())])
 
     def agreement(self, anchors):
         return CloseValues(anchors)
@@ -58,35 +64,38 @@ def count_nodes(model):
     return len(model.graph)
 """
 ADDITIONS = {
-    "stages/precisions/copy.py": (PRECISION, "bundle/names.py", '"int8", "fp8"', ', "copy"'),
+    "stages/precisions/half.py": (PRECISION, "bundle/names.py", '"int8", "fp8"', ', "half"'),
     "backends/reference.py": (BACKEND, "bundle/names.py", '"tensorrt", "openvino"', ', "reference"'),
     "tasks/total.py": (TASK, "bundle/names.py", '"depth", "raw"', ', "total"'),
     "graph/passes/count_nodes.py": (PASS, "graph/optimize.py", '"add_norm_biases",', ' "count_nodes",'),
 }
 USE = """
-import json, numpy, torch, vitexport
-from vitexport.bundle.writing import editing
-from vitexport.stages.precision import Conversion, add_precision
+import contextlib, io, json, PIL.Image, torch, vitexport
+from vitexport.cli.app import main
+
+def run(command):
+    with contextlib.redirect_stdout(printed := io.StringIO()), contextlib.suppress(SystemExit):
+        main([*command.split(), "--json"])
+    return json.loads(printed.getvalue())
 
 torch.manual_seed(0)
-module = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 8, 8), torch.nn.Flatten())
-bundle = vitexport.export(module, size=16, task="total", output="bundle")
-with editing(bundle) as draft:
-    add_precision(draft, "copy", Conversion())
-    draft.commit()
-report = vitexport.check(bundle, backend="reference")
-model = vitexport.load(bundle, precision="copy", backend="reference")
-image = numpy.zeros((16, 16, 3), "uint8")
-wanted = module(torch.tensor(model.preprocess(image)[None])).sum().item()
+module = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 4, 4), torch.nn.Conv2d(16, 2, 4), torch.nn.Flatten())
+bundle = vitexport.export(module, size=16, task="total", output="b")
+(image := PIL.Image.new("RGB", (16, 16))).save("a.png")
+wanted = module(torch.tensor(vitexport.load("b").preprocess(image)[None])).sum().item()
 print(json.dumps({
-    "nodes": bundle.manifest.rewrites["count_nodes"],
-    "checks": [(each.how, each.passed) for each in report.stages],
-    "total": model.predict(image).values[0] / wanted,
+    "nodes": run("quantize b --precision half")["manifest"]["rewrites"]["count_nodes"],
+    "checks": [(each["how"], each["passed"]) for each in run("check b --backend reference")["stages"]],
+    "total": run("predict b a.png --precision half --backend reference")["values"][0] / wanted,
+    "engine": run("trt b --precision half")["path"],
+    "pack": run("pack b --for deepstream --precision half")["source"],
+    "commands": run("info b")["commands"][1:],
 }))
 """
 
 
 def test_one_file_and_one_line_add_each(tmp_path):
+    pytest.importorskip("tensorrt_rtx")
     package = Path(shutil.copytree(Path(vitexport.__file__).parent, tmp_path / "vitexport"))
     shutil.copytree(Path(__file__).parents[1] / "calibration", tmp_path / "calibration")
     for name, (code, registry, after, entry) in ADDITIONS.items():
@@ -97,9 +106,11 @@ def test_one_file_and_one_line_add_each(tmp_path):
     assert child.returncode == 0, child.stderr
     found = json.loads(child.stdout)
     assert found["checks"] == [
-        [f"{name}.onnx, in ONNX's reference evaluator", True] for name in ("fp32", "copy")
+        [f"{name}.onnx, in ONNX's reference evaluator", True] for name in ("fp32", "half")
     ]
-    assert (found["nodes"] >= 2, round(found["total"], 4)) == (True, 1)
+    assert (found["nodes"] >= 2, round(found["total"], 2)) == (True, 1)
+    assert (found["engine"], found["pack"]) == ("b/engines/half.engine", "half.onnx")
+    assert found["commands"] == [f"vitexport {each} b --precision half" for each in ("quantize", "trt")]
 
 
 def test_no_other_package_branches_on_a_task():

@@ -60,13 +60,6 @@ def test_its_commands_make_the_same_bundle_from_another_folder(cli, tmp_path, mo
     )
     assert again.files["fp16.onnx"].sha256 == first.files["fp16.onnx"].sha256
 
-    # As an earlier release wrote it.
-    (path / "bundle.json").write_text(again.model_dump_json(exclude={"steps"}))
-    older = report(cli, path)
-    assert "worked out" in older["caveats"][0] and cli(*shlex.split(older["commands"][0])[1:]).code == 0
-    inferred = read_bundle(path).manifest
-    assert (inferred.preprocessing, inferred.input) == (first.preprocessing, first.input)
-
 
 def test_files_engines_and_damage(bundle, cli, fake_gpu):
     vitexport.build_engine(bundle, precision="fp16", optimization_level=2)
@@ -93,7 +86,7 @@ def test_files_engines_and_damage(bundle, cli, fake_gpu):
 def test_every_format(number, cli):
     found = report(cli, FROZEN / f"format_{number}")
     assert found["intact"] and all(map(parsed, found["commands"]))
-    assert any("from a module" in each for each in found["caveats"]) == (number == 3)
+    assert found["caveats"] == ["This bundle does not record the command that exported it."]
 
 
 def test_a_module_and_its_labels_are_named_as_missing(detector):

@@ -95,7 +95,7 @@ def board_clock(monkeypatch):
 def test_candidates_for_tensorrt_are_stored_each_with_its_check(for_the_board):
     manifest = for_the_board.manifest
     assert [each.name for each in manifest.candidates] == ["fp16-unmerged", "int8-unmerged", "int8-attention"]
-    plain, attention = (manifest.files[each.onnx].check for each in manifest.candidates[1:])
+    plain, attention = (manifest.files[manifest.graph.onnx(each)].check for each in manifest.candidates[1:])
     assert plain.passed and attention.passed and plain.noise < attention.noise and "merging" not in plain.how
     assert (
         manifest.precisions == ["fp32", "fp16", "int8"] and vitexport.load(for_the_board).precision == "int8"
@@ -147,7 +147,8 @@ def test_a_bundle_is_tuned_for_another_cpu_too(bundle, board_clock, cli):
         vitexport.tune(bundle, backend="cpu").winner.precision == "int8" == vitexport.load(bundle).precision
     )
     assert "needs an NVIDIA GPU" in cli("tune", bundle.path, "--backend", "tensorrt").err
-    assert "takes no --size" in cli("tune", bundle.path, "--size", 32).err
+    assert "has no size 32" in cli("tune", bundle.path, "--size", 32).err
+    assert "takes no --batch" in cli("tune", bundle.path, "--batch", 2).err
 
 
 def test_a_bundle_is_searched_again_from_its_exact_model(for_the_board, clock, photos):
@@ -155,7 +156,7 @@ def test_a_bundle_is_searched_again_from_its_exact_model(for_the_board, clock, p
     manifest = vitexport.tune(
         for_the_board, calib=photos, merge=False, candidates=False, backend="cpu"
     ).bundle.manifest
-    assert (manifest.merging, manifest.candidates, manifest.format_version) == (None, [], 1)
+    assert (manifest.merging, manifest.candidates) == (None, [])
     assert manifest.files["fp32.onnx"].sha256 == exact and vitexport.check(for_the_board).passed
     assert sorted(each.name for each in for_the_board.path.glob("*.onnx")) == [
         "fp32.onnx",

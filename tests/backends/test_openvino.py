@@ -64,8 +64,10 @@ def test_int8_runs_as_integer_kernels_and_float_would_be_refused(vit_bundle, mon
 
 
 def test_wrong_outputs_are_refused_at_loading(vit_bundle, monkeypatch):
-    infer = backend.OpenVinoRunner._infer
-    monkeypatch.setattr(backend.OpenVinoRunner, "_infer", lambda *arguments: 1.001 * infer(*arguments))
+    infer = backend.OpenVinoRunner.infer
+    monkeypatch.setattr(
+        backend.OpenVinoRunner, "infer", lambda *given: {"logits": 1.001 * infer(*given)["logits"]}
+    )
     with pytest.raises(GateError, match="Use `backend='cpu'`"):
         vitexport.load(vit_bundle, backend="openvino")
 

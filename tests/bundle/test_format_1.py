@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import vitexport
+from tests.support.formats import assert_nothing_is_lost
 from vitexport.bundle.reading import open_bundle
 
 FROZEN = Path(__file__).with_name("format_1")
@@ -14,7 +15,7 @@ FROZEN = Path(__file__).with_name("format_1")
 
 def test_no_field_is_lost():
     written = json.loads((FROZEN / "bundle.json").read_text())
-    assert open_bundle(FROZEN).manifest.model_dump(mode="json", exclude_unset=True) == written
+    assert_nothing_is_lost(written, open_bundle(FROZEN).manifest)
 
 
 def test_every_precision_still_passes():

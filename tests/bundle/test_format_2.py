@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import vitexport
+from tests.support.formats import assert_nothing_is_lost
 from vitexport.bundle.reading import open_bundle
 
 FROZEN = Path(__file__).with_name("format_2")
@@ -12,7 +13,7 @@ FROZEN = Path(__file__).with_name("format_2")
 
 def test_no_field_is_lost():
     written = json.loads((FROZEN / "bundle.json").read_text())
-    assert open_bundle(FROZEN).manifest.model_dump(mode="json", exclude_unset=True) == written
+    assert_nothing_is_lost(written, open_bundle(FROZEN).manifest)
     assert (written["format_version"], written["merging"]["schedule"]) == (2, {"0": 56})
 
 

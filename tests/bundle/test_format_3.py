@@ -7,6 +7,7 @@ import pytest
 
 import vitexport
 from tests.support.drawing import blobs
+from tests.support.formats import assert_nothing_is_lost
 from vitexport.bundle.reading import open_bundle
 
 FROZEN = Path(__file__).with_name("format_3")
@@ -14,7 +15,7 @@ FROZEN = Path(__file__).with_name("format_3")
 
 def test_no_field_is_lost():
     written = json.loads((FROZEN / "bundle.json").read_text())
-    assert open_bundle(FROZEN).manifest.model_dump(mode="json", exclude_unset=True) == written
+    assert_nothing_is_lost(written, open_bundle(FROZEN).manifest)
     assert (written["format_version"], written["task"], written["opset"]) == (3, "detect", 17)
 
 
@@ -26,7 +27,3 @@ def test_every_precision_still_passes():
 def test_it_finds_the_same_box():
     best = vitexport.load(FROZEN).predict(blobs(3, (120, 160))).boxes[0]
     assert (best.label, best.box) == ("cat", pytest.approx((43.33, 91.21, 105.33, 151.38), abs=0.05))
-
-
-def test_only_what_needs_the_format_is_written_in_it(vit_bundle, segmenter):
-    assert (vit_bundle.manifest.format_version, segmenter.manifest.format_version) == (1, 3)

@@ -8,6 +8,7 @@ import vitexport
 from vitexport import InputError
 from vitexport.backends.tensorrt.manifest import EngineManifest
 from vitexport.bundle.reading import newest_bundle, open_bundle
+from vitexport.bundle.variants import FP32
 
 
 def edit_manifest(folder, change):
@@ -31,7 +32,13 @@ DAMAGE = {
     "has no format_version": lambda folder: (folder / "bundle.json").write_text("[]"),
     "wrong at preprocessing": lambda folder: edit_manifest(folder, lambda m: m.pop("preprocessing")),
     "labels do not number 10": lambda folder: edit_manifest(folder, lambda m: m.update(labels=["one"])),
-    "does not describe fp32.onnx": lambda folder: edit_manifest(folder, lambda m: m.update(classes=7)),
+    "classes is not the 10 values": lambda folder: edit_manifest(folder, lambda m: m.update(classes=7)),
+    "does not describe fp32.onnx": lambda folder: edit_manifest(
+        folder, lambda m: m["graphs"][0]["outputs"][0].update(name="other")
+    ),
+    "wrong at graphs.0.name": lambda folder: edit_manifest(
+        folder, lambda m: m["graphs"][0].update(name="../x")
+    ),
     "does not list all": lambda folder: edit_manifest(folder, lambda m: m["files"].pop("int8-cpu.onnx")),
     "wrong at files": lambda folder: edit_manifest(
         folder, lambda m: m["files"].update({"../x": m["files"]["fp32.onnx"]})
@@ -77,12 +84,12 @@ def test_a_manifest_with_any_value_spoiled_is_refused_or_works(seed, bundle, pho
 def test_fields_from_a_later_release_survive_at_any_depth(bundle, photos):
     def records(content):
         fp32 = content["files"]["fp32.onnx"]
-        named = (content[name] for name in ("weights", "input", "preprocessing", "quantization"))
-        return [content, *named, fp32, fp32["check"]]
+        named = (content[name] for name in ("weights", "preprocessing", "quantization"))
+        return [content, *named, content["graphs"][0], content["graphs"][0]["inputs"][0], fp32, fp32["check"]]
 
     later = {"invented_later": {"deep": [1, None]}, "exact": "named as a property is"}
     edit_manifest(bundle.path, lambda content: [record.update(later) for record in records(content)])
-    assert vitexport.quantize(bundle.path, fp16=True).manifest.exact.onnx == "fp32.onnx"
+    assert vitexport.quantize(bundle.path, fp16=True).manifest.exact == FP32
     for record in records(json.loads((bundle.path / "bundle.json").read_text())):
         assert record.items() >= later.items()
     assert vitexport.load(bundle.path).predict(photos / "000.png").top

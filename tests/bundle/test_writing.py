@@ -93,3 +93,37 @@ def test_a_first_export_that_fails_leaves_no_folder(vit_bundle, tmp_path):
     with pytest.raises(KeyboardInterrupt), creating(tmp_path / "exports" / "new", vit_bundle.manifest):
         raise KeyboardInterrupt
     assert snapshot(tmp_path) == {}
+
+
+def test_a_listed_file_of_any_name_is_kept_until_it_is_no_longer_listed(bundle):
+    with editing(bundle) as draft:
+        for name in ("tokenizer.json", "unlisted.txt"):
+            draft.stage(name).write_text("{}")
+        draft.record("tokenizer.json")
+        assert draft.commit().file("tokenizer.json").read_text() == "{}"
+    assert not (bundle.path / "unlisted.txt").exists()
+    with editing(bundle) as draft:
+        draft.remove("tokenizer.json")
+        draft.commit()
+    assert set(snapshot(bundle.path)) == {"bundle.json", *bundle.manifest.files}
+
+
+def test_a_users_file_in_a_bundle_is_neither_deleted_nor_replaced(bundle):
+    (bundle.path / "fp8.onnx").write_text("mine")
+    with editing(bundle) as draft:
+        draft.commit()
+    with pytest.raises(InputError, match=r"fp8\.onnx would be lost"), editing(bundle) as draft:
+        draft.stage("fp8.onnx").write_text("new")
+        draft.record("fp8.onnx")
+        draft.commit()
+    assert (bundle.path / "fp8.onnx").read_text() == "mine"
+
+
+def test_a_copied_commit_reaches_nothing_outside_the_bundle(bundle, tmp_path):
+    (tmp_path / "mine.txt").write_text("mine")
+    (bundle.path / ".commit").mkdir()
+    (bundle.path / ".commit/deletions.txt").write_text(
+        f"../mine.txt\n{tmp_path}/mine.txt\nengines/../../mine.txt"
+    )
+    open_bundle(bundle.path)
+    assert (tmp_path / "mine.txt").exists() and not (bundle.path / ".commit").exists()

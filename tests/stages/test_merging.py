@@ -64,7 +64,7 @@ def test_merging_past_the_budget_writes_nothing(copy, cli):
 
 def test_a_schedule_is_judged_by_the_smoothed_disagreement_on_more_views(scheduled_bundle, photos):
     manifest = scheduled_bundle.manifest
-    assert (manifest.merging.schedule, manifest.format_version) == ({0: 13, 1: 8}, 2)
+    assert manifest.merging.schedule == {0: 13, 1: 8}
     for name in ("fp32.onnx", "int8.onnx", "int8-cpu.onnx", "fp8.onnx"):
         check = manifest.files[name].check
         assert (check.samples, check.basis.startswith("smoothed disagreement")) == (60, True)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vitexport.backends.runner import Closable, Runner, RunSpec, Tensor, closed
+from vitexport.backends.runner import Closable, Feeds, Runner, RunSpec, Tensor, closed
 from vitexport.bundle.graphs import Array, Tensors
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import PipelineName
@@ -44,7 +44,7 @@ class Pipeline(Closable):
         """Any number of samples, whatever batch size the model was exported with."""
         inputs, largest = self._accept(batch), self.input.batches[-1]
         parts = [
-            self._start({name: each[first : first + largest] for name, each in inputs.items()})()
+            self._infer({name: each[first : first + largest] for name, each in inputs.items()})
             for first in range(0, len(inputs[self.input.name]), largest)
         ]
         return {
@@ -56,7 +56,12 @@ class Pipeline(Closable):
 
     def start(self, batch: Batch) -> Callable[[], dict[str, Array]]:
         """Up to the largest batch. What it returns waits for the outputs."""
-        return self._start(self._accept(batch))
+        inputs = self._accept(batch)
+        if not self.overlaps:
+            outputs = self._infer(inputs)
+            return lambda: outputs
+        wait = self.runners[0].start(self.manifest.graph.feeds(inputs))
+        return lambda: _first(wait(), len(inputs[self.input.name]))
 
     def new_state(self) -> State | None:
         """None where nothing is kept between calls, so that samples of any source may share a batch."""
@@ -75,9 +80,8 @@ class Pipeline(Closable):
         for runner in self.runners:
             runner.close()
 
-    def _start(self, inputs: Tensors) -> Callable[[], dict[str, Array]]:
-        wait, count = self.runners[0].start(self.manifest.graph.feeds(inputs)), len(inputs[self.input.name])
-        return lambda: {name: np.asarray(each)[:count] for name, each in wait().items()}
+    def _infer(self, inputs: Tensors) -> dict[str, Array]:
+        return _first(self.runners[0].infer(self.manifest.graph.feeds(inputs)), len(inputs[self.input.name]))
 
     def _accept(self, batch: Batch) -> dict[str, Array]:
         if self._is_closed:
@@ -133,10 +137,10 @@ class Streaming(Pipeline):
 
         return run
 
-    def _start(self, inputs: Tensors) -> Callable[[], dict[str, Array]]:
+    def _infer(self, inputs: Tensors) -> dict[str, Array]:
         clips = (np.split(clip, len(clip) // self.usual_hop) for clip in inputs[self.input.name])
         found = [self._classify(list(map(self._encode, steps))) for steps in clips]
-        return lambda: {name: np.stack([each[name] for each in found]) for name in found[0]}
+        return {name: np.stack([each[name] for each in found]) for name in found[0]}
 
     def _encode(self, step: Pixels) -> Tensor:
         spatial = self.runners[0]
@@ -148,6 +152,11 @@ class Streaming(Pipeline):
         (takes,) = temporal.graph.inputs
         outputs = temporal.infer({takes.name: temporal.concatenate(vectors, takes.shape)})
         return {name: each[0] for name, each in outputs.items()}
+
+
+def _first(outputs: Feeds, count: int) -> dict[str, Array]:
+    """On the host, and without the samples that only filled the batch."""
+    return {name: np.asarray(each)[:count] for name, each in outputs.items()}
 
 
 PIPELINES: dict[PipelineName, type[Pipeline]] = {"whole": Pipeline, "streaming": Streaming}

@@ -131,9 +131,8 @@ class Runner(Closable):
         """
 
     def start(self, feeds: Feeds) -> Callable[[], dict[str, Any]]:
-        """What it returns waits for the outputs."""
-        outputs = self.infer(feeds)
-        return lambda: outputs
+        """For a back end that `overlaps`. What it returns waits for the outputs."""
+        raise NotImplementedError
 
     def concatenate(self, parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
         """Tensors end to end as one of that shape, wherever this back end has left them."""

@@ -122,9 +122,13 @@ class Manifest(Record):
                 raise ValueError("the input's shape is not the preprocessing's size")
             if sized.graph.pipeline != "whole" or len(sized.graphs_of("streaming")) not in (0, 2):
                 raise ValueError("a pipeline lacks a graph")
-        lengths = {getattr(self, size_key(self.task), None), self.embedding_size, self.value_count} - {None}
-        if lengths - {self.output_size}:
-            raise ValueError(f"the model gives {self.output_size} values")
+        if (
+            size_key(self.task) in type(self).model_fields
+            and getattr(self, size_key(self.task)) != self.output_size
+        ):
+            raise ValueError(
+                f"{size_key(self.task)} is not the {self.output_size} values that its graph gives"
+            )
         if self.streaming and (self.preprocessing.frames or 0.5) % self.streaming.step_frames:
             raise ValueError("a clip is not a whole number of time steps")
         return self

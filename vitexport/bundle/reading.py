@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shlex
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -57,11 +56,6 @@ class Bundle(Result):
 
     def __fspath__(self) -> str:
         return str(self.path)
-
-    @property
-    def argument(self) -> str:
-        """The path as it is typed in a shell."""
-        return shlex.quote(str(self.path))
 
     @property
     def outline(self) -> dict[str, Any]:

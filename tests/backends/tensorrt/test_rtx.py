@@ -53,7 +53,7 @@ def test_fp16_scales_are_rewritten_and_keep_their_integers(old_bundle, cli):
     outcome = cli("trt", old_bundle, "--int8")
     assert (outcome.code, "rewritten with FP32 scales" in outcome.err) == (0, True)
     layers = Layers(**json.loads((old_bundle / "engines/int8.json").read_text())["layers"])
-    assert {each.gives for each in layers.product_types if each.takes == "int8"} == {"fp32"}
+    assert {each.gives for each in layers.product_types if each.graph == "int8"} == {"fp32"}
     assert_same(answers(), before, 1e-2)
     assert "is rewritten" not in cli("trt", old_bundle, "--int8").err
     assert cli("check", old_bundle).code == 0
@@ -101,16 +101,16 @@ def test_settings_reach_the_real_builder(bundle, cli):
 
 
 def test_the_real_parser_shows_each_softmax_and_product(vit_bundle):
-    takes, library = vit_bundle.manifest.input, load_library(RTX)
-    network = build(library, None, vit_bundle.file("fp16.onnx"), takes, "fp16", Settings(), b"").network
+    graph, library = vit_bundle.manifest.graph, load_library(RTX)
+    network = build(library, None, vit_bundle.file("fp16.onnx"), graph, "fp16", Settings(), b"").network
     assert network.softmaxes == tiny.VIT.depth
     assert sum(network.multiply_adds.values()) == multiply_adds(ir.load(vit_bundle.file("fp32.onnx")))
 
 
 def test_the_real_compiler_is_told_of_turing(vit_bundle):
     """It has no FP32 product there, and the head is one."""
-    file, takes = vit_bundle.file("fp16.onnx"), vit_bundle.manifest.input
+    file, graph = vit_bundle.file("fp16.onnx"), vit_bundle.manifest.graph
     with pytest.raises(BuildError, match=r"head/Gemm.*Turing \(SM75\)"):
         build(
-            load_library(RTX), Gpu(name="T4", compute_capability="7.5"), file, takes, "fp16", Settings(), b""
+            load_library(RTX), Gpu(name="T4", compute_capability="7.5"), file, graph, "fp16", Settings(), b""
         )

@@ -151,7 +151,7 @@ def test_an_engine_with_other_tensors_never_gets_our_buffers(built, ranged, fake
     engine, manifest = built.path / "engines/fp32.engine", built.path / "engines/fp32.json"
     shutil.copy(ranged.path / "engines/fp32.engine", engine)
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"sha256": sha256(engine)}))
-    with pytest.raises(InputError, match="does not have the bundle's input and output"):
+    with pytest.raises(InputError, match="does not have the bundle's inputs and outputs"):
         vitexport.load(built)
     fake_gpu.assert_clean()
 
