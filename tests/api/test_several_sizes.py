@@ -55,7 +55,7 @@ def test_each_image_gets_what_pytorch_gives_at_its_size(sized, checkpoint):
             assert sample.shape[2:] == SIZES[name]
             np.testing.assert_allclose(model.run(sample), wanted, atol=1e-4)
             assert model.predict(image).top[0].score == pytest.approx(
-                torch.tensor(wanted).softmax(1).max(), abs=1e-4
+                float(torch.tensor(wanted).softmax(1).max()), abs=1e-4
             )
 
 
