@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from vitexport import InputError
-from vitexport.bundle.graphs import TensorSpec
+from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import Weights
 from vitexport.data.datasets import Sample, read_dataset
@@ -17,7 +17,10 @@ MANIFEST = Manifest(
     vitexport_version="0",
     model="m",
     weights=Weights(origin="random"),
-    input=TensorSpec(shape=(1, 3, 32, 32)),
+    graphs=[
+        Graph(inputs=[TensorSpec(shape=(1, 3, 32, 32))], outputs=[TensorSpec(name="logits", shape=(1, 3))])
+    ],
+    task="classify",
     preprocessing=layouts.T2T.preprocessing((32, 32)),
     classes=3,
     labels=("tench, Tinca tinca", "café au lait", "dog"),

@@ -12,7 +12,7 @@ from vitexport.models.random_weights import make_checkable
 from vitexport.models.request import Request, Source
 from vitexport.models.sources import from_module
 from vitexport.models.tracing import trace
-from vitexport.precision.int8.scales import Grid
+from vitexport.precision.int8.scales import QuantParams
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.smoothquant import smooth
 
@@ -48,7 +48,7 @@ def test_rewrites_and_sites(name):
     assert not_in_tensorrt(model) == []
 
     grids = {
-        site.name: Grid(
+        site.name: QuantParams(
             normal(site.channels) * (not site.convolutions), np.exp(normal(site.channels, seed=1)), 128, 1.0
         )
         for site in find_sites(model).values()

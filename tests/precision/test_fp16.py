@@ -23,7 +23,7 @@ def run_rounded(model, x):
 
 
 def converted(model, x):
-    assert convert_to_fp16(model, [x]) > 0
+    assert convert_to_fp16(model, [{"input": x}]) > 0
     return model
 
 

@@ -18,6 +18,7 @@ from vitexport.backends.tensorrt.library import load_library
 from vitexport.backends.tensorrt.settings import Settings
 from vitexport.bundle import writing
 from vitexport.bundle.reading import open_bundle
+from vitexport.bundle.variants import Variant
 from vitexport.graph import editing
 from vitexport.graph.files import load_fp32
 from vitexport.precision.fp8 import convert_to_fp8
@@ -53,7 +54,7 @@ def test_the_emulation_rounds_as_pytorchs_own_fp8_does(seed, size):
         0, editing.Emitter(model.graph[0]).op("Identity", model.graph.inputs[0])
     )
     editing.tidy(model)
-    convert_to_fp8(model, measure_ranges(model, [x]), [model.graph[1].name], attention=False)
+    convert_to_fp8(model, measure_ranges(model, [{"input": x}]), [model.graph[1].name], attention=False)
     scales = [float(editing.constant(each.inputs[1])) for each in editing.nodes(model, "DequantizeLinear")]
     fold_weight_quantizers(model)
     round_fp16(model)
@@ -68,7 +69,7 @@ def test_the_emulation_rounds_as_pytorchs_own_fp8_does(seed, size):
 
 def test_weights_are_a_byte_each_and_attention_is_included(made):
     model, record = ir.load(made.file("fp8.onnx")), made.manifest.fp8
-    assert (record.attention, record.float_layers, made.manifest.format_version) == (True, (), 2)
+    assert (record.attention, record.float_layers, made.manifest.format_version) == (True, (), 4)
     assert operators(model)["QuantizeLinear"] == len(record.layers) + 2 * 4
     stored = [editing.constant(each.inputs[0]) for each in editing.nodes(model, "DequantizeLinear")]
     assert [each.itemsize for each in stored if each is not None] == [1] * 12
@@ -108,9 +109,14 @@ def test_the_plan_for_sm_120_has_fp8_products_and_attention(copy, cli):
 def test_attention_fuses_in_int8_too(copy):
     pytest.importorskip("tensorrt_rtx")
     with writing.editing(copy) as draft:
-        model, images = load_fp32(draft), [draft.references()[0][:1]]
+        model, images = load_fp32(draft), [{"input": draft.references()[0][:1]}]
         integers = make_integer_model(model, next(candidates(model, (images, images))).by_site)
-        write_model(draft, "int8-attention.onnx", tensorrt_form(integers, images, attention=True))
+        write_model(
+            draft,
+            draft.manifest.graph,
+            Variant("int8", "attention"),
+            tensorrt_form(integers, images, attention=True),
+        )
         (built,) = (
             EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings()).values()
         )

@@ -28,7 +28,7 @@ class Damage:
                 )
         files.save(model, draft.stage(name))
         draft.record(name)
-        draft.annotate(name, record.check, record.reference_noise)
+        draft.annotate([name], record.check, record.reference_noise)
 
 
 def times(factor):

@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given, settings, strategies as st
 from PIL import ExifTags, Image
-from vitexport.bundle.outputs import Output, joined
 
 import vitexport
 from tests.support import dense
@@ -16,11 +15,14 @@ from tests.support.damage import int8, times
 from tests.support.drawing import blobs, difference, write_video
 from tests.support.graphs import Function
 from tests.support.loading import opened
-from vitexport import Box, InputError, Prediction
+from vitexport import InputError, Prediction
+from vitexport.bundle.graphs import TensorSpec
 from vitexport.bundle.writing import editing
 from vitexport.tasks import task_of
-from vitexport.tasks.average_precision import CocoScorer, Detections, Matches
+from vitexport.tasks.average_precision import CocoScorer, Matches
 from vitexport.tasks.detect import Detect
+from vitexport.tasks.detections import Detections
+from vitexport.tasks.rows import joined
 from vitexport.verify.checks import new_drift
 from vitexport.verify.gates import Budget, judge_fp32
 
@@ -30,6 +32,10 @@ PORTRAIT = blobs(3, (120, 160))
 @pytest.fixture(scope="module")
 def model(detector):
     return vitexport.load(detector)
+
+
+def objects_of(classes, scores, boxes):
+    return Detections(*map(np.array, (classes, scores, boxes, ["cat"] * len(classes))))
 
 
 def corners(prediction):
@@ -137,25 +143,24 @@ def test_the_gates_map_is_pycocotools(seed):
     random, ours, theirs = np.random.default_rng(seed), Matches(), CocoScorer()
     for _ in range(3):
         starts = random.uniform(0, 30, (5, 2))
-        truth = Detections(random.integers(0, 3, 5), np.ones(5), np.hstack([starts, starts + 20]))
-        near = truth.taking(random.integers(0, 5, 9))
+        truth = objects_of(random.integers(0, 3, 5), np.ones(5), np.hstack([starts, starts + 20]))
+        near = truth[random.integers(0, 5, 9)]
         classes, scores = np.where(random.random(9) < 0.8, near.classes, 3), -np.sort(-random.random(9))
-        ours.add(found := Detections(classes, scores, near.boxes + random.normal(0, 2.5, (9, 4))), truth)
-        boxes = [Box(int(index), "", score, tuple(box)) for index, score, box in zip(*found, strict=True)]
+        ours.add(found := objects_of(classes, scores, near.boxes + random.normal(0, 2.5, (9, 4))), truth)
         objects = [
             {"category_id": int(index), "bbox": [*start, 20, 20], "area": 400, "iscrowd": 0}
             for index, start in zip(truth.classes, starts, strict=True)
         ]
-        theirs.add(Prediction(None, [], boxes=boxes), objects)
+        theirs.add(Prediction(None, [], detections=found), objects)
     assert ours.mean_average_precision() == pytest.approx(theirs.metrics()["map50"])
 
 
 def test_the_gate_ignores_the_queries_order_and_nothing_else(detector):
     wanted = detector.references()[1]
-    logits, boxes = detector.manifest.layout.split(wanted).values()
+    logits, boxes = task_of(detector.manifest).flat.split(wanted).values()
 
     def drift(*outputs):
-        found = new_drift(detector)
+        found = new_drift(detector.manifest)
         found.add(joined(outputs), wanted)
         return found
 
@@ -199,7 +204,7 @@ def test_an_engine_gives_every_output(detector, model, fake_gpu, tmp_path):
     ],
 )
 def test_a_bare_modules_conventions_are_read_from_its_outputs(logits, boxes, read_as):
-    outputs = Output(name="logits", shape=(1, 3)), Output(name="boxes", shape=(1, 4))
+    outputs = TensorSpec(name="logits", shape=(1, 3)), TensorSpec(name="boxes", shape=(1, 4))
     with pytest.warns(match="Assumed from the detector's outputs"):
         found = Detect.describe("detect", outputs, np.array([logits + boxes]), {})
     steps = found["postprocessing"]
@@ -242,7 +247,7 @@ def test_a_task_without_scores_takes_no_threshold(segmenter):
 
 @pytest.mark.parametrize("size", [(960, 720), (720, 960), (540, 960), (960, 300)])
 def test_a_pages_boxes_can_be_read_on_a_phone(size, detector):
-    found = Prediction(None, [], size=size[::-1], boxes=[Box(0, "cat", 0.9, (100, 100, 500, 280))])
+    found = Prediction(None, [], size=size[::-1], detections=objects_of([0], [0.9], [(100, 100, 500, 280)]))
     drawn = np.asarray(task_of(detector.manifest).draw(found, Image.new("RGB", size))).any(axis=2)
     shown = min(310 / size[0], 520 / size[1])
     line, label = drawn[200, :300].sum(), drawn[:100, 100].sum() / 1.25

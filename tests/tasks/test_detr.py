@@ -14,7 +14,7 @@ from vitexport.bundle.variants import Variant
 from vitexport.media.preprocess import preprocess
 from vitexport.tasks import task_of
 from vitexport.tasks.average_precision import CocoScorer
-from vitexport.verify.checks import open_rounding
+from vitexport.verify.checks import open_rounding, rows
 
 pytestmark = pytest.mark.real_weights
 NAME = "facebook/detr-resnet-50"
@@ -63,8 +63,8 @@ def measured(bundle, paths):
             for score, index, box in zip(theirs["scores"], theirs["labels"], theirs["boxes"], strict=True)
         ]
         for name, runner in runners.items():
-            (row,) = runner.run(preprocess(image, preprocessing)[None])
-            ours = task.decode(row, Prediction(None, [], size=image.size[::-1]), 1)
+            (row,) = rows(runner, preprocess(image, preprocessing)[None])
+            ours = task.decode(task.flat.split(row), Prediction(None, [], size=image.size[::-1]), 1)
             for least in CONFIDENT:
                 scorers[name, least].add(ours, [each for score, each in objects if score > least])
     return worst, {key: each.metrics()["map50"] for key, each in scorers.items()}

@@ -71,7 +71,7 @@ def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     task = task.with_threshold(THRESHOLD if "Detection" in name else None)
     assert np.abs(rows[0] - rows[1]).mean() > 0.02 * np.abs(rows).mean()
     for image, row in zip(IMAGES, rows, strict=True):
-        ours = task.decode(row, Prediction(None, [], size=image.size[::-1]), 5)
+        ours = task.decode(task.flat.split(row), Prediction(None, [], size=image.size[::-1]), 5)
         assert_same(ours, library_result(model, processor, image))
 
 

@@ -10,18 +10,19 @@ import torch
 from hypothesis import HealthCheck, given, settings, strategies as st
 from PIL import Image
 from torch.nn import functional
-from vitexport.bundle.outputs import Layout, Output
 
 import vitexport
 from tests.support import dense
 from tests.support.drawing import blobs, difference, write_video
 from tests.support.memory import traced_peak
 from vitexport import InputError, Prediction
+from vitexport.bundle.graphs import TensorSpec
 from vitexport.data.masks import MaskFile
 from vitexport.media.transforms import HALF, make_preprocessing, uncropped
 from vitexport.media.video.reading import read_frames
 from vitexport.tasks import task_of
 from vitexport.tasks.resampling import resampled, taps_for
+from vitexport.tasks.rows import RowFormat, with_stride
 from vitexport.tasks.segment import best_class
 from vitexport.verify.checks import new_drift
 from vitexport.verify.gates import Budget
@@ -56,13 +57,12 @@ def test_a_letterboxs_padding_is_left_out(how, columns):
 
 
 def test_a_large_map_is_thinned_to_whole_pixels_in_every_column():
-    layout = Layout(
-        (Output(name="few", shape=(3,)).thinned(), Output(name="map", shape=(40, 90, 120)).thinned())
-    )
+    outputs = TensorSpec(name="few", shape=(3,)), TensorSpec(name="map", shape=(40, 90, 120))
+    flat = RowFormat(tuple(map(with_stride, outputs)))
     row = np.concatenate([[1, 2, 3], np.tile(np.arange(90 * 120), 40)])
-    few, kept = layout.thinned.split(thin := layout.thin(row)).values()
+    few, kept = flat.thinned.split(thin := flat.thin(row)).values()
     assert few.tolist() == [1, 2, 3] and kept.size <= 1 << 17 and (kept == kept[0]).all()
-    assert len(set(kept[0] % 120)) == 120 and layout.thin(thin) is thin
+    assert len(set(kept[0] % 120)) == 120 and flat.thin(thin) is thin
 
 
 def test_masks_are_saved_at_the_images_size(cli, segmenter, tmp_path):
@@ -119,15 +119,20 @@ def test_what_a_label_png_holds(values, classes, first, read, tmp_path):
 def test_the_gate_sees_two_classes_swapped(segmenter):
     wanted = segmenter.references()[1]
     for order, passes in (([0, 1, 2, 3], True), ([1, 0, 2, 3], False)):
-        drift = new_drift(segmenter)
+        drift = new_drift(segmenter.manifest)
         drift.add(wanted.reshape(len(wanted), 4, -1)[:, order].reshape(wanted.shape), wanted)
         assert (Budget(0.97, False).judge_new(drift).passed, drift.top1_agreement > 0.6) == (passes, passes)
 
 
+def task_with(bundle, output, **fields):
+    graph = bundle.manifest.graph.model_copy(update={"outputs": (output,)})
+    return task_of(bundle.manifest.model_copy(update={"graphs": (graph,), **fields}))
+
+
 def test_a_lone_map_is_a_foreground(segmenter):
-    lone = {"outputs": (Output(name="logits", shape=(1, 2, 2)),), "classes": 2}
-    task = task_of(segmenter.manifest.model_copy(update=lone))
-    found = task.decode(np.array([-1, 2, 0.5, -3], np.float32), Prediction(None, [], size=(2, 2)), 1)
+    task = task_with(segmenter, TensorSpec(name="logits", shape=(1, 1, 2, 2)), classes=2)
+    logits = np.array([[[-1, 2], [0.5, -3]]], np.float32)
+    found = task.decode({"logits": logits}, Prediction(None, [], size=(2, 2)), 1)
     assert found.mask.tolist() == [[0, 1], [1, 0]]
 
 
@@ -144,7 +149,7 @@ def test_depth_is_saved_for_each_frame_and_drawn(cli, dense_bundle, tmp_path):
     assert (depth.dtype, depth.shape) == (np.float32, (80, 96))
     np.testing.assert_array_equal(depth, vitexport.load(bundle).predict(frame).depth)
     assert np.corrcoef(np.asarray(drawn.convert("L"))[30:].ravel(), depth[30:].ravel())[0, 1] > 0.95
-    drift, wanted = new_drift(bundle), bundle.references()[1]
+    drift, wanted = new_drift(bundle.manifest), bundle.references()[1]
     drift.add(wanted[:, ::-1], wanted)
     assert drift.top1_agreement < 0.6 and not Budget(0.97, False).judge(drift).passed
 
@@ -153,12 +158,12 @@ def test_depth_is_saved_for_each_frame_and_drawn(cli, dense_bundle, tmp_path):
 @pytest.mark.parametrize("name", ["segment", "depth"])
 def test_a_large_map_takes_little_more_memory_than_itself_and_no_more_than_it_states(name, size, segmenter):
     (output,) = segmenter.manifest.outputs
-    outputs = (output.model_copy(update={"shape": output.shape[name == "depth" :]}),)
-    task = task_of(segmenter.manifest.model_copy(update={"task": name, "outputs": outputs}))
-    row = np.random.default_rng(0).normal(size=task.layout.width).astype(np.float32)
+    output = TensorSpec(name="depth", shape=output.shape[1:]) if name == "depth" else output
+    task = task_with(segmenter, output.in_batches(range(1, 2)), task=name)
+    row = np.random.default_rng(0).normal(size=task.flat.width).astype(np.float32)
     for saved in (False, True):
         with traced_peak() as peak:
-            prediction = task.decode(row, Prediction(None, [], size=size), 1)
+            prediction = task.decode(task.flat.split(row), Prediction(None, [], size=size), 1)
             task.draw(prediction, Image.new("RGB", (96, 80)))
             if saved:
                 task.save(prediction, io.BytesIO())

@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 import torch
-from vitexport.bundle.outputs import joined
 
 import vitexport
 from tests.support import dense, tiny
@@ -14,6 +13,8 @@ from tests.support.graphs import Function
 from tests.support.loading import opened
 from vitexport import InputError
 from vitexport.models.outputs import tensors_in
+from vitexport.tasks import task_of
+from vitexport.tasks.rows import joined
 from vitexport.verify.checks import new_drift
 from vitexport.verify.gates import judge_fp16, judge_fp32
 
@@ -36,8 +37,8 @@ def test_every_output_is_kept_by_name_and_type(cli, raw_bundle, tmp_path):
 
 
 def test_a_small_output_cannot_hide_behind_a_large_one(raw_bundle):
-    wanted, drift = raw_bundle.references()[1], new_drift(raw_bundle)
-    outputs = raw_bundle.manifest.layout.split(wanted)
+    wanted, drift = raw_bundle.references()[1], new_drift(raw_bundle.manifest)
+    outputs = task_of(raw_bundle.manifest).flat.split(wanted)
     drift.add(joined(list((outputs | {"aux.0": outputs["aux.0"][::-1]}).values())), wanted)
     assert drift.top1_agreement < 0.5
     for verdict in (judge_fp32(drift), judge_fp16(drift)):
@@ -57,12 +58,18 @@ def test_drift_by_layer_follows_every_output(raw_bundle):
         (dense.Mapper(4), {"task": "detect"}, r"needs logits of shape.*gives output of shape"),
         (dense.Many(), {"task": "raw", "keep_output": "other"}, "It has linear, again"),
         (Function(lambda m, x: (x, x[:, :0])), {"task": "raw"}, r"output\[1\].* is empty"),
-        (Function(lambda m, x: x.long() + 2**25), {"task": "raw"}, "which float32 rounds"),
     ],
 )
 def test_a_model_without_a_task_is_told_its_outputs(module, options, says):
     with pytest.raises(InputError, match=says):
         opened(module, size=dense.SIZE, **options)
+
+
+def test_integers_that_float32_would_round_stay_exact(tmp_path):
+    module = Function(lambda m, x: (x.mean((2, 3)), (x.amax((2, 3)) > -9).long() + 2**25))
+    model = vitexport.load(vitexport.export(module, size=dense.SIZE, task="raw", output=tmp_path))
+    found = model.predict(blobs(1)).outputs["output_1"]
+    assert (found.dtype, found.tolist()) == (np.int64, [2**25 + 1] * 3)
 
 
 def test_any_source_can_be_raw():

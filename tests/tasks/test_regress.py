@@ -113,7 +113,7 @@ def test_scores_are_the_pipelines(problem, names, tmp_path):
     model, notes = opened_with_notes(saved(tmp_path, names, problem_type=problem, initializer_range=0.1))
     manifest = describing.manifest(model, model.preprocessing, range(1, 2), np.zeros((1, len(names))), None)
     output = model.run(preprocess(IMAGE, model.preprocessing)[None])[0]
-    top = task_of(manifest).decode(output, Prediction(None, []), 5).top
+    top = task_of(manifest).decode({"logits": output}, Prediction(None, []), 5).top
     assert {each.label: each.score for each in top} == pytest.approx(from_the_pipeline(tmp_path), abs=1e-5)
     assert ("`task='regress'`" in notes) == (len(names) == 1)
 

@@ -60,7 +60,7 @@ def test_onnx(name, tmp_path, record_property):
     assert (bundle.manifest.labels is None) == (logits.shape[1] != 1000)
     if fragile:
         got, wanted = (
-            open_rounding(bundle, RunSpec(Variant("fp16"))).run(cases.model_input(case))[0, :50],
+            open_rounding(bundle, RunSpec(Variant("fp16"))).run(cases.model_input(case))["logits"][0, :50],
             case["first_logits"],
         )
         cosine = got @ wanted / np.linalg.norm(got) / np.linalg.norm(wanted)

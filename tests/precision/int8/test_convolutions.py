@@ -45,6 +45,7 @@ def test_both_forms_are_close_despite_outlier_channels(seed):
     body = f"a = {before}(input) c = {convolution}(a, w, b) d = {after}(c) logits = Neg(d)"
     model = parse(f"g (float[1, 17, 16, 16] input) => (logits) {{ {body} }}", w=kernel / spread, b=normal(16))
     *images, x = (spread * normal(1, 17, 16, 16, seed=seed) for seed in range(9))
+    images = [{"input": each} for each in images]
     integer_model = make_integer_model(model, next(candidates(model, (images[:4], images[4:]))).by_site)
     for_tensorrt, wanted = tensorrt_form(integer_model, images), run(model, x)
     round_fp16(for_tensorrt)
@@ -57,6 +58,7 @@ def test_near_maximum_weights_and_inputs_give_the_right_output():
     weight = 1 - 0.02 * np.abs(normal(32, 32, 3, 3))
     model = parse(f"g (float[1, 32, 8, 8] input) => (logits) {{ {body} }}", w=weight)
     *images, x = (1 - 0.02 * np.abs(normal(1, 32, 8, 8, seed=seed)) for seed in range(5))
+    images = [{"input": each} for each in images]
     by_site = next(candidates(model, (images[:2], images[2:]))).by_site
     assert_same(run(cpu_form(make_integer_model(model, by_site)), x), run(model, x), 0.01)
 

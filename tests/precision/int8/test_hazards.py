@@ -53,7 +53,7 @@ def test_sensitivity_never_parts_an_mlp(seed, vit_bundle):
         size = 10 ** random.uniform(-4, 0)
         return [size * normal(*values.shape[:-1], layer.shape[1]) for layer in site.layers]
 
-    steps = list(fallbacks(model, found, errors_of, [vit_bundle.references()[0][:1]]))
+    steps = list(fallbacks(model, found, errors_of, [{"input": vit_bundle.references()[0][:1]}]))
     assert len(steps) > 3 and len(steps[-1]) < len(found)
     for floats in steps:
         mlps = [name for name in floats if ".mlp." in name]
@@ -78,14 +78,14 @@ def test_the_fallback_differs_only_in_the_layers_that_read_attention(fixture, re
     usual, fallback = (
         parsing.Graph(parsing.onnx.load(bundle.file(name))) for name in ("int8.onnx", "int8-fallback.onnx")
     )
-    found = find_sites(files.load_fp32(bundle, bundle.manifest.exact))
+    found = find_sites(files.load_fp32(bundle, variant=bundle.manifest.exact))
     projections = [
         name for name in bundle.manifest.quantization.int8_layers if reads_attention(found[name].input)
     ]
     assert len(parsing.attentions_into_int8(usual)) == len(projections) > 0
     assert parsing.attentions_into_int8(fallback) == []
     assert len(usual.nodes("QuantizeLinear")) - len(fallback.nodes("QuantizeLinear")) == len(projections)
-    assert bundle.manifest.check_of("int8-fallback.onnx").passed
+    assert bundle.manifest.files["int8-fallback.onnx"].check.passed
 
 
 def test_tensorrt_11_falls_back_on_it_without_the_tools(bundle, cli, monkeypatch):

@@ -20,7 +20,8 @@ def relative_error(got, wanted):
 
 
 def splits(make, count=8):
-    return [make(seed) for seed in range(count)], [make(seed) for seed in range(count, 2 * count)]
+    batches = [{"input": make(seed)} for seed in range(2 * count)]
+    return batches[:count], batches[count:]
 
 
 def one_layer(weight, activation="Identity"):
@@ -123,7 +124,7 @@ def test_the_bias_is_corrected():
         one_layer(normal(64, 32), "Relu"),
         splits(lambda seed: 20 + normal(1, 64, 64, seed=seed)),
     )
-    x = np.concatenate(images[1], axis=1).reshape(8, 1, 64, 64)
+    x = [each["input"] for each in images[1]]
     integer_model = cpu_form(make_integer_model(model, next(candidates(model, images)).by_site))
     errors = np.concatenate([run(integer_model, each) - run(model, each) for each in x], axis=1)[0]
     assert np.abs(errors.mean(axis=0)).max() < 0.05 * errors.std()
