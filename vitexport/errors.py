@@ -16,6 +16,7 @@ import shlex
 import traceback
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import takewhile
 
 from vitexport.redaction import without_url_passwords
@@ -139,6 +140,17 @@ def first_line(error: BaseException) -> str:
     """Another library's error, cut down to fit inside one of our sentences."""
     text = getattr(error, "strerror", None) or str(error)
     return (text.strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
+@contextmanager
+def as_input_error(cause: str, fix: str) -> Iterator[None]:
+    """Around a user's code, or a library whose errors share no base class. Its reason follows the cause."""
+    try:
+        yield
+    except (MemoryError, VitexportError):
+        raise
+    except Exception as error:
+        raise InputError(f"{cause}: {first_line(error)}.", fix) from error
 
 
 def unwritable(path: object, error: OSError, option: str) -> VitexportError:

@@ -12,7 +12,7 @@ from tests.support.graphs import Function, assert_same, in_torch
 from vitexport import GateError, InputError
 from vitexport.graph import files, optimize
 from vitexport.graph.layers import Linear
-from vitexport.precision import fp32_rules
+from vitexport.precision import fp16
 
 
 def own_module(scale=1.0):
@@ -74,7 +74,7 @@ def test_an_overflow_that_the_rules_missed_is_caught(tmp_path, monkeypatch):
         "fp32",
         "fp16",
     ]
-    monkeypatch.setattr(fp32_rules, "fragile_nodes", lambda model, _: fp32_rules.by_construction(model))
+    monkeypatch.setattr(fp16, "fragile_nodes", lambda model, _: fp16.by_construction(model))
     with pytest.raises(GateError, match=r"fp16\.onnx.* drifts"):
         vitexport.export(own_module(scale=1e6), output=tmp_path, fp16=True)
 

@@ -12,7 +12,7 @@ from tests.support.folders import snapshot
 from tests.support.graphs import normal
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Step
-from vitexport.precision.int8.tensorrt_form import tensorrt_form
+from vitexport.precision.int8.forms import tensorrt_form
 from vitexport.stages.calibration import read_calibration, require_variety
 from vitexport.stages.precisions import int8
 

@@ -68,7 +68,7 @@ def test_the_fastest_within_the_budget_is_written_and_runs_by_default(clock, tun
 
 @pytest.fixture
 def for_the_board(clock, tune, made_once, tmp_path, monkeypatch):
-    monkeypatch.setattr("vitexport.precision.attention._TOKENS", range(17, 18))
+    monkeypatch.setattr("vitexport.precision.qdq._TOKENS", range(17, 18))
     tuned = made_once("tuned", lambda folder: tune(output=folder, candidates=True, min_agreement=0.95))
     return open_bundle(shutil.copytree(tuned, tmp_path / "board"))
 

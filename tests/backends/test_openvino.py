@@ -16,8 +16,7 @@ from vitexport.backends.openvino import core, restore_heads
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import FP32
 from vitexport.graph import files
-from vitexport.precision.int8.cpu_form import cpu_form
-from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.forms import cpu_form, make_integer_model
 from vitexport.precision.int8.search import candidates
 
 

@@ -9,9 +9,9 @@ from vitexport import InputError, VitexportWarning
 from vitexport.data.calibration import Inputs, built_in_photos, calibration_data
 from vitexport.data.datasets import read_dataset
 from vitexport.data.folders import find_files
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 
-RECIPE = layouts.T2T.preprocessing((32, 32))
+RECIPE = libraries.T2T.preprocessing((32, 32))
 
 
 def test_clutter_is_passed_over_and_links_do_not_loop(tmp_path):

@@ -11,7 +11,7 @@ from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import Weights
 from vitexport.data.datasets import Sample, read_dataset
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 
 MANIFEST = Manifest(
     vitexport_version="0",
@@ -21,7 +21,7 @@ MANIFEST = Manifest(
         Graph(inputs=[TensorSpec(shape=(1, 3, 32, 32))], outputs=[TensorSpec(name="logits", shape=(1, 3))])
     ],
     task="classify",
-    preprocessing=layouts.T2T.preprocessing((32, 32)),
+    preprocessing=libraries.T2T.preprocessing((32, 32)),
     classes=3,
     labels=("tench, Tinca tinca", "café au lait", "dog"),
     class_ids=("n01440764", "n07920052", "n02084071"),

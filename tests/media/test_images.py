@@ -11,7 +11,7 @@ from vitexport.media import kinds
 from vitexport.media.encoded import Encoded
 from vitexport.media.images import read_image, to_rgb
 from vitexport.media.preprocess import preprocess
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 
 IMAGE = blobs(0)
 GREY = IMAGE.convert("L")
@@ -126,7 +126,9 @@ def test_t2t_preprocessing_is_the_authors():
     kept = image.resize((330, 248), Image.Resampling.BICUBIC).crop((53, 12, 277, 236))
     wanted = (np.asarray(kept) / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     assert (
-        difference(preprocess(image, layouts.T2T.preprocessing((224, 224))), wanted.transpose(2, 0, 1)).max()
+        difference(
+            preprocess(image, libraries.T2T.preprocessing((224, 224))), wanted.transpose(2, 0, 1)
+        ).max()
         < 1e-6
     )
 
@@ -136,7 +138,7 @@ def test_fine_stripes_match_transformers_processor():
     stripes = Image.fromarray((np.indices((575, 767, 3)).sum(axis=0) % 3 * 127).astype(np.uint8))
     wanted = transformers.ViTImageProcessorPil()(stripes, return_tensors="np")["pixel_values"][0]
     assert (
-        difference(preprocess(stripes, layouts.TRANSFORMERS.preprocessing((224, 224))), wanted).max() < 1e-6
+        difference(preprocess(stripes, libraries.TRANSFORMERS.preprocessing((224, 224))), wanted).max() < 1e-6
     )
 
 

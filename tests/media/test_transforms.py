@@ -11,7 +11,7 @@ from tests.support.drawing import difference
 from vitexport import InputError
 from vitexport.media.preprocess import preprocess
 from vitexport.media.transforms import Overrides, match_transform, resized
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 from vitexport.models.registry import MODELS
 from vitexport.models.sources import from_timm
 
@@ -54,7 +54,7 @@ def test_timm(name, size):
 def test_torchvision(name, size, weights):
     spec = type(MODELS[name])(**vars(MODELS[name]) | {"size": size})
     assert_matches(
-        layouts.for_model(layouts.TORCHVISION, spec).preprocessing((size, size)), weights.transforms()
+        libraries.for_model(libraries.TORCHVISION, spec).preprocessing((size, size)), weights.transforms()
     )
 
 
@@ -79,13 +79,13 @@ def test_a_transform_that_we_lack_is_not_passed_off_as_matched():
 
 
 def test_another_size_keeps_the_same_fraction():
-    preprocessing = layouts.TORCHVISION.preprocessing((224, 224))
+    preprocessing = libraries.TORCHVISION.preprocessing((224, 224))
     assert resized(preprocessing, (448, 448)).short_side == 512
     assert resized(preprocessing, (224, 336)).cover == (256, 384)
 
 
 def test_overrides():
-    preprocessing = layouts.T2T.preprocessing((224, 224))
+    preprocessing = libraries.T2T.preprocessing((224, 224))
     assert str(Overrides.parse("0.5", [1, 2, 0.5], "0.875", "bilinear").apply(preprocessing)) == (
         "bilinear resize of the short side to 256, centre crop to 224, mean 0.5,0.5,0.5, std 1,2,0.5"
     )

@@ -52,6 +52,17 @@ def test_an_old_classifier_is_rewritten_lowered_and_checked_against_its_file(cli
     assert "has changed" in cli("check", "exports/old", "--data", "list.txt", "--precision", "fp16").err
 
 
+def test_with_a_batch_range_the_shapes_are_known_and_int8_finds_its_layers(photos, tmp_path):
+    free = {"input_names": ["x"], "dynamic_axes": {"x": {0: "n"}}}
+    file = written(
+        tmp_path / "old.onnx", tiny.module(tiny.VIT, classes=10), torch.zeros(2, 3, 64, 64), **free
+    )
+    options = {"batch": "1:3", "int8": True, "calib": photos, "min_agreement": 0.9}
+    bundle = vitexport.export(file, output=tmp_path / "bundle", **options)
+    assert "Shape" not in {node.op_type for node in onnx.load(bundle.file("fp32.onnx")).graph.node[20:]}
+    assert "blocks.0.mlp.fc1" in bundle.manifest.quantization.int8_layers
+
+
 def test_a_detector_with_channels_last_a_mask_free_sides_and_weights_beside_it(tmp_path):
     class Other(dense.Detector):
         def forward(self, pixels, mask):

@@ -11,8 +11,7 @@ from vitexport.graph import editing
 from vitexport.graph.optimize import optimize
 from vitexport.models.tracing import trace
 from vitexport.precision.fp16 import FP16, FP32, convert_to_fp16, retype
-from vitexport.precision.rounding import round_fp16
-from vitexport.precision.session import open_session
+from vitexport.precision.session import open_session, round_fp16
 
 
 def run_rounded(model, x):

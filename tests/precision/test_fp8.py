@@ -22,12 +22,9 @@ from vitexport.bundle.variants import Variant
 from vitexport.graph import editing
 from vitexport.graph.files import load_fp32
 from vitexport.precision.fp8 import convert_to_fp8
-from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.forms import make_integer_model, tensorrt_form
 from vitexport.precision.int8.search import candidates
-from vitexport.precision.int8.tensorrt_form import tensorrt_form
-from vitexport.precision.ranges import measure_ranges
-from vitexport.precision.rounding import fold_weight_quantizers, round_fp16
-from vitexport.precision.session import open_session
+from vitexport.precision.session import fold_weight_quantizers, measure_ranges, open_session, round_fp16
 from vitexport.stages.engine import EngineJob
 from vitexport.stages.staging import write_model
 from vitexport.targets import RTX
@@ -111,15 +108,9 @@ def test_attention_fuses_in_int8_too(copy):
     with writing.editing(copy) as draft:
         model, images = load_fp32(draft), [{"input": draft.references()[0][:1]}]
         integers = make_integer_model(model, next(candidates(model, (images, images))).by_site)
-        write_model(
-            draft,
-            draft.manifest.graph,
-            Variant("int8", "attention"),
-            tensorrt_form(integers, images, attention=True),
-        )
-        (built,) = (
-            EngineJob(draft, load_library(RTX), None, "int8", False, "attention").add(Settings()).values()
-        )
+        variant = Variant("int8", "attention")
+        write_model(draft, draft.manifest.graph, variant, tensorrt_form(integers, images, attention=True))
+        (built,) = EngineJob(draft, load_library(RTX), None, variant, False).add(Settings(), [None]).values()
     assert (built.layers.quantized_attention, built.layers.unscaled_sums) == (2, 0)
 
 

@@ -5,7 +5,7 @@ from typing import get_args
 import torch
 
 from vitexport.models import loading
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 from vitexport.models.registry import Factorisation, ModelSpec, Release, Video
 from vitexport.models.request import Request, Source
 from vitexport.models.sources import built_in, built_in_video
@@ -32,7 +32,7 @@ def module(spec, classes=1000, seed=0):
     torch.manual_seed(seed)
     if spec.video:
         return jitter(built_in_video.build(spec, spec.video, classes))
-    return jitter(built_in.build(spec, classes, layouts.native_layout(spec).epsilon))
+    return jitter(built_in.build(spec, classes, libraries.native_to(spec).epsilon))
 
 
 def load(spec, checkpoint=None, **options):

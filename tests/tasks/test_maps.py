@@ -17,7 +17,7 @@ from tests.support.drawing import blobs, difference, write_video
 from tests.support.memory import traced_peak
 from vitexport import InputError, Prediction
 from vitexport.bundle.graphs import TensorSpec
-from vitexport.data.masks import MaskFile
+from vitexport.data.annotations import MaskFile
 from vitexport.media.transforms import HALF, make_preprocessing, uncropped
 from vitexport.media.video.reading import read_frames
 from vitexport.tasks import task_of

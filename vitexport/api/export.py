@@ -40,7 +40,7 @@ from vitexport.bundle.writing import creating, require_free
 from vitexport.data.calibration import calibration_data
 from vitexport.data.datasets import list_images
 from vitexport.data.labels import LabelFile
-from vitexport.data.prompts import read_prompts
+from vitexport.data.text import read_prompts
 from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.media.transforms import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start

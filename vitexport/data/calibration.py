@@ -145,9 +145,8 @@ def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: i
         count = min(len(found) // 4, _MAX_HELD_OUT)
         held_out, calibration = found[:count], found[count:][: amounts.most_calibrating]
     seen = Seen()
-    different, different_held_out = (
-        sum(seen.add(each.fingerprint) for each in part) for part in (calibration, held_out)
-    )
+    different = sum(seen.add(each.fingerprint) for each in calibration)
+    different_held_out = sum(seen.add(each.fingerprint) for each in held_out)
 
     if folder and len(found) < _TOO_FEW_TO_SPLIT:
         warn(

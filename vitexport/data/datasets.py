@@ -1,20 +1,35 @@
 """Images or videos to check on, with their classes, boxes or masks: a folder, a list or COCO's JSON."""
 
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.records import Size
-from vitexport.data.coco import Objects, read_coco
+from vitexport.data.annotations import IMAGES, MaskFile, Objects, find_masks, masks_beside, read_coco
 from vitexport.data.folders import ALL_KINDS, find_files
-from vitexport.data.lists import Listed, read_list
-from vitexport.data.masks import IMAGES, MaskFile, find_masks, masks_beside
-from vitexport.data.text import plain_name
+from vitexport.data.text import DELIMITERS, column_name, lines_of, plain_name, read_text, rows_of
 from vitexport.errors import InputError, opt
 from vitexport.extras import require
+from vitexport.media.kinds import kind_by_name, kind_of
 from vitexport.media.video.reading import is_video
 from vitexport.tasks import task_of
+
+_CLASS_COLUMNS = (
+    *("label", "class", "class name", "category", "target"),
+    *("class id", "label id", "category id", "wnid", "synset"),
+)
+_NOT_CLASSES = ("", "id", "index", "fold", "split", "set", "subset", "width", "height")
+_PATH_AND_CLASS = re.compile(r'"?(.+?\.\w{2,5})"?\s+(?!.*\.[a-zA-Z]\w{1,4}"?$)"?(.+?)"?')
+"""Parted by spaces, which either may hold. What ends in a suffix is all path."""
+_FIX = "Under at most one header, write each row as a path with its suffix, and any class: dogs/1.jpg,207"
+
+
+class Listed(NamedTuple):
+    path: Path
+    class_name: str | None
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,7 @@ class Sample:
 def list_images(place: Path, for_clips: bool = False) -> list[Listed]:
     """Videos too. Of a folder that has both, a model gets the kind that it takes."""
     if place.is_file():
-        return read_list(place)
+        return _read_list(place)
     if masks_beside(place):
         place /= IMAGES
     paths = find_files(place, ALL_KINDS)
@@ -95,14 +110,66 @@ def _find_class(name: str, classes: dict[str, list[int]], place: Path, manifest:
     matches = sorted(set(classes.get(plain) or classes.get(as_index) or ()))
     if len(matches) == 1:
         return matches[0]
-    problem = (
-        f"fits classes {' and '.join(map(str, matches))}" if matches else "fits none of the model's classes"
-    )
+    problem = f"classes {' and '.join(map(str, matches))}" if matches else "none of the model's classes"
     indices = f"index from 0 to {manifest.output_size - 1}"
     raise InputError(
-        f"The class name {name!r} in {place} {problem}.",
+        f"The class name {name!r} in {place} fits {problem}.",
         f"Name each class by its WordNet id, its label (such as {manifest.labels[0]!r}) or its {indices}."
         if manifest.labels
         else "This bundle has no labels: "
         f"export with {opt.labels('FILE')}, or name each class by its {indices}.",
     )
+
+
+def _read_list(file: Path) -> list[Listed]:
+    """Paths are relative to the list's folder, or else to the current one."""
+    if file.suffix.lower() == ".json" or kind_of(file) in ("image", "video", "array"):
+        raise InputError(f"{file} is not a list of images.", "Name a folder, or a text or CSV file of paths.")
+    rows = _rows(lines_of(read_text(file)), file)
+    header = rows.pop(0) if rows and _path_column(rows[0], file) is None else []
+    if not rows:
+        raise InputError(f"{file} lists no images.", _FIX)
+    at = _path_column(rows[0], file) or 0
+    class_at = _class_column(header, at, file) if header[1:] else at - 1 if at else 1
+    listed = []
+    for row in rows:
+        if _path_column(row[at : at + 1], file) is None:
+            raise InputError(f"This row of {file} names no image: {','.join(row):.80}.", _FIX)
+        name = row[class_at] if class_at is not None and class_at < len(row) else None
+        listed.append(Listed(_locate(row[at], file), name or None))
+    return listed
+
+
+def _rows(lines: list[str], file: Path) -> list[list[str]]:
+    """A path may hold commas too, so a row of a table has a path in one cell, and is no path itself."""
+    start = lines[:2]
+    if start and not os.path.exists(_locate(start[-1], file)):  # noqa: PTH110 (it never raises)
+        for delimiter in DELIMITERS:
+            has_path = _path_column(rows_of(start, delimiter)[-1], file) is not None
+            if has_path and all(delimiter in line for line in start):
+                return rows_of(lines, delimiter)
+    pairs = ((_PATH_AND_CLASS.fullmatch(line), line) for line in lines)
+    return [list(pair.groups()) if pair else [line.strip('"')] for pair, line in pairs]
+
+
+def _path_column(row: list[str], file: Path) -> int | None:
+    """By its name, so that a missing file is reported, or else by what is in the file."""
+    are_paths = (kind_by_name(cell) or (cell and kind_of(_locate(cell, file))) for cell in row)
+    return next((at for at, is_path in enumerate(are_paths) if is_path), None)
+
+
+def _class_column(header: list[str], path_at: int, file: Path) -> int | None:
+    titles = list(map(column_name, header))
+    named = [titles.index(title) for title in _CLASS_COLUMNS if title in titles]
+    others = [at for at, title in enumerate(titles) if at != path_at and title not in _NOT_CLASSES]
+    if len(others) > 1 and not named:
+        raise InputError(
+            f"The header of {file} does not say which column is the class.", "Name that column 'label'."
+        )
+    return next(iter(named or others), None)
+
+
+def _locate(name: str, file: Path) -> Path:
+    spellings = dict.fromkeys((name, name.replace("\\", "/")))
+    places = [base / os.path.expanduser(each) for base in (file.parent, Path()) for each in spellings]  # noqa: PTH111
+    return next(filter(os.path.exists, places), places[0])

@@ -128,9 +128,7 @@ def _from_document(content: Any, titles: Sequence[str] = ()) -> list[_Column]:
                 ]
             if isinstance(inner := content.get(key), dict | list):
                 return _from_document(inner, ("id", "name") if key == "id2label" else ())
-        content = [
-            [key, *value] if isinstance(value, list) else [key, value] for key, value in content.items()
-        ]
+        content = [[key, *it] if isinstance(it, list) else [key, it] for key, it in content.items()]
     if is_list_of(str, content):
         return [_Column("name", content)]
     if is_list_of(dict, content):

@@ -1,17 +1,21 @@
-"""Text files, and the rows of those that are tables."""
+"""Text files: their lines, the rows of those that are tables, and the prompts of a zero-shot model."""
 
 import csv
 import json
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
+from os import PathLike
 from pathlib import Path
 
+from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, first_line
 
 MAX_BYTES = 256 << 20
 DELIMITERS = "\t;,|"
 _NOT_A_ROW = re.compile(rf'[{DELIMITERS} "\x1a]*|sep=.?|#+ \S.*|#TYPE .*')
+MAX_PROMPTS = 25_000
 
 
 def read_text(path: Path) -> str:
@@ -58,3 +62,19 @@ def plain_name(name: str) -> str:
 def column_name(title: str) -> str:
     """As titles are compared: `ClassId`, `class-id` and `#CLASS_ID:` are `class id`."""
     return plain_name(re.sub(r"(?<=[a-z])(?=[A-Z])|\W", " ", title))
+
+
+def read_prompts(given: StrPath | Sequence[str]) -> tuple[str, ...]:
+    """A zero-shot model's classes. A file has one on each line, whatever commas are in it."""
+    is_file = isinstance(given, str | PathLike)
+    lines = read_text(Path(given)).splitlines() if isinstance(given, str | PathLike) else map(str, given)
+    prompts, where = tuple(filter(None, map(str.strip, lines))), given if is_file else "The list"
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise InputError(
+            f"{where} has {len(prompts):,} prompts.",
+            f"Write 1 to {MAX_PROMPTS:,}, one a line: a photo of a cat",
+        )
+    ((commonest, count),) = Counter(prompts).most_common(1)
+    if count > 1:
+        raise InputError(f"{where} has the prompt {commonest[:60]!r} {count} times.", "Keep one.")
+    return prompts

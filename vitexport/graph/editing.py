@@ -34,6 +34,12 @@ def optional(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 
 
+def set_operand(node: ir.Node, index: int, value: ir.Value) -> None:
+    """Also an optional one that it lacked."""
+    node.resize_inputs(max(len(node.inputs), index + 1))
+    node.replace_input_with(index, value)
+
+
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
@@ -43,9 +49,9 @@ def is_constant(value: ir.Value | None) -> bool:
     return value is not None and ir.convenience.get_const_tensor(value) is not None
 
 
-def arguments(node: ir.Node) -> list[NDArray[Any] | None]:
-    """The values of the inputs after the first. None for one that is absent or not constant."""
-    return [constant(value) for value in node.inputs[1:]]
+def arguments(node: ir.Node) -> list[Any]:
+    """The inputs after the first, as numbers or lists. None for one that is absent or not constant."""
+    return [None if each is None else each.tolist() for each in map(constant, node.inputs[1:])]
 
 
 def has_constant_arguments(node: ir.Node) -> bool:
@@ -145,15 +151,20 @@ class Emitter:
             names += [value.name for node in self._graph for value in node.outputs]
             self._graph.meta["names"] = {*self._graph.initializers, *names}
 
+    @classmethod
+    def after(cls, value: ir.Value) -> "Emitter":
+        source = value.producer()
+        assert source is not None
+        return cls(source, after=True)
+
     def op(self, op_type: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any) -> ir.Value:
         return self.outputs(op_type, 1, *inputs, domain=domain, **attributes)[0]
 
     def outputs(
         self, op_type: str, how_many: int, *inputs: ir.Value | None, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
-        node = ir.node(
-            op_type, inputs, attributes, domain=domain, name=self._name(op_type), num_outputs=how_many
-        )
+        name = self._name(op_type)
+        node = ir.node(op_type, inputs, attributes, domain=domain, name=name, num_outputs=how_many)
         for value in node.outputs:
             value.name = self._name(f"{op_type}_output")
         if self._after:
@@ -165,9 +176,7 @@ class Emitter:
 
     def constant(self, values: ArrayLike, role: str, dtype: Any = np.float32) -> ir.Value:
         tensor = ir.Tensor(np.asarray(values, dtype, order="C"), name=self._name(role))
-        value = ir.Value(
-            name=tensor.name, type=ir.TensorType(tensor.dtype), shape=tensor.shape, const_value=tensor
-        )
+        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
         self._graph.register_initializer(value)
         return value
 

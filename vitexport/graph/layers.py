@@ -1,6 +1,7 @@
 """Recognising layers in a graph: linear layers, convolutions and attention heads."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,6 +33,10 @@ class _Weighted:
     @property
     def input(self) -> ir.Value:
         return operand(self.node)
+
+    def windows(self, maps: Floats) -> Floats:
+        """What `weight` multiplies, from an input with the channels last."""
+        return maps
 
 
 @dataclass
@@ -97,14 +102,12 @@ class Linear(_Weighted):
     def set_bias(self, bias: ArrayLike) -> None:
         emit = Emitter(self.node, after=True)
         value = emit.constant(bias, "bias")
-        if self.add is not None:
-            self.add.replace_input_with(self._bias_slot(self.add), value)
-            return
-        biased = emit.op("Add", None, value)
-        editing.replace(self.output, biased)
-        self.add = biased.producer()
-        assert self.add is not None
-        self.add.replace_input_with(0, self.node.outputs[0])
+        if self.add is None:
+            editing.replace(self.output, biased := emit.op("Add", None, value))
+            self.add = biased.producer()
+            assert self.add is not None
+            self.add.replace_input_with(0, self.node.outputs[0])
+        self.add.replace_input_with(self._bias_slot(self.add), value)
 
     def _bias_slot(self, add: ir.Node) -> int:
         return 1 if add.inputs[0] is self.node.outputs[0] else 0
@@ -127,6 +130,12 @@ def norm_parameters(norm: ir.Node) -> tuple[Floats, Floats] | None:
     if not last_axis or scale is None or scale.ndim != 1 or (bias is not None and constant(bias) is None):
         return None
     return scale, np.zeros_like(scale) if bias is None else np.asarray(constant(bias))
+
+
+def geometry(node: ir.Node, axes: int) -> Iterator[list[int]]:
+    """The strides, dilations and pads of a window that slides along so many axes."""
+    for name, default in (("strides", [1]), ("dilations", [1]), ("pads", [0, 0])):
+        yield list(node.attributes.get_ints(name) or default * axes)
 
 
 class Convolution(_Weighted):
@@ -178,14 +187,11 @@ class Convolution(_Weighted):
         self.node.replace_input_with(1, Emitter(self.node).constant(self.as_kernel(weight), "weight"))
 
     def set_bias(self, bias: ArrayLike) -> None:
-        self.node.resize_inputs(3)
-        self.node.replace_input_with(2, Emitter(self.node).constant(bias, "bias"))
+        editing.set_operand(self.node, 2, Emitter(self.node).constant(bias, "bias"))
 
     def windows(self, maps: Floats) -> Floats:
-        """What `weight` multiplies, from maps with the channels last."""
-        attributes, kernel = self.node.attributes, np.array(self._kernel_shape[2:])
-        strides, dilations = (attributes.get_ints(name) or (1, 1) for name in ("strides", "dilations"))
-        top, left, bottom, right = attributes.get_ints("pads") or (0, 0, 0, 0)
+        kernel = np.array(self._kernel_shape[2:])
+        strides, dilations, (top, left, bottom, right) = geometry(self.node, 2)
         padded = np.pad(maps, ((0, 0), (top, bottom), (left, right), (0, 0)))
         view = sliding_window_view(padded, tuple((kernel - 1) * dilations + 1), axis=(1, 2))
         view = view[:, :: strides[0], :: strides[1], :, :: dilations[0], :: dilations[1]]

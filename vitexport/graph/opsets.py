@@ -29,20 +29,16 @@ def lowered(model: ir.Model, opset: int) -> ir.Model:
             continue
         if node.op_type == "GridSample":
             _rename_mode(node, _SAMPLING_BEFORE_20)
-        if (
-            opset < _AXES_AS_INPUT
-            and _is_reduction(node)
-            and (axes := constant(optional(node, 1))) is not None
-        ):
+        is_early = opset < _AXES_AS_INPUT
+        if is_early and _is_reduction(node) and (axes := constant(optional(node, 1))) is not None:
             node.attributes["axes"] = ir.AttrInt64s("axes", axes.ravel().tolist())
             node.resize_inputs(1)
-        if node.op_type == "Split" and opset < _AXES_AS_INPUT and "num_outputs" in node.attributes:
+        if node.op_type == "Split" and is_early and "num_outputs" in node.attributes:
             del node.attributes["num_outputs"]
             axis = node.attributes.get_int("axis", 0)
             sizes = [editing.count([dims(each)[axis]]) for each in node.outputs if dims(each)]
             if len(set(sizes)) > 1:  # Without sizes, the parts are equal.
-                node.resize_inputs(2)
-                node.replace_input_with(1, Emitter(node).integers(*sizes))
+                editing.set_operand(node, 1, Emitter(node).integers(*sizes))
         if not node.domain:
             _fit_to_schema(node, opset)
     model.opset_imports[""] = opset
@@ -58,8 +54,7 @@ def raised(model: ir.Model) -> ir.Model:
         if node.op_type == "GridSample":
             _rename_mode(node, {old: new for new, old in _SAMPLING_BEFORE_20.items()})
         elif _is_reduction(node) and (axes := node.attributes.pop("axes", None)):
-            node.resize_inputs(2)
-            node.replace_input_with(1, Emitter(node).integers(*axes.as_ints()))
+            editing.set_operand(node, 1, Emitter(node).integers(*axes.as_ints()))
         elif node.op_type == "Split" and optional(node, 1) is None:
             node.attributes["num_outputs"] = ir.AttrInt64("num_outputs", len(node.outputs))
         elif node.op_type in ("Erf", "Tanh"):
@@ -81,12 +76,10 @@ def _rename_mode(node: ir.Node, names: dict[str, str]) -> None:
 
 def _spell_out(node: ir.Node) -> None:
     x, emit = operand(node), Emitter(node)
+    dtype = (x.dtype or editing.FP32).numpy()
 
     def op(kind: str, *inputs: ir.Value | float) -> ir.Value:
-        assert x.dtype is not None
-        values = (
-            it if isinstance(it, ir.Value) else emit.constant(it, "gelu", x.dtype.numpy()) for it in inputs
-        )
+        values = (it if isinstance(it, ir.Value) else emit.constant(it, "gelu", dtype) for it in inputs)
         result = emit.op(kind, *values)
         result.type, result.shape = x.type, x.shape
         return result

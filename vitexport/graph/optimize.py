@@ -1,9 +1,14 @@
 """The exact rewrites, in order, with constant folding and onnxsim around them."""
 
-import contextlib
 import io
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
 from pkgutil import iter_modules
+from tempfile import TemporaryFile
 
 import onnx_ir as ir
 import onnxsim
@@ -18,6 +23,9 @@ _HIDE_LINEAR_LAYERS = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_i
 _NOT_FOR_TENSORRT = ["fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"]
 _SKIPPED = _HIDE_LINEAR_LAYERS + _NOT_FOR_TENSORRT
 _LARGE = 4096
+_NOT_FOLDED = re.compile(rb"WARNING: (failed to run .*)\n")
+
+_log = logging.getLogger(__name__)
 
 
 def _passes(*names: str) -> tuple[passes.Pass, ...]:
@@ -86,10 +94,9 @@ def simplify(model: ir.Model) -> ir.Model:
     weights = _lift_weights(model.graph, "MatMul", "Gemm")
     if files.needs_external_data(model):  # Only then, since onnxsim can no longer fold BatchNorm into them.
         weights |= _lift_weights(model.graph, "Conv", "ConvTranspose")
-    with contextlib.redirect_stdout(io.StringIO()):
+    with redirect_stdout(io.StringIO()), _native_warnings_logged():
         simplified, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_SKIPPED)
-    result = ir.from_proto(simplified)
-    assert isinstance(result, ir.Model)
+    result = ir.serde.deserialize_model(simplified)
     for value in [value for value in result.graph.inputs if value.name in weights]:
         result.graph.inputs.remove(value)
         value.const_value = weights[str(value.name)]
@@ -100,6 +107,21 @@ def simplify(model: ir.Model) -> ir.Model:
     editing.tidy(result)
     common.RemoveUnusedOpsetsPass()(result)
     return result
+
+
+@contextmanager
+def _native_warnings_logged() -> Iterator[None]:
+    """onnxsim's C++ names each node that it cannot fold on file descriptor 2. All else there is passed on."""
+    with TemporaryFile() as caught, os.fdopen(os.dup(2), "wb") as stderr:
+        os.dup2(caught.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            caught.seek(0)
+            stderr.write(_NOT_FOLDED.sub(b"", text := caught.read()))
+    for line in _NOT_FOLDED.findall(text):
+        _log.debug("onnxsim %s", line.decode(errors="replace"))
 
 
 def _lift_weights(graph: ir.Graph, *op_types: str) -> dict[str, ir.TensorProtocol]:

@@ -1,4 +1,4 @@
-"""Making a graph say to a target's parser what it says in ONNX, and naming what cannot be said to it.
+"""Making a graph say to TensorRT's parser what it says in ONNX, and naming what cannot be said to it.
 
 Either is done on the workstation, so that it is not found out on the board.
 """
@@ -9,17 +9,17 @@ import onnx_ir as ir
 from vitexport.graph import editing
 from vitexport.graph.editing import constant, dims, operand, optional
 from vitexport.importers import Importer, respell
-from vitexport.targets import OLDEST, Target
+from vitexport.targets import OLDEST
 
 _RESIZED_AXES = {"linear": 3, "cubic": 2}
 """How many of the last axes may change their size."""
 
 
-def respell_attributes(model: ir.Model, target: Target = OLDEST) -> int:
+def respell_attributes(model: ir.Model) -> int:
     """In place, and last, since other tools fill in and drop defaults. Returns how many it changed."""
     changed = 0
     for node in model.graph.all_nodes():
-        if node.domain or (importer := target.importers.get(node.op_type)) is None:
+        if node.domain or (importer := OLDEST.importers.get(node.op_type)) is None:
             continue
         changes: dict[str, object] = {**respell(importer.spellings, _stated(node))}
         if node.op_type == "Conv" and "kernel_shape" not in node.attributes and dims(operand(node, 1)):
@@ -33,22 +33,22 @@ def respell_attributes(model: ir.Model, target: Target = OLDEST) -> int:
     return changed
 
 
-def misread_in_newest_opset(model: ir.Model, target: Target = OLDEST) -> str | None:
+def misread_in_newest_opset(model: ir.Model) -> str | None:
     """What the parser knows only by the name that it had in earlier opsets."""
     for node in model.graph.all_nodes():
-        if importer := target.importers.get(node.op_type):
+        if importer := OLDEST.importers.get(node.op_type):
             for name in respell(importer.old_names, _stated(node)):
                 return f"{node.op_type} with {name}={node.attributes[name].value}"
     return None
 
 
-def not_in_tensorrt(model: ir.Model, target: Target = OLDEST) -> list[str]:
+def not_in_tensorrt(model: ir.Model) -> list[str]:
     """What it would refuse, or build as something else: each once, with the first layer that uses it."""
     found: dict[str, str] = {}
     for node in model.graph.all_nodes():
-        if (importer := target.importers.get(node.op_type)) is None:
+        if (importer := OLDEST.importers.get(node.op_type)) is None:
             found.setdefault(node.op_type, editing.layer_of(node))
-        elif how := _past_importer(node, importer) or _past_limits(node, target):
+        elif how := _past_importer(node, importer) or _past_limits(node):
             found.setdefault(f"{node.op_type} {how}", editing.layer_of(node))
     return [f"{what} (in {layer})" for what, layer in found.items()]
 
@@ -75,14 +75,14 @@ def _past_importer(node: ir.Node, importer: Importer) -> str | None:
     return None
 
 
-def _past_limits(node: ir.Node, target: Target) -> str | None:
-    if any(len(dims(value)) > target.most_axes for value in node.outputs):
-        return f"of more than {target.most_axes} axes"
+def _past_limits(node: ir.Node) -> str | None:
+    if any(len(dims(value)) > OLDEST.most_axes for value in node.outputs):
+        return f"of more than {OLDEST.most_axes} axes"
     match node.op_type:
         case "GridSample" if len(dims(operand(node))) != 4:
             return "in other than two dimensions"
-        case "TopK" if (k := constant(operand(node, 1))) is not None and k.max() > target.largest_top_k:
-            return f"of more than {target.largest_top_k}"
+        case "TopK" if (k := constant(operand(node, 1))) is not None and k.max() > OLDEST.largest_top_k:
+            return f"of more than {OLDEST.largest_top_k}"
         case "Pad" if (pads := constant(operand(node, 1))) is not None and pads.min() < 0:
             return "that crops"
         case "Einsum" if (equation := node.attributes["equation"].as_string()) != equation.lower():

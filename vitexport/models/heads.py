@@ -1,22 +1,37 @@
-"""What a model's output means. Its source may say so, but the real output and the user have the last word."""
+"""A model's task and outputs. Its source may say, but the real outputs and the user have the last word."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import count
 
 import torch
 from torch import Tensor, nn
 
+from vitexport.bundle.graphs import DataType, TensorSpec
+from vitexport.bundle.names import INPUT, TASKS, TaskName
 from vitexport.errors import InputError, opt, warn
-from vitexport.models.dataflow import ForwardPass, equal, observe, parallel
-from vitexport.models.named_outputs import recognised, with_named_outputs, without_task
-from vitexport.models.output_selection import select_output
-from vitexport.models.outputs import WRAPPED, BareAdapter, tensors_in, vectors_among
+from vitexport.models.output_selection import ForwardPass, equal, keep_all, observe, parallel, select_output
+from vitexport.models.outputs import (
+    WRAPPED,
+    BareAdapter,
+    Place,
+    dotted,
+    listed,
+    spelled,
+    vectors_among,
+    with_batch,
+)
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.phrases import first_few
 from vitexport.tasks import task_class
+from vitexport.tasks.task import Shapes
 
 _PROJECTION = re.compile(r"(proj|embed)[^.]*$")
+Tensors = Mapping[Place, Tensor]
+
+_MOST_OUTPUTS = 64
 
 
 def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchModel:
@@ -26,18 +41,17 @@ def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchM
     """
     is_bare, task = isinstance(model.module, BareAdapter), request.task or model.task
     if is_bare or task_class(task).needs:
-        with torch.no_grad():
-            call = model.module.all_outputs if isinstance(model.module, BareAdapter) else model.module
-            tensors = tensors_in(call(example.clone()))
+        adapter = model.module if isinstance(model.module, BareAdapter) else BareAdapter(model.module)
+        tensors = adapter.all_outputs(example)
         if not (request.task or request.keep_output or task_class(task).needs):
-            task = recognised(tensors, example) or task
+            task = next((it for it in _fitting(tensors, example) if task_class(it).is_unmistakable), task)
         if task_class(task).needs:
-            return with_named_outputs(model, task, tensors, example, request)
+            return _with_named_outputs(model, task, tensors, example, request)
         has_other_head = model.has_unknown_head or task_class(model.task).needs
         if (has_other_head and not request.keep_output) or not vectors_among(tensors, example):
-            raise without_task(request.source, tensors, example)
+            raise _without_task(request.source, tensors, example)
         model = replace(model, task="classify", stated={}) if has_other_head else model
-    if model.embeds and request.task not in (None, "embed"):
+    if model.task == "embed" and request.task not in (None, "embed"):
         raise InputError(
             f"{model.name} has no head, so it cannot {request.task}: it gives embeddings.",
             f"Leave out {opt.task}, or export the model together with its head.",
@@ -48,7 +62,7 @@ def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchM
         return model
     seen = observe(model.module, example)
     output = select_output(model.module, seen, example, request)
-    if model.embeds:
+    if model.task == "embed":
         return replace(model, labels=None)
     model = _task_from_config(model, seen, output)
     if request.features:
@@ -61,7 +75,7 @@ def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchM
         model = _task_from_output(model, seen, output)
     if seen.idle:
         warn(f"These layers take no part in the model's output, and are left out: {first_few(seen.idle)}.")
-    return replace(model, labels=None) if model.embeds else model
+    return replace(model, labels=None) if model.task == "embed" else model
 
 
 def _task_from_config(model: TorchModel, seen: ForwardPass, output: Tensor) -> TorchModel:
@@ -135,3 +149,74 @@ def _remove_head(model: TorchModel, seen: ForwardPass, output: Tensor) -> None:
             warn(f"The embedding is the input of {' and '.join(names)}.")
             return
     warn("The model ends in no classifier, so its own output is the embedding.")
+
+
+def _without_task(name: object, tensors: Tensors, example: Tensor) -> InputError:
+    if not tensors:
+        return InputError(
+            f"{name} gives no tensor.", "It must return tensors, alone or in a tuple or a dict."
+        )
+    others = [f"{opt.task(each)}" for each in _fitting(tensors, example) if each != "raw"]
+    return InputError(
+        f"{name} gives {listed(tensors)}, which fits no task by itself.",
+        keep_all() + f" Its shapes also allow {' or '.join(others)}." * bool(others),
+    )
+
+
+def _with_named_outputs(
+    model: TorchModel, task: TaskName, tensors: Tensors, example: Tensor, request: Request
+) -> TorchModel:
+    """`tensors` are what the module gives for the example."""
+    places, kept = _named(tensors), request.keep_output
+    asked = {name: at for name, at in places.items() if kept in (None, name, spelled(at), dotted(at))}
+    if tensors and not asked:
+        raise InputError(f"The model has no output {kept}.", f"It has {', '.join(places)}.")
+    chosen = task_class(task).choose(_shapes(asked, tensors, example))
+    if not chosen:
+        raise InputError(
+            f"{opt.task(task)} needs {task_class(task).needs}, "
+            f"and {model.name} gives {listed(tensors) or 'none'}.",
+            f"Return only those, or name one of several with {opt.keep_output}. {keep_all()}",
+        )
+    if len(chosen) > _MOST_OUTPUTS:
+        raise InputError(f"{model.name} has {len(chosen)} outputs.", f"Return at most {_MOST_OUTPUTS}.")
+    if (left := [name for name in places if name not in chosen.values()]) and not model.stated:
+        warn(f"These outputs are left out: {first_few(left)}.")
+    adapter = model.module if isinstance(model.module, BareAdapter) else BareAdapter(model.module)
+    adapter.named = {role: places[name] for role, name in chosen.items()}
+    outputs = tuple(_output(role, at, tensors[at], example) for role, at in adapter.named.items())
+    stated = model.stated if task == model.task else {}
+    return replace(model, module=adapter, task=task, outputs=outputs, stated=stated, encoders=None)
+
+
+def _fitting(tensors: Tensors, example: Tensor) -> list[TaskName]:
+    shapes = _shapes(_named(tensors), tensors, example)
+    return [name for name in TASKS if task_class(name).choose(shapes)]
+
+
+def _shapes(places: Mapping[str, Place], tensors: Tensors, example: Tensor) -> Shapes:
+    return {name: tuple(with_batch(tensors[at], example).shape[1:]) for name, at in places.items()}
+
+
+def _named(places: Iterable[Place]) -> dict[str, Place]:
+    """`logits`, `aux.0.boxes`, or for a tuple `output_0`. Each is also a name in ONNX and in Triton."""
+    named: dict[str, Place] = {}
+    for place in places:
+        stem = re.sub(r"^\.|[^A-Za-z0-9_.]", "_", dotted(place)) or "output"
+        stem = f"output_{stem}" if stem == INPUT or (place and isinstance(place[0], int)) else stem
+        names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
+        named[next(name for name in names if name not in named)] = place
+    return named
+
+
+def _output(name: str, place: Place, tensor: Tensor, example: Tensor) -> TensorSpec:
+    batched, fix = with_batch(tensor, example), "Leave it out of what the model returns."
+    if len(batched) != len(example):
+        raise InputError(
+            f"{listed({place: tensor})} has no batch axis.", f"{fix} Or export with {opt.batch(1)}."
+        )
+    if not tensor.numel() or tensor.is_complex():
+        raise InputError(f"{listed({place: tensor})} is empty or complex.", fix)
+    whole: DataType = "bool" if tensor.dtype == torch.bool else "int64"
+    dtype: DataType = "float32" if tensor.is_floating_point() else whole
+    return TensorSpec(name=name, shape=tuple(batched.shape[1:]), dtype=dtype)

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +25,6 @@ from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request, Source
 from vitexport.models.sources import (
     built_in,
     built_in_video,
-    from_file,
-    from_image_model,
     from_module,
     from_onnx,
     from_timm,
@@ -43,7 +41,7 @@ _USUAL_SIZES = (32, 64, 96, 128, 224, 256, 384)
 def opened(request: Request, module: object = None, batch: int = 1) -> Iterator[TorchModel]:
     """`module` is the model itself, where that is the source. `batch` is a size that it takes."""
     is_file = request.source.kind == "file"
-    with from_file.importable(Path(request.source.name)) if is_file else nullcontext():
+    with from_module.importable(Path(request.source.name)) if is_file else nullcontext():
         # Not named, so that only the caller holds the weights.
         yield _prepared(request, module, batch)
 
@@ -53,39 +51,33 @@ def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> 
     weights, fix = manifest.weights, "Export it again."
     if manifest.was_a_module:
         raise InputError("it was passed as a module", fix)
-    source, started, preprocessing = (
-        Source.parse(manifest.model),
-        weights.started_from,
-        manifest.at(size).preprocessing,
-    )
-    init_from = Source.parse(started.model) if started else None
+    source, preprocessing = Source.parse(manifest.model), manifest.at(size).preprocessing
+    started = weights.started_from
     checkpoint = Path(manifest.checkpoint) if manifest.checkpoint else None
     if checkpoint and not (checkpoint.is_file() and sha256(checkpoint) == weights.sha256):
         raise InputError(f"{checkpoint} is missing or has changed", fix)
     if source.kind == "onnx" and sha256(Path(source.name)) != weights.sha256:
         raise InputError(f"{source} has changed", fix)
-    request = trust.with_earlier_consent(
-        Request(
-            source,
-            checkpoint,
-            weights.entry if checkpoint else None,
-            manifest.random_weights,
-            preprocessing.size,
-            task=manifest.task,
-            keep_output=manifest.kept_output,
-            may_drop_outputs=True,
-            offline=True,
-            channels=preprocessing.channels,
-            prompts=manifest.prompts,
-            frames=preprocessing.frames,
-            frame_stride=preprocessing.frame_stride if preprocessing.frames else None,
-            sampled_frames=manifest.sampled_frames,
-            init_from=init_from,
-            init=started.method if started else None,
-            first_size=manifest.graph.size,
-        )
+    asked = Request(
+        source,
+        checkpoint,
+        weights.entry if checkpoint else None,
+        manifest.random_weights,
+        preprocessing.size,
+        task=manifest.task,
+        keep_output=manifest.kept_output,
+        may_drop_outputs=True,
+        offline=True,
+        channels=preprocessing.channels,
+        prompts=manifest.prompts,
+        frames=preprocessing.frames,
+        frame_stride=preprocessing.frame_stride if preprocessing.frames else None,
+        sampled_frames=manifest.sampled_frames,
+        init_from=Source.parse(started.model) if started else None,
+        init=started.method if started else None,
+        first_size=manifest.graph.size,
     )
-    if request is None:
+    if (request := trust.with_earlier_consent(asked)) is None:
         raise InputError(f"{source.name} has changed, or you have not exported it on this machine", fix)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # They were all said at the export.
@@ -107,16 +99,15 @@ def _prepared(request: Request, module: object, batch: int) -> TorchModel:
         model = heads.resolve_task(model, example, request)
     if request.random_weights and request.first_size not in (None, request.size):
         with quiet():
-            copy_weights(
-                _prepared(replace(request, size=request.first_size), module, batch).module, model.module
-            )
+            first = _prepared(replace(request, size=request.first_size), module, batch)
+        copy_weights(first.module, model.module)
     trust.remember(request)
     return model
 
 
 def _load(request: Request, module: object) -> TorchModel:
     if request.init_from:
-        return from_image_model.start(_prepared(from_image_model.image_request(request), None, 1), request)
+        return built_in_video.start(_prepared(built_in_video.image_request(request), None, 1), request)
     match request.source.kind:
         case "built-in" if MODELS[request.source.name].video:
             return built_in_video.load(request)
@@ -127,7 +118,7 @@ def _load(request: Request, module: object) -> TorchModel:
         case "hf":
             return from_transformers.load(request)
         case "file":
-            return from_file.load(request)
+            return from_module.load_file(request)
         case "onnx":
             return from_onnx.load(request)
         case "module":
@@ -151,11 +142,8 @@ def _require_size(model: TorchModel, batch: int, *, gives_rows: bool) -> None:
     height, width = size = model.preprocessing.size
     if (error := failure(size)) is None:
         return
-    rounded = {
-        ((height // patch + up) * patch, (width // patch + up) * patch)
-        for patch in _USUAL_PATCHES
-        for up in (0, 1)
-    }
+    steps = product(_USUAL_PATCHES, (0, 1))
+    rounded = {((height // patch + up) * patch, (width // patch + up) * patch) for patch, up in steps}
     candidates = (rounded | {(side, side) for side in _USUAL_SIZES}) - {size}
     nearest = sorted(candidates, key=lambda each: (abs(each[0] - height) + abs(each[1] - width), each))
     working = list(islice((format_size(each) for each in nearest if min(each) and not failure(each)), 2))

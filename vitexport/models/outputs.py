@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from vitexport.errors import warn
 
@@ -14,12 +15,23 @@ WRAPPED = "wrapped"
 
 Place = tuple[object, ...]
 """The keys and positions that lead to one tensor in what a module returns."""
-
+Call = Callable[[Any, Tensor], Any]
 _DEEPEST = 6
 
 
+class Intercept(TorchFunctionMode):
+    """Within it, each call of a PyTorch function becomes `handler(function, arguments, keywords)`."""
+
+    def __init__(self, handler: Callable[[Callable[..., Any], Any, Any], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        return self._handler(function, arguments, keywords or {})
+
+
 class Adapter(nn.Module):
-    def __init__(self, wrapped: nn.Module, call: Callable[[Any, Tensor], Any]) -> None:
+    def __init__(self, wrapped: nn.Module, call: Call) -> None:
         super().__init__()
         self.add_module(WRAPPED, wrapped)
         self._call = call
@@ -32,46 +44,42 @@ class Adapter(nn.Module):
 class BareAdapter(Adapter):
     """For a module that may return anything. Until a place is `chosen`, its first vector is taken."""
 
-    def __init__(
-        self, wrapped: nn.Module, call: Callable[[Any, Tensor], Any] = lambda module, images: module(images)
-    ) -> None:
+    def __init__(self, wrapped: nn.Module, call: Call = lambda module, images: module(images)) -> None:
         super().__init__(wrapped, call)
         self.chosen: Place = ()
         self.named: dict[str, Place] = {}
         """In place of that one vector, these tensors with a batch axis, in float32, int64 or bool."""
 
-    def all_outputs(self, images: Tensor) -> Any:
-        return super().forward(images)
+    @torch.no_grad()
+    def all_outputs(self, images: Tensor) -> dict[Place, Tensor]:
+        """It is given a copy, since a module may change its input in place."""
+        return tensors_in(super().forward(images.clone()))
 
     def forward(self, images: Tensor) -> Any:
-        output = self.all_outputs(images)
+        tensors = tensors_in(output := super().forward(images))
         if self.named:
-            tensors = tensors_in(output)
             return tuple(_widened(with_batch(tensors[place], images)) for place in self.named.values())
-        vectors = vectors_among(tensors_in(output), images)
+        vectors = vectors_among(tensors, images)
         return vectors.get(self.chosen, next(iter(vectors.values()), output))
 
     def find_frame_axis(self, clips: Tensor) -> None:
         """A bundle's clips have frames before colours. Modules built on Conv3d often want them after."""
-        if not self._takes(clips) and self._takes(clips.transpose(1, 2)):
+        if not accepts(self, clips) and accepts(self, clips.transpose(1, 2)):
             warn("The model takes the colours before the frames, so the graph swaps those axes.")
             self._call = lambda module, clips: module(clips.transpose(1, 2))
 
-    def _takes(self, clips: Tensor) -> bool:
-        with suppress(Exception), torch.no_grad():  # It is the user's code, which can raise anything.
-            self(clips.clone())
-            return True
-        return False
+
+def accepts(module: nn.Module, batch: Tensor) -> bool:
+    with suppress(Exception), torch.no_grad():  # It is the user's code, which can raise anything.
+        module(batch.clone())
+        return True
+    return False
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return (
-        tensor.float()
-        if tensor.is_floating_point()
-        else tensor
-        if tensor.dtype == torch.bool
-        else tensor.long()
-    )
+    if tensor.dtype == torch.bool:
+        return tensor
+    return tensor.float() if tensor.is_floating_point() else tensor.long()
 
 
 def tensors_in(output: object, place: Place = ()) -> dict[Place, Tensor]:

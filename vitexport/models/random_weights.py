@@ -14,6 +14,7 @@ from vitexport.tasks import task_class
 
 _NEARLY_ZERO = 1e-3
 _NORM_IMAGES = 4
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _RMS = 0.5
 """At 1, random attention is so sharp that it magnifies even FP32's rounding past the gate."""
 
@@ -35,7 +36,7 @@ def make_checkable(model: TorchModel) -> None:
     if task_class(model.task).is_spatial:
         standardise_layers(model.module, run)
         return
-    norms = [each for each in model.module.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    norms = [each for each in model.module.modules() if isinstance(each, _BATCH_NORMS)]
     if norms:
         for norm in norms:
             norm.momentum = 1.0
@@ -49,14 +50,10 @@ def make_checkable(model: TorchModel) -> None:
 
 def copy_weights(source: nn.Module, target: nn.Module) -> None:
     """All that do not depend on the input's size. Of the buffers, only a norm's statistics are random."""
-    random = dict(source.named_parameters()) | {
-        name: each for name, each in source.named_buffers() if "running_" in name
-    }
-    own = target.state_dict()
-    target.load_state_dict(
-        {name: each for name, each in random.items() if name in own and own[name].shape == each.shape},
-        strict=False,
-    )
+    statistics = {name: each for name, each in source.named_buffers() if "running_" in name}
+    random, own = dict(source.named_parameters()) | statistics, target.state_dict()
+    fitting = {name: each for name, each in random.items() if name in own and own[name].shape == each.shape}
+    target.load_state_dict(fitting, strict=False)
     target.train().eval()
 
 

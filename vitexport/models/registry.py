@@ -21,6 +21,7 @@ class Release:
     folder: str = "https://github.com/yitu-opensource/T2T-ViT/releases/download/main"
     sha256: str | None = None
     """As its publisher states it. Without one, the first download's is recorded."""
+    mirror_variable = "VITEXPORT_WEIGHTS_URL"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class HubRepository:
     file: str = "model.safetensors"
     sha256: str | None = None
     """Of a built-in model's file, as the Hub states it."""
+    mirror_variable = "HF_ENDPOINT"
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,11 @@ class ModelSpec:
         return {"imagenet": 1000, "cifar10": 10, "cifar100": 100, "kinetics400": 400}[self.dataset]
 
 
-def _t2t(
-    name: str, tokens: Tokens, width: int, depth: int, ratio: int, size: float, top1: float
-) -> ModelSpec:
+def _t2t(name: str, width: int, depth: int, ratio: int, size: float, top1: float) -> ModelSpec:
     stem = name.replace("t2t_vit_t", "T2T_ViTt").replace("t2t_vit", "T2T_ViT")
-    return ModelSpec(
-        name, tokens, width, depth, width // 64, ratio, size, Release(f"{top1}_{stem}.pth.tar"), top1
-    )
+    tokens: Tokens = "transformer" if "_t_" in name else "performer"
+    weights = Release(f"{top1}_{stem}.pth.tar")
+    return ModelSpec(name, tokens, width, depth, width // 64, ratio, size, weights, top1)
 
 
 def _ablation(
@@ -96,14 +96,12 @@ def _ablation(
 
 
 def _cifar(base: ModelSpec, dataset: Dataset, size: float, top1: float, file: str) -> ModelSpec:
-    name = f"{base.name}_{dataset}"
-    return replace(
-        base, name=name, million_parameters=size, weights=Release(file), top1=top1, dataset=dataset
-    )
+    name, weights = f"{base.name}_{dataset}", Release(file)
+    return replace(base, name=name, million_parameters=size, weights=weights, top1=top1, dataset=dataset)
 
 
-def _augreg(name: str, width: int, depth: int, size: float) -> ModelSpec:
-    weights = HubRepository(f"timm/{name}.augreg_in21k_ft_in1k", sha256=_AUGREG_SHA256[name])
+def _vit(name: str, width: int, depth: int, size: float, repository: str | None = None) -> ModelSpec:
+    weights = HubRepository(repository or f"timm/{name}.augreg_in21k_ft_in1k", sha256=_SHA256[name])
     return ModelSpec(name, "patches", width, depth, width // 64, 4, size, weights)
 
 
@@ -118,30 +116,29 @@ def _vivit(name: str, size: float, top1: float | None = None, folder: str | None
 
 _FACTORISATIONS: dict[str, Factorisation] = {"fe": "encoder", "fsa": "self-attention", "fdp": "dot-product"}
 _SCENIC = "https://storage.googleapis.com/scenic-bucket/vivit"
-_T2T_14 = _t2t("t2t_vit_14", "performer", 384, 14, 3, 21.5, 81.5)
-_T2T_19 = _t2t("t2t_vit_19", "performer", 448, 19, 3, 39.2, 81.9)
-_GOOGLE_BASE = HubRepository(
-    "google/vit-base-patch16-224", sha256="1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d"
-)
-_AUGREG_SHA256 = {
+_T2T_14 = _t2t("t2t_vit_14", 384, 14, 3, 21.5, 81.5)
+_T2T_19 = _t2t("t2t_vit_19", 448, 19, 3, 39.2, 81.9)
+_T2T_DENSE = _ablation("t2t_vit_dense", 128, 19, 8, 23.6, 80.6, "dense")
+_SHA256 = {
     "vit_tiny_patch16_224": "fecf81b492bd13ee7a5297cb74d1d417aac8bf7e1b7d96aed89c4691984587ed",
     "vit_small_patch16_224": "79c03c635cdfd798a364a9d8c4e5c0b7255b975ea2c9616046d4f77ab01435aa",
+    "vit_base_patch16_224": "1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d",
     "vit_large_patch16_224": "109390825a5bada2864f1b74445a63d29c51ef079c349644bc98996c452f6cf1",
 }
 
 MODELS = {
     spec.name: spec
     for spec in (
-        _t2t("t2t_vit_7", "performer", 256, 7, 2, 4.3, 71.7),
-        _t2t("t2t_vit_10", "performer", 256, 10, 2, 5.9, 75.2),
-        _t2t("t2t_vit_12", "performer", 256, 12, 2, 6.9, 76.5),
+        _t2t("t2t_vit_7", 256, 7, 2, 4.3, 71.7),
+        _t2t("t2t_vit_10", 256, 10, 2, 5.9, 75.2),
+        _t2t("t2t_vit_12", 256, 12, 2, 6.9, 76.5),
         _T2T_14,
         _T2T_19,
-        _t2t("t2t_vit_24", "performer", 512, 24, 3, 64.1, 82.3),
-        _t2t("t2t_vit_t_14", "transformer", 384, 14, 3, 21.5, 81.7),
-        _t2t("t2t_vit_t_19", "transformer", 448, 19, 3, 39.2, 82.4),
-        _t2t("t2t_vit_t_24", "transformer", 512, 24, 3, 64.1, 82.6),
-        replace(_t2t("t2t_vit_14", "performer", 384, 14, 3, 21.7, 83.3), name="t2t_vit_14_384", size=384),
+        _t2t("t2t_vit_24", 512, 24, 3, 64.1, 82.3),
+        _t2t("t2t_vit_t_14", 384, 14, 3, 21.5, 81.7),
+        _t2t("t2t_vit_t_19", 448, 19, 3, 39.2, 82.4),
+        _t2t("t2t_vit_t_24", 512, 24, 3, 64.1, 82.6),
+        replace(_t2t("t2t_vit_14", 384, 14, 3, 21.7, 83.3), name="t2t_vit_14_384", size=384),
         _cifar(_T2T_14, "cifar10", 21.2, 98.3, "cifar10_t2t-vit_14_98.3.pth"),
         _cifar(_T2T_14, "cifar100", 21.2, 88.4, "cirfar100_t2t-vit-14_88.4.pth"),  # Misspelled upstream.
         _cifar(_T2T_19, "cifar10", 38.7, 98.4, "cifar10_t2t-vit_19_98.4.pth"),
@@ -151,13 +148,11 @@ MODELS = {
         _ablation("t2t_vit_14_wide", 768, 4, 12, 25.2, 77.9),
         _ablation("t2t_vit_14_se", 384, 14, 6, 21.8, 81.6, "se"),
         _ablation("t2t_vit_16_ghost", 384, 16, 6, 16.3, 79.5, "ghost"),
-        replace(
-            _ablation("t2t_vit_dense", 128, 19, 8, 23.6, 80.6, "dense"), mlp_ratio=2, stages=(3, 6, 6, 4)
-        ),
-        _augreg("vit_tiny_patch16_224", 192, 12, 5.7),
-        _augreg("vit_small_patch16_224", 384, 12, 22.1),
-        ModelSpec("vit_base_patch16_224", "patches", 768, 12, 12, 4, 86.6, _GOOGLE_BASE),
-        _augreg("vit_large_patch16_224", 1024, 24, 304.3),
+        replace(_T2T_DENSE, mlp_ratio=2, stages=(3, 6, 6, 4)),
+        _vit("vit_tiny_patch16_224", 192, 12, 5.7),
+        _vit("vit_small_patch16_224", 384, 12, 22.1),
+        _vit("vit_base_patch16_224", 768, 12, 86.6, "google/vit-base-patch16-224"),
+        _vit("vit_large_patch16_224", 1024, 24, 304.3),
         ModelSpec("vit_huge_patch14_224", "patches", 1280, 32, 16, 4, 632.0, stride=14),
         _vivit("vivit_b_16x2", 89.0, 79.9, "vivit_base_16x2_unfactorized"),
         _vivit("vivit_b_16x2_fe", 115.1, 78.4, "vivit_base_16x2_fe"),

@@ -17,6 +17,7 @@ Kind = Literal["built-in", "timm", "hf", "file", "module", "onnx"]
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS_SUFFIXES = (".pth", ".pt", ".tar", ".ckpt", ".bin", ".safetensors")
 NEEDS_A_TEXT_TOWER = "makes the head of a model with a text tower: CLIP, SigLIP or OWL-ViT."
+_PASS_ONE = "Pass one of them."
 _NAME_A_VIVIT = "Leave it out, or name a model such as vivit_b_16x2."
 
 
@@ -29,11 +30,9 @@ class Source:
 
     @classmethod
     def of(cls, model: object) -> "Source":
-        return (
-            cls.parse(fspath(model))
-            if isinstance(model, str | PathLike)
-            else cls("module", type(model).__name__)
-        )
+        if isinstance(model, str | PathLike):
+            return cls.parse(fspath(model))
+        return cls("module", type(model).__name__)
 
     @classmethod
     def parse(cls, text: str) -> "Source":
@@ -46,21 +45,15 @@ class Source:
             folder = Path(name).expanduser()
             return cls("hf", str(folder.resolve()) if folder.exists() else name)
         if found := re.fullmatch(r"(.*\.py)(?::([^:]*))?", text, re.DOTALL):
-            file = Path(found[1]).expanduser()
-            if not file.is_file():
-                raise InputError(f"{file} does not exist.", "Check the path.")
+            file = _existing(found[1])
             if not found[2]:
                 raise InputError(
                     f"{text} does not say what in the file makes the model.", f"Write {file}:CALLABLE."
                 )
             return cls("file", str(file.resolve()), found[2])
         if Path(text).suffix.lower() == ".onnx":
-            if not (file := Path(text).expanduser()).is_file():
-                raise InputError(f"{file} does not exist.", "Check the path.")
-            return cls("onnx", str(file.resolve()))
-        if Path(text).is_dir() and any(
-            Path(text, name).is_file() for name in ("config.json", ADAPTER_CONFIG)
-        ):
+            return cls("onnx", str(_existing(text).resolve()))
+        if any(Path(text, name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
             raise InputError(f"{text} is a transformers folder.", f"Write hf:{text}")
         if Path(text).suffix in _WEIGHTS_SUFFIXES:
             raise InputError(
@@ -118,9 +111,7 @@ class Request:
         self._require_fit_for_video()
         self._require_fit_for_source()
         if self.checkpoint and self.random_weights:
-            raise InputError(
-                f"{opt.checkpoint} and {opt.random_weights} contradict each other.", "Pass one of them."
-            )
+            raise InputError(f"{opt.checkpoint} and {opt.random_weights} contradict each other.", _PASS_ONE)
         if self.source.kind == "module" and (self.checkpoint or self.random_weights):
             raise InputError("A module brings its own weights.", "Load them into it, and pass no checkpoint.")
         if not self.checkpoint and (self.entry or self.trust_checkpoint):
@@ -131,8 +122,7 @@ class Request:
 
     def _require_fit_for_source(self) -> None:
         kind, channels = self.source.kind, self.channels
-        if channels is not None and not (isinstance(channels, Integral) and 1 <= channels <= MAX_CHANNELS):
-            raise InputError(f"{opt.channels(channels)} is out of range.", f"It is from 1 to {MAX_CHANNELS}.")
+        _require_count(opt.channels, channels, MAX_CHANNELS)
         if kind == "built-in" and channels not in (None, 3):
             raise InputError(
                 f"{self.source} takes RGB.", "For other channels, name it as timm:NAME or file.py:callable."
@@ -156,9 +146,7 @@ class Request:
         if self.task is not None:
             require_choice("task", self.task, TASKS)
         if self.features and self.task not in (None, "embed"):
-            raise InputError(
-                f"{opt.features} and {opt.task(self.task)} contradict each other.", "Pass one of them."
-            )
+            raise InputError(f"{opt.features} and {opt.task(self.task)} contradict each other.", _PASS_ONE)
         if self.features or self.task == "embed":
             object.__setattr__(self, "features", True)
             object.__setattr__(self, "task", "embed")
@@ -167,13 +155,8 @@ class Request:
         kind = self.source.kind
         is_vivit = kind == "built-in" and MODELS[self.source.name].video is not None
         for option in ("sampled_frames", "frames", "frame_stride"):
-            if (count := getattr(self, option)) is None:
-                continue
-            if not (isinstance(count, Integral) and 1 <= int(count) <= MAX_FRAMES):
-                raise InputError(
-                    f"{Option(option)(count)} is out of range.", f"It is from 1 to {MAX_FRAMES}."
-                )
-            if not is_vivit and (kind in ("built-in", "timm") or option == "sampled_frames"):
+            _require_count(Option(option), count := getattr(self, option), MAX_FRAMES)
+            if count and not is_vivit and (kind in ("built-in", "timm") or option == "sampled_frames"):
                 raise InputError(f"{Option(option)} does not apply to {self.source}.", _NAME_A_VIVIT)
         if self.frame_stride and not self.frames and kind == "file":
             raise InputError(
@@ -192,14 +175,23 @@ class Request:
         return self.source.kind == "file" or self.trust_checkpoint or self.trust_remote_code
 
 
+def _existing(name: str) -> Path:
+    if not (file := Path(name).expanduser()).is_file():
+        raise InputError(f"{file} does not exist.", "Check the path.")
+    return file
+
+
+def _require_count(option: Option, count: object, most: int) -> None:
+    if count is not None and not (isinstance(count, Integral) and 1 <= int(count) <= most):
+        raise InputError(f"{option(count)} is out of range.", f"It is from 1 to {most}.")
+
+
 def parse_start(text: str, vivit: Source, checkpoint: Path | None) -> tuple[Source, Path | None]:
     """`init_from` as an image model and its checkpoint. A file is one of the ViT that fits the ViViT."""
     path = Path(text).expanduser()
     is_file = text not in MODELS and (path.is_file() or path.suffix in _WEIGHTS_SUFFIXES)
     if is_file and checkpoint:
-        raise InputError(
-            f"{opt.init_from('FILE')} and {opt.checkpoint} both name weights.", "Pass one of them."
-        )
+        raise InputError(f"{opt.init_from('FILE')} and {opt.checkpoint} both name weights.", _PASS_ONE)
     spec = MODELS.get(vivit.name)
     if spec is None or spec.video is None:
         raise InputError(f"{opt.init_from} starts a built-in ViViT, and {vivit} is not one.", _NAME_A_VIVIT)

@@ -4,7 +4,7 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,14 +19,10 @@ from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line, opt
-from vitexport.models.outputs import Place, listed, tensors_in
+from vitexport.models.outputs import Place, accepts, listed, tensors_in
 from vitexport.tasks.rows import joined
 
-_NOT_THE_USERS = (
-    *(sysconfig.get_path(part) for part in ("stdlib", "purelib")),
-    str(Path(__file__).parents[1]),
-    "<",
-)
+_NOT_THE_USERS = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<")
 
 
 @dataclass(frozen=True)
@@ -65,10 +61,6 @@ class TorchModel:
     stated: Mapping[str, Any] = field(default_factory=dict)
     """How its library reads the outputs."""
     prompts: tuple[str, ...] | None = None
-
-    @property
-    def embeds(self) -> bool:
-        return self.task == "embed"
 
     def call(self, batch: Floats) -> dict[Place, torch.Tensor]:
         """Whatever the module gives."""
@@ -125,8 +117,6 @@ def channels_of(module: nn.Module, size: Size, frames: int | None = None) -> int
     first = next((each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
     if frames or first is None or first.in_channels == 3 or first.in_channels > MAX_CHANNELS:
         return 3
-    for count in (3, first.in_channels):
-        with suppress(Exception), torch.no_grad():  # It is the user's code, which can raise anything.
-            module(torch.zeros(1, count, *size))
-            return count
-    return 3
+    return next(
+        (count for count in (3, first.in_channels) if accepts(module, torch.zeros(1, count, *size))), 3
+    )

@@ -4,6 +4,7 @@ import io
 import re
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr
+from itertools import pairwise
 from typing import Any
 
 import onnx_ir as ir
@@ -17,38 +18,31 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from vitexport.bundle.names import INPUT, OUTPUT
 from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import quiet
-from vitexport.models.dataflow import Intercept
-from vitexport.models.outputs import WRAPPED
+from vitexport.models.outputs import WRAPPED, Intercept
 from vitexport.models.torch_model import users_line
 from vitexport.targets import OLDEST
+
+Sides = Sequence[int]
 
 IR_VERSION = 9
 
 _BATCH_IS_FIXED = re.compile("Constraints violated|specialized")
+_WINDOW = ("kernel", "dilations", "pads", "strides")
+"""Unfold's attributes, in the order of im2col's arguments."""
 _OUR_OPSET = values.Opset("vitexport", 1)
-_UNFOLD = values.Op(
-    _OUR_OPSET,
+_UNFOLD_SCHEMA = defs.OpSchema(
     "Unfold",
-    defs.OpSchema(
-        "Unfold",
-        _OUR_OPSET.domain,
-        _OUR_OPSET.version,
-        inputs=[defs.OpSchema.FormalParameter("images", "T")],
-        outputs=[defs.OpSchema.FormalParameter("columns", "T")],
-        type_constraints=[("T", ["tensor(float)"], "")],
-        attributes=[
-            defs.OpSchema.Attribute(name, defs.OpSchema.AttrType.INTS)
-            for name in ("kernel", "dilations", "pads", "strides")
-        ],
-    ),
+    _OUR_OPSET.domain,
+    _OUR_OPSET.version,
+    inputs=[defs.OpSchema.FormalParameter("images", "T")],
+    outputs=[defs.OpSchema.FormalParameter("columns", "T")],
+    type_constraints=[("T", ["tensor(float)"], "")],
+    attributes=[defs.OpSchema.Attribute(name, defs.OpSchema.AttrType.INTS) for name in _WINDOW],
 )
 
 
 def trace(
-    module: nn.Module,
-    input_shape: Sequence[int],
-    max_batch: int | None = None,
-    outputs: Sequence[str] = (OUTPUT,),
+    module: nn.Module, input_shape: Sides, max_batch: int | None = None, outputs: Sequence[str] = (OUTPUT,)
 ) -> ir.Model:
     """The module as it is written, but for Unfold, which stays one node for the rewrites to find.
 
@@ -92,8 +86,7 @@ def trace(
     if any(value.dtype == ir.DataType.BFLOAT16 for node in model.graph for value in node.outputs):
         raise InputError(
             "The model computes in bfloat16, as under torch.autocast.",
-            "Take that out of its forward pass: "
-            f"{opt.fp16} and {opt.int8} lower the precision, and check it.",
+            f"Take that out of its forward pass: {opt.fp16} and {opt.int8} lower precision, and check it.",
         )
     model.ir_version = IR_VERSION
     model.opset_imports[_OUR_OPSET.domain] = _OUR_OPSET.version
@@ -104,9 +97,7 @@ def trace(
     return model
 
 
-def _export(
-    module: nn.Module, input_shape: Sequence[int], max_batch: int | None
-) -> torch.export.ExportedProgram:
+def _export(module: nn.Module, input_shape: Sides, max_batch: int | None) -> torch.export.ExportedProgram:
     smallest, *sample = input_shape
     # A batch that is traced at size 1 becomes fixed, without a word.
     example = [max(smallest, 2) if max_batch else smallest, *sample]
@@ -119,19 +110,9 @@ def _causes(error: BaseException | None) -> str:
     return "" if error is None else f"{error} {_causes(error.__cause__)}"
 
 
-def _unfold(
-    self: ir.Value,
-    kernel_size: Sequence[int],
-    dilation: Sequence[int],
-    padding: Sequence[int],
-    stride: Sequence[int],
-) -> ir.Value:
-    def pair(sides: Sequence[int]) -> list[int]:
-        return [sides[0], sides[-1]]
-
-    return _UNFOLD(
-        self, kernel=pair(kernel_size), dilations=pair(dilation), pads=pair(padding), strides=pair(stride)
-    )
+def _unfold(self: ir.Value, kernel_size: Sides, dilation: Sides, padding: Sides, stride: Sides) -> ir.Value:
+    pairs = ([sides[0], sides[-1]] for sides in (kernel_size, dilation, padding, stride))
+    return values.Op(_OUR_OPSET, "Unfold", _UNFOLD_SCHEMA)(self, **dict(zip(_WINDOW, pairs, strict=True)))
 
 
 def _holds(self: ir.Value) -> ir.Value:
@@ -139,7 +120,7 @@ def _holds(self: ir.Value) -> ir.Value:
     return opset20.Constant(value=ir.tensor(True))  # type: ignore[return-value, arg-type]
 
 
-def _constant_resizes(module: nn.Module, shapes: Sequence[Sequence[int]]) -> list[Tensor | None]:
+def _constant_resizes(module: nn.Module, shapes: Sequence[Sides]) -> list[Tensor | None]:
     """The result of each resize that random inputs of two shapes agree on, such as a position table's.
 
     Traced, it would become a Resize node, whose bicubic antialiasing gives other numbers than PyTorch's.
@@ -198,9 +179,7 @@ def name_after_modules(model: ir.Model) -> None:
 def _module_in(name: str) -> str:
     """Of a node that another exporter has named, such as `/blocks/blocks.9/mlp/fc2/MatMul`."""
     parts = name.strip("/").split("/")[:-1]
-    return ".".join(
-        part for part, after in zip(parts, [*parts[1:], ""], strict=False) if not after.startswith(f"{part}.")
-    )
+    return ".".join(part for part, after in pairwise([*parts, ""]) if not after.startswith(f"{part}."))
 
 
 def _name_the_batch(model: ir.Model) -> None:

@@ -13,12 +13,10 @@ from numpy.typing import NDArray
 from vitexport.bundle.reading import Floats
 from vitexport.graph import editing
 from vitexport.graph.layers import Linear
-from vitexport.precision import fp32_rules
-from vitexport.precision.attention import find_attentions
-from vitexport.precision.fp16 import retype
+from vitexport.precision.fp16 import FP16_SMALLEST_NORMAL, fragile_nodes, retype
 from vitexport.precision.int8.sites import Site, find_sites
-from vitexport.precision.qdq import Quantizers
-from vitexport.precision.ranges import Range
+from vitexport.precision.qdq import Quantizers, find_attentions
+from vitexport.precision.session import Range
 
 E4M3 = ir.DataType.FLOAT8E4M3FN.numpy()
 _LARGEST = 448
@@ -45,7 +43,7 @@ def convert_to_fp8(
     peaks = {(each.node, 0): ranges[str(each.input.name)].peak for each in linears}
     peaks |= {where: peak for each in attentions for where, peak in each.peaks(ranges).items()}
     weights = {each.node: _stored(each.weight) for each in linears}
-    retype(model, fp32_rules.fragile_nodes(model, ranges))
+    retype(model, fragile_nodes(model, ranges))
     quantize = Quantizers(E4M3)
     for (node, slot), peak in peaks.items():
         quantize.on_activation(node, slot, _scale(_HEADROOM * peak))
@@ -61,7 +59,7 @@ def output_errors(site: Site, values: Floats) -> Iterator[Floats]:
 
 
 def _scale(peak: float) -> float:
-    return 2.0 ** math.ceil(math.log2(max(peak / _LARGEST, fp32_rules.FP16_SMALLEST_NORMAL)))
+    return 2.0 ** math.ceil(math.log2(max(peak / _LARGEST, FP16_SMALLEST_NORMAL)))
 
 
 def _stored(values: Floats) -> tuple[NDArray[np.generic], float]:

@@ -1,12 +1,21 @@
-"""Quantize and Dequantize nodes as TensorRT takes them: symmetric, and with the zero point written out."""
+"""Quantize and Dequantize nodes as TensorRT takes them, and the attentions that it can fuse with them."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import DTypeLike, NDArray
 
-from vitexport.graph.editing import Emitter, operand
+from vitexport.graph import editing
+from vitexport.graph.editing import Emitter, count, dims, operand
+from vitexport.graph.layers import averaging_softmax
+from vitexport.precision.session import Range
+
+_HEAD_SIZES = (16, 32, 64)
+_TOKENS = range(65, 512 + 1)
+"""TensorRT-RTX fuses 65 in FP8, and not 17. The other limits are NVIDIA's, for INT8."""
 
 
 class Quantizers:
@@ -36,3 +45,40 @@ class Quantizers:
         assert like.dtype is not None
         zero = emit.constant(np.zeros_like(scale), "zero", self._levels)
         return emit.constant(scale, "scale", like.dtype.numpy()), zero
+
+
+@dataclass(frozen=True)
+class Attention:
+    scores: ir.Node
+    softmax: ir.Node
+    context: ir.Node
+
+    @property
+    def nodes(self) -> Iterator[ir.Node]:
+        """Up to the next layer's input. It fuses only if no Cast comes before that is quantized."""
+        yield from (self.scores, self.softmax, last := self.context)
+        while move := editing.sole_consumer(last.outputs[0], "Transpose", "Reshape"):
+            yield (last := move)
+
+    def peaks(self, ranges: Mapping[str, Range]) -> dict[tuple[ir.Node, int], float]:
+        """Of the queries, keys, probabilities and values, by node and slot."""
+        operands = ((node, slot) for node in (self.scores, self.context) for slot in (0, 1))
+        return {each: ranges[str(operand(*each).name)].peak for each in operands}
+
+
+def find_attentions(model: ir.Model) -> list[Attention]:
+    """Those that TensorRT fuses in 8 bits: no bias on the scores, such as token merging adds.
+
+    One that does not fuse is slower than it was in FP16.
+    """
+    found = []
+    for context in editing.nodes(model, "MatMul"):
+        softmax = averaging_softmax(context)
+        scores = editing.private_producer(operand(softmax), "MatMul") if softmax else None
+        if softmax is None or scores is None or len(shape := dims(scores.outputs[0])) != 4:
+            continue
+        is_fixed = any(map(editing.is_constant, (*scores.inputs, *context.inputs)))
+        has_fitting_tokens = all(count([side]) in _TOKENS for side in shape[2:])
+        if has_fitting_tokens and dims(operand(scores))[-1] in _HEAD_SIZES and not is_fixed:
+            found.append(Attention(scores, softmax, context))
+    return found

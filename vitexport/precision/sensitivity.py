@@ -5,23 +5,16 @@ A layer's own output error is no guide: some errors die in the next LayerNorm, a
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 
-import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.bundle.graphs import Tensors
 from vitexport.bundle.reading import Floats
 from vitexport.graph.editing import batch_of, dims
-from vitexport.precision.int8.sites import Layer, Site, in_groups
-from vitexport.precision.session import (
-    error_input,
-    exposing,
-    open_session,
-    squared_change,
-    with_error_inputs,
-)
+from vitexport.precision.int8.sites import Site, in_groups
+from vitexport.precision.session import Perturbed, squared_change
 
 OutputErrors = Callable[[Site, Floats], Iterable[Floats]]
 """From a site's input, with its channels last, to the error in each of its layers' outputs."""
@@ -34,9 +27,8 @@ def fallbacks(
     model: ir.Model, sites: Mapping[str, Site], errors_of: OutputErrors, batches: Iterable[Tensors]
 ) -> Iterator[list[str]]:
     """More and more sites to keep in float, but never all. Those with most error for their work are first."""
-    is_large = len(dims(model.graph.inputs[0])) == 5 or any(
-        len(dims(each)) > 2 for each in model.graph.outputs
-    )
+    takes_clips = len(dims(model.graph.inputs[0])) == 5
+    is_large = takes_clips or any(len(dims(each)) > 2 for each in model.graph.outputs)
     few = list(islice(batches, math.ceil((_LARGE_SAMPLES if is_large else _IMAGES) / batch_of(model))))
     sensitivity = measure_sensitivity(model, sites, errors_of, few)
 
@@ -55,28 +47,16 @@ def measure_sensitivity(
 ) -> dict[str, float]:
     """Each site's mean squared error in the logits, with every other site in float."""
     tensors = [str(site.input.name) for site in sites.values()]
-    layers = [layer for site in sites.values() for layer in site.layers]
-    outputs = [str(layer.output.name) for layer in layers]
-    count = len(model.graph.outputs)
-    session = open_session(with_error_inputs(exposing(model, tensors), outputs, count))
-    results = [each.name for each in session.get_outputs()[:count]]
-    no_errors = {_error_input(layer): np.zeros([1] * len(dims(layer.output)), np.float32) for layer in layers}
+    outputs = {name: [str(layer.output.name) for layer in site.layers] for name, site in sites.items()}
+    perturbed = Perturbed(model, chain(*outputs.values()), exposed=tensors)
     sensitivity = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Measuring each layer's sensitivity"):
-        clean = dict(batch) | no_errors
-        found = session.run([*results, *tensors], clean)
-        reference, inputs = found[:count], found[count:]
+        reference, inputs = perturbed.run(batch), perturbed.run(batch, exposed=tensors)
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
-            name: dict(
-                zip(map(_error_input, site.layers), errors_of(site, site.channels_last(values)), strict=True)
-            )
+            name: dict(zip(outputs[name], errors_of(site, site.channels_last(values)), strict=True))
             for (name, site), values in zip(sites.items(), inputs, strict=True)
         }
         for name, error in errors.items():
-            sensitivity[name] += squared_change(session.run(results, clean | error), reference) / len(batches)
+            sensitivity[name] += squared_change(perturbed.run(batch, error), reference) / len(batches)
     return sensitivity
-
-
-def _error_input(layer: Layer) -> str:
-    return error_input(str(layer.output.name))

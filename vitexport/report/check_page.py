@@ -36,9 +36,8 @@ def latencies(bundle: Bundle, specs: list[RunSpec]) -> dict[int, float]:
     """Median milliseconds, by a stage's place."""
     timed = {place: each for place, each in enumerate(specs) if not each.is_widened}
     with ExitStack() as cleanup:
-        calls = [
-            one_run(bundle, cleanup.enter_context(open_pipeline(bundle, each))) for each in timed.values()
-        ]
+        pipelines = (cleanup.enter_context(open_pipeline(bundle, each)) for each in timed.values())
+        calls = [one_run(bundle, each) for each in pipelines]
         times = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING)) if calls else []
     return dict(zip(timed, map(median, times), strict=True))
 
@@ -98,7 +97,7 @@ def write(
         peaks=peaks,
         worst=[(check, [_card(bundle, check, each) for each in worst.samples]) for check, worst in lossy],
     )
-    pages.write(path, page.encode(errors="backslashreplace"))
+    pages.write(path, page)
 
 
 def _size(bundle: Bundle, check: Check) -> int:
@@ -117,10 +116,8 @@ def _card(bundle: Bundle, check: Check, drifted: Drifted) -> dict[str, object]:
     if isinstance(source, Path):
         name, sample = f"{source.parent.name}/{source.name}", read_sample(source, manifest.preprocessing)
     else:
-        name, sample = (
-            stored_inputs(manifest.preprocessing).paths[source].name,
-            bundle.references(check.size)[0][source],
-        )
+        name = stored_inputs(manifest.preprocessing).paths[source].name
+        sample = bundle.references(check.size)[0][source]
     task, got, wanted = task_of(manifest), drifted.got, drifted.wanted
     image = as_image(sample, manifest.preprocessing)
     with np.errstate(all="ignore"):

@@ -86,9 +86,8 @@ def positions(model: InspectedModel) -> list[Panel]:
 
 
 def attention(model: InspectedModel) -> list[Panel]:
-    return [
-        Panel(f"{model.name}\n{name}", partial(_overlay, model, name), 5) for name in model.class_attention
-    ]
+    blocks = model.class_attention
+    return [Panel(f"{model.name}\n{name}", partial(_overlay, model, name), 5) for name in blocks]
 
 
 def merging(model: InspectedModel) -> list[Panel]:
@@ -118,9 +117,8 @@ def _mosaic(model: InspectedModel, layer: Channels, axes: Axes) -> None:
             axes.add_patch(Rectangle((left, top), 1, height, fill=False, color=colour, linewidth=2.5))
     bottom = (height + _ABOVE_A_TILE) * _TILES - _ABOVE_A_TILE
     axes.set(xlim=(-0.06, 1.06 * _TILES), ylim=(bottom + 0.06, -_ABOVE_A_TILE), frame_on=False)
-    axes.set(
-        xticks=[], yticks=[], xlabel=f"Of {layer.count}: {len(layer.dead)} dead, {len(layer.extreme)} extreme"
-    )
+    counts = f"Of {layer.count}: {len(layer.dead)} dead, {len(layer.extreme)} extreme"
+    axes.set(xticks=[], yticks=[], xlabel=counts)
 
 
 def _counts(layers: list[Channels], axes: Axes) -> None:
@@ -138,28 +136,22 @@ def _counts(layers: list[Channels], axes: Axes) -> None:
 def _similarities(model: InspectedModel, axes: Axes) -> None:
     assert model.position_similarity is not None
     step = -(-max(model.position_similarity.shape) // _MOST_POSITIONS)
-    tiles = np.pad(
-        model.position_similarity[::step, ::step], [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan
-    )
+    shown = model.position_similarity[::step, ::step]
+    tiles = np.pad(shown, [(0, 0), (0, 0), (0, 1), (0, 1)], constant_values=np.nan)
     rows, columns, height, width = tiles.shape
     mosaic = tiles.transpose(0, 2, 1, 3).reshape(rows * height, columns * width)
     extent = (-step / 2, (columns - 0.5) * step, (rows - 0.5) * step, -step / 2)
     image = axes.imshow(mosaic, "viridis", vmin=-1, vmax=1, extent=extent, interpolation="nearest")
-    axes.set(
-        xlabel="the patch's column" + f", one in {step} shown" * (step > 1),
-        ylabel="the patch's row",
-        frame_on=False,
-    )
+    xlabel = "the patch's column" + f", one in {step} shown" * (step > 1)
+    axes.set(xlabel=xlabel, ylabel="the patch's row", frame_on=False)
     axes.locator_params(integer=True)
     axes.figure.colorbar(image, ax=axes, label="cosine", shrink=0.7, location="bottom", ticks=(-1, 0, 1))
 
 
 def _overlay(model: InspectedModel, name: str, axes: Axes) -> None:
     weights, (height, width) = model.class_attention[name], model.picture.shape[:2]
-    axes.imshow(model.picture, extent=(0, width, height, 0))
-    image = axes.imshow(
-        100 * weights, "inferno", vmin=0, alpha=0.65, extent=(0, width, height, 0), interpolation="bilinear"
-    )
+    axes.imshow(model.picture, extent=(extent := (0, width, height, 0)))
+    image = axes.imshow(100 * weights, "inferno", vmin=0, alpha=0.65, extent=extent, interpolation="bilinear")
     axes.set(xticks=[], yticks=[], xlabel=f"The patches get {weights.sum():.0%} of it")
     axes.figure.colorbar(image, ax=axes, label="% on one patch", shrink=0.7, location="bottom")
 
@@ -168,10 +160,8 @@ def _groups(model: InspectedModel, axes: Axes) -> None:
     """A patch that was merged gets the mean colour of its token's patches. The others are as they were."""
     groups, image = model.merged, model.picture.copy()
     assert groups is not None
-    rows, columns = groups.shape
-    down, across = (
-        np.arange(side) * cells // side for side, cells in zip(image.shape, groups.shape, strict=False)
-    )
+    (rows, columns), (height, width) = groups.shape, image.shape[:2]
+    down, across = np.arange(height) * rows // height, np.arange(width) * columns // width
     by_pixel = groups[down][:, across]
     for token in np.flatnonzero(np.bincount(groups.ravel()) > 1):
         image[by_pixel == token] = image[by_pixel == token].mean(axis=0)

@@ -7,9 +7,12 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
+from vitexport.bundle.graphs import filled
 from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import INPUT
 from vitexport.bundle.reading import Bundle, Pixels
 from vitexport.errors import InputError, VitexportError, opt, warn
+from vitexport.graph.editing import batch_of
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
@@ -20,9 +23,10 @@ from vitexport.models.inspection import capture_activations
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
+from vitexport.precision.attribution import merge_indices
+from vitexport.precision.session import exposing, open_session
 from vitexport.report import features
 from vitexport.report.features import InspectedModel, Integers
-from vitexport.report.merged_patches import final_tokens
 from vitexport.stages import describing
 from vitexport.stages.merging import require_mergeable
 from vitexport.tasks import task_of
@@ -42,24 +46,20 @@ def inspect_model(
         else:
             model = cleanup.enter_context(loading.opened(subject, given))
             name = given if isinstance(given, str) else model.name
-            preprocessing = describing.preprocessing_of(
-                model, Overrides.parse(None, None, None, None), uint8_input=False
-            )
+            preprocessing = describing.preprocessing_of(model, Overrides(), uint8_input=False)
         features.require_images(name, preprocessing)
         if model.weights.origin == "onnx" or preprocessing.takes_bands:
             raise InputError(f"{name} is not a PyTorch model of grey or RGB images.", "Name one that is.")
         sample = preprocess(image, preprocessing)
-        seen = capture_activations(
-            model, normalise(sample, preprocessing) if preprocessing.normalise_in_graph else sample
-        )
+        floats = normalise(sample, preprocessing) if preprocessing.normalise_in_graph else sample
+        seen = capture_activations(model, floats)
         if not seen.maps:
             raise InputError(f"No layer of {name} lies on the image's grid.", "Name a ViT or a CNN.")
-        manifest = (
-            subject.manifest
-            if isinstance(subject, Bundle)
-            else describing.manifest(model, preprocessing, range(1, 2), seen.output[None], None)
-        )
-        graph = _merging_graph(subject, model, manifest, merge_tokens)
+        if isinstance(subject, Bundle):
+            manifest, graph = subject.manifest, _merging_graph_of(subject, model)
+        else:
+            manifest = describing.manifest(model, preprocessing, range(1, 2), seen.output[None], None)
+            graph = _with_merging(model, manifest, merge_tokens) if merge_tokens else None
     task, picture, table = task_of(manifest), as_image(sample, preprocessing), seen.positions
     drawn = None if manifest.random_weights else task.drawn(seen.output, picture)
     return InspectedModel(
@@ -91,15 +91,13 @@ def _three_depths(layers: dict[str, T]) -> dict[str, T]:
     return {name: layers[name] for name in (*names[:1], *names[len(names) // 2 :][:1], *names[-1:])}
 
 
-def _merging_graph(
-    subject: Bundle | Request, model: TorchModel, manifest: Manifest, tokens: int
-) -> ir.Model | None:
-    if isinstance(subject, Bundle):
-        if manifest.merging and not manifest.merging.schedule:
-            warn(f"{model.name} merges tokens by ToMe, which is not drawn. Export it again to see them.")
-        return load_fp32(subject) if manifest.merging and manifest.merging.schedule else None
-    if not tokens:
-        return None
+def _merging_graph_of(bundle: Bundle, model: TorchModel) -> ir.Model | None:
+    if (merging := bundle.manifest.merging) and not merging.schedule:
+        warn(f"{model.name} merges tokens by ToMe, which is not drawn. Export it again to see them.")
+    return load_fp32(bundle) if merging and merging.schedule else None
+
+
+def _with_merging(model: TorchModel, manifest: Manifest, tokens: int) -> ir.Model | None:
     try:
         require_mergeable(manifest)
         graph, _ = optimize(trace(model.module, manifest.input.shape))
@@ -111,5 +109,10 @@ def _merging_graph(
 
 
 def _merged_patches(graph: ir.Model, sample: Pixels, grids: dict[int, Integers]) -> Integers | None:
-    places = final_tokens(graph, sample)
+    """For each patch, the place of the token that it is part of after the last merge."""
+    names = merge_indices(graph, ["ArgMax"])
+    feeds = {INPUT: filled(sample[None], batch_of(graph))}
+    places, *later = (each[0].ravel() for each in open_session(exposing(graph, names)).run(names, feeds))
+    for moves in later:
+        places = moves[places]
     return places[grids[len(places)]] if len(places) in grids else None

@@ -36,12 +36,10 @@ def write(folder: Path, models: list[InspectedModel], source: str) -> tuple[Path
         if rows:
             sheet = figures.side_by_side([[drawn[panel] for panel in row] for row in rows])
             whole[folder / f"{name}.png"] = figures.png(sheet)
-    images = [
-        pages.image_url(Image.fromarray(each.picture if each.drawn is None else each.drawn), PAGE_SIDE)
-        for each in models
-    ]
+    shown = (each.picture if each.drawn is None else each.drawn for each in models)
+    images = [pages.image_url(Image.fromarray(each), PAGE_SIDE) for each in shown]
     page = pages.render("inspect.html", models=models, images=images, source=source, rule=RULE, panels=apart)
-    pages.write(folder / PAGE, page.encode(errors="backslashreplace"))
+    pages.write(folder / PAGE, page)
     for path in (folder / f"{name}.png" for name in _FIGURES):
         if path in whole:
             pages.write(path, whole[path])

@@ -18,7 +18,7 @@ MARK = b'<meta name="generator" content="vitexport'
 """Near the top of each of our pages."""
 
 
-def render(template: str, **values: object) -> str:
+def render(template: str, **values: object) -> bytes:
     jinja2 = require("jinja2", extra="export")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
@@ -28,9 +28,8 @@ def render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters["percent"] = "{:.1%}".format
-    return environment.get_template(template).render(
-        version=__version__, interval=interval, charts=charts, **values
-    )
+    environment.globals |= {"version": __version__, "interval": interval, "charts": charts}
+    return environment.get_template(template).render(values).encode(errors="backslashreplace")
 
 
 def data_url(content: bytes, kind: str) -> str:

@@ -8,9 +8,8 @@ from vitexport.backends.runner import specs_of
 from vitexport.bundle.variants import Variant
 from vitexport.bundle.writing import Draft
 from vitexport.graph.files import load_fp32
-from vitexport.precision.attention import find_attentions
-from vitexport.precision.int8.integer_model import make_integer_model
-from vitexport.precision.int8.tensorrt_form import tensorrt_form
+from vitexport.precision.int8.forms import make_integer_model, tensorrt_form
+from vitexport.precision.qdq import find_attentions
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.precision import add_precision
 from vitexport.stages.precisions import fp16

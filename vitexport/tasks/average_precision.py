@@ -1,7 +1,7 @@
 """Average precision: COCO's own for labelled data, and a small one for the gates, which run on a board."""
 
 import io
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -25,16 +25,15 @@ class Matches:
     """For mAP at an IoU of 0.5. A test holds it to pycocotools."""
 
     def __init__(self) -> None:
-        self._truths = defaultdict[int, int](int)
+        self._truths = Counter[int]()
         self._found = defaultdict[int, list[tuple[float, bool]]](list)
 
     @property
     def objects(self) -> int:
-        return sum(self._truths.values())
+        return self._truths.total()
 
     def add(self, found: Detections, truth: Detections) -> None:
-        for index in truth.classes.tolist():
-            self._truths[index] += 1
+        self._truths.update(truth.classes.tolist())
         overlaps = _iou(found.boxes, truth.boxes) * (found.classes[:, None] == truth.classes)
         for index, score, row in zip(found.classes.tolist(), found.scores.tolist(), overlaps, strict=True):
             if is_hit := bool(row.max(initial=0) >= _OVERLAP):
@@ -74,9 +73,8 @@ class CocoScorer(Scorer):
         for each in (prediction.boxes or [])[:MOST_DETECTIONS]:
             left, top, right, bottom = each.box
             box = {"bbox": [left, top, right - left, bottom - top], "area": (right - left) * (bottom - top)}
-            self._found.append(
-                box | {"image_id": self._images, "category_id": each.index, "score": each.score}
-            )
+            about = {"image_id": self._images, "category_id": each.index, "score": each.score}
+            self._found.append({**box, **about})
 
     def metrics(self) -> dict[str, float]:
         if not self._truths:

@@ -1,21 +1,20 @@
 """Depth: a value for each pixel. Two models agree where their maps are close, for that map's own spread."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitexport.bundle.graphs import Tensors, TensorSpec
-from vitexport.bundle.names import TaskName
+from vitexport.bundle.graphs import Tensors
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Postprocessing, Size
+from vitexport.bundle.records import Size
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE
 from vitexport.tasks.resampling import resampled, taps_for, working_bytes
-from vitexport.tasks.task import Fields, Shapes, Task, likeliest
+from vitexport.tasks.task import Shapes, Task, likeliest
 
 _SHOWN_PERCENTILES = (1, 99)
 
@@ -48,18 +47,11 @@ class Depth(Task):
         found = likeliest([name for name in maps if min(shapes[name][-2:]) > 1], "predicted_depth", "depth")
         return {"depth": found} if found else None
 
-    @classmethod
-    def describe(
-        cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
-    ) -> Fields:
-        return super().describe(name, outputs, rows, stated) | {"postprocessing": Postprocessing(**stated)}
-
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
         values = outputs["depth"].reshape(self.flat.outputs[0].shape[-2:])
-        taps = taps_for(
-            values.shape, into.size, self.manifest.preprocessing, self.postprocessing.interpolation
-        )
+        kind = self.postprocessing.interpolation
+        taps = taps_for(values.shape, into.size, self.manifest.preprocessing, kind)
         return replace(into, depth=resampled(values, *taps))
 
     def result_bytes(self, size: Size, *, saved: bool) -> int:

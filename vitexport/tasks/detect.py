@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vitexport.bundle.graphs import Tensors, TensorSpec
+from vitexport.bundle.graphs import Array, Tensors, TensorSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import TaskName
 from vitexport.bundle.reading import Floats
@@ -71,11 +71,9 @@ class SameBoxes(Agreement):
 
     def add(self, got: Rows, wanted: Rows) -> None:
         for ours, theirs in zip(got, wanted, strict=True):
-            found = self._task.detections(self._task.flat.split(ours), 0)[:MOST_DETECTIONS]
-            truth = self._task.detections(self._task.flat.split(theirs), self._task.threshold)[
-                :MOST_DETECTIONS
-            ]
-            self._matches.add(found, truth)
+            found = self._task.detections(self._task.flat.split(ours), 0)
+            truth = self._task.detections(self._task.flat.split(theirs), self._task.threshold)
+            self._matches.add(found[:MOST_DETECTIONS], truth[:MOST_DETECTIONS])
             self._quiet += bool(np.isfinite(ours).all() and not (found.scores > self._task.threshold).any())
         self._samples += len(got)
 
@@ -107,10 +105,8 @@ class Detect(Task):
 
     @classmethod
     def choose(cls, shapes: Shapes) -> dict[str, str] | None:
-        if (count := shapes.get("labels", ())) and [shapes.get(each) for each in _RANKED[1:]] == [
-            (*count, 4),
-            count,
-        ]:
+        count, boxes_shape, scores_shape = (shapes.get(name, ()) for name in _RANKED)
+        if count and (boxes_shape, scores_shape) == ((*count, 4), count):
             return {name: name for name in _RANKED} if len(count) == 1 else None
         tables = [name for name, shape in shapes.items() if len(shape) == 2]
         fours = [name for name in tables if shapes[name][1] == 4]
@@ -125,33 +121,9 @@ class Detect(Task):
         cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
     ) -> Fields:
         found = RowFormat(tuple(outputs)).split(rows)
-        if "labels" in found:
-            return {"outputs": tuple(outputs), **_of_ranked(found, dict(stated))}
-        logits, boxes = found.values()
-        are_scores, last_wins = (
-            logits.min() >= 0 and logits.max() <= 1,
-            logits.argmax(2) == logits.shape[2] - 1,
-        )
-        looks_empty = logits.shape[2] > 1 and last_wins.mean() > 0.5
-        settings = {
-            "scores": "given" if are_scores else "softmax" if looks_empty else "sigmoid",
-            "box_format": "xyxy" if (boxes[..., 2:] >= boxes[..., :2]).all() else "cxcywh",
-            "boxes_in_pixels": bool(np.abs(boxes).max() > _LARGEST_FRACTION),
-        } | dict(stated)
-        if assumed := [f"{Option(each)(settings[each])}" for each in cls.settings if each not in stated]:
-            warn(
-                f"Assumed from the detector's outputs: {' and '.join(assumed)}. Pass others if that is wrong."
-            )
-        scores = settings.pop("scores")
-        sums_to_one = scores == "softmax" or (scores == "given" and np.allclose(logits.sum(2), 1, atol=1e-3))
-        no_object = bool(sums_to_one) and logits.shape[2] > 1
-        settings = {"has_no_object_class": no_object, "best_class_only": no_object} | settings
-        return {
-            "outputs": tuple(outputs),
-            "classes": logits.shape[2] - no_object,
-            "scores": scores,
-            "postprocessing": Postprocessing.model_validate(settings),
-        }
+        settings = _of_ranked(found["labels"], stated) if "labels" in found else _of_queries(found, stated)
+        fields = {name: settings.pop(name) for name in ("classes", "scores")}
+        return fields | {"outputs": tuple(outputs), "postprocessing": Postprocessing.model_validate(settings)}
 
     def queries(self, outputs: Tensors) -> Tensors:
         """Logits and boxes. A detection that the model has ranked is a query with one class's score."""
@@ -197,9 +169,8 @@ class Detect(Task):
         return self.with_threshold(0)
 
     def captions(self, prediction: Prediction) -> list[str]:
-        lines = [
-            "{} at {},{} to {},{}".format(each, *map(round, each.box)) for each in prediction.boxes or ()
-        ]
+        boxes = prediction.boxes or ()
+        lines = ["{} at {},{} to {},{}".format(each, *map(round, each.box)) for each in boxes]
         return lines or ["nothing found"]
 
     def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
@@ -222,18 +193,36 @@ class Detect(Task):
         return image
 
 
-def _of_ranked(found: Tensors, stated: dict[str, Any]) -> Fields:
+def _of_queries(found: Tensors, stated: Mapping[str, Any]) -> Fields:
+    """What is not stated is read from the values of the logits and boxes."""
+    logits, boxes = found.values()
+    columns, are_scores = logits.shape[2], logits.min() >= 0 and logits.max() <= 1
+    looks_empty = columns > 1 and (logits.argmax(2) == columns - 1).mean() > 0.5
+    settings = {
+        "scores": "given" if are_scores else "softmax" if looks_empty else "sigmoid",
+        "box_format": "xyxy" if (boxes[..., 2:] >= boxes[..., :2]).all() else "cxcywh",
+        "boxes_in_pixels": bool(np.abs(boxes).max() > _LARGEST_FRACTION),
+    } | dict(stated)
+    if assumed := [Option(each)(settings[each]) for each in Detect.settings if each not in stated]:
+        warn(f"Assumed from the detector's outputs: {' and '.join(assumed)}. Pass others if that is wrong.")
+    scores = settings["scores"]
+    sums_to_one = scores == "softmax" or (scores == "given" and np.allclose(logits.sum(2), 1, atol=1e-3))
+    no_object = bool(sums_to_one) and columns > 1
+    usual = {"classes": columns - no_object, "has_no_object_class": no_object, "best_class_only": no_object}
+    return usual | settings
+
+
+def _of_ranked(labels: Array, stated: Mapping[str, Any]) -> Fields:
     """Only its source can say how many classes it has, and what its boxes are measured in."""
-    classes, scores = stated.pop("classes", None), stated.pop("scores", "given")
-    if classes is None or not 0 <= found["labels"].min() <= found["labels"].max() < classes:
+    if not 0 <= labels.min() <= labels.max() < (stated.get("classes") or 0):
         raise InputError(
             "The model gives labels, boxes and scores, and does not say how to read them.",
             "Export it without its postprocessor, so that it gives logits and boxes. "
             f"Or pass {opt.task('raw')}.",
         )
-    if scores != "given":
+    if stated.get("scores", "given") != "given":
         raise InputError("The model makes its own scores.", f"Leave out {opt.scores}.")
-    return {"classes": classes, "scores": scores, "postprocessing": Postprocessing.model_validate(stated)}
+    return {**stated, "scores": "given"}
 
 
 TASK = Detect

@@ -61,9 +61,8 @@ class Raw(Task):
         return {name: name for name in shapes} or None
 
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
-        return replace(
-            into, outputs={each.name: _typed(outputs[each.name], each) for each in self.flat.outputs}
-        )
+        typed = {each.name: _typed(outputs[each.name], each) for each in self.flat.outputs}
+        return replace(into, outputs=typed)
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return CloseTensors(anchors, self.flat)

@@ -31,13 +31,12 @@ def taps_for(
 ) -> tuple[Taps, Taps]:
     """For the rows and for the columns. A letterbox's padding is left out."""
     top, left, *lengths = preprocessing.placed(image)
-    down, across = (
-        _taps(((np.arange(pixels) + 0.5) * length / pixels + start) * cells / side - 0.5, cells, kind)
-        for cells, pixels, start, length, side in zip(
-            grid, image, (top, left), lengths, preprocessing.size, strict=True
-        )
-    )
-    return down, across
+
+    def along(axis: int, start: float) -> Taps:
+        in_input = (np.arange(image[axis]) + 0.5) * lengths[axis] / image[axis] + start
+        return _taps(in_input * grid[axis] / preprocessing.size[axis] - 0.5, grid[axis], kind)
+
+    return along(0, top), along(1, left)
 
 
 def bands_of(size: Size) -> Iterator[slice]:
@@ -55,9 +54,8 @@ def resampled(values: Floats, down: Taps, across: Taps) -> Floats:
     wide = np.asarray(sum(values[:, cells] * weights for cells, weights in zip(*across, strict=True)))
     whole = np.empty(size := (down.cells.shape[1], wide.shape[1]), wide.dtype)
     for band in bands_of(size):
-        whole[band] = sum(
-            wide[cells[band]] * weights[band, None] for cells, weights in zip(*down, strict=True)
-        )
+        terms = (wide[cells[band]] * weights[band, None] for cells, weights in zip(*down, strict=True))
+        whole[band] = sum(terms)
     return whole
 
 

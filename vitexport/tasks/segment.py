@@ -11,7 +11,7 @@ from PIL import Image
 from vitexport.bundle.graphs import Array, Tensors, TensorSpec
 from vitexport.bundle.names import OUTPUT, TaskName
 from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Postprocessing, Size
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError, opt
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
@@ -26,13 +26,16 @@ _VALUES_AT_ONCE = 1 << 18
 _MOST_NAMED = 5
 
 
-class Overlaps:
+class Overlaps(Scorer):
     """Each class's pixels in the predictions, in the truth, and in both."""
 
     def __init__(self, classes: int) -> None:
         self._counts = np.zeros((3, classes), np.int64)
 
-    def add(self, got: Array, wanted: Array) -> None:
+    def add(self, prediction: Prediction, truth: Array) -> None:
+        self.count(np.asarray(prediction.mask), truth)
+
+    def count(self, got: Array, wanted: Array) -> None:
         """A pixel that is negative in `wanted` is not counted, and one that is so in `got` is wrong."""
         got, wanted = got[wanted >= 0], wanted[wanted >= 0]
         for counts, pixels in zip(self._counts, (got[got >= 0], wanted, got[got == wanted]), strict=True):
@@ -48,9 +51,9 @@ class Overlaps:
     def classes_met(self) -> int:
         return int((self._counts[1] > RARE * self._counts[1].sum()).sum())
 
-    @property
-    def accuracy(self) -> float:
-        return float(self._counts[2].sum() / max(self._counts[1].sum(), 1))
+    def metrics(self) -> dict[str, float]:
+        _, wanted, both = self._counts.sum(axis=1)
+        return {"miou": self.mean_iou(), "pixel_accuracy": float(both / max(wanted, 1))}
 
 
 class SameMask(Agreement):
@@ -63,7 +66,7 @@ class SameMask(Agreement):
     def add(self, got: Rows, wanted: Rows) -> None:
         for ours, theirs in zip(got, wanted, strict=True):
             mask, truth = (self._task.by_class(each).argmax(axis=0) for each in (ours, theirs))
-            self._overlaps.add(mask if np.isfinite(ours).all() else np.full_like(mask, -1), truth)
+            self._overlaps.count(mask if np.isfinite(ours).all() else np.full_like(mask, -1), truth)
         self._samples += len(got)
 
     @property
@@ -72,17 +75,6 @@ class SameMask(Agreement):
 
     def tally(self) -> Tally:
         return Tally(self._samples * self._overlaps.mean_iou(min(RARE, 0.5 / len(self._task.labels))))
-
-
-class MaskScorer(Scorer):
-    def __init__(self, classes: int) -> None:
-        self._overlaps = Overlaps(classes)
-
-    def add(self, prediction: Prediction, truth: Array) -> None:
-        self._overlaps.add(np.asarray(prediction.mask), truth)
-
-    def metrics(self) -> dict[str, float]:
-        return {"miou": self._overlaps.mean_iou(), "pixel_accuracy": self._overlaps.accuracy}
 
 
 class Segment(Task):
@@ -108,10 +100,7 @@ class Segment(Task):
             raise InputError(
                 f"A mask holds {_MOST_CLASSES:,} classes, not {classes:,}.", f"Pass {opt.task('raw')}."
             )
-        return super().describe(name, outputs, rows, stated) | {
-            "classes": max(classes, 2),
-            "postprocessing": Postprocessing(**stated),
-        }
+        return super().describe(name, outputs, rows, stated) | {"classes": max(classes, 2)}
 
     def by_class(self, row: Array) -> Array:
         """A row of logits for each class. A lone map is class 1, against a background of class 0."""
@@ -123,9 +112,8 @@ class Segment(Task):
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
         logits = self.by_class(outputs[OUTPUT]).reshape(-1, *outputs[OUTPUT].shape[1:])
-        mask = best_class(
-            logits, *taps_for(logits.shape[1:], into.size, self.manifest.preprocessing, "bilinear")
-        )
+        taps = taps_for(logits.shape[1:], into.size, self.manifest.preprocessing, "bilinear")
+        mask = best_class(logits, *taps)
         areas = np.zeros(len(logits), np.int64)
         for band in bands_of(into.size):  # It counts in a copy that has eight bytes for each pixel.
             areas += np.bincount(mask[band].ravel(), minlength=len(areas))
@@ -142,7 +130,7 @@ class Segment(Task):
         return SameMask(anchors, self)
 
     def scorer(self) -> Scorer:
-        return MaskScorer(len(self.labels))
+        return Overlaps(len(self.labels))
 
     def captions(self, prediction: Prediction) -> list[str]:
         classes = prediction.classes or []
@@ -172,10 +160,8 @@ def best_class(logits: Floats, down: Taps, across: Taps) -> Array:
     table, step = np.ascontiguousarray(np.moveaxis(logits[rivals], 0, -1)), _VALUES_AT_ONCE // len(rivals)
     whole = np.empty(size := (down.cells.shape[1], across.cells.shape[1]), best.dtype)
     for band in bands_of(size):
-        whole[band], *corners = (
-            best[rows[band]][:, columns] for rows in down.cells for columns in across.cells
-        )
-        mask = whole[band]
+        mask, *corners = (best[rows[band]][:, columns] for rows in down.cells for columns in across.cells)
+        whole[band] = mask
         ys, xs = np.nonzero((mask != corners[0]) | (mask != corners[1]) | (mask != corners[2]))
         for start in range(0, len(ys), step):
             y, x = ys[start : start + step] + band.start, xs[start : start + step]

@@ -69,9 +69,10 @@ class Task(ABC):
         cls, name: TaskName, outputs: Sequence[TensorSpec], rows: Floats, stated: Mapping[str, Any]
     ) -> Fields:
         """From the model's outputs on some images, and the settings that its source or the user `stated`."""
-        if outputs:
-            return {"outputs": tuple(map(with_stride, outputs))}
-        return {size_key(name): rows.shape[1]}
+        if not outputs:
+            return {size_key(name): rows.shape[1]}
+        postprocessing = Postprocessing(**stated) if cls.is_spatial else None
+        return {"outputs": tuple(map(with_stride, outputs)), "postprocessing": postprocessing}
 
     def with_threshold(self, threshold: float | None) -> "Task":
         if threshold is None:
@@ -82,9 +83,7 @@ class Task(ABC):
                 "Leave it out.",
             )
         if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
-            raise InputError(
-                f"The threshold {threshold!r} is not a score.", "Pass one from 0 to 1, such as 0.7."
-            )
+            raise InputError(f"The threshold {threshold!r} is not a score.", "Pass 0 to 1, such as 0.7.")
         task = copy(self)
         task.threshold = threshold
         return task
@@ -129,7 +128,7 @@ class Task(ABC):
             return None
         if not np.isfinite(output).all():
             return "NaN or infinity"
-        lines = self.captions(self.decode(self.flat.split(output), self.at_input_size(), 1))
+        lines = self.captions(self._at_input_size(output))
         return ", ".join(lines[:4] + ["..."] * (len(lines) > 4)) or None
 
     def drawn(self, output: Floats, seen: Image.Image) -> Image.Image | None:
@@ -138,11 +137,11 @@ class Task(ABC):
             return None
         image = seen.copy()
         image.thumbnail((drawing.PAGE_SIDE, drawing.PAGE_SIDE))
-        return self.draw(self.decode(self.flat.split(output), self.at_input_size(), 1), image)
+        return self.draw(self._at_input_size(output), image)
 
-    def at_input_size(self) -> Prediction:
-        """To decode into, for the image as the model sees it."""
-        return Prediction(None, [], size=self.manifest.preprocessing.size)
+    def _at_input_size(self, output: Floats) -> Prediction:
+        into = Prediction(None, [], size=self.manifest.preprocessing.size)
+        return self.decode(self.flat.split(output), into, 1)
 
     def tells_apart(self, outputs: Floats) -> bool:
         """Whether these outputs clearly differ in meaning, however little they differ in size."""

@@ -33,7 +33,7 @@ class RunInfo(NamedTuple):
 
 def open_rounding(bundle: Bundle, spec: RunSpec) -> Pipeline:
     """The files for TensorRT on the CPU, as a GPU would round them. This needs the ONNX tooling."""
-    from vitexport.precision.rounding import open_rounding_session
+    from vitexport.precision.session import open_rounding_session
 
     def open_runner(bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
         path = bundle.file(graph.onnx(spec.variant))

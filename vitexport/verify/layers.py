@@ -22,7 +22,7 @@ from vitexport.media.sources import read_sample
 from vitexport.precision.attribution import Attribution, attribute
 from vitexport.precision.int8.sites import Site, find_sites
 from vitexport.precision.layer_names import is_named, module_of, named_sites
-from vitexport.precision.ranges import measure_ranges
+from vitexport.precision.session import measure_ranges
 from vitexport.verify.checks import in_batches
 
 _IMAGES, _CLIPS = 4, 1

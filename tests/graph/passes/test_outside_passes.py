@@ -9,10 +9,9 @@ from torch.nn import functional
 
 from tests.support.graphs import Function, assert_same, in_torch, normal, operators, parse, run, traced
 from tests.support.passes import SIDE, apply, integers, pairs
-from vitexport.graph.passes.attention import drop_nan_guards
+from vitexport.graph.passes.attention import drop_nan_guards, spell_out_heads
 from vitexport.graph.passes.folding import fold_batch_norms, fold_scales
 from vitexport.graph.passes.operators import gemm_to_matmul
-from vitexport.graph.passes.spell_out_heads import spell_out_heads
 from vitexport.graph.passes.windows import fold_to_conv_transpose
 from vitexport.graph.tensorrt_support import not_in_tensorrt
 

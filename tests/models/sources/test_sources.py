@@ -81,7 +81,7 @@ def test_image_towers_at_another_size(name, output, tmp_path):
     theirs, x = tiny.transformers_model(name), normal(1, 3, 96, 96)
     theirs.save_pretrained(tmp_path)
     model = opened(f"hf:{tmp_path}", size=(96, 96))
-    assert model.embeds and "without a saved image processor" in model.assumed
+    assert model.task == "embed" and "without a saved image processor" in model.assumed
     assert_same(
         model.run(x), theirs(torch.from_numpy(x), interpolate_pos_encoding=True)[output].detach().numpy()
     )
@@ -96,7 +96,7 @@ def test_of_two_towers_the_image_tower_is_taken_with_a_note(family, tmp_path):
     for source in (f"hf:{tmp_path}", theirs):
         with pytest.warns(VitexportWarning, match="text tower, which is left out"):
             model = opened(source)
-        assert model.embeds
+        assert model.task == "embed"
         assert_same(model.run(x), theirs.get_image_features(torch.from_numpy(x))[1].detach().numpy())
 
 

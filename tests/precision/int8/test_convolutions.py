@@ -19,11 +19,9 @@ from vitexport import InputError, VitexportWarning
 from vitexport.graph import files
 from vitexport.graph.editing import constant
 from vitexport.graph.layers import Convolution
-from vitexport.precision.int8.cpu_form import cpu_form
-from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.forms import cpu_form, make_integer_model, tensorrt_form
 from vitexport.precision.int8.search import candidates
-from vitexport.precision.int8.tensorrt_form import tensorrt_form
-from vitexport.precision.rounding import round_fp16
+from vitexport.precision.session import round_fp16
 
 
 @pytest.mark.parametrize("seed", range(10))

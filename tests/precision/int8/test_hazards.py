@@ -13,8 +13,7 @@ from tests.support.graphs import normal, parse
 from vitexport.errors import VitexportWarning
 from vitexport.graph import files
 from vitexport.precision.int8 import sites
-from vitexport.precision.int8.hazards import reads_attention
-from vitexport.precision.int8.sites import find_sites, in_groups
+from vitexport.precision.int8.sites import find_sites, in_groups, reads_attention
 from vitexport.precision.sensitivity import fallbacks
 
 WEIGHTS = {"w": normal(16, 16), "b": normal(16), "narrow": normal(16, 4)}

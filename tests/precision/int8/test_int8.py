@@ -4,15 +4,13 @@ import pytest
 
 from tests.support.graphs import assert_same, normal, operators, optimized_operators, parse, run
 from vitexport.graph.editing import constant
-from vitexport.precision.int8.cpu_form import cpu_form
-from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.forms import cpu_form, make_integer_model, tensorrt_form
 from vitexport.precision.int8.scales import QuantParams, full_range, pair_limited
 from vitexport.precision.int8.search import candidates
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.smoothquant import smooth
 from vitexport.precision.int8.statistics import SAMPLE_ROWS, collect
-from vitexport.precision.int8.tensorrt_form import tensorrt_form
-from vitexport.precision.rounding import round_fp16
+from vitexport.precision.session import round_fp16
 
 
 def relative_error(got, wanted):

@@ -46,9 +46,8 @@ def fold_shifts(convolution: ir.Node) -> bool:
     if sides != (1, kernel[0], *(1,) * (len(kernel) - 2)):
         raise Refusal("what is added is not one number for each channel")
     bias = constant(editing.optional(convolution, 2))
-    convolution.resize_inputs(3)
     folded = np.ravel(shift) + (0 if bias is None else bias)
-    convolution.replace_input_with(2, Emitter(convolution).constant(folded, "bias"))
+    editing.set_operand(convolution, 2, Emitter(convolution).constant(folded, "bias"))
     editing.replace(add.outputs[0], maps)
     return True
 

@@ -20,8 +20,7 @@ def pin_reshapes(reshape: ir.Node) -> bool:
 
 @for_each("Transpose")
 def transpose_maps(transpose: ir.Node) -> bool:
-    """Between feature maps and tokens, the Transpose is done on the maps, and the Reshape on the tokens'
-    side.
+    """Between feature maps and tokens, the maps are transposed, and the tokens are reshaped.
 
     ONNX Runtime keeps a convolution's maps in a layout of its own, and copies them in and out. It can do a
     Transpose of all four axes within that copy.

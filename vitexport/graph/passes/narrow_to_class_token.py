@@ -4,8 +4,7 @@ The final pick of leading rows is moved up through every operator that treats to
 stops where all tokens are needed: at the last attention's keys and values.
 """
 
-import math
-
+import numpy as np
 import onnx_ir as ir
 
 from vitexport.graph import editing
@@ -25,26 +24,22 @@ def narrow_to_class_token(model: ir.Model) -> int:
             axes = {pick and pick[0] for pick in picks}
             if len(axes) == 1 and None not in axes and not value.is_graph_output():
                 axis, rows = max(pick for pick in picks if pick)
-                if rows < _known(dims(value)[axis]):
+                if rows < _product([dims(value)[axis]]):
                     narrowed += _narrow(model, value, axis, rows)
     return narrowed
 
 
 def _leading_rows(node: ir.Node) -> tuple[int, int] | None:
     """The axis, and how many of its first rows suffice, for a node that picks rows by constant indices."""
-    rank = len(dims(operand(node))) if node.op_type in ("Gather", "Slice") else 0
-    arguments = editing.arguments(node) if rank else []
-    known = [argument for argument in arguments if argument is not None and argument.size]
-    if not arguments or len(known) != len(arguments):
+    if node.op_type not in ("Gather", "Slice") or not (rank := len(dims(operand(node)))):
         return None
-    if node.op_type == "Gather":
-        axis = node.attributes.get_int("axis", 0) % rank
-        return (axis, int(known[0].max()) + 1) if known[0].min() >= 0 and axis > 0 else None
-    if len(known) < 3 or any(argument.size != 1 for argument in known):
-        return None
-    start, end, axis, *step = (int(argument.item()) for argument in known)
-    is_tokens = 0 < axis % rank < rank - 1
-    return (axis % rank, end) if is_tokens and 0 <= start < end and step in ([], [1]) else None
+    match node.op_type, editing.arguments(node):
+        case "Gather", [rows] if rows is not None and np.size(rows) and np.min(rows) >= 0:
+            axis = node.attributes.get_int("axis", 0) % rank
+            return (axis, int(np.max(rows)) + 1) if axis > 0 else None
+        case "Slice", [[start], [end], [axis]] | [[start], [end], [axis], [1]] if 0 <= start < end:
+            return (axis % rank, end) if 0 < axis % rank < rank - 1 else None
+    return None
 
 
 def _narrow(model: ir.Model, picked: ir.Value, axis: int, rows: int) -> int:
@@ -106,9 +101,6 @@ def _token_axes(node: ir.Node, axis: int) -> Axes | None:
     return None
 
 
-def _known(side: Dim) -> int:
-    return side if isinstance(side, int) else 0
-
-
 def _product(sides: list[Dim]) -> int:
-    return math.prod(map(_known, sides))
+    """0 if any is unknown."""
+    return 0 if editing.unknown(sides) else editing.count(sides)

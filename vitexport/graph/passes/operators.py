@@ -1,6 +1,5 @@
 """Other spellings of MatMul and Gelu, which are the ones that later passes and INT8 know."""
 
-import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -35,8 +34,8 @@ def einsum_to_matmul(node: ir.Node) -> bool:
         raise Refusal("more than the batch is unknown")
 
     def merged(indices: Sequence[str]) -> Dim:
-        known = [size for index in indices if isinstance(size := sizes[index], int)]
-        return math.prod(known) if len(known) == len(indices) else ir.SymbolicDim(None)
+        sides = [sizes[index] for index in indices]
+        return ir.SymbolicDim(None) if editing.unknown(sides) else editing.count(sides)
 
     def matrix(slot: int, term: str, first: list[str], second: list[str]) -> ir.Value:
         value = emit.transpose(operand(node, slot), [term.index(index) for index in batch + first + second])

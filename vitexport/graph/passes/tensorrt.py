@@ -20,8 +20,7 @@ def add_norm_biases(norm: ir.Node) -> bool:
     if editing.optional(norm, 2) is not None:
         return False
     shape = [count([side]) for side in dims(operand(norm, 1))]
-    norm.resize_inputs(3)
-    norm.replace_input_with(2, Emitter(norm).constant(np.zeros(shape), "bias"))
+    editing.set_operand(norm, 2, Emitter(norm).constant(np.zeros(shape), "bias"))
     return True
 
 
@@ -71,8 +70,7 @@ def _slice(node: ir.Node) -> bool:
         return False
     assert starts.dtype is not None
     axes = Emitter(node).constant(range(editing.count(dims(starts))), "axes", starts.dtype.numpy())
-    node.resize_inputs(max(len(node.inputs), 4))
-    node.replace_input_with(3, axes)
+    editing.set_operand(node, 3, axes)
     return True
 
 
@@ -107,7 +105,5 @@ _REWRITES = {
 
 @for_each(*_REWRITES)
 def avoid_parser_faults(node: ir.Node) -> bool:
-    """Operators that TensorRT 10.3's parser refuses, or builds as something else, become ones that it
-    honours.
-    """
+    """Operators that TensorRT 10.3's parser refuses or misreads become ones that it honours."""
     return _REWRITES[node.op_type](node)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from vitexport.graph import editing
 from vitexport.graph.editing import Dim, Emitter, constant, dims, operand
-from vitexport.graph.layers import Linear, norm_parameters
+from vitexport.graph.layers import Linear, geometry, norm_parameters
 from vitexport.graph.passes import Refusal, for_each
 
 
@@ -141,12 +141,9 @@ def fold_to_conv_transpose(fold: ir.Node) -> bool:
     batch, rows, _ = dims(columns)
     if not isinstance(rows, int):
         raise Refusal("its channels are unknown")
-    strides, dilations = (
-        np.array(fold.attributes.get_ints(name) or (1, 1)) for name in ("strides", "dilations")
-    )
-    pads = list(fold.attributes.get_ints("pads") or (0, 0, 0, 0))
+    strides, dilations, pads = geometry(fold, 2)
     # The last rows and columns, which no window reaches, are zeros in both operators.
-    steps, beyond = np.divmod(size + pads[:2] + pads[2:] - dilations * (kernel - 1) - 1, strides)
+    steps, beyond = np.divmod(size + pads[:2] + pads[2:] - (kernel - 1) * dilations - 1, strides)
 
     emit, area = Emitter(fold), int(kernel.prod())
     one_hot = np.tile(np.eye(area), (rows // area, 1)).reshape(rows, 1, *kernel)
@@ -155,8 +152,8 @@ def fold_to_conv_transpose(fold: ir.Node) -> bool:
         emit.reshape(columns, [batch, rows, *(steps + 1).tolist()]),
         emit.constant(one_hot, "kernel"),
         kernel_shape=kernel.tolist(),
-        strides=strides.tolist(),
-        dilations=dilations.tolist(),
+        strides=strides,
+        dilations=dilations,
         pads=pads,
         output_padding=beyond.tolist(),
         group=rows // area,
@@ -167,8 +164,7 @@ def fold_to_conv_transpose(fold: ir.Node) -> bool:
 
 @for_each("Conv")
 def tubelets_to_conv(conv: ir.Node) -> bool:
-    """A 3-D convolution whose windows do not overlap in time is a 2-D one, with a tubelet's frames as
-    channels.
+    """A 3-D convolution whose windows tile time is a 2-D one, with a tubelet's frames as channels.
 
     That has fast kernels everywhere, which a 3-D one has not. The clip's own memory is already in that order.
     """
@@ -178,8 +174,7 @@ def tubelets_to_conv(conv: ir.Node) -> bool:
         return False
     if len(clips) != 5 or len(maps) != 5 or editing.unknown(clips[1:] + maps[1:]):
         raise Refusal("more than the batch is unknown")
-    strides, dilations = (list(attributes.get_ints(name) or (1, 1, 1)) for name in ("strides", "dilations"))
-    before, top, left, after, bottom, right = attributes.get_ints("pads") or (0,) * 6
+    strides, dilations, (before, top, left, after, bottom, right) = geometry(conv, 3)
     outputs, colours, tubelet, *patch = kernel.shape
     batch, steps = clips[0], editing.count(maps[2:3])
     is_tiled = (strides[0], dilations[0], before, after) == (tubelet, 1, 0, 0) and clips[2] == steps * tubelet
@@ -190,15 +185,8 @@ def tubelets_to_conv(conv: ir.Node) -> bool:
     by_frame = emit.transpose(operand(conv), [0, 2, 1, 3, 4])
     stacked = emit.reshape(by_frame, [_times(batch, steps), tubelet * colours, *clips[3:]])
     weight = emit.constant(kernel.swapaxes(1, 2).reshape(outputs, -1, *patch), "weight")
-    planar = emit.op(
-        "Conv",
-        stacked,
-        weight,
-        *conv.inputs[2:],
-        strides=strides[1:],
-        dilations=dilations[1:],
-        pads=[top, left, bottom, right],
-    )
+    window: dict[str, Any] = {"strides": strides[1:], "dilations": dilations[1:]}
+    planar = emit.op("Conv", stacked, weight, *conv.inputs[2:], **window, pads=[top, left, bottom, right])
     # By way of tokens, so that the moves cancel with those that usually follow.
     tokens = emit.reshape(emit.transpose(planar, [0, 2, 3, 1]), [batch, editing.count(maps[2:]), outputs])
     editing.replace(conv.outputs[0], emit.reshape(emit.transpose(tokens, [0, 2, 1]), maps))

@@ -5,20 +5,44 @@ Shapes are static, and there is no scatter or sort, for TensorRT 10.3.
 """
 
 from collections.abc import Mapping
-from functools import partial
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from vitexport.errors import InputError, opt
-from vitexport.graph.editing import Emitter, count, dims
-from vitexport.graph.token_merging.blocks import Block, require_blocks
-from vitexport.graph.token_merging.rewiring import Readout, find_readout, rewire
+from vitexport.graph import editing
+from vitexport.graph.editing import Dim, Emitter, count, dims, operand
+from vitexport.graph.token_merging.blocks import (
+    Axes,
+    Block,
+    Readout,
+    find_readout,
+    follow,
+    is_mean,
+    needs_every_token,
+    picked,
+    require_blocks,
+)
 
 _FLOOR = 0.2
 """Of the mean importance, added to each: a token that is ignored in this block may matter in the next."""
 _TIE_BREAK = 1e-6
 """Of two tokens that are equally important, the earlier is more so by this fraction for each place."""
+
+
+@dataclass(frozen=True)
+class _Tokens:
+    """How a value holds tokens once some have been merged."""
+
+    axes: Axes
+    count: int
+    sizes: ir.Value
+    """How many patches each stands for, as (batch, tokens, 1)."""
+
+    def shape_of(self, value: ir.Value) -> list[Dim]:
+        sides = enumerate(dims(value), -len(dims(value)))
+        return [self.count if axis in self.axes else side for axis, side in sides]
 
 
 def even_schedule(model: ir.Model, each: int, first_block: int = 0) -> dict[int, int]:
@@ -56,16 +80,69 @@ def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
             f"The model has {tokens} tokens, of which {readout.leading} must stay as they are.",
             f"In {opt.merge_schedule}, keep from {readout.leading + 1} to {tokens - 1}.",
         )
-    rewire(
-        model,
-        {blocks[at]: (partial(_step, blocks[at], readout, kept), kept) for at, kept in schedule.items()},
-    )
+    _rewire(model, {blocks[at]: kept for at, kept in schedule.items()}, readout)
     return len(schedule)
 
 
+def _rewire(model: ir.Model, kept: Mapping[Block, int], readout: Readout) -> None:
+    """Puts a merge step after each block, and makes all that follows work on the tokens that are left."""
+    by_stream = {block.stream: block for block in kept}
+    held: dict[ir.Value, _Tokens] = {}
+    for node in list(model.graph):
+        _adapt(node, held)
+        if (block := by_stream.get(node.outputs[0])) is None:
+            continue
+        before, readers = held.get(block.stream), list(block.stream.uses())
+        emit = Emitter(node, f"{editing.layer_of(node)}.merge", after=True)
+        merged, sizes = _step(emit, block, readout, before, kept[block])
+        merged.type, merged.shape = block.stream.type, block.stream.shape
+        held[merged] = _Tokens(Axes({-2}), kept[block], sizes)
+        for reader, slot in readers:
+            reader.replace_input_with(slot, merged)
+    # Only now, since the token axes are followed by the shapes as they were.
+    for value, tokens in held.items():
+        value.shape = ir.Shape(tokens.shape_of(value))
+    editing.tidy(model)
+
+
+def _adapt(node: ir.Node, held: dict[ir.Value, _Tokens]) -> None:
+    inputs = {slot: held[value] for slot, value in enumerate(node.inputs) if value in held}
+    if not inputs:
+        return
+    tokens, output, emit = next(iter(inputs.values())), node.outputs[0], Emitter(node)
+    axes = follow(node, {slot: each.axes for slot, each in inputs.items()})
+    if axes is None or any(each.count != tokens.count for each in inputs.values()):
+        raise needs_every_token(node)
+    if is_mean(node, tokens.axes):
+        _weigh_by_size(node, tokens)
+    if not axes:
+        return
+    if pick := picked(node, tokens.axes):
+        sizes = emit.op("Slice", tokens.sizes, *map(emit.integers, (pick.start, tokens.count, 1)))
+        tokens = _Tokens(axes, tokens.count - pick.start, sizes)
+    held[output] = _Tokens(axes, tokens.count, tokens.sizes)
+    shape = held[output].shape_of(output)
+    if node.op_type == "Reshape":
+        node.replace_input_with(1, emit.shape(shape))
+    elif node.op_type == "Softmax" and -1 in axes:
+        # Proportional attention: a token that stands for n patches draws the attention of n.
+        bias = emit.reshape(emit.op("Log", tokens.sizes), [shape[0], *[1] * (len(shape) - 2), tokens.count])
+        node.replace_input_with(0, emit.op("Add", operand(node), bias))
+
+
+def _weigh_by_size(mean: ir.Node, tokens: _Tokens) -> None:
+    """So that it is still the mean over the patches."""
+    emit, shape = Emitter(mean), tokens.shape_of(operand(mean))
+    weights = emit.op("Div", tokens.sizes, emit.op("ReduceMean", tokens.sizes, emit.integers(1)))
+    along = [side if axis in tokens.axes else 1 for axis, side in enumerate(shape, -len(shape))]
+    mean.replace_input_with(0, emit.op("Mul", operand(mean), emit.reshape(weights, [shape[0], *along[1:]])))
+
+
 def _step(
-    block: Block, readout: Readout, keep: int, emit: Emitter, tokens: int, sizes: ir.Value | None
+    emit: Emitter, block: Block, readout: Readout, before: _Tokens | None, keep: int
 ) -> tuple[ir.Value, ir.Value]:
+    """The tokens that are left, and their sizes. Before the first step, all sizes are 1."""
+    tokens, sizes = (before.count, before.sizes) if before else (block.tokens, None)
     importance = _importance(emit, block, readout, tokens, sizes)
     # One LayerNormalization both centres the keys and gives them unit length.
     width = count(dims(block.keys)[-1:])
@@ -81,9 +158,8 @@ def _step(
     means = emit.op("MatMul", weights, block.stream)
     # A mean is shorter than what it is made of. Restoring its length takes two fifths off the error.
     wanted, length = (emit.op("ReduceL2", each, emit.integers(2)) for each in (block.stream, means))
-    stretch = emit.op(
-        "Div", emit.op("MatMul", weights, wanted), emit.op("Add", length, emit.constant(1e-12, "tiny"))
-    )
+    wanted = emit.op("MatMul", weights, wanted)
+    stretch = emit.op("Div", wanted, emit.op("Add", length, emit.constant(1e-12, "tiny")))
     patches = emit.constant(1, "one") if sizes is None else _as_row(emit, sizes)
     patches = emit.op("Where", members, patches, emit.constant(0, "zero"))
     return emit.op("Mul", means, stretch), emit.op("ReduceSum", patches, emit.integers(2))

@@ -199,9 +199,7 @@ class GhostAttention(nn.Module):
         super().__init__()
         self.heads, half = spec.heads, spec.width // 2
         self.q, self.k, self.v = (nn.Linear(spec.width, half, bias=False) for _ in range(3))
-        self.cheap_operation_q, self.cheap_operation_k, self.cheap_operation_v = (
-            Gain(half) for _ in range(3)
-        )
+        self.cheap_operation_q, self.cheap_operation_k, self.cheap_operation_v = map(Gain, [half] * 3)
         self.proj = nn.Linear(spec.width, spec.width)
 
     def forward(self, x: Tensor) -> Tensor:

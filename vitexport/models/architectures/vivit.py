@@ -56,10 +56,8 @@ class SpaceThenTimeBlock(Block):
     """Model 3: one attention within each time step, then another along time."""
 
     def __init__(self, spec: ModelSpec, epsilon: float, steps: int) -> None:
-        width = spec.width
-        super().__init__(
-            width, epsilon, Attention(width, spec.heads, True), Mlp(width, spec.mlp_ratio * width)
-        )
+        width, hidden = spec.width, spec.mlp_ratio * spec.width
+        super().__init__(width, epsilon, Attention(width, spec.heads, True), Mlp(width, hidden))
         self.steps = steps
         self.norm_time = nn.LayerNorm(width, epsilon)
         self.attn_time = Attention(width, spec.heads, True)

@@ -29,10 +29,7 @@ _MISSING_OR_PRIVATE = (401, 403, 404)
 
 def url_of(source: Published) -> str:
     """The address as it is shown and recorded: without any password."""
-    if isinstance(source, HubRepository):
-        url = urlsplit(huggingface_hub.hf_hub_url(source.name, source.file))
-    else:
-        url = urlsplit(_release_url(source))
+    url = urlsplit(_url_with_password(source))
     return url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
 
 
@@ -108,18 +105,16 @@ def _verified(source: Published, path: Path, is_kept: bool = True) -> Path:
         accept = f"pass it as {opt.checkpoint('FILE')}" if source.sha256 else f"delete {record}"
         raise MachineError(
             f"{path if is_kept else url_of(source)} has the SHA-256 {found}, and {known} {wanted}.",
-            f"{again}, and check any mirror in {_mirror_variable(source)}. "
+            f"{again}, and check any mirror in {source.mirror_variable}. "
             f"If you trust the new file, {accept}.",
         )
     return path
 
 
-def _mirror_variable(source: Published) -> str:
-    return "HF_ENDPOINT" if isinstance(source, HubRepository) else "VITEXPORT_WEIGHTS_URL"
-
-
-def _release_url(source: Release) -> str:
-    return f"{(os.environ.get('VITEXPORT_WEIGHTS_URL') or source.folder).rstrip('/')}/{source.file}"
+def _url_with_password(source: Published) -> str:
+    if isinstance(source, HubRepository):
+        return huggingface_hub.hf_hub_url(source.name, source.file)
+    return f"{(os.environ.get(source.mirror_variable) or source.folder).rstrip('/')}/{source.file}"
 
 
 def _fetch_release(source: Release, update: progress.Update) -> Path:
@@ -138,7 +133,7 @@ def _fetch_release(source: Release, update: progress.Update) -> Path:
 
 
 def _download(source: Release, target: Path, update: progress.Update) -> None:
-    url, given = url_of(source), urlsplit(_release_url(source))
+    url, given = url_of(source), urlsplit(_url_with_password(source))
     passwords = urllib.request.HTTPPasswordMgrWithPriorAuth()
     if given.username:
         user, password = (unquote(part or "") for part in (given.username, given.password))
@@ -175,5 +170,5 @@ def _unavailable(source: Published, reason: str) -> MachineError:
     return MachineError(
         f"Cannot download {url_of(source)} ({reason}).",
         f"Fetch it on another machine and pass {opt.checkpoint('FILE')}, name a mirror in "
-        f"{_mirror_variable(source)}, or pass {opt.random_weights(True)} to try the tools without it.",
+        f"{source.mirror_variable}, or pass {opt.random_weights(True)} to try the tools without it.",
     )

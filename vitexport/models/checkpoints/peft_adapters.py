@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor, nn
 
-from vitexport.bundle.reading import Floats
-from vitexport.errors import InputError, first_line, opt, warn
+from vitexport.errors import InputError, as_input_error, opt, warn
 from vitexport.extras import quiet, require
 from vitexport.models.checkpoints import download, wrappers
 from vitexport.models.checkpoints.reading import Tensors, read_checkpoint
@@ -50,8 +49,7 @@ class SavedAdapter:
         if not name or (source := Source.parse(f"hf:{name}")) == request.source:
             raise InputError(
                 f"{request.source} holds a peft adapter alone, and names no model that it was trained on.",
-                f"Set base_model_name_or_path in its {ADAPTER_CONFIG}, or name a file.py:callable "
-                "that gives the PeftModel.",
+                f"{BUILD_IT} Or set base_model_name_or_path in its {ADAPTER_CONFIG}.",
             )
         return replace(request, source=source)
 
@@ -83,12 +81,8 @@ def find(request: Request) -> SavedAdapter | None:
             f"Leave out {option}, or name the model without its adapter.",
         )
     require("peft", extra="peft")
-    try:
+    with as_input_error(f"{path} cannot be read", "Save the adapter again."):
         settings = dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{path} cannot be read ({first_line(error)}).", "Save the adapter again."
-        ) from error
     file = next(filter(None, (download.fetch_if_there(request, name) for name in _WEIGHTS)), None)
     if file is None:
         raise InputError(
@@ -122,18 +116,13 @@ def merge(model: TorchModel, example: Tensor) -> None:
     names = sorted({name for each in layers if not each.disable_adapters for name in each.active_adapters})
     adapter = f"peft adapter {' and '.join(map(repr, names))} of {model.name}"
 
-    def outputs() -> Floats:
-        return np.concatenate([each.float().numpy().ravel() for each in model.call(example.numpy()).values()])
+    def outputs() -> Tensor:
+        return torch.cat([each.float().ravel() for each in model.call(example.numpy()).values()])
 
     wanted = outputs()
-    try:
-        with quiet():
-            wrappers.replace_everywhere(model.module, _merged).eval()
-    except MemoryError:
-        raise
-    except Exception as error:  # Each kind of adapter refuses in its own way.
-        raise InputError(f"The {adapter} cannot be merged: {first_line(error)}.", _FIX) from error
-    if not np.abs(outputs() - wanted).max() <= _SAME_OUTPUT * np.abs(wanted).max():
+    with as_input_error(f"The {adapter} cannot be merged", _FIX), quiet():
+        wrappers.replace_everywhere(model.module, _merged).eval()
+    if not (outputs() - wanted).abs().max() <= _SAME_OUTPUT * wanted.abs().max():
         raise InputError(f"Merging the {adapter} changes its output.", _FIX)
     off = "The peft adapters are off, and are left out."
     warn(f"The {adapter} is merged into the weights." if names else off)
@@ -149,9 +138,7 @@ def _base_of(module: nn.Module) -> nn.Module:
     if base is not module:
         inside = set(map(id, base.parameters()))
         if outside := [name for name, weight in module.named_parameters() if id(weight) not in inside]:
-            raise InputError(
-                f"The peft adapter's {first_few(outside)} cannot be merged into the model.", _FIX
-            )
+            raise InputError(f"The peft adapter's {first_few(outside)} cannot be merged.", _FIX)
     return base
 
 
@@ -167,10 +154,8 @@ def _merged(layer: Any) -> nn.Module:
     if not _is_adapted(layer):
         return layer
     is_on = not layer.disable_adapters
-    if hasattr(type(layer), "unload_and_optionally_merge_module"):
-        return _merged(
-            layer.unload_and_optionally_merge_module(merge=is_on, safe_merge=True, adapter_names=None)
-        )
+    if unload := getattr(type(layer), "unload_and_optionally_merge_module", None):
+        return _merged(unload(layer, merge=is_on, safe_merge=True, adapter_names=None))
     if is_on:
         layer.merge(safe_merge=True)
     return _merged(layer.base_layer)

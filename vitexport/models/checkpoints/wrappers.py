@@ -33,8 +33,8 @@ def replace_everywhere(module: nn.Module, replacement: Callable[[nn.Module], nn.
     """From the outside in, and in place."""
     module = replacement(module)
     # named_children() would give a layer that is used twice only once.
-    for name, child in list(module._modules.items()):
-        if child is not None and (new := replace_everywhere(child, replacement)) is not child:
+    for name, child in list(module.named_modules(remove_duplicate=False)):
+        if name and "." not in name and (new := replace_everywhere(child, replacement)) is not child:
             setattr(module, name, new)
     return module
 

@@ -14,7 +14,7 @@ from vitexport.errors import InputError, opt, warn
 from vitexport.models import class_names
 from vitexport.models.architectures.t2t import T2TViT
 from vitexport.models.architectures.vit import Encoder, ViT, set_gelu
-from vitexport.models.checkpoints import download, layouts, state
+from vitexport.models.checkpoints import download, libraries, state
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.registry import MODELS, ModelSpec, image_model_of, sibling_releases
 from vitexport.models.request import Request
@@ -29,10 +29,10 @@ def load(request: Request) -> TorchModel:
     spec = MODELS[request.source.name]
     require_whole_tokens(spec, request.size)
     if request.random_weights:
-        layout = layouts.native_layout(spec)
+        library = libraries.native_to(spec)
         with seeded():
-            module = build(spec, spec.classes, layout.epsilon)
-        return _finish(request, spec, module, layout, Weights(origin="random"))
+            module = build(spec, spec.classes, library.epsilon)
+        return _finish(request, spec, module, library, Weights(origin="random"))
     if request.checkpoint:
         return _from_checkpoint(request, _release_named(spec, request.checkpoint))
     return with_published_weights(request, _release_sized(spec, request.size), _from_checkpoint)
@@ -80,8 +80,8 @@ def _release_named(spec: ModelSpec, path: Path) -> ModelSpec:
 
 def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     checkpoint, weights = state.open_checkpoint(request)
-    layout, tensors = layouts.recognise(state.without_losses(checkpoint.tensors))
-    trained, module = skeleton(spec, tensors, layout, request.features)
+    library, tensors = libraries.recognise(state.without_losses(checkpoint.tensors))
+    trained, module = skeleton(spec, tensors, library, request.features)
     if found := state.mismatches(module.state_dict(), tensors):
         raise state.mismatch_error(request.checkpoint, spec.name, found, _what_would_fit(tensors))
     module.load_state_dict(tensors, assign=True)
@@ -96,12 +96,12 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     cifar = MODELS.get(f"{spec.name}_cifar{len(tensors.get('head.bias', ()))}")
     if cifar and checkpoint.entry == "net":
         warn(f"This looks like the work of the authors' CIFAR script. If so, name the model {cifar.name}.")
-    model = _finish(request, trained, module, layouts.for_model(layout, trained), weights)
-    return replace(model, assumed=f"a checkpoint in {layout.name}'s layout")
+    model = _finish(request, trained, module, libraries.for_model(library, trained), weights)
+    return replace(model, assumed=f"a checkpoint with {library.name}'s key names")
 
 
 def skeleton(
-    spec: ModelSpec, tensors: Tensors, layout: layouts.Layout, headless: bool = False
+    spec: ModelSpec, tensors: Tensors, library: libraries.Library, headless: bool = False
 ) -> tuple[ModelSpec, Encoder]:
     """The model without storage, with the class count and image size that the tensors imply."""
     positions = tensors.get("pos_embed")
@@ -110,8 +110,8 @@ def skeleton(
         if side * side + 1 == positions.shape[1]:
             spec = replace(spec, size=side * spec.stride)
     with torch.device("meta"):
-        module = build(spec, classes_in(tensors, spec), layout.epsilon)
-    set_gelu(module, layout.gelu)
+        module = build(spec, classes_in(tensors, spec), library.epsilon)
+    set_gelu(module, library.gelu)
     if headless and not any(key.startswith("head.") for key in tensors):
         module.head = nn.Identity()
     return spec, module
@@ -126,7 +126,7 @@ def fitting_model(tensors: Tensors) -> str | None:
     """The name of the image model that the tensors fill, with or without its classifier."""
     for name, spec in MODELS.items():
         if spec.video is None:
-            module = skeleton(spec, tensors, layouts.TIMM, headless=True)[1]
+            module = skeleton(spec, tensors, libraries.TIMM, headless=True)[1]
             if not state.mismatches(module.state_dict(), tensors):
                 return name
     return None
@@ -146,14 +146,14 @@ def _what_would_fit(tensors: Tensors) -> str:
 
 
 def _finish(
-    request: Request, spec: ModelSpec, module: Encoder, layout: layouts.Layout, weights: Weights
+    request: Request, spec: ModelSpec, module: Encoder, library: libraries.Library, weights: Weights
 ) -> TorchModel:
     height, width = request.size or (spec.size, spec.size)
-    table = layout.resize_positions(module.pos_embed.data, (height // spec.stride, width // spec.stride))
+    table = library.resize_positions(module.pos_embed.data, (height // spec.stride, width // spec.stride))
     module.pos_embed = nn.Parameter(table)
     if request.features:
         module.head = nn.Identity()
     is_cifar = spec.dataset != "imagenet" and getattr(module.head, "out_features", 0) == spec.classes
     labels = class_names.of(spec.dataset) if is_cifar else None
-    preprocessing = layout.preprocessing((height, width))
+    preprocessing = library.preprocessing((height, width))
     return TorchModel(spec.name, module, weights, preprocessing, labels, request.task or "classify")

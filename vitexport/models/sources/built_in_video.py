@@ -1,32 +1,45 @@
-"""The built-in ViViTs, with published, trained or random weights."""
+"""The built-in ViViTs, with published, trained or random weights, or started from a ViT's."""
 
 import math
 import re
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from vitexport.bundle.names import TaskName
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle.names import InitMethod, TaskName
+from vitexport.bundle.records import Size, Start, Weights
 from vitexport.errors import InputError, opt, warn
 from vitexport.models.architectures.vit import set_gelu
 from vitexport.models.architectures.vivit import FactorisedEncoder, ViViT, resize_positions
-from vitexport.models.checkpoints import layouts, state
+from vitexport.models.checkpoints import libraries, state
 from vitexport.models.checkpoints.reading import Tensors
-from vitexport.models.outputs import Adapter
-from vitexport.models.registry import MODELS, ModelSpec, Video
+from vitexport.models.outputs import WRAPPED, Adapter
+from vitexport.models.registry import MODELS, Factorisation, ModelSpec, Video, image_model_of
 from vitexport.models.request import Request
 from vitexport.models.sources import built_in
 from vitexport.models.torch_model import Encoders, TorchModel, seeded
 
-_EPIC_KITCHENS_OUTPUTS = 397
+_UNTRAINED: dict[Factorisation, tuple[str, ...]] = {
+    "none": (),
+    "encoder": ("temporal encoder",),
+    # These two have no class token, which is all that the ViT's head has ever read.
+    "self-attention": ("temporal attention", "pooled head"),
+    "dot-product": ("temporal heads", "pooled head"),
+}
+_SAME_OUTPUT = 1e-4
+"""Relative to the largest."""
+_FILTER = "patch_embed.proj.weight"
 
 
-def build(spec: ModelSpec, video: Video, classes: int, layout: layouts.Layout = layouts.SCENIC) -> ViViT:
+def build(
+    spec: ModelSpec, video: Video, classes: int, library: libraries.Library = libraries.SCENIC
+) -> ViViT:
     kind = FactorisedEncoder if video.factorisation == "encoder" else ViViT
-    module = kind(spec, video, classes, layout.epsilon).eval()
-    set_gelu(module, layout.gelu)
+    module = kind(spec, video, classes, library.epsilon).eval()
+    set_gelu(module, library.gelu)
     return module
 
 
@@ -34,35 +47,30 @@ def load(request: Request) -> TorchModel:
     spec = MODELS[request.source.name]
     assert spec.video is not None
     built_in.require_whole_tokens(spec, request.size)
-    video = as_asked(spec.video, request)
+    video = _as_asked(spec.video, request)
     if request.random_weights:
         size = request.size or (spec.size, spec.size)
         with seeded():
             module = build(spec, video, spec.classes)
         _resize_tables(module, spec, video, video, size)
-        model = TorchModel(spec.name, module, Weights(origin="random"), layouts.SCENIC.preprocessing(size))
-        return for_clips(model, video, request.task or "classify")
+        model = TorchModel(spec.name, module, Weights(origin="random"), libraries.SCENIC.preprocessing(size))
+        return _for_clips(model, video, request.task or "classify")
     if request.checkpoint:
         return _from_checkpoint(request, spec)
     return built_in.with_published_weights(request, spec, _from_checkpoint)
 
 
-def as_asked(video: Video, request: Request) -> Video:
+def _as_asked(video: Video, request: Request) -> Video:
     frames = request.frames or video.frames
-    video = replace(
-        video,
-        frames=frames,
-        frame_stride=request.frame_stride or video.frame_stride,
-        sampled=request.sampled_frames or (video.sampled and min(video.sampled, frames)),
-    )
-    if video.sampled and video.sampled > frames:
-        raise InputError(
-            f"{video.sampled} frames cannot be sampled from {frames}.",
-            f"Pass {opt.frames(video.sampled)} or more.",
-        )
-    if not video.sampled:
+    sampled = request.sampled_frames or (video.sampled and min(video.sampled, frames))
+    if not sampled:
         require_whole_tubelets(frames, video.tubelet)
-    return video
+    elif sampled > frames:
+        raise InputError(
+            f"{sampled} frames cannot be sampled from {frames}.", f"Pass {opt.frames(sampled)} or more."
+        )
+    stride = request.frame_stride or video.frame_stride
+    return replace(video, frames=frames, frame_stride=stride, sampled=sampled)
 
 
 def require_whole_tubelets(frames: int, tubelet: int) -> None:
@@ -74,7 +82,7 @@ def require_whole_tubelets(frames: int, tubelet: int) -> None:
         )
 
 
-def for_clips(model: TorchModel, video: Video, task: TaskName) -> TorchModel:
+def _for_clips(model: TorchModel, video: Video, task: TaskName) -> TorchModel:
     """With what a ViViT adds to its bundle."""
     module, encoders = model.module, None
     if task == "embed":
@@ -88,18 +96,16 @@ def for_clips(model: TorchModel, video: Video, task: TaskName) -> TorchModel:
             width=module.pos_embed.shape[-1],
         )
     clip = {"frames": video.frames, "frame_stride": video.frame_stride}
-    preprocessing = model.preprocessing.model_copy(update=clip)
-    return replace(
-        model, preprocessing=preprocessing, task=task, sampled_frames=video.sampled, encoders=encoders
-    )
+    clips = model.preprocessing.model_copy(update=clip)
+    return replace(model, preprocessing=clips, task=task, sampled_frames=video.sampled, encoders=encoders)
 
 
 def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     checkpoint, weights = state.open_checkpoint(request)
-    layout, tensors = layouts.recognise(state.without_losses(checkpoint.tensors))
+    library, tensors = libraries.recognise(state.without_losses(checkpoint.tensors))
     trained_spec, trained = _as_trained(spec, tensors, request)
     # An image model has the very tensors of model 1 on sampled frames.
-    is_known_video = layout is layouts.SCENIC or request.sampled_frames == trained.steps
+    is_known_video = library is libraries.SCENIC or request.sampled_frames == trained.steps
     if not (is_known_video and trained.steps > 1) and built_in.fitting_model(tensors):
         raise InputError(
             f"{request.checkpoint} holds an image model.",
@@ -109,12 +115,8 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
         raise state.mismatch_error(request.checkpoint, spec.name, found, _what_would_fit(tensors, request))
     if request.sampled_frames and not trained.sampled:
         raise InputError("These weights were trained on tubelets.", f"Leave out {opt.sampled_frames}.")
-    if built_in.classes_in(tensors, spec) == _EPIC_KITCHENS_OUTPUTS:
-        warn(
-            f"If this is Epic Kitchens, pass {opt.frame_stride(1)}. Its nouns and verbs are ranked together."
-        )
 
-    video, size = as_asked(trained, request), request.size or (trained_spec.size, trained_spec.size)
+    video, size = _as_asked(trained, request), request.size or (trained_spec.size, trained_spec.size)
     if video.steps != trained.steps:
         warn(f"The model was trained on {trained.steps} time steps. Positions are resized to {video.steps}.")
     module = _skeleton(trained_spec, video, tensors, request)
@@ -123,9 +125,9 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     module.load_state_dict(tensors, assign=True)
     _resize_tables(module, trained_spec, trained, video, size)
     # Whatever the key names: transformers' ViViT is a port of scenic's.
-    preprocessing = layouts.SCENIC.preprocessing(size)
+    preprocessing = libraries.SCENIC.preprocessing(size)
     model = TorchModel(spec.name, module, weights, preprocessing, assumed="a ViViT checkpoint")
-    return for_clips(model, video, request.task or "classify")
+    return _for_clips(model, video, request.task or "classify")
 
 
 def _skeleton(spec: ModelSpec, video: Video, tensors: Tensors, request: Request) -> ViViT:
@@ -189,3 +191,82 @@ def _what_would_fit(tensors: Tensors, request: Request) -> str:
                 headless = isinstance(module.head, nn.Identity) and not request.features
                 return built_in.fits(name, headless=headless)
     return "No built-in ViViT fits it: check the file, or name its model as hf:FOLDER or file.py:callable."
+
+
+def image_request(request: Request) -> Request:
+    """For the ViT. A plain one needs no remote code."""
+    assert request.init_from is not None
+    unset: dict[str, Any] = dict.fromkeys(("frames", "frame_stride", "sampled_frames", "init_from", "init"))
+    return replace(request, source=request.init_from, trust_remote_code=False, **unset)
+
+
+def start(vit: TorchModel, request: Request) -> TorchModel:
+    """For `init_from`. The ViViT keeps the ViT's activation, epsilon, head and preprocessing."""
+    spec, method = MODELS[request.source.name], request.init or "central"
+    assert spec.video is not None
+    video = _as_asked(spec.video, request)
+    own = {key.removeprefix(f"{WRAPPED}."): tensor for key, tensor in vit.module.state_dict().items()}
+    tensors = libraries.recognise(own)[1]
+    library = _library_that_reproduces(vit, tensors, spec)
+    with seeded():
+        module = _filled(spec, video, tensors, library, method)
+    started = Start(model=vit.name, method=method, untrained=_UNTRAINED[video.factorisation])
+    weights = vit.weights.model_copy(update={"started_from": started})
+    model = replace(vit, name=spec.name, module=module, weights=weights)
+    return _for_clips(model, video, vit.task)
+
+
+def _library_that_reproduces(vit: TorchModel, tensors: Tensors, spec: ModelSpec) -> libraries.Library:
+    """Tensors show neither the heads nor the activation, so our ViT must give the source's own output."""
+    image_spec = image_model_of(spec)
+    fix = f"Name a plain ViT like {image_spec.name}, at the size that it was trained at."
+    norms = (each.eps for each in vit.module.modules() if isinstance(each, nn.LayerNorm))
+    library = replace(libraries.SCENIC, epsilon=next(norms, libraries.SCENIC.epsilon))
+    plain = built_in.skeleton(image_spec, tensors, library, headless=True)[1]
+    rows, columns = (side // spec.stride for side in vit.preprocessing.size)
+    plain.pos_embed = nn.Parameter(torch.empty(1, rows * columns + 1, spec.width))
+    if found := state.mismatches(plain.state_dict(), tensors):
+        raise state.mismatch_error(vit.name, spec.name, found, fix)
+    plain.load_state_dict(tensors, assign=True)
+
+    image = np.random.default_rng(0).standard_normal((1, *vit.preprocessing.normalised_shape), np.float32)
+    wanted = vit.run(image)
+
+    def error(candidate: libraries.Library) -> float:
+        set_gelu(plain, candidate.gelu)
+        return float(np.abs(replace(vit, module=plain).run(image) - wanted).max())
+
+    errors = {each: error(each) for each in (replace(library, gelu="none"), library)}
+    best = min(errors, key=errors.__getitem__)
+    if not errors[best] <= _SAME_OUTPUT * np.abs(wanted).max():
+        raise InputError(f"{vit.name} has a ViT's tensors, but computes something else with them.", fix)
+    return best
+
+
+def _filled(
+    spec: ModelSpec, video: Video, vit: Tensors, library: libraries.Library, method: InitMethod
+) -> ViViT:
+    module = build(spec, video, built_in.classes_in(vit, spec), library)
+    if "head.weight" not in vit:
+        module.head = nn.Identity()
+    tensors = dict(vit)
+    if not video.sampled:
+        tensors[_FILTER] = _tubelet_filter(vit[_FILTER], video.tubelet, method)
+    if video.factorisation != "encoder":
+        first, patches = vit["pos_embed"][:, : int(video.has_class_token)], vit["pos_embed"][:, 1:]
+        tensors["pos_embed"] = torch.cat([first, *[patches] * video.steps], dim=1)
+    if not video.has_class_token:
+        del tensors["cls_token"]
+    for key in module.state_dict():
+        # With only its output at zero, temporal attention does nothing and could still be trained.
+        if "_time." in key:
+            spatial = vit[key.replace("norm_time", "norm1").replace("attn_time", "attn")]
+            tensors[key] = torch.zeros_like(spatial) if ".proj." in key else spatial
+    module.pos_embed = nn.Parameter(tensors["pos_embed"].clone())
+    module.load_state_dict(module.state_dict() | tensors)
+    return module
+
+
+def _tubelet_filter(image_filter: Tensor, frames: int, method: InitMethod) -> Tensor:
+    weights = torch.full((frames,), 1 / frames) if method == "inflate" else torch.eye(frames)[frames // 2]
+    return image_filter[:, :, None] * weights[:, None, None]

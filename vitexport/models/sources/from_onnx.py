@@ -1,7 +1,7 @@
 """`file.onnx`: someone else's export. As it is, in ONNX Runtime, it is the reference for every stage."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import onnx_ir as ir
 import torch
 from onnx import version_converter
 from onnx_ir.passes import common
+from onnxscript import optimizer
 from torch import Tensor, nn
 
 from vitexport.bundle.graphs import Graph, TensorSpec
@@ -18,11 +19,11 @@ from vitexport.bundle.names import INPUT, MAX_CHANNELS
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights
-from vitexport.errors import InputError, first_line, opt
-from vitexport.extras import require
+from vitexport.errors import InputError, as_input_error, first_line, opt
+from vitexport.extras import quiet, require
 from vitexport.media.transforms import make_preprocessing, with_channels
 from vitexport.models import tracing
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 from vitexport.models.outputs import WRAPPED, BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
@@ -58,10 +59,8 @@ class OnnxFile(nn.Module):
 
     def forward(self, images: Tensor, boxes_in: Size | None = None) -> dict[str, Tensor]:
         """Boxes are in the pixels of that height and width, which by default are the images' own."""
-        if self.sides[0] not in (None, len(images)):
-            raise InputError(
-                f"{self.path} takes batches of {self.sides[0]}.", f"Pass {opt.batch(self.sides[0])}."
-            )
+        if (batch := self.sides[0]) not in (None, len(images)):
+            raise InputError(f"{self.path} takes batches of {batch}.", f"Pass {opt.batch(batch)}.")
         feed = {self.input: (images.movedim(1, -1) if self.channels_last else images).contiguous().numpy()}
         if self.mask is not None:
             feed[_MASK] = self._ones(images.shape)
@@ -76,11 +75,8 @@ class OnnxFile(nn.Module):
         """With the input and outputs of a traced model. `outputs` are by their names in the file."""
         model = _in_our_opset(ir.external_data.load_to_model(_read(self.path)), self.path)
         graph, batch = model.graph, "batch" if max_batch else shape[0]
-        tape = ir.tape.Tape()
-        results = [
-            _as_result(tape, next(it for it in graph.outputs if it.name == name), each, batch)
-            for name, each in outputs.items()
-        ]
+        tape, own = ir.tape.Tape(), {each.name: each for each in graph.outputs}
+        results = [_as_result(tape, own[name], each, batch) for name, each in outputs.items()]
         graph.extend(tape.nodes)
         graph.outputs[:] = results
         self._rewire_inputs(graph, shape, batch)
@@ -90,6 +86,8 @@ class OnnxFile(nn.Module):
                     value.shape = None  # They are inferred again, for this size.
         common.RemoveUnusedNodesPass()(model)
         common.NameFixPass()(model)
+        if max_batch:
+            _infer_batched_shapes(model)
         tracing.name_after_modules(model)
         tracing.name_outputs(model, [each.name for each in outputs.values()])
         model.ir_version = tracing.IR_VERSION
@@ -105,9 +103,8 @@ class OnnxFile(nn.Module):
             tape.op("Transpose", [images], {"perm": [0, 2, 3, 1]}) if self.channels_last else images
         )
         if self.mask is not None:
-            sides = tape.op(
-                "Concat", [tape.op("Shape", [images], {"end": 1}), _constant(tape, [1, 1])], {"axis": 0}
-            )
+            count = tape.op("Shape", [images], {"end": 1})
+            sides = tape.op("Concat", [count, _constant(tape, [1, 1])], {"axis": 0})
             ones = tape.op("Constant", [], {"value": ir.tensor(self._ones((1, *shape[1:])))})
             own[_MASK].replace_all_uses_with(tape.op("Expand", [ones, sides]))
         inputs = [images]
@@ -130,14 +127,13 @@ def load(request: Request) -> TorchModel:
     module = OnnxFile(path := Path(request.source.name))
     _, channels, height, width = module.sides
     size: Size = (height or 224, width or 224) if request.size is None else request.size
-    if (height or size[0], width or size[1]) != size or (channels or 3) != (
-        request.channels or channels or 3
-    ):
-        own = f"{format_size((height or size[0], width or size[1]))} in {channels or 3} channels"
+    fixed, channels = (height or size[0], width or size[1]), channels or request.channels or 3
+    if fixed != size or request.channels not in (None, channels):
+        own = f"{format_size(fixed)} in {channels} channels"
         raise InputError(f"{path} is fixed at {own}.", f"Leave out {opt.size} and {opt.channels}.")
-    if (channels := channels or request.channels or 3) > MAX_CHANNELS:
+    if channels > MAX_CHANNELS:
         raise InputError(f"{path} takes {channels} channels.", f"The most is {MAX_CHANNELS}.")
-    preprocessing = with_channels(layouts.T2T.preprocessing(size), channels)
+    preprocessing = with_channels(libraries.T2T.preprocessing(size), channels)
     weights = Weights(origin="onnx", source=str(path), sha256=sha256(path))
     model = TorchModel(str(path), BareAdapter(module), weights, preprocessing, assumed="an ONNX file")
     return model if module.sizes is None else _as_rt_detr(model, module)
@@ -177,16 +173,33 @@ def _class_count(graph: ir.Graph) -> int | None:
         if (node := pending.pop().producer()) and node.op_type != "TopK" and node not in seen:
             seen.add(node)
             pending += filter(None, node.inputs)
-            if node.op_type in ("Mod", "Div"):
-                divisors.update(_scalar(node.inputs[1]))
+            divisor = node.inputs[1] if node.op_type in ("Mod", "Div") else None
+            tensor = None if divisor is None else ir.convenience.get_const_tensor(divisor)
+            if tensor is not None and tensor.size == 1 and tensor.dtype.is_integer():
+                divisors.add(int(tensor.numpy().item()))
     return divisors.pop() if len(divisors) == 1 else None
 
 
-def _scalar(value: ir.Value | None) -> Iterator[int]:
-    """The one whole number that it holds, if it is such a constant."""
-    tensor = None if value is None else ir.convenience.get_const_tensor(value)
-    if tensor is not None and tensor.size == 1 and tensor.dtype.is_integer():
-        yield int(tensor.numpy().item())
+def _infer_batched_shapes(model: ir.Model) -> None:
+    """Inference gives up at arithmetic on a free batch, so shapes are worked out at two fixed ones."""
+
+    def shapes_at(batch: int) -> dict[str | None, tuple[int, ...]]:
+        fixed = model.clone()
+        for value in (*fixed.graph.inputs, *fixed.graph.outputs):
+            value.shape = ir.Shape([batch, *(value.shape or ())[1:]])
+        with quiet():
+            optimizer.fold_constants(fixed, onnx_shape_inference=True)
+        values = (value for node in fixed.graph for value in node.outputs)
+        return {each.name: each.shape.numpy() for each in values if each.shape and each.shape.is_static()}
+
+    at_2, at_3 = shapes_at(2), shapes_at(3)
+    for value in (value for node in model.graph for value in node.outputs if not value.is_graph_output()):
+        sides = list(zip(at_2.get(value.name, ()), at_3.get(value.name, ()), strict=False))
+        if sides and all(two == three or 3 * two == 2 * three for two, three in sides):
+            symbols = (
+                two if two == three else f"{two // 2}*batch".removeprefix("1*") for two, three in sides
+            )
+            value.shape = ir.Shape(symbols)
 
 
 def graph_of(adapter: nn.Module, takes: Sequence[int], wanted: Graph) -> ir.Model:
@@ -216,12 +229,8 @@ def _may_be_channels(side: int | None) -> bool:
 
 
 def _read(path: Path) -> ir.Model:
-    try:
+    with as_input_error(f"{path} is not an ONNX model", "Copy it again."):
         return ir.load(path)
-    except MemoryError:
-        raise
-    except Exception as error:  # Protobuf's errors and ONNX's share no base class.
-        raise InputError(f"{path} is not an ONNX model: {first_line(error)}.", "Copy it again.") from error
 
 
 def _require_plain_fp32(model: ir.Model, path: Path) -> None:
@@ -232,11 +241,8 @@ def _require_plain_fp32(model: ir.Model, path: Path) -> None:
         raise InputError(f"{path} is quantized already.", fix)
     if any(each.dtype in halves for each in (*model.graph.inputs, *model.graph.initializers.values())):
         raise InputError(f"{path} is in 16-bit floats already.", fix)
-    own = (
-        node
-        for node in nodes
-        if node.domain not in ("", "ai.onnx") and node.op_identifier() not in model.functions
-    )
+    own = (node for node in nodes if node.domain not in ("", "ai.onnx"))
+    own = (node for node in own if node.op_identifier() not in model.functions)
     if foreign := sorted({f"{node.domain}::{node.op_type}" for node in own}):
         raise InputError(
             f"{path} holds operators that are not standard ONNX: {', '.join(foreign)}.",
@@ -250,13 +256,9 @@ def _session(path: Path) -> Any:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    try:
+    fix = "Check that any file of weights lies beside it, or upgrade onnxruntime."
+    with as_input_error(f"ONNX Runtime cannot load {path}", fix):
         return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # Its errors share no base class.
-        raise InputError(
-            f"ONNX Runtime cannot load {path}: {first_line(error)}.",
-            "Check that any file of weights lies beside it, or upgrade onnxruntime.",
-        ) from error
 
 
 def _in_our_opset(model: ir.Model, path: Path) -> ir.Model:
@@ -264,15 +266,11 @@ def _in_our_opset(model: ir.Model, path: Path) -> ir.Model:
     common.RemoveInitializersFromInputsPass()(model)
     if (own := model.opset_imports.get("")) == OLDEST.opset:
         return model
+    cause = f"{path} cannot be converted from opset {own} to {OLDEST.opset}"
+    fix = f"Export it at opset {OLDEST.opset}, the newest that TensorRT {OLDEST.version} reads."
     try:
-        converted = ir.from_proto(version_converter.convert_version(ir.to_proto(model), OLDEST.opset))
+        return ir.serde.deserialize_model(version_converter.convert_version(ir.to_proto(model), OLDEST.opset))
     except MemoryError:
         raise
-    except Exception as error:  # Its errors share no base class.
-        reason = first_line(error).rpartition("failed: ")[2]  # Without its source file's name.
-        raise InputError(
-            f"{path} cannot be converted from opset {own} to {OLDEST.opset}: {reason}.",
-            f"Export it at opset {OLDEST.opset}, the newest that TensorRT {OLDEST.version} reads.",
-        ) from error
-    assert isinstance(converted, ir.Model)
-    return converted
+    except Exception as error:  # Its errors share no base class, and start with its source file's name.
+        raise InputError(f"{cause}: {first_line(error).rpartition('failed: ')[2]}.", fix) from error

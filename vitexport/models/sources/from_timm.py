@@ -3,17 +3,18 @@
 import difflib
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-from torch import nn
+from torch import Tensor, nn
 
 from vitexport.bundle.names import MAX_CHANNELS, Interpolation
 from vitexport.bundle.preprocessing import Preprocessing, format_size
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Size, Weights
 from vitexport.data.labels import Labels
-from vitexport.errors import InputError, first_line, opt, warn
+from vitexport.errors import InputError, as_input_error, first_line, opt, warn
 from vitexport.extras import require
 from vitexport.media.transforms import before_crop, make_preprocessing, with_channels
 from vitexport.models.checkpoints import download, peft_adapters, state
@@ -26,16 +27,15 @@ from vitexport.models.torch_model import TorchModel, channels_of, seeded
 
 def load(request: Request, name: str) -> TorchModel:
     name = _resolve(name, request)
+    create = partial(_create, name, request.size, in_chans=request.channels)
     if request.checkpoint:
         checkpoint, weights = state.open_checkpoint(request)
         module = _from_tensors(name, checkpoint.tensors, request)
     elif request.random_weights:
-        module, weights = _create(name, request.size, in_chans=request.channels), Weights(origin="random")
+        module, weights = create(), Weights(origin="random")
     else:
         weights, overlay = _published(name, request)
-        module = _create(
-            name, request.size, in_chans=request.channels, pretrained=True, pretrained_cfg_overlay=overlay
-        )
+        module = create(pretrained=True, pretrained_cfg_overlay=overlay)
     return describe(str(request.source), module, weights, request)
 
 
@@ -85,52 +85,46 @@ def _published(name: str, request: Request) -> tuple[Weights, dict[str, Any] | N
 def _create(name: str, size: Size | None, **options: Any) -> Any:
     import timm
 
-    with seeded():
-        try:
-            if size is not None:
-                try:
-                    img_size = size[0] if size[0] == size[1] else size
-                    return timm.create_model(name, img_size=img_size, **options)
-                except TypeError as error:
-                    if "img_size" not in str(error):  # A CNN takes any size, and has no such argument.
-                        raise
+    if size is None:
+        with seeded(), as_input_error(f"timm cannot make {name}", "Check its files."):
             return timm.create_model(name, **options)
-        except MemoryError:
-            raise
-        except Exception as error:  # Each of its families fails in its own way.
-            if size is None:
-                raise InputError(
-                    f"timm cannot make {name}: {first_line(error)}.", "Check its files."
-                ) from error
-            raise InputError(
-                f"timm cannot make {name} at size {format_size(size)}: {first_line(error)}.",
-                f"Use its own size, {format_size(_own_size(timm.create_model(name)))}.",
-            ) from error
+    try:
+        with seeded():
+            return timm.create_model(name, img_size=size[0] if size[0] == size[1] else size, **options)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of its families fails in its own way.
+        if isinstance(error, TypeError) and "img_size" in str(error):  # A CNN takes any size unasked.
+            return _create(name, None, **options)
+        raise InputError(
+            f"timm cannot make {name} at size {format_size(size)}: {first_line(error)}.",
+            f"Use its own size, {format_size(_own_size(_create(name, None)))}.",
+        ) from error
 
 
 def _from_tensors(name: str, tensors: Tensors, request: Request) -> nn.Module:
     """The classes are read from the head, and the size it was trained at from the position table."""
     module = _create(name, None)
-    wanted = module.state_dict()
-    tensors = state.under_names(wanted, tensors)
-    heads = module.pretrained_cfg.get("classifier") or "head"
-    head = f"{heads if isinstance(heads, str) else heads[0]}.weight"
-    classes = len(tensors[head]) if head in tensors else 0 if request.features else module.num_classes
+    tensors = state.under_names(module.state_dict(), tensors)
 
+    def weight_of(role: str, usual: str = "") -> Tensor | None:
+        layers = module.pretrained_cfg.get(role) or usual
+        return tensors.get(f"{layers if isinstance(layers, str) else layers[0]}.weight")
+
+    head, stem, channels = weight_of("classifier", "head"), weight_of("first_conv"), request.channels
+    classes = len(head) if head is not None else 0 if request.features else module.num_classes
+    if not channels and stem is not None and stem.ndim == 4 and stem.shape[1] <= MAX_CHANNELS:
+        channels = stem.shape[1]
     trained = _trained_size(module, tensors, request.size)
-    stem = module.pretrained_cfg.get("first_conv")
-    first = tensors.get(f"{stem if isinstance(stem, str) or not stem else stem[0]}.weight")
-    fits = first is not None and first.ndim == 4 and first.shape[1] <= MAX_CHANNELS
-    channels = request.channels or (first.shape[1] if first is not None and fits else None)
     module = _create(name, trained, num_classes=classes, in_chans=channels)
     state.load_strictly(module, tensors, request)
     if request.size and trained != request.size:
+        own = format_size(_own_size(module))
         if not hasattr(module, "set_input_size"):
             raise InputError(
-                f"timm cannot change the size of a trained {name}.",
-                f"Use the checkpoint's own, {format_size(_own_size(module))}.",
+                f"timm cannot resize a trained {name}.", f"Use the checkpoint's own size, {own}."
             )
-        warn(f"The checkpoint is taken to be trained at {format_size(_own_size(module))}, and is resized.")
+        warn(f"The checkpoint is taken to be trained at {own}, and is resized.")
     return module
 
 
@@ -158,9 +152,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     if request.size and hasattr(module, "set_input_size") and request.size != _own_size(module):
         module.set_input_size(img_size=request.size)
     preprocessing = _preprocessing(module, request.size)
-    preprocessing = with_channels(
-        preprocessing, request.channels or channels_of(module.eval(), preprocessing.size)
-    )
+    channels = request.channels or channels_of(module.eval(), preprocessing.size)
     is_published = weights.origin == "published"
     labels = None if embeds else _labels(module, is_published)
     assumed = None if is_published else f"timm's {module.pretrained_cfg.get('architecture', 'model')}"
@@ -173,7 +165,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         name,
         BareAdapter(module),
         weights,
-        preprocessing,
+        with_channels(preprocessing, channels),
         labels,
         "embed" if embeds else "classify",
         assumed,
@@ -198,10 +190,8 @@ def _classifier(module: Any) -> list[nn.Module]:
 def _own_size(module: Any) -> Size:
     """A module made with img_size keeps the published size in its settings."""
     size = getattr(getattr(module, "patch_embed", None), "img_size", None)
-    height, width = (
-        size if isinstance(size, tuple) else module.pretrained_cfg.get("input_size", (224, 224))[-2:]
-    )
-    return height, width
+    published = module.pretrained_cfg.get("input_size", (224, 224))
+    return size if isinstance(size, tuple) else (published[-2], published[-1])
 
 
 def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
@@ -213,15 +203,12 @@ def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
     if mode == "border" or not known:
         warn(f"timm resizes for this model in a way that we lack ({mode}, {settings['interpolation']}).")
     interpolation: Interpolation = settings["interpolation"] if known else "bicubic"
-    squashes = mode == "squash"
-    preprocessing = make_preprocessing(
-        size, None if squashes else crop, interpolation, settings["mean"], settings["std"]
+    made = make_preprocessing(
+        size, None if mode == "squash" else crop, interpolation, settings["mean"], settings["std"]
     )
-    return (
-        preprocessing.model_copy(update={"squash": before_crop(size, crop)})
-        if squashes and crop < 1
-        else preprocessing
-    )
+    if mode == "squash" and crop < 1:
+        return made.model_copy(update={"squash": before_crop(size, crop)})
+    return made
 
 
 def _is_image_tower(module: Any, head: nn.Module) -> bool:

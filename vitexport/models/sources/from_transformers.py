@@ -14,16 +14,15 @@ import torch
 
 from vitexport.bundle.reading import sha256
 from vitexport.bundle.records import Weights
-from vitexport.errors import InputError, first_line, opt, warn
+from vitexport.errors import InputError, as_input_error, opt, warn
 from vitexport.extras import require
-from vitexport.models.checkpoints import download, layouts, peft_adapters, state
+from vitexport.models.checkpoints import download, libraries, peft_adapters, state
 from vitexport.models.checkpoints.peft_adapters import SavedAdapter
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.checkpoints.wrappers import plain_keys, without_prefix
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import ADAPTER_CONFIG, Request
 from vitexport.models.sources import from_timm
-from vitexport.models.sources.transformers_heads import classes_in
 from vitexport.models.sources.transformers_modules import OTHER_HEADS, PRETRAINING, describe
 from vitexport.models.sources.transformers_processors import loading_quietly
 from vitexport.models.torch_model import TorchModel, seeded
@@ -31,6 +30,8 @@ from vitexport.phrases import first_few
 
 _KEPT_WHOLE = re.compile("For(Image|Video)Classification|WithProjection|VisionModel$")
 _CLASSIFIER = re.compile(r"classifier(\.(?!lora_)\w+)?\.weight$")
+_CLASS_HEAD = re.compile(r"(classifier(\.layers\.2)?|class_embed(\.\d+)?|enc_score_head)\.weight$")
+"""Of a detector or a segmenter."""
 _NEVER_READ = re.compile(r"(mask_token|position_ids|relative_position_index|num_batches_tracked)$")
 
 
@@ -130,13 +131,9 @@ def _is_timm_model(request: Request) -> bool:
     path = Path(place, "config.json")
     if not path.is_absolute():
         path = download.fetch_named(HubRepository(place, "config.json"), request.offline)
-    try:
+    fix = "Name a folder that save_pretrained() wrote."
+    with as_input_error(f"{place} has no readable config.json", fix):
         config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{place} has no readable config.json ({first_line(error)}).",
-            "Name a folder that save_pretrained() wrote.",
-        ) from error
     return isinstance(config, dict) and "architecture" in config and "pretrained_cfg" in config
 
 
@@ -158,7 +155,9 @@ def _model_class(transformers: Any, architecture: str) -> Any:
 def _fitted_to(tensors: Tensors, transformers: Any, config: Any, kind: Any) -> Any:
     """The class that has the checkpoint's head. The config gets its number of classes."""
     if OTHER_HEADS.search(kind.__name__):
-        config.num_labels = classes_in(tensors) or config.num_labels  # Another number drops the labels.
+        # DETR's own head has one more output, for no object.
+        rows = (len(it) - ("class_labels" in key) for key, it in tensors.items() if _CLASS_HEAD.search(key))
+        config.num_labels = next(rows, 0) or config.num_labels  # Another number drops the labels.
         return kind
     heads = [len(tensor) for key, tensor in tensors.items() if _CLASSIFIER.search(key)]
     if heads and heads[-1] != config.num_labels:
@@ -196,8 +195,7 @@ def _without_wrapper(tensors: Tensors, kind: Any, config: Any, request: Request)
     names = {plain: key for key, plain in plain_keys(own).items()}
     prefix = state.prefix_before(names, tensors)
     # Even one named `classifier` is the wrapper's, and only its code says what that layer reads.
-    outside = [key for key in tensors if not key.startswith(prefix)]
-    if outside:
+    if outside := [key for key in tensors if not key.startswith(prefix)]:
         _leave_out_head(outside, skeleton, request)
     inside = without_prefix({key: each for key, each in tensors.items() if key not in outside}, prefix)
     return {names.get(key, key): each for key, each in inside.items()}
@@ -208,12 +206,9 @@ def _require_whole(module: Any, report: dict[str, Any], request: Request, suppli
     missing = sorted(key for key in {*report["missing_keys"]} - {*supplied} if not key.endswith("mask_token"))
     if missing and all(key.startswith("pooler.") for key in missing):
         module.pooler, missing = None, []  # The class token itself is then the embedding.
+    misshapen = (each for each in report["mismatched_keys"] if each[0] not in supplied)
     found = [f"{key} is missing" for key in missing]
-    found += [
-        f"{key} is {list(got)}, not {list(wanted)}"
-        for key, got, wanted in report["mismatched_keys"]
-        if key not in supplied
-    ]
+    found += [f"{key} is {list(got)}, not {list(wanted)}" for key, got, wanted in misshapen]
     computed = {name for name, _ in module.named_buffers()}
     extra = sorted(key for key in {*report["unexpected_keys"]} - computed if not _NEVER_READ.search(key))
     poolers = [key for key in extra if re.match(rf"({module.base_model_prefix}\.)?pooler\.", key)]
@@ -224,12 +219,10 @@ def _require_whole(module: Any, report: dict[str, Any], request: Request, suppli
     if found := found + [f"{key} has no place in it" for key in inside]:
         fix = "Check that config.json is the one that it was trained with."
         if supplied:
-            fix = (
-                "An adapter needs the model that it was trained on, and a new head among its modules_to_save."
-            )
+            fix = "An adapter needs the model that it was trained on, and any new head in modules_to_save."
         raise state.mismatch_error(request.checkpoint or "The weights file", request.source, found, fix)
     if poolers and not supplied and hasattr(module, "classifier"):
-        warn(layouts.UNUSED_POOLER)
+        warn(libraries.UNUSED_POOLER)
     if beside := [key for key in extra if key not in poolers]:
         _leave_out_head(beside, module, request, replaced=bool(supplied))
 
@@ -242,9 +235,8 @@ def _is_pretraining(module: Any, request: Request) -> bool:
 def _leave_out_head(keys: list[str], module: Any, request: Request, replaced: bool = False) -> None:
     """Weights beside the model's own go only if they served pretraining or text, or the user lets them go."""
     layers = list(dict.fromkeys(key.partition(".")[0] for key in keys))
-    is_text = any("text" in layer for layer in layers) and all(
-        re.search("text|logit_|visual_projection", layer) for layer in layers
-    )
+    has_text = any("text" in layer for layer in layers)
+    is_text = has_text and all(re.search("text|logit_|visual_projection", layer) for layer in layers)
     if not (request.features or replaced or _is_pretraining(module, request) or is_text):
         raise state.mismatch_error(
             request.checkpoint or "The weights file",

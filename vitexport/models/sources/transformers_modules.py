@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from vitexport.bundle.names import TaskName
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Weights
 from vitexport.data.labels import Labels
@@ -17,7 +18,6 @@ from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.sources import zero_shot
 from vitexport.models.sources.built_in_video import require_whole_tubelets
-from vitexport.models.sources.transformers_heads import head_of
 from vitexport.models.sources.transformers_processors import pair, preprocessing_of, saved_processor
 from vitexport.models.torch_model import TorchModel
 from vitexport.tasks import task_class
@@ -29,6 +29,15 @@ _OF_AN_ENCODER = {"last_hidden_state", "pooler_output", "image_embeds", "hidden_
 _VIVIT_STRIDE = 2
 _NORMALISED_TWICE = ((0.75,) * 3, (0.25,) * 3)
 """The mean and deviation that ViViT's processor amounts to by default: pixels from -3 to 1."""
+_SOFTMAX, _SIGMOID = ({"scores": each, "box_format": "cxcywh"} for each in ("softmax", "sigmoid"))
+_HEADS: dict[str, tuple[TaskName, dict[str, Any]]] = {
+    "(Detr|Yolos|TableTransformer)ForObjectDetection": ("detect", _SOFTMAX),
+    r"(\w+Detr\w*|RTDetr\w*|DFine|Deim\w*)ForObjectDetection": ("detect", _SIGMOID),
+    "Owl(ViT|v2)ForObjectDetection": ("detect", {**_SIGMOID, "best_class_only": True, "threshold": 0.1}),
+    r"\w+ForSemanticSegmentation": ("segment", {"first_label": 0}),
+    "(DPT|DepthAnything|GLPN)ForDepthEstimation": ("depth", {"interpolation": "bicubic"}),
+}
+"""Each head's task, and how its own post-processing reads the outputs."""
 
 
 def describe(name: str, module: Any, weights: Weights, request: Request) -> TorchModel:
@@ -38,13 +47,15 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
     architecture = module.forward.__qualname__.partition(".")[0] if is_stock else ""
     processor, has_other_head = saved_processor(module, request), bool(OTHER_HEADS.search(architecture))
-    task, stated = head_of(architecture, processor) or (None, {})
+    task, stated = _head_of(architecture, processor) or (None, {})
     preprocessing, bgr, assumed = preprocessing_of(processor, vision, request, at_one_size=has_other_head)
     preprocessing = _for_clips(name, module, preprocessing, request)
     native = pair(getattr(vision, "image_size", None))
     classifies = any(_CLASSIFIES.search(kind.__name__) for kind in type(module).__mro__)
     if is_stock:
-        module = _without_pretraining_head(module, architecture)
+        if re.search(f"For({PRETRAINING})", architecture):
+            warn(f"The head of {architecture} served its pretraining, and is left out.")
+            module = module.base_model
         module.config.return_dict = vision.return_dict = True  # In a tuple the outputs have no names.
     method, takes = "forward", inspect.signature(module.forward).parameters
     by_prompts = zero_shot.with_prompts(module, request) if request.prompts else None
@@ -90,13 +101,6 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         stated=stated | ({"scores": "sigmoid"} if by_prompts and hasattr(module, "logit_bias") else {}),
         prompts=request.prompts,
     )
-
-
-def _without_pretraining_head(module: Any, architecture: str) -> Any:
-    if not re.search(f"For({PRETRAINING})", architecture):
-        return module
-    warn(f"The head of {architecture} served its pretraining, and is left out.")
-    return module.base_model
 
 
 def _embedding(output: Any) -> Tensor:
@@ -160,3 +164,11 @@ def _resize_vivit(embeddings: Any, config: Any, frames: int, preprocessing: Prep
     embeddings.position_embeddings = nn.Parameter(table)
     config.num_frames = frames
     config.image_size = embeddings.image_size = embeddings.patch_embeddings.image_size = preprocessing.size
+
+
+def _head_of(architecture: str, processor: Any) -> tuple[TaskName, dict[str, Any]] | None:
+    for pattern, (task, stated) in _HEADS.items():
+        if re.fullmatch(pattern, architecture):
+            reduces = "first_label" in stated and getattr(processor, "do_reduce_labels", False)
+            return task, stated | ({"first_label": 1} if reduces else {})
+    return None

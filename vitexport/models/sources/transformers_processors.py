@@ -15,7 +15,7 @@ from vitexport.bundle.reading import Floats
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError, VitexportError, first_line, opt, warn
 from vitexport.media.transforms import make_preprocessing, match_transform, resized, uncropped, with_channels
-from vitexport.models.checkpoints import layouts
+from vitexport.models.checkpoints import libraries
 from vitexport.models.request import Request
 
 _PLAIN = {"do_pad": False, "keep_aspect_ratio": False, "ensure_multiple_of": 1, "do_center_crop": False}
@@ -29,34 +29,25 @@ def preprocessing_of(
     channels = request.channels or getattr(vision, "num_channels", None) or 3
     size = request.size or pair(getattr(vision, "image_size", None)) or (224, 224)
     if processor is None:
-        layout = layouts.SCENIC if vision.model_type == "vivit" else layouts.TRANSFORMERS
-        preprocessing = with_channels(layout.preprocessing(size), channels)
+        library = libraries.SCENIC if vision.model_type == "vivit" else libraries.TRANSFORMERS
+        preprocessing = with_channels(library.preprocessing(size), channels)
         return preprocessing, False, "a model without a saved image processor"
     settings = processor.to_dict()
     if at_one_size and channels == 3:
         with suppress(TypeError, ValueError):  # Some also want boxes, points or a trimap.
             return *_at_one_size(processor, settings, request), None
     if at_one_size or channels != 3:
-        mean, std = (
-            tuple(np.resize(settings.get(name) or 0.5, channels).tolist())
-            for name in ("image_mean", "image_std")
-        )
-        return (
-            make_preprocessing(size, None, "bilinear", mean, std),
-            False,
-            "a processor that takes no plain RGB image",
-        )
+        stated = (settings.get(name) or 0.5 for name in ("image_mean", "image_std"))
+        mean, std = (tuple(np.resize(each, channels).tolist()) for each in stated)
+        assumed = "a processor that takes no plain RGB image"
+        return make_preprocessing(size, None, "bilinear", mean, std), False, assumed
     lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
     fractions = (1, settings.get("crop_pct") or 1, 224 / 256)
-    match = match_transform(
-        partial(_processed, processor),
-        (int(side / fraction) for side in lengths for fraction in fractions),
-    )
+    short_sides = (int(side / fraction) for side in lengths for fraction in fractions)
+    match = match_transform(partial(_processed, processor), short_sides)
     if match.error > 1:
-        warn(
-            f"{type(processor).__name__} does something that we lack. "
-            f"The nearest is used: {match.preprocessing}."
-        )
+        name = type(processor).__name__
+        warn(f"{name} does something that we lack. The nearest is used: {match.preprocessing}.")
     return resized(match.preprocessing, request.size or match.preprocessing.size), match.bgr, None
 
 

@@ -1,6 +1,6 @@
 """`prompts`: the text tower runs once, and what it gives becomes a head. The board needs no tokenizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,9 +11,6 @@ from vitexport.errors import InputError, opt
 from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request
 from vitexport.models.sources.transformers_processors import loading_quietly, saved_at
 
-Call = Callable[..., Any]
-"""From the module, its pixels and its options to its outputs."""
-
 _PROMPTS_AT_ONCE = 64
 
 
@@ -21,8 +18,8 @@ def detects_by_text(module: Any) -> bool:
     return hasattr(module, "class_predictor") and hasattr(module, "image_embedder")
 
 
-def with_prompts(module: Any, request: Request) -> Call:
-    """In place, the module gains the head and loses its text tower."""
+def with_prompts(module: Any, request: Request) -> Callable[..., Any]:
+    """In place, the module gains the head and loses its text tower. Returns how to call it on pixels."""
     towers = next((each for each in module.modules() if hasattr(each, "get_text_features")), None)
     is_known = detects_by_text(module) or (towers is module and hasattr(module, "logit_scale"))
     if towers is None or not is_known:
@@ -30,11 +27,8 @@ def with_prompts(module: Any, request: Request) -> Call:
             f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", f"Leave it out for this {type(module).__name__}."
         )
     with torch.no_grad():
-        tokens = _tokens(module, request)
-        parts = zip(*(each.split(_PROMPTS_AT_ONCE) for each in tokens.values()), strict=True)
-        texts = torch.cat(
-            [_pooled(towers.get_text_features(**dict(zip(tokens, each, strict=True)))) for each in parts]
-        )
+        parts = (towers.get_text_features(**each) for each in _token_batches(module, request))
+        texts = torch.cat(list(map(_pooled, parts)))
         texts, towers.text_model, towers.text_projection = functional.normalize(texts), None, None
         if detects_by_text(module):
             module.register_buffer("prompts", texts)
@@ -46,9 +40,8 @@ def with_prompts(module: Any, request: Request) -> Call:
 
 
 def _classify(module: Any, pixels: Tensor, **options: Any) -> Tensor:
-    return module.head(
-        functional.normalize(_pooled(module.get_image_features(pixel_values=pixels, **options)))
-    )
+    features = _pooled(module.get_image_features(pixel_values=pixels, **options))
+    return module.head(functional.normalize(features))
 
 
 def _detect(module: Any, pixels: Tensor, **options: Any) -> dict[str, Tensor]:
@@ -62,7 +55,7 @@ def _pooled(output: Any) -> Tensor:
     return output if isinstance(output, Tensor) else output.pooler_output
 
 
-def _tokens(module: Any, request: Request) -> dict[str, Tensor]:
+def _token_batches(module: Any, request: Request) -> Iterator[dict[str, Tensor]]:
     import transformers
 
     place, options = saved_at(module, request)
@@ -75,16 +68,12 @@ def _tokens(module: Any, request: Request) -> dict[str, Tensor]:
                 f"{request.source} has no tokenizer, which {opt.prompts} needs.",
                 "Save its processor beside it with save_pretrained(), and name that folder as hf:FOLDER.",
             )
-        _require_short(prompts, tokenizer(prompts)["input_ids"], longest)
+        for prompt, length in zip(prompts, map(len, tokenizer(prompts)["input_ids"]), strict=True):
+            if length > longest:
+                cause = f"The prompt {prompt[:60]!r} has {length} tokens, and the model reads {longest}."
+                raise InputError(cause, "Shorten it.")
         # SigLIP reads the last position, and was trained with its prompts padded so.
         tokens = tokenizer(prompts, padding="max_length", max_length=longest, return_tensors="pt")
-    return {name: tokens[name] for name in ("input_ids", "attention_mask") if name in tokens}
-
-
-def _require_short(prompts: Sequence[str], tokens: Sequence[Sequence[int]], longest: int) -> None:
-    for prompt, each in zip(prompts, tokens, strict=True):
-        if len(each) > longest:
-            raise InputError(
-                f"The prompt {prompt[:60]!r} has {len(each)} tokens, and the model reads {longest}.",
-                "Shorten it.",
-            )
+    names = tokens.keys() & {"input_ids", "attention_mask"}
+    for first in range(0, len(prompts), _PROMPTS_AT_ONCE):
+        yield {name: tokens[name][first : first + _PROMPTS_AT_ONCE] for name in names}

@@ -1,6 +1,6 @@
 """Where INT8 applies. A site is one tensor with the layers that read it, such as q, k and v."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
@@ -10,9 +10,8 @@ import onnx_ir as ir
 from vitexport.bundle.reading import Floats
 from vitexport.graph import editing
 from vitexport.graph.editing import count, dims, operand
-from vitexport.graph.layers import Convolution, Linear
-from vitexport.precision import fp32_rules
-from vitexport.precision.int8.hazards import after_activation
+from vitexport.graph.layers import Convolution, Linear, averaging_softmax
+from vitexport.precision.fp16 import by_construction
 
 Layer = Linear | Convolution
 
@@ -23,6 +22,8 @@ _LEAST_FRACTION = 1e-4
 _CONVOLUTION_HEAVY = 0.15
 """The fraction of the work from which convolutions are quantized. A transformer's tokens stay below it."""
 _ONE_SIDED = ("Gelu", "Relu", "HardSwish")
+_ACTIVATIONS = ("Gelu", "Relu", "LeakyRelu", "Elu", "HardSwish", "HardSigmoid", "Sigmoid", "Mish", "Tanh")
+_MOVES = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Split", "Slice")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def layer_at(node: ir.Node) -> Layer | None:
 
 def find_sites(model: ir.Model) -> dict[str, Site]:
     """By name, in the order in which they run."""
-    fragile, batch = fp32_rules.by_construction(model), editing.batch_of(model)
+    fragile, batch = by_construction(model), editing.batch_of(model)
     layers = [
         layer
         for node in model.graph
@@ -94,15 +95,13 @@ def find_sites(model: ir.Model) -> dict[str, Site]:
 
 def in_groups(sites: Mapping[str, Site]) -> list[list[str]]:
     """The sites of an MLP are quantized, or kept in float, together. Any other is a group of its own."""
-    site_of: dict[ir.Node | None, str] = {
-        layer.node: name for name, site in sites.items() for layer in site.layers
-    }
+    site_of = {layer.node: name for name, site in sites.items() for layer in site.layers}
     groups = {name: {name} for name in sites}
     for name, site in sites.items():
         for layer in site.layers:
             # Convolutions with ReLU between them are a whole backbone, and no MLP.
             readers = after_activation(layer.output, only_gelu=bool(site.convolutions))
-            joined = groups[name].union(*(groups[site_of[each]] for each in readers if each in site_of))
+            joined = groups[name].union(*(groups[site_of[each]] for each in site_of.keys() & readers if each))
             groups |= dict.fromkeys(joined, joined)
     different = dict.fromkeys(map(frozenset, groups.values()))
     return [[name for name in sites if name in group] for group in different]
@@ -150,3 +149,35 @@ def _gates(gate: ir.Value, value: ir.Value) -> bool:
 def _common_module(layers: list[Layer]) -> str:
     levels = zip(*(layer.name.split(".") for layer in layers), strict=False)
     return ".".join(level[0] for level in takewhile(lambda level: len(set(level)) == 1, levels))
+
+
+def after_activation(output: ir.Value, *, only_gelu: bool) -> Iterator[ir.Node | None]:
+    """What reads the activation of a layer's output, past any gate. None is the model's own output.
+
+    An INT8 layer whose GELU feeds an FP16 layer gives NaN on TensorRT 10.16 and 11.3, as Roboflow measured.
+    """
+    seen, waiting = set(), [(output, False)]
+    while waiting:
+        if (step := waiting.pop()) in seen:
+            continue
+        seen.add(step)
+        value, is_activated = step
+        if is_activated and value.is_graph_output():
+            yield None
+        for node in value.consumers():
+            activates = node.op_type in (("Gelu",) if only_gelu else _ACTIVATIONS)
+            if activates or node.op_type in (*_MOVES, "Mul"):
+                waiting += [(each, is_activated or activates) for each in node.outputs]
+            elif is_activated and node.op_type != "Shape":
+                yield node
+
+
+def reads_attention(value: ir.Value) -> bool:
+    """Whether it is an attention's result, as an output projection's input is.
+
+    An INT8 layer that reads FP16 attention gives wrong values on TensorRT 11, as Roboflow measured.
+    """
+    if node := editing.producer(value, *_MOVES, *_ACTIVATIONS, "Concat", "Mul"):
+        return any(reads_attention(each) for each in node.inputs if each is not None)
+    context = editing.producer(value, "MatMul")
+    return context is not None and not Linear.at(context) and averaging_softmax(context) is not None

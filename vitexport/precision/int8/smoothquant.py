@@ -27,31 +27,21 @@ def smooth(model: ir.Model, by_site: Mapping[str, QuantParams]) -> int:
             if params.shift.any():
                 layer.set_bias(layer.bias + params.shift @ weight)
             layer.set_weight(params.smooth(weight))
-        target = _fold_target(site)
+        target = fold_target(site)
         if target is None:
             _insert(site, params)
         elif isinstance(target, ir.Node):
             _scale_norm(target, params)
         else:
-            _scale_outputs(target, params)
+            target.set_bias((target.bias - params.shift) * params.gain)
+            target.set_weight(target.weight * params.gain)
         folded += target is not None
     editing.tidy(model)
     return folded
 
 
-def folds(site: Site) -> bool:
-    """Whether SmoothQuant folds into the layer before, and so needs no operator."""
-    return _fold_target(site) is not None
-
-
-def folded_into(site: Site) -> Layer | None:
-    """The layer that SmoothQuant folds into, unless it is a norm."""
-    target = _fold_target(site)
-    return None if isinstance(target, ir.Node) else target
-
-
-def _fold_target(site: Site) -> ir.Node | Layer | None:
-    """The norm or layer whose own parameters can shift and scale the site's input."""
+def fold_target(site: Site) -> ir.Node | Layer | None:
+    """The norm or layer whose own parameters can shift and scale the site's input, with no operator."""
     if len(site.input.uses()) != len(site.layers) or site.input.is_graph_output():
         return None
     if site.convolutions:
@@ -85,9 +75,8 @@ def _scale_norm(norm: ir.Node, params: QuantParams) -> None:
     assert parameters is not None
     scale, bias = parameters
     emit = Emitter(norm)
-    norm.resize_inputs(3)
-    norm.replace_input_with(1, emit.constant(scale * params.gain, "scale"))
-    norm.replace_input_with(2, emit.constant((bias - params.shift) * params.gain, "bias"))
+    editing.set_operand(norm, 1, emit.constant(scale * params.gain, "scale"))
+    editing.set_operand(norm, 2, emit.constant((bias - params.shift) * params.gain, "bias"))
 
 
 def _token_sources(node: ir.Node) -> list[ir.Value]:
@@ -121,11 +110,6 @@ def _convolution_before(site: Site) -> Convolution | None:
     relu = editing.producer(site.input, "Relu")
     source = editing.private_producer(operand(relu), "Conv") if relu else site.input.producer()
     return Convolution.at(source)
-
-
-def _scale_outputs(layer: Layer, params: QuantParams) -> None:
-    layer.set_bias((layer.bias - params.shift) * params.gain)
-    layer.set_weight(layer.weight * params.gain)
 
 
 def _insert(site: Site, params: QuantParams) -> None:

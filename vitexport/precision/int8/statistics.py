@@ -5,7 +5,7 @@ the images that set its range, a scale never clips, and the tightest one always 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 
 import numpy as np
@@ -28,13 +28,8 @@ _FEWEST_ROWS_AN_IMAGE = 16
 class Extent:
     """Each channel's lowest and highest value."""
 
-    low: Floats
-    high: Floats
-
-    @classmethod
-    def empty(cls, channels: int) -> "Extent":
-        infinity = np.full(channels, np.inf, np.float32)
-        return cls(infinity, -infinity)
+    low: Floats = field(default_factory=lambda: np.array(np.inf, np.float32))
+    high: Floats = field(default_factory=lambda: np.array(-np.inf, np.float32))
 
     def including(self, tokens: Floats) -> "Extent":
         return Extent(np.minimum(self.low, tokens.min(axis=0)), np.maximum(self.high, tokens.max(axis=0)))
@@ -42,8 +37,8 @@ class Extent:
 
 class Statistics:
     def __init__(self, site: Site) -> None:
-        self.extent = self.first_split = Extent.empty(site.channels)
-        self.outputs = [Extent.empty(1) for _ in site.convolutions]
+        self.extent = self.first_split = Extent()
+        self.outputs = [Extent() for _ in site.convolutions]
         self._rows = np.empty((SAMPLE_ROWS, site.channels), np.float32)
         self._counts = np.empty(SAMPLE_ROWS, np.float32)
         self._filled = 0
@@ -59,11 +54,7 @@ class Statistics:
         counts = self._counts[: self._filled]
         return counts / counts.sum()
 
-    def observe_first(self, tokens: Floats) -> None:
-        self.extent = self.first_split = self.first_split.including(tokens)
-
-    def observe_second(self, tokens: Floats, quota: int, random: np.random.Generator) -> None:
-        self.extent = self.extent.including(tokens)
+    def sample(self, tokens: Floats, quota: int, random: np.random.Generator) -> None:
         quota = min(quota, len(tokens))
         if self._filled + quota > SAMPLE_ROWS:
             return
@@ -93,10 +84,11 @@ def collect(model: ir.Model, sites: Mapping[str, Site], splits: Splits) -> dict[
                 outputs = (values[str(each.activated.name)].reshape(-1, 1) for each in site.convolutions)
                 found.outputs = list(map(Extent.including, found.outputs, outputs))
                 tokens = site.channels_last(values[str(site.input.name)]).reshape(-1, site.channels)
+                found.extent = found.extent.including(tokens)
                 if done < len(first):
-                    found.observe_first(tokens)
+                    found.first_split = found.extent
                 else:
-                    found.observe_second(tokens, quota, random)
+                    found.sample(tokens, quota, random)
     for name, found in statistics.items():
         if not np.isfinite(found.extent.high - found.extent.low).all():
             raise GateError(

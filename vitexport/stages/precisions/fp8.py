@@ -14,8 +14,8 @@ from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.fp8 import convert_to_fp8, fp8_sites, output_errors
 from vitexport.precision.int8.sites import Site
-from vitexport.precision.ranges import measure_ranges
 from vitexport.precision.sensitivity import fallbacks
+from vitexport.precision.session import measure_ranges
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
 from vitexport.stages.conversion import Conversion, require_fp8_opset
 from vitexport.stages.held_out import HeldOut

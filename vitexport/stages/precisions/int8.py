@@ -21,13 +21,16 @@ from vitexport.errors import GateError, opt, warn
 from vitexport.graph import files
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
-from vitexport.precision.int8.cpu_form import cpu_form
-from vitexport.precision.int8.hazards import reads_attention
-from vitexport.precision.int8.integer_model import IntegerModel, make_integer_model
+from vitexport.precision.int8.forms import (
+    IntegerModel,
+    cpu_form,
+    make_integer_model,
+    tensorrt_form,
+    widen_scales,
+)
 from vitexport.precision.int8.scales import QuantParams
 from vitexport.precision.int8.search import Candidate, candidates
-from vitexport.precision.int8.sites import find_sites
-from vitexport.precision.int8.tensorrt_form import tensorrt_form, widen_scales
+from vitexport.precision.int8.sites import find_sites, reads_attention
 from vitexport.precision.session import open_session
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
 from vitexport.stages.conversion import Conversion

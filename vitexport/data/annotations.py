@@ -1,23 +1,30 @@
-"""COCO's JSON: each image's objects."""
+"""What images are annotated with: their objects in COCO's JSON, or their masks in label PNGs."""
 
 import json
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image, ImageOps
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from vitexport.bundle.records import first_fault
+from vitexport.bundle.graphs import Array
+from vitexport.bundle.records import Size, first_fault
+from vitexport.data.folders import find_files
 from vitexport.data.text import plain_name
-from vitexport.errors import InputError, first_line, opt, warn
+from vitexport.errors import InputError, as_input_error, opt, warn
 from vitexport.phrases import first_few
 
 Objects = tuple[dict[str, Any], ...]
 """Annotations as COCO has them, but with the model's own index as the category."""
 _IMAGES_SOUGHT = 100
 _FIX = "Pass COCO's format, with images, annotations and categories, as in instances_val2017.json."
+IMAGES, MASKS = "images", ("masks", "labels", "annotations")
+_UNLABELLED = 255
 
 
 class _Image(BaseModel):
@@ -46,7 +53,12 @@ class _File(BaseModel):
 
 def read_coco(file: Path, labels: Sequence[str], has_names: bool) -> list[tuple[Path, Objects]]:
     """`labels` are the model's. Categories are matched to them by name, or without any names by id."""
-    content = _parsed(file)
+    with as_input_error(f"{file} cannot be read", _FIX):
+        document = json.loads(file.read_bytes())
+    try:
+        content = _File.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{file} is wrong at {first_fault(error)}.", _FIX) from error
     used = {each.category_id for each in content.annotations}
     named = {each.id: each.name for each in content.categories}
     indices = _indices({each: named.get(each, "") for each in used}, labels, has_names, file)
@@ -58,18 +70,8 @@ def read_coco(file: Path, labels: Sequence[str], has_names: bool) -> list[tuple[
             objects[str(each.image_id)].append(found | {"category_id": indices[each.category_id]})
     names = [each.file_name.replace("\\", "/") for each in content.images]
     folder = _folder_of(names, file)
-    return [
-        (folder / name, tuple(objects[str(it.id)])) for name, it in zip(names, content.images, strict=True)
-    ]
-
-
-def _parsed(file: Path) -> _File:
-    try:
-        return _File.model_validate(json.loads(file.read_bytes()))
-    except ValidationError as error:
-        raise InputError(f"{file} is wrong at {first_fault(error)}.", _FIX) from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"{file} cannot be read: {first_line(error)}.", _FIX) from error
+    listed = (tuple(objects[str(each.id)]) for each in content.images)
+    return [(folder / name, found) for name, found in zip(names, listed, strict=True)]
 
 
 def _indices(
@@ -103,3 +105,61 @@ def _folder_of(names: Sequence[str], file: Path) -> Path:
         f"The images of {file} are not found, such as {names[0]}." if names else f"{file} lists no images.",
         f"Put them beside it, or in a folder named images or {split} beside it or its folder.",
     )
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    path: Path
+    classes: int
+    first_label: int
+
+    def read(self, size: Size) -> Array:
+        """Each pixel's class, or -1 where it has none."""
+        values = self._values().astype(np.int32)
+        if values.shape != size:
+            raise InputError(
+                f"{self.path} is {values.shape[0]}x{values.shape[1]}, and its image is {size[0]}x{size[1]}.",
+                "Save each mask at its image's size.",
+            )
+        if self.classes == 2 and np.isin(values, (0, _UNLABELLED)).all():
+            return values // _UNLABELLED  # Black and white, as a lone foreground is usually drawn.
+        is_unlabelled = (values == _UNLABELLED) & (self.classes <= _UNLABELLED)
+        mask = np.where(is_unlabelled, -1, values - self.first_label)
+        if mask.max() >= self.classes:
+            raise InputError(
+                f"{self.path} has the label {values[mask >= 0].max()}, and there are {self.classes} classes.",
+                f"Number them from {self.first_label}, with {_UNLABELLED} for a pixel that has none.",
+            )
+        return mask
+
+    def _values(self) -> Array:
+        unreadable = as_input_error(f"{self.path} cannot be read", "Save it as PNG.")
+        with unreadable, Image.open(self.path, formats=["PNG"]) as image:
+            values = np.atleast_3d(np.asarray(ImageOps.exif_transpose(image) or image))
+        if values.shape[2] > 2 and np.ptp(values[..., :3], axis=2).any():
+            raise InputError(
+                f"{self.path} has colours, which do not say what class each is.",
+                "Save the classes' indices, as a grey or a palette PNG.",
+            )
+        return values[..., 0]
+
+
+def masks_beside(folder: Path) -> Path | None:
+    """The folder of masks, if there is one and also one of images."""
+    found = (folder / name for name in MASKS if (folder / name).is_dir() and (folder / IMAGES).is_dir())
+    return next(found, None)
+
+
+def find_masks(folder: Path) -> dict[Path, Path] | None:
+    """Each image's mask. None if the folder is not laid out so."""
+    images, masks = folder / IMAGES, masks_beside(folder)
+    if masks is None:
+        return None
+    wanted = {path: masks / path.relative_to(images).with_suffix(".png") for path in find_files(images)}
+    found = {path: mask for path, mask in wanted.items() if mask.is_file()}
+    if not found:
+        example = next(iter(wanted.values()))
+        raise InputError(f"No image in {images} has a mask.", f"Name each as its image, such as {example}.")
+    if lacking := [str(path) for path in wanted if path not in found]:
+        warn(f"Images without a mask are left out: {first_few(lacking)}.")
+    return found

@@ -22,7 +22,9 @@ Renames = Sequence[tuple[str, str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class Library:
+    """Its conventions, which a checkpoint does not state."""
+
     name: str
     epsilon: float
     mean: ByChannel
@@ -39,7 +41,7 @@ class Layout:
         return make_preprocessing(size, self.crop, self.interpolation, self.mean, self.std)
 
     def resize_positions(self, table: Tensor, grid: Size) -> Tensor:
-        """As the layout's own library does it. The class token's row stays as it is."""
+        """As this library does it. The class token's row stays as it is."""
         side = round((table.shape[1] - 1) ** 0.5)
         if grid == (side, side):
             return table
@@ -53,14 +55,13 @@ class Layout:
         return torch.cat([table[:, :1], maps.flatten(2).transpose(1, 2)], dim=1)
 
 
-T2T = Layout("T2T-ViT", 1e-5, IMAGENET_MEAN, IMAGENET_STD, "bicubic", 0.9)
-CIFAR = Layout("T2T-ViT", 1e-5, (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010), "bilinear", None)
-TIMM = Layout("timm", 1e-6, HALF, HALF, "bicubic", 0.9, antialias_positions=True)
-TRANSFORMERS = Layout("transformers", 1e-12, HALF, HALF, "bilinear", None)
-TORCHVISION = Layout(
-    "torchvision", 1e-6, IMAGENET_MEAN, IMAGENET_STD, "bilinear", 0.875, align_positions=True
-)
-SCENIC = Layout("scenic", 1e-6, HALF, HALF, "bilinear", 0.875, gelu="tanh")
+_IMAGENET = IMAGENET_MEAN, IMAGENET_STD
+T2T = Library("T2T-ViT", 1e-5, *_IMAGENET, "bicubic", 0.9)
+CIFAR = Library("T2T-ViT", 1e-5, (0.4914, 0.4822, 0.4465), (0.2023, 0.1994, 0.2010), "bilinear", None)
+TIMM = Library("timm", 1e-6, HALF, HALF, "bicubic", 0.9, antialias_positions=True)
+TRANSFORMERS = Library("transformers", 1e-12, HALF, HALF, "bilinear", None)
+TORCHVISION = Library("torchvision", 1e-6, *_IMAGENET, "bilinear", 0.875, align_positions=True)
+SCENIC = Library("scenic", 1e-6, HALF, HALF, "bilinear", 0.875, gelu="tanh")
 
 UNUSED_POOLER = (
     "The weights have a pooler, which transformers' classifier does not use. "
@@ -131,14 +132,14 @@ _FROM_SCENIC = (
 _LANDMARK = re.compile(r"((vi)?vit\.)?embeddings\.cls_token$|(backbone\.)?cls_token$|class_token$")
 
 
-def native_layout(spec: ModelSpec) -> Layout:
+def native_to(spec: ModelSpec) -> Library:
     if spec.tokens == "patches":
         return SCENIC if spec.video else TIMM
     return T2T if spec.dataset == "imagenet" else CIFAR
 
 
-def recognise(tensors: Tensors) -> tuple[Layout, Tensors]:
-    """The layout, and the tensors under our key names."""
+def recognise(tensors: Tensors) -> tuple[Library, Tensors]:
+    """The library, and the tensors under our key names."""
     tensors = _unwrapped(tensors)
     if any(key.startswith("backbone.") for key in tensors):
         tensors = _renamed(tensors, _FROM_MMPRETRAIN)
@@ -153,17 +154,17 @@ def recognise(tensors: Tensors) -> tuple[Layout, Tensors]:
     return TIMM, tensors
 
 
-def for_model(layout: Layout, spec: ModelSpec) -> Layout:
+def for_model(library: Library, spec: ModelSpec) -> Library:
     """Each library's preprocessing also depends on the model, and on the size that it was trained at."""
-    if layout is T2T:
-        return native_layout(spec)
-    if layout is TIMM and spec.size > 224:
-        return replace(layout, crop=1.0)
-    if layout is TORCHVISION and (spec.size > 224 or spec.stride == 14):  # Only SWAG's weights are such.
-        return replace(layout, crop=1.0, interpolation="bicubic")
-    if layout is TORCHVISION and spec.name == "vit_large_patch16_224":
-        return replace(layout, crop=224 / 242)
-    return layout
+    if library is T2T:
+        return native_to(spec)
+    if library is TIMM and spec.size > 224:
+        return replace(library, crop=1.0)
+    if library is TORCHVISION and (spec.size > 224 or spec.stride == 14):  # Only SWAG's weights are such.
+        return replace(library, crop=1.0, interpolation="bicubic")
+    if library is TORCHVISION and spec.name == "vit_large_patch16_224":
+        return replace(library, crop=224 / 242)
+    return library
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:
