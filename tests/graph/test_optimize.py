@@ -1,16 +1,38 @@
 """Whole models. With the counts asserted, a pattern that stops matching fails, and is not just slow."""
 
+import os
+
+import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
 
 from tests.support import paper, tiny
-from tests.support.graphs import Function, assert_same, in_torch, normal, operators, optimized_operators, run
+from tests.support.graphs import (
+    Function,
+    assert_same,
+    in_torch,
+    normal,
+    operators,
+    optimized_operators,
+    parse,
+    run,
+)
 from vitexport import GateError
 from vitexport.graph import files
-from vitexport.graph.optimize import optimize
+from vitexport.graph.optimize import optimize, simplify
 from vitexport.models.tracing import trace
+
+
+def test_what_onnxsim_cannot_fold_is_logged_and_not_printed(capfd, caplog):
+    body = "a = Gather(table, beyond) logits = Add(input, a)"
+    model = parse(f"g (float[1, 4] input) => (logits) {{ {body} }}", table=normal(4), beyond=np.array(9))
+    capfd.readouterr()
+    with caplog.at_level("DEBUG", "vitexport"):
+        assert operators(simplify(model))["Gather"] == 1
+    os.write(2, b"later")
+    assert capfd.readouterr().err == "later" and 'failed to run "Gather"' in caplog.text
 
 
 def optimized(module, shape):

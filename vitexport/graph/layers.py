@@ -53,10 +53,7 @@ class Linear(_Weighted):
         if not editing.is_constant(weight) or len(dims(weight)) != 2 or weight.dtype not in (FP32, FP16):
             return None
         add = editing.sole_consumer(matmul.outputs[0], "Add")
-        is_bias = add is not None and any(
-            value and editing.is_constant(value) and dims(value) == dims(weight)[1:] for value in add.inputs
-        )
-        return cls(matmul, add if is_bias else None)
+        return cls(matmul, add if add and adds_bias(add, dims(weight)[1:]) else None)
 
     @classmethod
     def making(cls, value: ir.Value) -> "Linear | None":
@@ -111,6 +108,10 @@ class Linear(_Weighted):
 
     def _bias_slot(self, add: ir.Node) -> int:
         return 1 if add.inputs[0] is self.node.outputs[0] else 0
+
+
+def adds_bias(add: ir.Node, channels: list[editing.Dim]) -> bool:
+    return any(each and editing.is_constant(each) and dims(each) == channels for each in add.inputs)
 
 
 def emit_linear(emit: Emitter, value: ir.Value, weight: Floats, bias: Floats) -> ir.Value:

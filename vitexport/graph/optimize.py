@@ -3,7 +3,6 @@
 import io
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
@@ -23,7 +22,6 @@ _HIDE_LINEAR_LAYERS = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_i
 _NOT_FOR_TENSORRT = ["fuse_attention", "fuse_gqa", "fuse_rms_norm", "fuse_rope"]
 _SKIPPED = _HIDE_LINEAR_LAYERS + _NOT_FOR_TENSORRT
 _LARGE = 4096
-_NOT_FOLDED = re.compile(rb"WARNING: (failed to run .*)\n")
 
 _log = logging.getLogger(__name__)
 
@@ -111,7 +109,7 @@ def simplify(model: ir.Model) -> ir.Model:
 
 @contextmanager
 def _native_warnings_logged() -> Iterator[None]:
-    """onnxsim's C++ names each node that it cannot fold on file descriptor 2. All else there is passed on."""
+    """onnxsim's C++ names each node that it cannot fold on file descriptor 2, which Python does not see."""
     with TemporaryFile() as caught, os.fdopen(os.dup(2), "wb") as stderr:
         os.dup2(caught.fileno(), 2)
         try:
@@ -119,9 +117,8 @@ def _native_warnings_logged() -> Iterator[None]:
         finally:
             os.dup2(stderr.fileno(), 2)
             caught.seek(0)
-            stderr.write(_NOT_FOLDED.sub(b"", text := caught.read()))
-    for line in _NOT_FOLDED.findall(text):
-        _log.debug("onnxsim %s", line.decode(errors="replace"))
+            for line in caught.read().decode(errors="replace").splitlines():
+                _log.debug("onnxsim: %s", line)
 
 
 def _lift_weights(graph: ir.Graph, *op_types: str) -> dict[str, ir.TensorProtocol]:

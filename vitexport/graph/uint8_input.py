@@ -14,9 +14,8 @@ def use_uint8_input(model: ir.Model, preprocessing: Preprocessing) -> None:
     floats = model.graph.inputs[0]
     name, floats.name = floats.name, None
     leading = dims(floats)[:-3]  # The batch, and a clip's frames.
-    pixels = ir.val(
-        name, ir.DataType.UINT8, ir.Shape([*leading, *preprocessing.size, preprocessing.channels])
-    )
+    shape = ir.Shape([*leading, *preprocessing.size, preprocessing.channels])
+    pixels = ir.val(name, ir.DataType.UINT8, shape)
     *others, height, width, colour = range(len(leading) + 3)
     emit = Emitter(model.graph[0], LAYER)
     # TensorRT takes uint8 only straight into a Cast. The arithmetic is the host's, so the results are too.

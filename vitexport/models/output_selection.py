@@ -215,9 +215,7 @@ def _other_results(
     """The outputs that the chosen one is not made from, and that do not follow from it."""
     chosen = adapter.chosen
     # `features` asks for the classifiers to be left out.
-    logits = [
-        each for at, each in vectors.items() if at == chosen or (features and seen.made_by_linear(each))
-    ]
+    heads = [at for at, each in vectors.items() if features and seen.made_by_linear(each)]
     results = {
         place: tensor
         for place, tensor in seen.outputs.items()
@@ -228,7 +226,7 @@ def _other_results(
             or (place[-1:] == ("loss",) and tensor.ndim == 0)
             or _is_attention(tensor)
             or equal(tensor, example)
-            or any(_follows_from(each, tensor) for each in logits)
+            or any(_follows_from(vectors[each], tensor) for each in (chosen, *heads))
         )
     }
     # These names prove nothing alone: a head may predict `hearing_loss`, or give `mask_features`.

@@ -77,6 +77,10 @@ class ModelSpec:
     video: Video | None = None
 
     @property
+    def patches(self) -> int:
+        return (self.size // self.stride) ** 2
+
+    @property
     def classes(self) -> int:
         return {"imagenet": 1000, "cifar10": 10, "cifar100": 100, "kinetics400": 400}[self.dataset]
 
@@ -109,9 +113,8 @@ def _vivit(name: str, size: float, top1: float | None = None, folder: str | None
     width, depth = (768, 12) if name.startswith("vivit_b") else (1024, 24)
     video = Video(_FACTORISATIONS.get(name.rpartition("_")[2], "none"))
     weights = Release(f"kinetics_400/{folder}/checkpoint", "scenic", _SCENIC) if folder else None
-    return ModelSpec(
-        name, "patches", width, depth, width // 64, 4, size, weights, top1, dataset="kinetics400", video=video
-    )
+    spec = ModelSpec(name, "patches", width, depth, width // 64, 4, size, weights, top1)
+    return replace(spec, dataset="kinetics400", video=video)
 
 
 _FACTORISATIONS: dict[str, Factorisation] = {"fe": "encoder", "fsa": "self-attention", "fdp": "dot-product"}

@@ -117,6 +117,5 @@ def channels_of(module: nn.Module, size: Size, frames: int | None = None) -> int
     first = next((each for each in module.modules() if isinstance(each, nn.Conv2d | nn.Conv3d)), None)
     if frames or first is None or first.in_channels == 3 or first.in_channels > MAX_CHANNELS:
         return 3
-    return next(
-        (count for count in (3, first.in_channels) if accepts(module, torch.zeros(1, count, *size))), 3
-    )
+    accepted = (count for count in (3, first.in_channels) if accepts(module, torch.zeros(1, count, *size)))
+    return next(accepted, 3)

@@ -23,21 +23,13 @@ from vitexport.bundle.names import INPUT, PRECISIONS, Precision
 from vitexport.bundle.reading import Floats
 from vitexport.graph import editing, files
 from vitexport.graph.editing import FP16, FP32, Emitter, dims, is_constant, layer_of, operand
-from vitexport.graph.layers import Linear, epilogue_of
+from vitexport.graph.layers import Linear, adds_bias, epilogue_of
+from vitexport.precision import session
 from vitexport.precision.int8.sites import Layer, Site
 from vitexport.precision.int8.smoothquant import fold_target
 from vitexport.precision.layer_names import module_of
-from vitexport.precision.session import (
-    Perturbed,
-    exposing,
-    fold_weight_quantizers,
-    open_session,
-    round_fp16,
-    squared_change,
-    values_by_name,
-)
+from vitexport.precision.session import Perturbed, exposing, open_session, values_by_name
 
-_Sums = dict["Activation", float]
 _FP32_ROUNDING = 1e-5
 """An error under this fraction of a tensor is FP32's own rounding, and is not followed to the output."""
 _INTEGER_PRODUCTS = ("MatMulIntegerToFloat", "QLinearConv")
@@ -93,6 +85,9 @@ class Activation:
     """Where SmoothQuant has shifted and scaled its channels in the lossy graph: their axis."""
 
 
+_Sums = dict[Activation, float]
+
+
 class _Squares(NamedTuple):
     """Summed over a layer's tensors. `effect` is what its own error does to the model's outputs."""
 
@@ -117,7 +112,7 @@ def attribute(
     lossy = files.load(file)
     _expose_integer_convolutions(lossy)
     matched = _match(exact, lossy, sites, int8_layers)
-    fold_weight_quantizers(lossy)
+    session.fold_weight_quantizers(lossy)
     sessions = _Sessions(exact, lossy, matched, threads)
     del lossy
     groups = sessions.by_layer
@@ -153,10 +148,8 @@ class _Sessions:
         self._exact = open_session(exposing(exact, [*tensors, *self._indices]), threads, optimize=False)
         self._perturbed = Perturbed(exact, tensors, threads=threads)
         # The lossy graph as it runs, and with every activation replaced by the exact one.
-        self._free, self._forced = (
-            _open_rounded(_with_outputs(lossy, shown, replaced), threads)
-            for replaced in (self._indices, [*shown, *self._indices])
-        )
+        self._free = _open_rounded(lossy, shown, self._indices, threads)
+        self._forced = _open_rounded(lossy, shown, [*shown, *self._indices], threads)
 
     def measure(self, batch: Tensors) -> Iterator[tuple[str, _Squares]]:
         """Layer by layer."""
@@ -167,7 +160,7 @@ class _Sessions:
             effect = math.inf if math.isinf(own) else 0.0
             if _FP32_ROUNDING**2 * size < own < math.inf:
                 perturbed = self._perturbed.run(batch, {each.exact: errors[each] for each in members})
-                effect = squared_change(perturbed, clean)
+                effect = session.squared_change(perturbed, clean)
             yield name, _Squares(size, own, sum(drifts[each] for each in members), effect)
 
     def _errors(self, inputs: dict[str, Array]) -> tuple[dict[Activation, Floats], _Sums, _Sums]:
@@ -194,11 +187,6 @@ class _Sessions:
         free = zip(self._matched, self._free.run(None, pinned), strict=True)
         drift = {each: _squares(error(each, values)) for each, values in free}
         return own, {each: _squares(exact[each]) for each in exact}, drift
-
-
-def _open_rounded(copy: ir.Model, threads: int | None) -> Any:
-    round_fp16(copy)
-    return open_session(copy, threads, optimize=False)
 
 
 def _fit(exact: Floats, got: Floats, axis: int) -> tuple[Floats, Floats]:
@@ -272,8 +260,8 @@ def _expose_integer_convolutions(model: ir.Model) -> None:
         model.graph.remove([each for each, _ in readers if each.op_type == "DequantizeLinear"], safe=True)
 
 
-def _with_outputs(model: ir.Model, shown: Sequence[str], replaced: Sequence[str]) -> ir.Model:
-    """A copy that returns the tensors `shown`. Those that are `replaced` become inputs, named by `_given`."""
+def _open_rounded(model: ir.Model, shown: list[str], replaced: list[str], threads: int | None) -> Any:
+    """A session that returns the tensors `shown`. Those `replaced` become inputs, named by `_given`."""
     copy = model.clone()
     values = values_by_name(copy)
     copy.graph.outputs.clear()
@@ -286,7 +274,8 @@ def _with_outputs(model: ir.Model, shown: Sequence[str], replaced: Sequence[str]
         output = Emitter.after(values[name]).op("Cast", values[name], to=FP32)
         output.type = ir.TensorType(FP32)
         copy.graph.outputs.append(output)
-    return copy
+    session.round_fp16(copy)
+    return open_session(copy, threads, optimize=False)
 
 
 def _given(name: str) -> str:
@@ -310,10 +299,8 @@ def _output(product: ir.Node) -> ir.Value:
         return value
     cast = editing.sole_consumer(value, "Cast")
     last = editing.sole_consumer(cast.outputs[0] if cast else value, epilogue_of(product))
-    if last is None or last.op_type == "Relu":
-        return last.outputs[0] if last else value
-    has_bias = any(dims(each) == dims(value)[-1:] for each in last.inputs if each and is_constant(each))
-    return last.outputs[0] if has_bias else value
+    is_fused = last and (last.op_type == "Relu" or adds_bias(last, dims(value)[-1:]))
+    return last.outputs[0] if last and is_fused else value
 
 
 def _precision(product: ir.Node) -> Precision:

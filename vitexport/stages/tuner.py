@@ -21,7 +21,7 @@ from vitexport.bundle.variants import Variant
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, MachineError, warn
 from vitexport.graph import files
-from vitexport.graph.token_merging.blocks import find_readout, require_blocks
+from vitexport.graph.token_merging.analysis import find_readout, require_blocks
 from vitexport.precision.int8.forms import IntegerModel, cpu_form, make_integer_model
 from vitexport.precision.int8.search import Candidate
 from vitexport.precision.int8.sites import find_sites

@@ -10,15 +10,7 @@ from onnxscript.rewriter.pattern import ANY_VALUE
 
 from vitexport.graph import editing, layers
 from vitexport.graph.editing import Emitter, dims, operand, per_sample
-from vitexport.graph.layers import (
-    BY_HEAD,
-    BY_HEAD_TRANSPOSED,
-    TOKENS_FIRST,
-    Heads,
-    Linear,
-    Order,
-    emit_linear,
-)
+from vitexport.graph.layers import BY_HEAD, BY_HEAD_TRANSPOSED, Heads, Linear, emit_linear
 from vitexport.graph.passes import Refusal, for_each, rule
 
 _PARTS_FIRST = [2, 0, 3, 1, 4]
@@ -171,7 +163,7 @@ def stride_heads(transpose: ir.Node) -> bool:
     the MatMul that reads it. The MatMul's operands stay (batch, heads, tokens, head size), as TensorRT's
     fused attention wants them.
     """
-    perm = TOKENS_FIRST.get(tuple(editing.permutation(transpose)))
+    perm = layers.TOKENS_FIRST.get(tuple(editing.permutation(transpose)))
     reshape = editing.private_producer(operand(transpose), "Reshape")
     if perm is None or reshape is None or not editing.sole_consumer(transpose.outputs[0], "MatMul"):
         return False
@@ -268,7 +260,7 @@ def _reaches_product(node: ir.Node) -> bool:
     return node.op_type == "MatMul" and not editing.is_constant(operand(node, 1))
 
 
-def _as_heads(positions: Positions, shape: list[int]) -> tuple[Positions, Order, bool] | None:
+def _as_heads(positions: Positions, shape: list[int]) -> tuple[Positions, layers.Order, bool] | None:
     """The columns as heads by head size, their order of axes, and whether the layer ran tokens first."""
     rows = np.arange(shape[0] * shape[1]).reshape(shape[:2]) * shape[2]
     for order in (BY_HEAD, BY_HEAD_TRANSPOSED):

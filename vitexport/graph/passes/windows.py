@@ -1,7 +1,6 @@
 """Sliding windows, as the 2-D convolutions that every back end has fast kernels for."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,19 +13,13 @@ from vitexport.graph.layers import Linear, geometry, norm_parameters
 from vitexport.graph.passes import Refusal, for_each
 
 
-@dataclass(frozen=True)
 class Unfold:
     """Tracing leaves it as one node, which gives (batch, channels * kernel area, windows)."""
 
-    node: ir.Node
-
-    @property
-    def images(self) -> ir.Value:
-        return editing.operand(self.node)
-
-    @property
-    def area(self) -> int:
-        return math.prod(self._attribute("kernel"))
+    def __init__(self, node: ir.Node) -> None:
+        self.node, self.images = node, operand(node)
+        self.kernel = list(node.attributes["kernel"].as_ints())
+        self.area = math.prod(self.kernel)
 
     def reader_of_tokens(self, *op_types: str) -> ir.Node | None:
         """The one node that reads the output, if it does so as (batch, windows, values)."""
@@ -39,24 +32,14 @@ class Unfold:
         self, emit: Emitter, images: ir.Value, rows: NDArray[Any], *bias: ir.Value, group: int = 1
     ) -> ir.Value:
         """A Conv over the same windows. Each of `rows` holds one filter, in a window's order."""
-        return emit.op(
-            "Conv",
-            images,
-            emit.constant(rows.reshape(len(rows), -1, *self._attribute("kernel")), "kernel"),
-            *bias,
-            kernel_shape=self._attribute("kernel"),
-            strides=self._attribute("strides"),
-            dilations=self._attribute("dilations"),
-            pads=self._attribute("pads") * 2,
-            group=group,
-        )
+        strides, dilations, pads = geometry(self.node, 2)
+        filters = emit.constant(rows.reshape(len(rows), -1, *self.kernel), "kernel")
+        window: dict[str, Any] = {"kernel_shape": self.kernel, "strides": strides, "dilations": dilations}
+        return emit.op("Conv", images, filters, *bias, **window, pads=pads * 2, group=group)
 
     def to_tokens(self, emit: Emitter, maps: ir.Value, width: int) -> ir.Value:
         batch, _, windows = dims(self.node.outputs[0])
         return emit.transpose(emit.reshape(maps, [batch, width, windows]), [0, 2, 1])
-
-    def _attribute(self, name: str) -> list[int]:
-        return list(self.node.attributes[name].as_ints())
 
 
 @for_each("Unfold")

@@ -13,17 +13,8 @@ import onnx_ir as ir
 from vitexport.errors import InputError, opt
 from vitexport.graph import editing
 from vitexport.graph.editing import Dim, Emitter, count, dims, operand
-from vitexport.graph.token_merging.blocks import (
-    Axes,
-    Block,
-    Readout,
-    find_readout,
-    follow,
-    is_mean,
-    needs_every_token,
-    picked,
-    require_blocks,
-)
+from vitexport.graph.token_merging import analysis
+from vitexport.graph.token_merging.analysis import Axes, Block, Readout
 
 _FLOOR = 0.2
 """Of the mean importance, added to each: a token that is ignored in this block may matter in the next."""
@@ -47,13 +38,13 @@ class _Tokens:
 
 def even_schedule(model: ir.Model, each: int, first_block: int = 0) -> dict[int, int]:
     """`each` tokens fewer in every block from the first on, and at most half of its patches."""
-    blocks = require_blocks(model)
+    blocks = analysis.require_blocks(model)
     if first_block >= len(blocks):
         raise InputError(
             f"Merging from block {first_block} on would save nothing.",
             f"Pass {opt.merge_from(len(blocks) - 1)} or less.",
         )
-    tokens, fixed = blocks[0].tokens, max(find_readout(model, blocks[first_block]).leading, 1)
+    tokens, fixed = blocks[0].tokens, max(analysis.find_readout(model, blocks[first_block]).leading, 1)
     if each > (most := (tokens - fixed) // 2):
         raise InputError(
             f"A block can merge at most half of its {tokens - fixed} patches.",
@@ -68,13 +59,13 @@ def even_schedule(model: ir.Model, each: int, first_block: int = 0) -> dict[int,
 
 def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
     """In place. The schedule gives the tokens that each of its blocks keeps. Returns the number of steps."""
-    blocks = require_blocks(model)
+    blocks = analysis.require_blocks(model)
     if max(schedule) >= len(blocks):
         raise InputError(
             f"Merging in block {max(schedule)} would save nothing.",
             f"The blocks of {opt.merge_schedule} are from 0 to {len(blocks) - 1}.",
         )
-    readout, tokens = find_readout(model, blocks[min(schedule)]), blocks[0].tokens
+    readout, tokens = analysis.find_readout(model, blocks[min(schedule)]), blocks[0].tokens
     if not all(readout.leading < kept < tokens for kept in schedule.values()):
         raise InputError(
             f"The model has {tokens} tokens, of which {readout.leading} must stay as they are.",
@@ -110,14 +101,14 @@ def _adapt(node: ir.Node, held: dict[ir.Value, _Tokens]) -> None:
     if not inputs:
         return
     tokens, output, emit = next(iter(inputs.values())), node.outputs[0], Emitter(node)
-    axes = follow(node, {slot: each.axes for slot, each in inputs.items()})
+    axes = analysis.follow(node, {slot: each.axes for slot, each in inputs.items()})
     if axes is None or any(each.count != tokens.count for each in inputs.values()):
-        raise needs_every_token(node)
-    if is_mean(node, tokens.axes):
+        raise analysis.needs_every_token(node)
+    if analysis.is_mean(node, tokens.axes):
         _weigh_by_size(node, tokens)
     if not axes:
         return
-    if pick := picked(node, tokens.axes):
+    if pick := analysis.picked(node, tokens.axes):
         sizes = emit.op("Slice", tokens.sizes, *map(emit.integers, (pick.start, tokens.count, 1)))
         tokens = _Tokens(axes, tokens.count - pick.start, sizes)
     held[output] = _Tokens(axes, tokens.count, tokens.sizes)

@@ -127,11 +127,13 @@ class ConvolutionTokens(nn.Module):
 
 class T2TViT(Encoder):
     def __init__(self, spec: ModelSpec, classes: int, epsilon: float) -> None:
-        super().__init__(spec, classes, epsilon, *_backbone(spec, epsilon))
+        blocks, final_width = _backbone(spec, epsilon)
+        super().__init__(spec.width, spec.patches, blocks, nn.LayerNorm(final_width, epsilon))
+        self.head = nn.Linear(final_width, classes)
         self.tokens_to_token = (ConvolutionTokens if spec.tokens == "convolution" else TokensToToken)(spec)
 
-    def tokenize(self, images: Tensor) -> Tensor:
-        return self.tokens_to_token(images)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.encode(self.tokens_to_token(images)))
 
 
 def _backbone(spec: ModelSpec, epsilon: float) -> tuple[list[nn.Module], int]:

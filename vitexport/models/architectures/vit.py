@@ -61,30 +61,28 @@ def set_gelu(model: nn.Module, form: str) -> None:
             module.approximate = form
 
 
-def with_class_token(tokens: Tensor, class_token: Tensor) -> Tensor:
-    return torch.cat([class_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
-
-
 class Encoder(nn.Module):
-    """A classifier on the class token. A family adds the step from pixels to tokens."""
+    """From tokens to one vector: the class token's, or without one the mean of all.
+
+    A family adds the step from pixels to tokens, and the head.
+    """
+
+    head: nn.Module
 
     def __init__(
-        self, spec: ModelSpec, classes: int, epsilon: float, blocks: Sequence[nn.Module], final_width: int
+        self, width: int, tokens: int, blocks: Sequence[nn.Module], norm: nn.Module, class_token: bool = True
     ) -> None:
         super().__init__()
-        tokens = (spec.size // spec.stride) ** 2 + 1
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, spec.width))
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens, spec.width))
+        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if class_token else None
+        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens + class_token, width))
         self.blocks = nn.Sequential(*blocks)
-        self.norm = nn.LayerNorm(final_width, epsilon)
-        self.head: nn.Module = nn.Linear(final_width, classes)
+        self.norm = norm
 
-    def tokenize(self, images: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, images: Tensor) -> Tensor:
-        x = with_class_token(self.tokenize(images), self.cls_token) + self.pos_embed
-        return self.head(self.norm(self.blocks(x))[:, 0])
+    def encode(self, tokens: Tensor) -> Tensor:
+        if self.cls_token is None:
+            return self.norm(self.blocks(tokens + self.pos_embed)).mean(dim=1)
+        tokens = torch.cat([self.cls_token.expand(tokens.shape[0], -1, -1), tokens], dim=1)
+        return self.norm(self.blocks(tokens + self.pos_embed))[:, 0]
 
 
 class PatchEmbedding(nn.Module):
@@ -99,8 +97,9 @@ class PatchEmbedding(nn.Module):
 class ViT(Encoder):
     def __init__(self, spec: ModelSpec, classes: int, epsilon: float) -> None:
         blocks = [plain_block(spec, spec.width, epsilon, qkv_bias=True) for _ in range(spec.depth)]
-        super().__init__(spec, classes, epsilon, blocks, spec.width)
+        super().__init__(spec.width, spec.patches, blocks, nn.LayerNorm(spec.width, epsilon))
+        self.head = nn.Linear(spec.width, classes)
         self.patch_embed = PatchEmbedding(spec.width, spec.stride)
 
-    def tokenize(self, images: Tensor) -> Tensor:
-        return self.patch_embed(images)
+    def forward(self, images: Tensor) -> Tensor:
+        return self.head(self.encode(self.patch_embed(images)))

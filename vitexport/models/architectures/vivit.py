@@ -7,17 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from vitexport.models.architectures.vit import Attention, Block, Mlp, plain_block, with_class_token
+from vitexport.models.architectures.vit import Attention, Block, Encoder, Mlp, plain_block
 from vitexport.models.registry import ModelSpec, Video
-
-Grid = tuple[int, int, int]
-"""Time steps, rows and columns."""
 
 
 class TubeletEmbedding(nn.Module):
-    def __init__(self, width: int, patch: int, frames: int) -> None:
+    def __init__(self, spec: ModelSpec, video: Video) -> None:
         super().__init__()
-        self.proj = nn.Conv3d(3, width, (frames, patch, patch), stride=(frames, patch, patch))
+        tubelet = video.tubelet, spec.stride, spec.stride
+        self.proj = nn.Conv3d(3, spec.width, tubelet, stride=tubelet)
 
     def forward(self, clips: Tensor) -> Tensor:
         return self.proj(clips.transpose(1, 2)).flatten(2).transpose(1, 2)
@@ -26,11 +24,11 @@ class TubeletEmbedding(nn.Module):
 class FrameEmbedding(nn.Module):
     """Uniform frame sampling, with scenic's choice of frames."""
 
-    def __init__(self, width: int, patch: int, frames: int, sampled: int) -> None:
+    def __init__(self, spec: ModelSpec, video: Video) -> None:
         super().__init__()
-        self.proj = nn.Conv2d(3, width, patch, stride=patch)
-        picks = [round(step * frames / (sampled + 1)) for step in range(1, sampled + 1)]
-        self.picks = picks if sampled < frames else None
+        self.proj = nn.Conv2d(3, spec.width, spec.stride, stride=spec.stride)
+        picks = [round(step * video.frames / (video.steps + 1)) for step in range(1, video.steps + 1)]
+        self.picks = picks if video.steps < video.frames else None
 
     def forward(self, clips: Tensor) -> Tensor:
         frames = clips if self.picks is None else clips.index_select(1, torch.tensor(self.picks))
@@ -86,38 +84,16 @@ class SplitHeadsAttention(Attention):
         return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
 
 
-class Transformer(nn.Module):
-    """From tokens to one vector: the class token's, or without one the mean of all."""
-
-    def __init__(
-        self, width: int, tokens: int, blocks: list[Block], epsilon: float, class_token: bool = True
-    ) -> None:
-        super().__init__()
-        self.cls_token = nn.Parameter(0.02 * torch.randn(1, 1, width)) if class_token else None
-        self.pos_embed = nn.Parameter(0.02 * torch.randn(1, tokens + class_token, width))
-        self.blocks = nn.Sequential(*blocks)
-        self.norm = nn.LayerNorm(width, epsilon)
-
-    def encode(self, tokens: Tensor) -> Tensor:
-        if self.cls_token is None:
-            return self.norm(self.blocks(tokens + self.pos_embed)).mean(dim=1)
-        return self.norm(self.blocks(with_class_token(tokens, self.cls_token) + self.pos_embed))[:, 0]
-
-
-class ViViT(Transformer):
+class ViViT(Encoder):
     """Models 1, 3 and 4, which have one encoder over all of a clip's tokens."""
 
     def __init__(self, spec: ModelSpec, video: Video, classes: int, epsilon: float) -> None:
         steps = 1 if video.factorisation == "encoder" else video.steps
         blocks = [_block(spec, video, epsilon) for _ in range(spec.depth)]
-        tokens = steps * (spec.size // spec.stride) ** 2
-        super().__init__(spec.width, tokens, blocks, epsilon, video.has_class_token)
-        self.patch_embed = (
-            FrameEmbedding(spec.width, spec.stride, video.frames, video.sampled)
-            if video.sampled
-            else TubeletEmbedding(spec.width, spec.stride, video.tubelet)
-        )
-        self.head: nn.Module = nn.Linear(spec.width, classes)
+        norm = nn.LayerNorm(spec.width, epsilon)
+        super().__init__(spec.width, steps * spec.patches, blocks, norm, video.has_class_token)
+        self.patch_embed = (FrameEmbedding if video.sampled else TubeletEmbedding)(spec, video)
+        self.head = nn.Linear(spec.width, classes)
 
     def forward(self, clips: Tensor) -> Tensor:
         return self.head(self.encode(self.patch_embed(clips)))
@@ -130,7 +106,7 @@ class FactorisedEncoder(ViViT):
         super().__init__(spec, video, classes, epsilon)
         blocks = [_block(spec, video, epsilon) for _ in range(video.temporal_depth)]
         self.steps = video.steps
-        self.temporal = Transformer(spec.width, video.steps, blocks, epsilon)
+        self.temporal = Encoder(spec.width, video.steps, blocks, nn.LayerNorm(spec.width, epsilon))
 
     def spatial_encoder(self, step: Tensor) -> Tensor:
         return self.encode(self.patch_embed(step))
@@ -152,8 +128,8 @@ def _block(spec: ModelSpec, video: Video, epsilon: float) -> Block:
     return block
 
 
-def resize_positions(table: Tensor, before: Grid, after: Grid) -> Tensor:
-    """Linearly along each axis, as scenic does it, so time never mixes with space. A class row stays."""
+def resize_positions(table: Tensor, before: tuple[int, int, int], after: tuple[int, int, int]) -> Tensor:
+    """Linearly in time, rows and columns, as in scenic, so time never mixes with space. A class row stays."""
     if before == after:
         return table
     leading = table.shape[1] - before[0] * before[1] * before[2]

@@ -12,14 +12,8 @@ from vitexport.graph import editing
 from vitexport.graph.editing import Emitter
 from vitexport.graph.layers import Convolution, Linear, epilogue_of
 from vitexport.precision.fp16 import fragile_nodes, nodes_in_fp32, retype
-from vitexport.precision.int8.scales import (
-    IntegerWeight,
-    Quantizer,
-    QuantParams,
-    Unsigned,
-    full_range,
-    pair_limited,
-)
+from vitexport.precision.int8 import scales
+from vitexport.precision.int8.scales import IntegerWeight, Quantizer, QuantParams, Unsigned
 from vitexport.precision.int8.sites import Layer, find_sites, layer_at
 from vitexport.precision.int8.smoothquant import smooth
 from vitexport.precision.qdq import Quantizers, find_attentions
@@ -86,7 +80,7 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
     Left to find them in Q/DQ pairs, it merges MatMul and Add into a float Gemm whenever shapes are static,
     and says nothing.
     """
-    model, layers = integer_model.rounded(pair_limited)
+    model, layers = integer_model.rounded(scales.pair_limited)
     model.opset_imports[_ONNX_RUNTIME] = 1
     by_site = {integer.layer.node: integer.params for integer in layers}
     _approximate_gelus(model, by_site)
@@ -174,7 +168,7 @@ def tensorrt_form(
     before they are applied, and 64 of ViT-B's 66 products have sums past FP16's 65,504.
     `batches` are for measuring what must stay FP32, and with `attention` the ranges within that.
     """
-    model, layers = integer_model.rounded(full_range)
+    model, layers = integer_model.rounded(scales.full_range)
     offsets = _centre_one_sided_inputs(layers)
     editing.tidy(model)
     ranges, attentions = measure_ranges(model, batches), find_attentions(model) if attention else []
