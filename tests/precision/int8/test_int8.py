@@ -4,15 +4,13 @@ import pytest
 
 from tests.support.graphs import assert_same, normal, operators, optimized_operators, parse, run
 from vitexport.graph.editing import constant
-from vitexport.precision.int8.cpu_form import cpu_form
-from vitexport.precision.int8.integer_model import make_integer_model
+from vitexport.precision.int8.forms import cpu_form, make_integer_model, tensorrt_form
 from vitexport.precision.int8.scales import QuantParams, full_range, pair_limited
 from vitexport.precision.int8.search import candidates
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.smoothquant import smooth
 from vitexport.precision.int8.statistics import SAMPLE_ROWS, collect
-from vitexport.precision.int8.tensorrt_form import tensorrt_form
-from vitexport.precision.rounding import round_fp16
+from vitexport.precision.session import round_fp16
 
 
 def relative_error(got, wanted):
@@ -20,7 +18,8 @@ def relative_error(got, wanted):
 
 
 def splits(make, count=8):
-    return [make(seed) for seed in range(count)], [make(seed) for seed in range(count, 2 * count)]
+    batches = [{"input": make(seed)} for seed in range(2 * count)]
+    return batches[:count], batches[count:]
 
 
 def one_layer(weight, activation="Identity"):
@@ -123,7 +122,7 @@ def test_the_bias_is_corrected():
         one_layer(normal(64, 32), "Relu"),
         splits(lambda seed: 20 + normal(1, 64, 64, seed=seed)),
     )
-    x = np.concatenate(images[1], axis=1).reshape(8, 1, 64, 64)
+    x = [each["input"] for each in images[1]]
     integer_model = cpu_form(make_integer_model(model, next(candidates(model, images)).by_site))
     errors = np.concatenate([run(integer_model, each) - run(model, each) for each in x], axis=1)[0]
     assert np.abs(errors.mean(axis=0)).max() < 0.05 * errors.std()
