@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import tritonclient.http as triton
 
 import vitexport
 from tests.support import scenic
@@ -17,6 +18,7 @@ from tests.support.drawing import blobs, difference, write_video, write_with_sou
 from tests.support.graphs import assert_same, normal
 from tests.support.loading import pipeline_of
 from tests.support.plans import assert_sound_plan
+from tests.support.triton import parse_config
 from vitexport import InputError, VitexportWarning
 from vitexport.backends.cpu import CpuRunner
 from vitexport.media.video.reading import read_frames
@@ -79,8 +81,12 @@ def test_streaming_gives_each_clips_own_logits(options, starts, stride, encoder,
 
 
 def test_a_new_window_encodes_one_time_step(model, video, monkeypatch):
-    shapes, infer = [], CpuRunner._infer
-    monkeypatch.setattr(CpuRunner, "_infer", lambda self, x: shapes.append(x.shape) or infer(self, x))
+    shapes, infer = [], CpuRunner.infer
+    monkeypatch.setattr(
+        CpuRunner,
+        "infer",
+        lambda self, feeds: shapes.extend(map(np.shape, feeds.values())) or infer(self, feeds),
+    )
     list(model.stream(video, duration=3.9))
     step, vectors = (1, 2, 3, 64, 64), (1, 4, 64)
     assert shapes == [*[step] * 4, vectors, *[step, vectors] * 6]
@@ -269,14 +275,41 @@ def test_a_session_gives_the_files_clips_from_one_reused_buffer(options, model, 
 
 def test_each_camera_has_its_own_cache_of_time_steps(model, monkeypatch):
     need_gstreamer()
-    spatial, steps = pipeline_of(model).spatial, []
-    monkeypatch.setattr(spatial, "run", lambda step, run=spatial.run: steps.append(1) or run(step))
+    spatial, steps = pipeline_of(model).runners[0], []
+    monkeypatch.setattr(spatial, "infer", lambda step, infer=spatial.infer: steps.append(1) or infer(step))
     camera = "gst:videotestsrc is-live=true num-buffers=40 ! video/x-raw,width=80,height=64,framerate=60/1"
     assert {each.camera for each in model.stream(camera, camera)} == {0, 1}
-    assert len(steps) <= 2 * 10, "no step of four frames is encoded twice"
+    assert 0 < len(steps) <= 2 * 10, "no step of four frames is encoded twice"
 
 
 def test_a_video_is_uploaded(encoder, video):
     with vitexport.serve(encoder, port=0) as server:
         reply = Client(server.url)("/predict?annotate=true", video.read_bytes()).json
     assert reply["top"] == vitexport.load(encoder, streaming=False).predict(video).to_dict()["top"]
+
+
+def test_each_encoder_is_packed_served_and_checked(encoder, model, cli, tmp_path, monkeypatch):
+    for graph in ("spatial", "temporal"):
+        assert cli("pack", encoder.path, "--for", "triton", "--graph", graph).code == 0
+    spatial, temporal = (
+        parse_config((tmp_path / f"triton/bundle-{graph}/config.pbtxt").read_text())
+        for graph in ("spatial", "temporal")
+    )
+    assert (spatial.input[0].dims, temporal.input[0].dims) == ([1, 2, 3, 64, 64], [1, 4, 64])
+    assert (spatial.output[0].label_filename, temporal.output[0].label_filename) == ("", "labels.txt")
+
+    def infer(config, values):
+        given = triton.InferInput(config.input[0].name, values.shape, "FP32").set_data_from_numpy(values)
+        return own.infer(config.name, [given]).as_numpy(config.output[0].name)
+
+    # As a server with cameras loads it.
+    monkeypatch.setattr("vitexport.api.serve.load", lambda *_, **__: vitexport.load(encoder, threads=1))
+    with (
+        vitexport.serve(encoder, port=0) as server,
+        triton.InferenceServerClient(Client(server.url).address) as own,
+    ):
+        clip = normal(8, 3, 64, 64)
+        vectors = np.stack([infer(spatial, step[None]) for step in np.split(clip, 4)], axis=1)
+        assert_same(infer(temporal, vectors.reshape(1, 4, 64)), model.run(clip[None]))
+        report = vitexport.check_pack(tmp_path / "triton/bundle-temporal", url=server.url)
+    assert (list(report.checks), report.passed) == (["bundle-spatial and bundle-temporal"], True)

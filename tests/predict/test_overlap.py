@@ -50,7 +50,7 @@ def test_a_batch_is_uploaded_before_the_last_has_run(built, fake_gpu):
         fake_gpu.spoil = while_it_runs
         second = runner.start(inputs[1:2])
         assert seen == [True]
-        assert np.allclose([second()[0], first()[0]], wanted[1::-1], atol=1e-4)
+        assert np.allclose([second()["logits"][0], first()["logits"][0]], wanted[1::-1], atol=1e-4)
         runner.start(inputs[2:3])
     fake_gpu.assert_clean()
 

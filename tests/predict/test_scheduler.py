@@ -19,23 +19,24 @@ from vitexport.predict.live import follow
 from vitexport.predict.run import Run
 from vitexport.predict.scheduler import Requests, Sample, Scheduler
 
-WIDE, TALL = (make_preprocessing(size, None, "bilinear", HALF, HALF) for size in ((2, 4), (4, 2)))
+READER = Reader([make_preprocessing((2, 4), None, "bilinear", HALF, HALF)])
 
 
-class FakeRunner:
+class FakePipeline:
     """It negates numbers, fails on 13, and notes when each batch starts and is waited for."""
-
-    how = "fake"
 
     def __init__(self, batch, on_gpu=True):
         self.input, self.spec = SimpleNamespace(batches=range(1, batch + 1)), SimpleNamespace(on_gpu=on_gpu)
         self.overlaps, self.log = on_gpu, []
 
+    def new_state(self):
+        return None
+
     def start(self, batch):
         if 13 in batch:
             raise MachineError("Unlucky.", "Try 14.")
         self.log.append(batch.tolist())
-        return lambda: self.log.append("waited") or -batch
+        return lambda: self.log.append("waited") or {"negated": -batch}
 
 
 class FakeFeed:
@@ -65,16 +66,16 @@ class FakeFeed:
         return self.error
 
 
-def samples(*numbers, size=WIDE):
-    return [Sample(size, np.array(number)) for number in numbers]
+def samples(pipeline, *numbers):
+    return [Sample(pipeline, np.array(number)) for number in numbers]
 
 
 def outputs(done):
-    return [each.output.result(0) for each in done]
+    return [each.output.result(0)["negated"] for each in done]
 
 
 def run_of(batch):
-    return Run(Scheduler({WIDE.size: FakeRunner(batch)}), Reader([WIDE]), {})
+    return Run(Scheduler(FakePipeline(batch)), READER, {}, None)
 
 
 @pytest.mark.parametrize(
@@ -82,31 +83,30 @@ def run_of(batch):
 )
 def test_only_a_backlog_is_uploaded_early_and_an_error_comes_after_it(has_more, log):
     def turns():
-        yield from (partial(samples, number) for number in (1, 2))
+        yield from (partial(samples, runner, number) for number in (1, 2))
         raise InputError("Bad.", "Mend it.")
 
-    done = Scheduler({WIDE.size: (runner := FakeRunner(1))}).run(turns(), lambda: has_more)
+    done = Scheduler(runner := FakePipeline(1)).run(turns(), lambda: has_more)
     assert (outputs(islice(done, 2)), runner.log) == ([-1, -2], log)
     with pytest.raises(InputError):
         next(done)
 
 
 def test_each_size_has_its_own_batch_and_its_own_failure():
-    wide, tall = FakeRunner(4), FakeRunner(4)
-    scheduler = Scheduler({WIDE.size: wide, TALL.size: tall})
-    mixed = [*samples(1), *samples(2, size=TALL), *samples(3)]
-    *done, failed = scheduler.run([mixed.copy, lambda: samples(4, size=TALL) + samples(13)])
+    wide, tall = FakePipeline(4), FakePipeline(4)
+    mixed = [*samples(wide, 1), *samples(tall, 2), *samples(wide, 3)]
+    *done, failed = Scheduler(wide).run([mixed.copy, lambda: samples(tall, 4) + samples(wide, 13)])
     assert (outputs(done), wide.log[0], tall.log[0]) == ([-1, -2, -3, -4], [1, 3], [2])
     assert isinstance(failed.output.exception(0), MachineError)
 
 
 def test_a_gpu_is_had_in_the_order_of_asking_and_a_batch_is_taken_only_then():
-    scheduler, taken, go = Scheduler({WIDE.size: FakeRunner(1)}), [], Event()
+    scheduler, taken, go = Scheduler(pipeline := FakePipeline(1)), [], Event()
 
     def take(number):
         taken.append(number)
         go.wait(30)
-        return samples(number)
+        return samples(pipeline, number)
 
     with ThreadPoolExecutor(3) as pool:
         for number in range(3):
@@ -119,8 +119,8 @@ def test_a_gpu_is_had_in_the_order_of_asking_and_a_batch_is_taken_only_then():
 
 @pytest.mark.parametrize(("on_gpu", "batches"), [(False, [1, 2, *[1] * 11]), (True, [4, 2, 4, 4])])
 def test_lone_samples_do_not_wait_for_every_callers_batch(on_gpu, batches):
-    sizes, go, sent = [], Event(), samples(*range(20, 34))
-    scheduler = Scheduler({WIDE.size: FakeRunner(4, on_gpu)})
+    scheduler = Scheduler(pipeline := FakePipeline(4, on_gpu))
+    sizes, go, sent = [], Event(), samples(pipeline, *range(20, 34))
     requests = Requests(scheduler, lambda size: (sizes.append(size), go.wait(30)))
     for start, end in ((0, 4), (4, 8), (8, 12), (12, 13), (13, 14)):
         requests.submit(sent[start:end])

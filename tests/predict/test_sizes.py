@@ -1,11 +1,14 @@
-"""One predictor for several input sizes, here made of two bundles."""
+"""One bundle of several input sizes: predicting, serving and packing."""
 
+import shutil
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
 
 import numpy as np
+import onnxruntime
 import pytest
+import tritonclient.http as triton
 from PIL import ExifTags, Image
 from torch import nn
 
@@ -13,8 +16,8 @@ import vitexport
 from tests.support.cameras import FakeMjpegCamera
 from tests.support.client import Client, encoded
 from tests.support.drawing import blobs, write_video
-from tests.support.loading import pipeline_of
-from vitexport import InputError, Prediction, Predictor
+from tests.support.triton import parse_config
+from vitexport import Prediction, Predictor
 from vitexport.bundle.preprocessing import nearest
 from vitexport.media.sources import Reader
 from vitexport.media.transforms import HALF, make_preprocessing
@@ -24,24 +27,23 @@ WIDE, TALL = (16, 32), (32, 16)
 LANDSCAPE, PORTRAIT = blobs(0, (400, 300)), blobs(1, (300, 400))
 
 
-class Built(dict):
-    def __missing__(self, size):
-        raise InputError(f"No engine was built for {size}.", "Build one.")
+@pytest.fixture(scope="module")
+def sized(tmp_path_factory):
+    """It scores the same image differently at each size."""
+    module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 32, 4))
+    folder = tmp_path_factory.mktemp("sizes") / "two"
+    return vitexport.export(module, output=folder, size=["16x32", "32x16"], batch="1:4")
 
 
 @pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    def load(size):
-        module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 32, 4))
-        folder = tmp_path_factory.mktemp("size")
-        return vitexport.load(vitexport.export(module, output=folder, size=size, batch="1:4"), threads=1)
-
-    return {size: load(size) for size in (WIDE, TALL)}
+def model(sized):
+    return vitexport.load(sized, threads=1)
 
 
-def joined(alone, *built):
-    tasks = [each.task for each in alone.values()]
-    return Predictor(tasks, Built({size: pipeline_of(alone[size]) for size in built}))
+@pytest.fixture(scope="module")
+def alone(model):
+    """For each size, a predictor that knows no other."""
+    return {each.spec.size: Predictor([each]) for each in model.pipelines}
 
 
 def scores(predictions):
@@ -59,11 +61,11 @@ def test_the_nearest_proportions_and_the_first_on_a_tie(image, wanted):
 
 
 @pytest.mark.parametrize("decode", ["exact", "fast"])
-def test_each_image_goes_to_its_size_and_keeps_its_place(decode, alone):
+def test_each_image_goes_to_its_size_and_keeps_its_place(decode, model, alone):
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
     turned = encoded(LANDSCAPE, "jpeg", exif=exif)
     given = [(LANDSCAPE, WIDE), (turned, TALL), (np.asarray(PORTRAIT), TALL), (encoded(LANDSCAPE), WIDE)] * 2
-    model, images = joined(alone, WIDE, TALL), [image for image, _ in given]
+    images = [image for image, _ in given]
     wanted = scores(alone[size].predict(image, decode=decode) for image, size in given)
     for got in (model.predict(images, decode=decode), model.stream(images, decode=decode)):
         assert [each.top[0].score for each in got] == wanted
@@ -71,13 +73,13 @@ def test_each_image_goes_to_its_size_and_keeps_its_place(decode, alone):
     assert np.array_equal(model.run(batch), alone[TALL].run(batch))
 
 
-def test_views_go_by_the_first_frame(alone):
-    frames, model = [PORTRAIT, LANDSCAPE], joined(alone, WIDE, TALL)
+def test_views_go_by_the_first_frame(model, alone):
+    frames = [PORTRAIT, LANDSCAPE]
     assert model.predict([frames], views=2) == alone[TALL].predict([frames], views=2)
 
 
-def test_all_of_a_streams_clips_go_by_its_first_frame(alone):
-    run = joined(alone, WIDE, TALL).configure()
+def test_all_of_a_streams_clips_go_by_its_first_frame(model):
+    run = model.configure()
     reader = Reader([each.model_copy(update={"frames": 2}) for each in run.reader.sizes])
     frames = map(reader.frame, (PORTRAIT, LANDSCAPE, LANDSCAPE))
     samples = [job() for job in Stream(replace(run, reader=reader), Prediction(None, [])).sliding(frames)]
@@ -85,19 +87,41 @@ def test_all_of_a_streams_clips_go_by_its_first_frame(alone):
     assert samples[0].input[1] is samples[1].input[0] and samples[0].state is samples[1].state
 
 
-def test_a_size_that_cannot_run_is_only_that_images_error(alone, vit_bundle, tmp_path, monkeypatch):
-    model = joined(alone, TALL)
+def test_a_size_that_cannot_run_is_only_that_images_error(sized, fake_gpu, tmp_path, tmp_path_factory):
+    copy = shutil.copytree(sized.path, tmp_path_factory.mktemp("built") / "two")
+    vitexport.build_engine(copy, precision="fp32", size="32x16")
+    model, missing = vitexport.load(copy), "16x32, which has no fp32 engine"
     LANDSCAPE.save(tmp_path / "a.png")
     write_video(tmp_path / "b.mp4", [LANDSCAPE] * 2)
     PORTRAIT.save(tmp_path / "c.png")
     for options, errors in (({}, 3), ({"views": "2x2"}, 2)):
         *failed, last = model.stream(tmp_path, **options)
-        assert ["No engine" in each.error for each in failed] == [True] * errors and last.top
+        assert [missing in each.error for each in failed] == [True] * errors and last.top
     assert [bool(each.error) for each in model.stream([LANDSCAPE, PORTRAIT])] == [True, False]
     with closing(FakeMjpegCamera(fps=100)) as camera, closing(model.stream(camera.url)) as stream:
-        assert [(each.camera, "No engine" in each.error) for each in islice(stream, 2)] == [(0, True)] * 2
-    monkeypatch.setattr("vitexport.api.serve.load", lambda *_, **__: model)
-    monkeypatch.setattr(model, "close", lambda: None)
-    with vitexport.serve(vit_bundle, port=0) as server:
+        assert [(each.camera, missing in each.error) for each in islice(stream, 2)] == [(0, True)] * 2
+    model.close()
+    with vitexport.serve(copy, port=0) as server:
         replies = [Client(server.url)("/predict", encoded(each)) for each in (LANDSCAPE, PORTRAIT)]
-    assert [each.status for each in replies] == [400, 200] and "No engine" in replies[0].json["error"]
+    assert [each.status for each in replies] == [400, 200] and missing in replies[0].json["error"]
+
+
+def test_each_size_is_packed_served_and_checked(sized, model, cli, tmp_path):
+    refused = cli("pack", sized.path, "--for", "triton")
+    assert (refused.code, "Pass one of 16x32, 32x16 as --graph" in refused.err) == (2, True)
+    with (
+        vitexport.serve(sized, port=0) as server,
+        triton.InferenceServerClient(Client(server.url).address) as own,
+    ):
+        assert [each["name"] for each in own.get_model_repository_index()] == ["two-16x32", "two-32x16"]
+        for size, image in (("16x32", LANDSCAPE), ("32x16", PORTRAIT)):
+            assert cli("pack", sized.path, "--for", "triton", "--size", size).code == 0
+            folder, batch = tmp_path / f"triton/two-{size}", model.preprocess(image)[None]
+            config = parse_config((folder / "config.pbtxt").read_text())
+            assert tuple(config.input[0].dims) == batch.shape[1:]
+            assert [each.name for each in folder.glob("1/*.data")], "the shared weights go along"
+            (packed,) = onnxruntime.InferenceSession(folder / "1/model.onnx").run(None, {"input": batch})
+            given = triton.InferInput("input", batch.shape, "FP32").set_data_from_numpy(batch)
+            served = own.infer(config.name, [given]).as_numpy("logits")
+            np.testing.assert_allclose([packed, served], [model.run(batch)] * 2, atol=1e-5)
+            assert cli("check-pack", folder, "--url", server.url).code == 0

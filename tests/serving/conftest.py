@@ -1,19 +1,16 @@
-import runpy
-from importlib.util import find_spec
-from pathlib import Path
-
 import pytest
-from google.protobuf import text_format
+
+import vitexport
+from tests.support import dense
+from vitexport.bundle.reading import open_bundle
 
 
-@pytest.fixture(scope="module")
-def model_config():
-    # By its path, since its package would import gRPC.
-    return runpy.run_path(Path(find_spec("tritonclient").origin).parent / "grpc/model_config_pb2.py")[
-        "ModelConfig"
-    ]
+@pytest.fixture(scope="session")
+def rt_detr(made_once):
+    """Of a file like RT-DETR's own: it also takes orig_target_sizes, and gives int64 labels."""
 
+    def export(folder):
+        folder.mkdir()
+        vitexport.export(dense.rt_detr_like().write(folder / "a.onnx"), output=folder / "bundle", batch="1:2")
 
-@pytest.fixture(scope="module")
-def parse(model_config):
-    return lambda text: text_format.Parse(text, model_config())
+    return open_bundle(made_once("served rt-detr", export) / "bundle")

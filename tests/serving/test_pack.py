@@ -15,8 +15,8 @@ import vitexport
 from tests.support.drawing import blobs
 from tests.support.folders import snapshot
 from tests.support.graphs import assert_same
+from tests.support.triton import parse_config
 from vitexport import InputError
-from vitexport.bundle.graphs import TensorSpec
 from vitexport.errors import VitexportWarning
 from vitexport.graph import files
 from vitexport.serving import triton
@@ -42,17 +42,28 @@ def engine_that_nvinfer_saves(settings):
     return f"{settings['onnx-file']}_b{settings['batch-size']}_gpu{settings.get('gpu-id', '0')}_{mode}.engine"
 
 
+def with_batches(bundle, smallest, largest):
+    """Its manifest, as if it had been exported for those."""
+    graph, batches = bundle.manifest.graph, range(smallest, (largest or smallest) + 1)
+    inputs, outputs = (
+        tuple(each.of_a_sample().in_batches(batches) for each in side)
+        for side in (graph.inputs, graph.outputs)
+    )
+    graph = graph.model_copy(update={"inputs": inputs, "outputs": outputs})
+    return bundle.manifest.model_copy(update={"graphs": (graph,)})
+
+
 def rewritten(bundle, **fields):
     (bundle.path / "bundle.json").write_text(bundle.manifest.model_copy(update=fields).model_dump_json())
     return bundle.path
 
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
-def test_tritons_model_is_the_bundles_and_is_as_described(precision, vit_bundle, cli, parse, tmp_path):
+def test_tritons_model_is_the_bundles_and_is_as_described(precision, vit_bundle, cli, tmp_path):
     assert (
         cli("pack", vit_bundle.path, "--for", "triton", "--precision", precision, "--name", "vit").code == 0
     )
-    config = parse((tmp_path / "triton/vit/config.pbtxt").read_text())
+    config = parse_config((tmp_path / "triton/vit/config.pbtxt").read_text())
     session = onnxruntime.InferenceSession(tmp_path / "triton/vit/1/model.onnx")
     assert (config.name, config.platform, config.max_batch_size) == ("vit", "onnxruntime_onnx", 0)
     ends = zip((*config.input, *config.output), (*session.get_inputs(), *session.get_outputs()), strict=True)
@@ -67,10 +78,10 @@ def test_tritons_model_is_the_bundles_and_is_as_described(precision, vit_bundle,
     assert preprocessing == vit_bundle.manifest.preprocessing.model_dump(mode="json")
 
 
-def test_a_range_of_bytes_with_an_engine(fake_gpu, parse, tmp_path):
+def test_a_range_of_bytes_with_an_engine(fake_gpu, tmp_path):
     engine = vitexport.build_engine(shutil.copytree(RANGED, tmp_path / "a b [c] 模型"))
     pack = vitexport.pack(engine.bundle, "triton", output=tmp_path / "repository")
-    config = parse(pack.config.read_text())
+    config = parse_config(pack.config.read_text())
     assert (config.name, config.platform, config.max_batch_size) == (pack.path.name, "tensorrt_plan", 4)
     assert (config.input[0].dims, config.output[0].dims) == ([48, 48, 3], [10])
     assert config.HasField("dynamic_batching") and "TYPE_UINT8" in str(config.input[0])
@@ -79,11 +90,9 @@ def test_a_range_of_bytes_with_an_engine(fake_gpu, parse, tmp_path):
     assert graphs(config) == [(size, [48, 48, 3]) for size in (1, 2, 3, 4)]
 
 
-def test_an_engine_for_one_image_is_a_batch_of_one_so_that_its_graph_is_launched(
-    bundle, fake_gpu, parse, tmp_path
-):
+def test_an_engine_for_one_image_is_a_batch_of_one_so_that_its_graph_is_launched(bundle, fake_gpu, tmp_path):
     vitexport.build_engine(bundle)
-    config = parse(vitexport.pack(bundle, "triton", output=tmp_path / "r").config.read_text())
+    config = parse_config(vitexport.pack(bundle, "triton", output=tmp_path / "r").config.read_text())
     assert (config.max_batch_size, config.input[0].dims, config.output[0].dims) == (1, [3, 64, 64], [10])
     assert graphs(config) == [(1, [3, 64, 64])] and not config.HasField("dynamic_batching")
 
@@ -91,21 +100,22 @@ def test_an_engine_for_one_image_is_a_batch_of_one_so_that_its_graph_is_launched
 @pytest.mark.parametrize(
     ("smallest", "largest", "sizes"), [(1, 64, [*range(1, 17), 64]), (2, 8, []), (4, None, [])]
 )
-def test_which_batches_get_graphs(smallest, largest, sizes, vit_bundle, parse):
-    takes = TensorSpec(shape=(smallest, 3, 64, 64), max_batch=largest)
-    manifest = vit_bundle.manifest.model_copy(update={"input": takes})
-    packed = triton.contents(Model(manifest, "fp16", [Path()], SimpleNamespace(maker="")), "a", "tensorrt")
-    assert [size for size, _ in graphs(parse(packed.files["config.pbtxt"]))] == sizes
+def test_which_batches_get_graphs(smallest, largest, sizes, vit_bundle):
+    manifest = with_batches(vit_bundle, smallest, largest)
+    packed = triton.contents(
+        Model(manifest, manifest.graph, "fp16", [Path()], SimpleNamespace(maker="")), "a", "tensorrt"
+    )
+    assert [size for size, _ in graphs(parse_config(packed.files["config.pbtxt"]))] == sizes
     assert ("launches no CUDA graphs" in packed.caveats[-1]) == (not sizes)
 
 
 @pytest.mark.parametrize(("largest", "side"), [(None, 2), (8, -1)])
-def test_batches_that_do_not_start_at_one_are_not_tritons(largest, side, vit_bundle, parse):
-    manifest = vit_bundle.manifest.model_copy(
-        update={"input": TensorSpec(shape=(2, 3, 64, 64), max_batch=largest)}
-    )
-    config = parse(
-        triton.contents(Model(manifest, "fp32", [Path()], None), "a", "auto").files["config.pbtxt"]
+def test_batches_that_do_not_start_at_one_are_not_tritons(largest, side, vit_bundle):
+    manifest = with_batches(vit_bundle, 2, largest)
+    config = parse_config(
+        triton.contents(Model(manifest, manifest.graph, "fp32", [Path()], None), "a", "auto").files[
+            "config.pbtxt"
+        ]
     )
     assert (config.max_batch_size, config.output[0].dims, config.output[0].label_filename) == (
         0,
@@ -115,9 +125,9 @@ def test_batches_that_do_not_start_at_one_are_not_tritons(largest, side, vit_bun
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_text_stays_text(seed, parse):
+def test_any_text_stays_text(seed):
     text = "".join(random.Random(seed).choices("a\"'\\\n\0#{}7é模", k=12))
-    assert parse(f"name: {triton._quoted(text)}").name == text
+    assert parse_config(f"name: {triton._quoted(text)}").name == text
 
 
 def test_external_weights_go_along(tmp_path, monkeypatch):
@@ -157,7 +167,7 @@ def test_deepstream_gets_the_verified_engine_and_no_way_to_replace_it(bundle, fa
 def test_nvinfer_finds_the_engine_that_it_built_and_gets_no_mode_against_the_types(
     precision, bundle, tmp_path
 ):
-    path = rewritten(bundle, input=TensorSpec(shape=(1, 3, 64, 64), max_batch=3))
+    path = rewritten(bundle, graphs=with_batches(bundle, 1, 3).graphs)
     pack = vitexport.pack(path, "deepstream", output=tmp_path / "d", precision=precision)
     configs = {each.name: nvinfer(pack, each.name) for each in pack.path.glob("config_infer*")}
     wanted = {"config_infer.txt": ("1", "0")}

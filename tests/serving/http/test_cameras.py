@@ -54,11 +54,11 @@ def test_events_and_a_camera_that_is_off_at_first(serve, vit_bundle):
 
 def test_a_frame_that_gives_nan_is_an_error_and_the_next_is_not(serve, vit_bundle):
     client = serve(vit_bundle, PATTERN)
-    runner = pipeline_of(client.server.model)
+    (runner,) = pipeline_of(client.server.model).runners
     with client.open("/events") as own:
-        runner._infer = lambda batch: np.full((1, 10), np.nan)
+        runner.infer = lambda feeds: {"logits": np.full((1, 10), np.nan)}
         assert "NaN" in next(each["error"] for each in events(own) if "error" in each)
-        del runner._infer
+        del runner.infer
         assert any("top" in each for each in events(own))
 
 

@@ -15,7 +15,9 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import vitexport
 from tests.support.drawing import blobs
 from tests.support.memory import traced_peak
+from tests.support.triton import ModelConfig
 from vitexport import InputError
+from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.reading import read_bundle
 from vitexport.serving.http.tensors import (
     InferRequest,
@@ -24,7 +26,6 @@ from vitexport.serving.http.tensors import (
     replying_bytes,
     write_reply,
 )
-from vitexport.tasks import task_of
 
 CHECKOUT = Path(__file__).parents[3]
 BYTES = CHECKOUT / "tests/bundle/format_2"
@@ -37,7 +38,7 @@ def tensor(batch, name="input", binary=True):
     )
 
 
-def test_health_and_metadata(client, model_config):
+def test_health_and_metadata(client):
     with triton.InferenceServerClient(client.address) as own:
         assert own.is_server_live() and own.is_server_ready() and own.is_model_ready("vit", "1")
         assert not own.is_model_ready("other") and not own.is_model_ready("vit", "2")
@@ -45,7 +46,7 @@ def test_health_and_metadata(client, model_config):
         assert own.get_model_repository_index() == [{"name": "vit", "version": "1", "state": "READY"}]
         metadata, config = (
             own.get_model_metadata("vit"),
-            ParseDict(own.get_model_config("vit"), model_config()),
+            ParseDict(own.get_model_config("vit"), ModelConfig()),
         )
     assert metadata["inputs"] == [{"name": "input", "datatype": "FP32", "shape": [-1, 3, 64, 64]}]
     assert metadata["outputs"] == [{"name": "logits", "datatype": "FP32", "shape": [-1, 10]}]
@@ -76,6 +77,30 @@ def test_a_batch_in_every_encoding(serve, detector):
     for name, values in model.run(batch).items():
         for result in results:
             np.testing.assert_allclose(result.as_numpy(name), values, atol=1e-4)
+
+
+@pytest.mark.parametrize("binary", [True, False])
+def test_a_second_input_may_be_sent_or_left_out(binary, serve, rt_detr):
+    model = vitexport.load(rt_detr, threads=1)
+    batch = np.stack([model.preprocess(blobs(seed)) for seed in range(2)])
+    sizes, name = np.array([[640, 480], [100, 300]]), "orig_target_sizes"
+    asked = [triton.InferRequestedOutput(each, binary) for each in ("labels", "boxes", "scores")]
+    with triton.InferenceServerClient(serve(rt_detr, name="d").address) as own:
+        assert own.get_model_metadata("d")["inputs"][1] == {
+            "name": name,
+            "datatype": "INT64",
+            "shape": [-1, 2],
+        }
+        for inputs in ({"input": batch}, {name: sizes, "input": batch}):
+            result = own.infer(
+                "d", [tensor(each, key, binary) for key, each in inputs.items()], outputs=asked
+            )
+            assert result.as_numpy("labels").dtype == np.int64
+            for key, values in model.run(inputs).items():
+                np.testing.assert_allclose(result.as_numpy(key), values, atol=1e-3)
+        for wrong in ([tensor(sizes, name)], [tensor(batch), tensor(sizes[:1], name)]):
+            with pytest.raises(InferenceServerException, match=f"400.* takes input and {name}"):
+                own.infer("d", wrong)
 
 
 def test_classification_of_bytes(serve):
@@ -121,37 +146,36 @@ def test_an_overflow_is_an_error_and_never_null(binary, client):
 
 
 @pytest.mark.parametrize("item", ["0.5", "[0.5]", "[[]]", '1e9,"\U0001f600' + "a" * 20 + '"', "{}"])
-def test_json_takes_no_more_memory_than_is_claimed_for_it(item, segmenter):
+def test_json_takes_no_more_memory_than_is_claimed_for_it(item):
     shape = (1, 3, 256, 256)
-    takes = segmenter.manifest.input.model_copy(update={"shape": shape})
-    task = task_of(segmenter.manifest.model_copy(update={"input": takes}))
+    takes = TensorSpec(shape=shape)
+    graph = Graph(inputs=(takes,), outputs=(takes,))
     head = json.dumps({"name": takes.name, "shape": shape, "datatype": "FP32"})[:-1]
     body = f'{{"inputs": [{head}, "data": [{",".join([item] * np.prod(shape))}]}}]}}'.encode()
     if item[-1] in '"}':
         with pytest.raises(InputError, match="more in it than the 196,608 numbers"):
-            reading_bytes(body, None, task)
+            reading_bytes(body, None, graph)
     else:
         with traced_peak() as peak, suppress(InputError):
-            read_request(body, None, task)
-        assert peak() < reading_bytes(body, None, task) < 4 * peak()
+            read_request(body, None, graph)
+        assert peak() < reading_bytes(body, None, graph) < 4 * peak()
 
 
 @pytest.mark.parametrize("parameters", [{}, {"binary_data": True}, {"classification": 10**9}])
-def test_nor_does_a_reply(parameters, segmenter):
-    (output,) = segmenter.manifest.outputs
-    output = output.model_copy(update={"shape": (4, 64, 48)})
-    task = task_of(segmenter.manifest.model_copy(update={"outputs": (output,)}))
+def test_nor_does_a_reply(parameters):
+    output = TensorSpec(name="logits", shape=(1, 4, 64, 48))
+    graph = Graph(inputs=(TensorSpec(shape=(1, 1)),), outputs=(output,))
     given_ = {"name": "input", "shape": [1], "datatype": "FP32"}
     request = InferRequest(inputs=[given_], outputs=[{"name": output.name, "parameters": parameters}])
-    rows = list(np.random.default_rng(0).normal(0, 1e-9, (4, task.layout.width)).astype(np.float32))
+    rows = np.random.default_rng(0).normal(0, 1e-9, output.batched(4)).astype(np.float32)
     with traced_peak() as peak:
-        text, binary = write_reply(request, rows, task, {})
-    assert peak() < replying_bytes(request, np.zeros(4), task)
+        text, binary = write_reply(request, [{output.name: each} for each in rows], graph, (), {})
+    assert peak() < replying_bytes(request, [{"input": np.zeros(1)}] * 4, graph, ())
     if not parameters:
         assert json.loads(b"".join(text))["outputs"][0]["data"] == np.ravel(rows).tolist() and not binary
 
 
-_TASK = task_of(read_bundle(BYTES).manifest)
+_GRAPH = read_bundle(BYTES).manifest.graph
 _VALUES = st.recursive(
     st.none() | st.integers() | st.floats() | st.text("1e-a", max_size=3), st.lists, max_leaves=5
 )
@@ -163,10 +187,10 @@ def test_a_request_with_any_wrong_part_is_read_exactly_or_refused(key, value):
     data = [value if key == "first" else 7, *[7] * (32 * 32 * 3 - 1)]
     given_ = {"name": "input", "shape": [1, 32, 32, 3], "datatype": "UINT8", "data": data} | {key: value}
     try:
-        _, batch = read_request(json.dumps({"inputs": [given_]}).encode(), None, _TASK)
+        _, (sample,) = read_request(json.dumps({"inputs": [given_]}).encode(), None, _GRAPH)
     except InputError:
         return
-    assert key == "first" and batch.ravel().tolist() == [float(each) for each in data]
+    assert key == "first" and sample["input"].ravel().tolist() == [float(each) for each in data]
 
 
 def test_the_client_in_the_docs(client, vit_bundle, capsys, monkeypatch):
