@@ -12,7 +12,7 @@ def main() -> None:
             signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     except KeyboardInterrupt:
         raise SystemExit(130) from None
-    from vitexport.cli.command_line import wipe_passwords
+    from vitexport.redaction import wipe_passwords
 
     wipe_passwords()
     from vitexport.cli import app

@@ -1,6 +1,9 @@
-"""Keeping cameras' passwords out of every message."""
+"""Keeping cameras' passwords out of every message, and out of the command line."""
 
+import os
 import re
+from contextlib import suppress
+from pathlib import Path
 
 IN_PASSWORD = r"(?!@[\w.:-]+/[^?@\s]*\?[\w-]+=|(?<=:)\d+(?:/[^?@\s]*)?\?[\w-]+=)"
 """A URL's password does not begin at a port, or go on past a host, that a query follows."""
@@ -22,6 +25,8 @@ _HARMLESS = re.compile(
 _VALUE = r"""=)("[^"]*"|'[^']*'|[^&\s]+)"""
 _NAMED_SECRET = re.compile(rf"((?:pas\w*|ps?wd?|token|secret|key|sig\w*|auth\w*){_VALUE}", re.IGNORECASE)
 _NAMED_PASSWORD = re.compile(rf"((?:passw(?:or)?d|passphrase|user-pw|proxy-pw){_VALUE}", re.IGNORECASE)
+_ARGUMENTS_START = 45
+"""Among the fields that follow the name in Linux's /proc/PID/stat: the address of the command line."""
 
 
 def without_url_passwords(text: str) -> str:
@@ -44,3 +49,18 @@ def split_secrets(address: str) -> tuple[str, list[str]]:
         return found[0] if _HARMLESS.fullmatch(found[1]) or re.fullmatch(r"\d\d?", found[2]) else hide(found)
 
     return _NAMED_SECRET.sub(hide, _IN_QUERY.sub(hide_unless_harmless, address)), secrets
+
+
+def wipe_passwords() -> None:
+    """From our command line, which every user of the machine can read. Python has its own copy of it."""
+    with suppress(OSError):
+        typed = Path("/proc/self/cmdline").read_bytes()
+        words = (os.fsencode(without_url_passwords(os.fsdecode(each))) for each in typed.split(b"\0"))
+        if (shown := b"\0".join(words)) == typed:
+            return
+        import ctypes
+
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+        if address := int(fields[_ARGUMENTS_START]):
+            size = len(typed) - 1  # It must still end in a NUL.
+            ctypes.memmove(address, shown.ljust(size, b"\0"), size)

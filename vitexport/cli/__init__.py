@@ -1,1 +1,1 @@
-"""The command line: a file per command, and the only place that prints."""
+"""The command line, and the only place that prints."""

@@ -10,21 +10,27 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass
 from functools import cache, lru_cache, wraps
-from importlib import import_module
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
 from vitexport import __version__, errors, progress
 from vitexport.cli import options, terminal
+from vitexport.cli.bench import bench
+from vitexport.cli.check import check
+from vitexport.cli.export import onnx, quantize, trt, tune
+from vitexport.cli.info import doctor, info, inspect, models
+from vitexport.cli.options import switch
+from vitexport.cli.pack import check_pack, pack
+from vitexport.cli.predict import predict, serve
 from vitexport.cli.signals import interrupting
 from vitexport.cli.terminal import Bars, complain
 from vitexport.errors import DISK_FULL, InputError, MachineError, VitexportError, VitexportWarning, first_line
 
-_COMMANDS = "models onnx quantize tune trt info predict serve check bench inspect pack check_pack doctor"
-"""Each is the function of that name, in the module of that name."""
+_MAKING = (models, onnx, quantize, tune, trt, info)
+_USING = (predict, serve, check, bench, inspect, pack, check_pack, doctor)
 _NOTES_REMEMBERED = 1024
 """Not all of them, since a server runs for months."""
 
@@ -54,9 +60,10 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
             given[name] = record(**{field: given.pop(field) for field in signature(record).parameters})
         command(**given)
 
-    flat = [each for each in own if each.name not in records]
-    for record in (*records.values(), options.Verbosity):
-        flat += signature(record).parameters.values()
+    flat: list[Parameter] = []
+    for each in own:
+        flat += signature(each.annotation).parameters.values() if each.name in records else [each]
+    flat += signature(options.Verbosity).parameters.values()
     run.__signature__ = Signature([each.replace(kind=Parameter.KEYWORD_ONLY) for each in flat])  # type: ignore[attr-defined]
     return run
 
@@ -67,8 +74,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for name in _COMMANDS.split():
-    command = getattr(import_module(f"vitexport.cli.{name}"), name)
+for command in (*_MAKING, *_USING):
     app.command(cls=GroupedCommand)(_with_shared_options(command))
 
 
@@ -85,9 +91,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    version: Annotated[bool, options.switch("--version", "Print the version.", callback=_version)] = False,
-    verbose: options.Verbose = 0,
-    quiet: options.Quiet = False,
+    version: bool = switch("--version", "Print the version.", callback=_version),
+    verbose: int = options.VERBOSE,
+    quiet: bool = options.QUIET,
 ) -> None:
     """Take a vision transformer from PyTorch to checked ONNX, INT8 and TensorRT."""
     terminal.set_verbosity(verbose, quiet)
@@ -170,8 +176,7 @@ def _reporting() -> Iterator[None]:
         note_once = lru_cache(_NOTES_REMEMBERED)(terminal.note)  # Calibration reads each file many times.
         warnings.showwarning = lambda message, *_, **__: note_once(f"Note: {message}")
         if sys.stderr.isatty() and Bars.can_be_drawn():
-            bars = Bars()
-            stack.callback(bars.stop)
+            stack.callback((bars := Bars()).stop)
             stack.enter_context(progress.listening(bars))
         try:
             yield

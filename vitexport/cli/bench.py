@@ -1,32 +1,26 @@
+"""The command that times a bundle."""
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
 
 import vitexport
 from vitexport import progress
+from vitexport.bundle.names import Decode
 from vitexport.cli import options, summary
 from vitexport.cli.options import option
 from vitexport.cli.terminal import note, show, show_json, show_table
 
-if TYPE_CHECKING:
-    from vitexport.api.bench import BenchReport
-
 
 def bench(
     running: options.Running,
-    bundle: options.BundleArgument = None,
-    as_json: options.Json = False,
-    runs: Annotated[int, option("N", "Timed runs of each precision.", min=1)] = 30,
-    batch: Annotated[
-        int | None, option("N", "A batch size in the bundle's range. By default, the least.", min=1)
-    ] = None,
-    data: Annotated[
-        Path | None,
-        option("DIR|FILE", "Images or videos to time decoding on. By default, the built-in photos."),
-    ] = None,
-    input: Annotated[
-        str | None, option("FILE|CAMERA", "A video or camera to time from each frame to its result.")
-    ] = None,
-    decode: options.Decoding = "auto",
+    bundle: Path | None = options.BUNDLE,
+    as_json: bool = options.JSON,
+    runs: int = option("N", "Timed runs of each precision.", default=30, min=1),
+    batch: int | None = option("N", "A batch size in the bundle's range. By default, the least.", min=1),
+    data: Path | None = option(
+        "DIR|FILE", "Images or videos to time decoding on. By default, the built-in photos."
+    ),
+    input: str | None = option("FILE|CAMERA", "A video or camera to time from each frame to its result."),
+    decode: Decode = options.DECODING,
 ) -> None:
     """Time each precision, and the whole path from file to label.
 
@@ -73,35 +67,20 @@ def bench(
         note("For steady figures, lock the clocks first: sudo jetson_clocks")
     summary.exit_if_not_run(report.not_run)
     fastest = min(report.stages, key=lambda stage: stage.p50_ms)
-    choice = f"--precision {fastest.precision}" + f" --backend {running.backend}" * (
-        running.backend != "auto"
-    )
-    note(f"Next: {summary.predict_command(bundle, report.frames)} {choice}")
+    backend = f" --backend {running.backend}" * (running.backend != "auto")
+    note(f"Next: {summary.predict_command(bundle, report.frames)} --precision {fastest.precision}{backend}")
 
 
-def _show_whole_paths(report: "BenchReport") -> None:
-    if not (
-        timed := {summary.stage_name(each): each.whole_path for each in report.stages if each.whole_path}
-    ):
+def _show_whole_paths(report: "vitexport.BenchReport") -> None:
+    timed = {summary.stage_name(each): each.whole_path for each in report.stages if each.whole_path}
+    if not timed:
         return
-    first = next(iter(timed.values()))
-    rows = [
-        [
-            name,
-            *(f"{ms:.2f}" for ms in (*path.steps_ms.values(), path.latency_p50_ms, path.latency_p95_ms)),
-            f"{path.results_per_second:.1f}",
-            path.slowest,
-        ]
-        for name, path in timed.items()
-    ]
-    header = [
-        "stage",
-        *(f"{step} ms" for step in first.steps_ms),
-        "latency p50",
-        "p95",
-        "results/s",
-        "slowest step",
-    ]
+    first, rows = next(iter(timed.values())), []
+    for name, path in timed.items():
+        times = *path.steps_ms.values(), path.latency_p50_ms, path.latency_p95_ms
+        rows.append([name, *(f"{ms:.2f}" for ms in times), f"{path.results_per_second:.1f}", path.slowest])
+    steps = (f"{step} ms" for step in first.steps_ms)
+    header = ["stage", *steps, "latency p50", "p95", "results/s", "slowest step"]
     show()
     show(f"From a decoded frame of {first.source} to its result:")
     show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")

@@ -1,6 +1,8 @@
+"""The command that compares a bundle with its original."""
+
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Literal
 
 from typer import Exit
 
@@ -15,8 +17,7 @@ from vitexport.errors import GateError
 from vitexport.phrases import counted
 
 if TYPE_CHECKING:
-    from vitexport.api.check import CheckReport
-    from vitexport.bundle.records import Check
+    from vitexport import Check, CheckReport
     from vitexport.precision.attribution import Attribution
 
 _PAIRS_SHOWN = 5
@@ -24,24 +25,18 @@ _PAIRS_SHOWN = 5
 
 def check(
     running: options.Running,
-    bundle: options.BundleArgument = None,
-    data: Annotated[
-        Path | None,
-        option(
-            "DIR|FILE",
-            "A folder or list of images or videos, or COCO's JSON. By default, the built-in photos.",
-        ),
-    ] = None,
-    layers: Annotated[bool, switch("--layers", "Rank the layers by the error that each causes.")] = False,
-    html: Annotated[
-        Path | None, option("FILE", "Also write the report as a page that opens offline.")
-    ] = None,
-    strict: Annotated[bool, switch("--strict", "Also exit with 1 if a verdict is inconclusive.")] = False,
-    decode: Annotated[
-        Literal["exact", "fast"], option(None, "fast also compares fast decoding with exact.")
-    ] = "exact",
-    as_json: options.Json = False,
-    ray: options.Ray = None,
+    bundle: Path | None = options.BUNDLE,
+    data: Path | None = option(
+        "DIR|FILE", "A folder or list of images or videos, or COCO's JSON. By default, the built-in photos."
+    ),
+    layers: bool = switch("--layers", "Rank the layers by the error that each causes."),
+    html: Path | None = option("FILE", "Also write the report as a page that opens offline."),
+    strict: bool = switch("--strict", "Also exit with 1 if a verdict is inconclusive."),
+    decode: Literal["exact", "fast"] = option(
+        None, "fast also compares fast decoding with exact.", default="exact"
+    ),
+    as_json: bool = options.JSON,
+    ray: str | None = options.RAY,
 ) -> None:
     """Measure how far each precision drifts from PyTorch. Exits with 1 if a gate fails.
 
@@ -71,16 +66,15 @@ def check(
             note("Note: the ranking depends on the images. For one on yours, add --data DIR.")
     if html:
         note(f"Wrote {html}")
+    stages, has_data = _named(report), data is not None
     if report.verdict == "fail":
-        failed = ", ".join(name for name, stage in _named(report).items() if not stage.passed)
-        complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=data is not None)}.")
-    unsettled = {
-        name: each for name, each in _named(report).items() if strict and each.verdict == "inconclusive"
-    }
-    for name, stage in unsettled.items():
-        complain(f"Error: {name} is inconclusive, which --strict refuses. {stage.how_to_settle}")
+        failed = ", ".join(name for name, stage in stages.items() if not stage.passed)
+        complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=has_data)}.")
+    unsettled = [name for name, stage in stages.items() if strict and stage.verdict == "inconclusive"]
+    for name in unsettled:
+        complain(f"Error: {name} is inconclusive, which --strict refuses. {stages[name].how_to_settle}")
     if not as_json and not report.not_run:
-        note(f"Next: {_next_command(report, bundle, has_data=data is not None, asked_for_layers=layers)}")
+        note(f"Next: {_next_command(report, bundle, has_data=has_data, asked_for_layers=layers)}")
     summary.exit_if_not_run(report.not_run, GateError.exit_code if report.verdict == "fail" else None)
     if report.verdict == "fail" or unsettled:
         raise Exit(GateError.exit_code)
@@ -95,22 +89,14 @@ def _show_stages(report: "CheckReport") -> None:
     summary.explain_checks(_named(report))
     labelled = any(stage.top1 is not None for stage in report.stages)
     metrics = list(report.reference_metrics or ())
-    header = [
-        "stage",
-        *["top-1"] * labelled,
-        *map(METRICS.__getitem__, metrics),
-        "agreement",
-        "95% interval",
-        "relative error",
-        "verdict",
-        "ran",
-    ]
+    against_labels = ["top-1"] * labelled + [METRICS[each] for each in metrics]
+    header = ["stage", *against_labels, "agreement", "95% interval", "relative error", "verdict", "ran"]
     rows = [
         [
             name,
             *["-" if stage.top1 is None else f"{stage.top1:.1%}"] * labelled,
             *(f"{stage.metrics[each]:.1%}" if stage.metrics else "-" for each in metrics),
-            f"{stage.top1_agreement:.1%} of {stage.samples}",
+            summary.agreement(stage),
             "{:.1%} to {:.1%}".format(*stage.agreement_interval) if stage.agreement_interval else "-",
             f"{stage.noise:.4f}",
             summary.VERDICTS[stage.verdict],
@@ -136,10 +122,8 @@ def _show_changes(stage: "Check") -> None:
             f"{stage_name(stage)} changes {len(stage.flipped)} of {stage.samples} predictions. "
             "--json and --html have every image and class."
         )
-        rows = [
-            [str(pair.count), pair.reference.name, pair.predicted.name]
-            for pair in stage.confused_pairs[:_PAIRS_SHOWN]
-        ]
+        pairs = stage.confused_pairs[:_PAIRS_SHOWN]
+        rows = [[str(pair.count), pair.reference.name, pair.predicted.name] for pair in pairs]
         show_table(["images", "from", "to"], rows, "><<")
 
 
@@ -160,9 +144,8 @@ def _show_layers(found: "Attribution") -> None:
     show_table(["layer", "fraction", "own error", "drift", "runs in"], rows, "<>>><")
     if found.blocks:
         show()
-        show_table(
-            ["after block", "drift"], [[each.name, f"{each.drift:.2%}"] for each in found.blocks], "<>"
-        )
+        rows = [[each.name, f"{each.drift:.2%}"] for each in found.blocks]
+        show_table(["after block", "drift"], rows, "<>")
 
 
 def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
@@ -172,10 +155,8 @@ def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
     if all(stage.passed for stage in report.stages):
         return "Predict with --decode exact"
     files = read_bundle(bundle).manifest.files
-    was_far = any(
-        (files[name].reference_noise or 0) > FLOOR_ERROR for name in files if name.startswith("int8")
-    )
-    if was_far and not has_data:
+    errors = (each.reference_noise or 0 for name, each in files.items() if name.startswith("int8"))
+    if max(errors, default=0) > FLOOR_ERROR and not has_data:
         return "Its calibration images were too narrow: make it again, with vitexport quantize --calib DIR"
     if report.stages[0].backend == "tensorrt" and not has_data:
         return "Rebuild the engine on this machine, with vitexport trt"
@@ -195,8 +176,6 @@ def _next_command(report: "CheckReport", path: Path, *, has_data: bool, asked_fo
             return f"for less drift, vitexport quantize {bundle}{how} --keep-float {names}"
     if failed:
         return f"vitexport check {bundle} --layers{' --data DIR' * has_data}"
-    return (
-        f"vitexport bench {bundle}"
-        if has_data
-        else f"vitexport check {bundle} --data DIR, on your own images"
-    )
+    if has_data:
+        return f"vitexport bench {bundle}"
+    return f"vitexport check {bundle} --data DIR, on your own images"

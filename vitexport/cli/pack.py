@@ -1,48 +1,53 @@
+"""The commands that write a pack, and check it where it is served."""
+
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+
+from typer import Argument, Exit
 
 import vitexport
 from vitexport import progress
 from vitexport.bundle.names import BackendOption, PackTarget, Precision
-from vitexport.cli import options
+from vitexport.cli import options, summary
 from vitexport.cli.options import option
 from vitexport.cli.summary import quoted
-from vitexport.cli.terminal import note, show, show_json
+from vitexport.cli.terminal import complain, note, show, show_json, show_table
+from vitexport.errors import GateError
+
+_FIXES = {
+    "deepstream": "Do not use that engine. On this machine, run vitexport trt on the bundle, which tries "
+    "other settings until one is right, and pack again.",
+    "triton": "Check that the server has loaded this pack, and undo any change to its config.pbtxt.",
+}
+
+
+@dataclass(frozen=True)
+class Packing:
+    output: Path | None = options.output("DIR", "Its parent folder. By default, triton or deepstream.")
+    name: str | None = option("TEXT", "The model's name there. By default, the bundle's.")
+    precision: Precision | None = option(
+        None, "By default, the most exact for Triton and FP16 for DeepStream."
+    )
+    backend: BackendOption = option(
+        None, "auto takes a verified engine, or else the ONNX file.", default="auto"
+    )
+    graph: str | None = option(
+        "NAME", "One of several graphs: a size such as 480x640, or spatial.", "--graph", "--size"
+    )
 
 
 def pack(
-    target: Annotated[PackTarget, option(None, "The program that will serve it.", "--for")],
-    bundle: options.BundleArgument = None,
-    output: Annotated[
-        Path | None, options.output("DIR", "Its parent folder. By default, triton or deepstream.")
-    ] = None,
-    name: Annotated[str | None, option("TEXT", "The model's name there. By default, the bundle's.")] = None,
-    precision: Annotated[
-        Precision | None, option(None, "By default, the most exact for Triton and FP16 for DeepStream.")
-    ] = None,
-    backend: Annotated[
-        BackendOption, option(None, "auto takes a verified engine, or else the ONNX file.")
-    ] = "auto",
-    graph: Annotated[
-        str | None,
-        option("NAME", "One of several graphs: a size such as 480x640, or spatial.", "--graph", "--size"),
-    ] = None,
-    as_json: options.Json = False,
+    packing: Packing,
+    target: PackTarget = option(None, "The program that will serve it.", "--for", default=...),
+    bundle: Path | None = options.BUNDLE,
+    as_json: bool = options.JSON,
 ) -> None:
     """Write a Triton model repository, or a DeepStream configuration.
 
     Example: vitexport pack exports/t2t_vit_14 --for triton --precision fp16
     """
     with progress.task("Packing"):
-        packed = vitexport.pack(
-            options.resolve(bundle),
-            target,
-            output=output,
-            name=name,
-            precision=precision,
-            backend=backend,
-            graph=graph,
-        )
+        packed = vitexport.pack(options.resolve(bundle), target, **vars(packing))
     if as_json:
         show_json(packed)
         return
@@ -55,3 +60,31 @@ def pack(
     else:
         note(f"Next, in your pipeline: nvinfer config-file-path={quoted(packed.config.absolute())}")
         note(f"Then: vitexport check-pack {quoted(packed.path)}")
+
+
+def check_pack(
+    pack: Path = Argument(metavar="PACK", help="A folder that pack wrote."),
+    url: str | None = option("HOST:PORT", "The running Triton's HTTP address."),
+    as_json: bool = options.JSON,
+) -> None:
+    """Check the engine that DeepStream built, or the model in Triton. Exits with 1 if it fails its gate.
+
+    Example: vitexport check-pack deepstream/t2t_vit_14
+    """
+    with progress.task("Checking the pack"):
+        report = vitexport.check_pack(pack, url=url)
+    if as_json:
+        show_json(report)
+    else:
+        summary.explain_checks(report.checks)
+        rows = [
+            [summary.agreement(each), f"{each.noise:.4f}", summary.VERDICTS[each.verdict], each.how]
+            for each in report.checks.values()
+        ]
+        show_table(["agreement", "relative error", "verdict", "ran"], rows, ">><<")
+    for name, each in report.checks.items():
+        if not each.passed:
+            complain(f"Error: {name} drifts from {each.reference}: {each.basis}.")
+    if not report.passed:
+        complain(_FIXES[report.target])
+        raise Exit(GateError.exit_code)

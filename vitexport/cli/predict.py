@@ -1,66 +1,95 @@
-from collections.abc import Iterator
+"""The commands that run a bundle on files and cameras, or for HTTP clients."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from typer import Argument, Exit
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import DEFAULT_TIMEOUT
+from vitexport.bundle import names
+from vitexport.bundle.atomic import claim
 from vitexport.cli import options, signals
 from vitexport.cli.options import option
-from vitexport.cli.summary import quoted, show_cameras
+from vitexport.cli.summary import quoted
 from vitexport.cli.terminal import complain, note, show, show_json
 from vitexport.errors import InputError
 from vitexport.phrases import counted
 
 if TYPE_CHECKING:
-    from vitexport.tasks.prediction import Prediction
+    from vitexport.predict.camera_stats import CameraStats
+
+
+_CAMERAS = "VITEXPORT_CAMERAS"
+"""The variable that keeps their passwords out of a command line and a shell's history."""
+_BUNDLE = Argument(metavar="BUNDLE", help="The bundle's folder.")
+_TIMEOUT = option("SECONDS", "How long a camera may give no frame, or inf.", default=names.DEFAULT_TIMEOUT)
+
+
+@dataclass(frozen=True)
+class RunningOne(options.Running):
+    precision: names.Precision | None = options.running(
+        None, "By default the tuned one, or else the most exact."
+    )
+
+
+@dataclass(frozen=True)
+class Predicting:
+    top: int = option("N", "How many classes to give.", default=5, min=1)
+    threshold: float | None = option(
+        "SCORE", "What a class or a box needs. For a detector, by default 0.5, or 0.1 for OWL-ViT."
+    )
+    every: int = option("N", "Use one in N of a video's or camera's frames.", default=1, min=1)
+    hop: int | None = option(
+        "N", "Frames between clips. By default half a clip, or one step if streaming.", min=1
+    )
+    decode: names.Decode = options.DECODING
+
+
+@dataclass(frozen=True)
+class Streaming(Predicting):
+    views: str | None = option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")
+    duration: float | None = option("SECONDS", "Read only this much of a video or camera.")
+    csv: Path | None = option("FILE", "Also write the results as a table, for a spreadsheet.")
+    overwrite: bool = options.switch("--overwrite", "Also replace files that vitexport did not write.")
+
+
+def _sources(metavar: str, text: str) -> Any:
+    return Argument(
+        None, metavar=metavar, help=f"{text} By default, those in {_CAMERAS}.", show_default=False
+    )
+
+
+def _given_or_in_environment(sources: list[str] | None) -> list[str]:
+    """The variable is split at the spaces before each camera, since a pipeline has spaces of its own."""
+    return sources or list(
+        filter(None, re.split(r"\s+(?=\w+://|gst:|/dev/)", os.getenv(_CAMERAS, "").strip()))
+    )
 
 
 def predict(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")],
-    inputs: Annotated[
-        list[str] | None,
-        Argument(
-            metavar="INPUT",
-            help=f"Images, videos, folders of them, or cameras. By default, those in {options.CAMERAS}.",
-            show_default=False,
-        ),
-    ] = None,
-    top: options.Top = 5,
-    threshold: options.Threshold = None,
-    output: Annotated[
-        Path | None,
-        options.output(
-            "FILE|DIR", "A .npy file for embeddings, or a folder for masks, depths or raw outputs."
-        ),
-    ] = None,
-    csv: Annotated[
-        Path | None, option("FILE", "Also write the results as a table, for a spreadsheet.")
-    ] = None,
-    overwrite: Annotated[
-        bool, options.switch("--overwrite", "Also replace files that vitexport did not write.")
-    ] = False,
-    views: Annotated[str | None, option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")] = None,
-    every: options.Every = 1,
-    hop: options.Hop = None,
-    annotate: Annotated[
-        Path | None, option("FILE|DIR", "Write a copy of the video or the images, with the results drawn on.")
-    ] = None,
-    duration: Annotated[float | None, option("SECONDS", "Read only this much of a video or camera.")] = None,
-    timeout: options.Timeout = DEFAULT_TIMEOUT,
-    streaming: Annotated[
-        bool, options.grouped(options.RUNNING, None, "Whether to cache a factorised ViViT's time steps.")
-    ] = True,
-    precision: options.OnePrecision = None,
-    backend: options.Backend = "auto",
-    threads: options.Threads = None,
-    decode: options.Decoding = "auto",
-    ray: options.Ray = None,
-    as_json: options.Json = False,
+    asked: Streaming,
+    running: RunningOne,
+    bundle: Path = _BUNDLE,
+    inputs: list[str] | None = _sources("INPUT", "Images, videos, folders of them, or cameras."),
+    output: Path | None = options.output(
+        "FILE|DIR", "A .npy file for embeddings, or a folder for masks, depths or raw outputs."
+    ),
+    annotate: Path | None = option(
+        "FILE|DIR", "Write a copy of the video or the images, with the results drawn on."
+    ),
+    timeout: float = _TIMEOUT,
+    streaming: bool = options.running(
+        None, "Whether to cache a factorised ViViT's time steps.", default=True
+    ),
+    ray: str | None = options.RAY,
+    as_json: bool = options.JSON,
 ) -> None:
     """Run a bundle on images, folders, videos or cameras.
 
@@ -72,22 +101,16 @@ def predict(
     from vitexport.media.live.cameras import is_live
     from vitexport.predict.camera_stats import CameraStats
 
-    inputs = inputs or options.cameras_in_environment()
-    if not inputs:
+    if not (inputs := _given_or_in_environment(inputs)):
         raise InputError(
-            "There is no INPUT.", f"Name an image, a video, a folder or a camera, or set {options.CAMERAS}."
+            "There is no INPUT.", f"Name an image, a video, a folder or a camera, or set {_CAMERAS}."
         )
     failed, predicted, rows, live = False, 0, 0, any(map(is_live, inputs))
     cameras: dict[int, CameraStats] = {}
-    streaming = streaming and views is None  # Views share no time steps.
     if ray is not None and (live or annotate):
         raise InputError("--ray distributes files, so it takes no camera or --annotate.", "Leave out --ray.")
-    choice: dict[str, Any] = {
-        "precision": precision,
-        "backend": backend,
-        "threads": threads,
-        "streaming": streaming,
-    }
+    streaming = streaming and asked.views is None  # Views share no time steps.
+    choice: dict[str, Any] = {**vars(running), "streaming": streaming}
     with progress.task("Loading the model"):
         model = (
             vitexport.load(bundle, **choice) if ray is None else vitexport.load_on_ray(bundle, ray, **choice)
@@ -96,25 +119,10 @@ def predict(
         note(f"Running {model.how}.")
         if model.embedding_size and output is None:
             output = cleanup.enter_context(_claimed(Path("embeddings.npy")))
-        earlier = {path: _version(path) for path in (output, annotate, csv) if path}
-        local: dict[str, Any] = (
-            {"annotate": annotate, "timeout": timeout, "stop": stop} if ray is None else {}
-        )
-        predictions = model.stream(
-            *inputs,
-            top=top,
-            output=output,
-            views=views,
-            every=every,
-            hop=hop,
-            duration=duration,
-            decode=decode,
-            threshold=threshold,
-            csv=csv,
-            overwrite=overwrite,
-            **local,
-        )
-        with closing(predictions):
+        earlier = {path: _version(path) for path in (output, annotate, asked.csv) if path}
+        local: dict[str, Any] = {"annotate": annotate, "timeout": timeout, "stop": stop}
+        keywords = vars(asked) | local if ray is None else vars(asked)
+        with closing(model.stream(*inputs, output=output, **keywords)) as predictions:
             for prediction in predictions:
                 predicted += not prediction.error
                 rows += prediction.row is not None
@@ -129,7 +137,7 @@ def predict(
                     _show(prediction, model.task.captions(prediction), live and len(inputs) > 1)
     if live:
         failed = any(each.error for each in cameras.values())  # One that came back has not failed.
-        show_cameras(cameras, model.frames)
+        _show_cameras(cameras, model.frames)
     # A run that was stopped leaves an earlier file, and a note has said where its own is.
     written = [path for path, version in earlier.items() if _version(path) != version or path.is_dir()]
     if rows and output in written:
@@ -140,7 +148,7 @@ def predict(
             if output
             else "To save each result, add -o DIR."
         )
-    for path in (annotate, csv):
+    for path in (annotate, asked.csv):
         if predicted and path in written:
             note(f"Wrote {path}.")
     if failed:
@@ -157,8 +165,6 @@ def _version(path: Path) -> tuple[int, int, int] | None:
 @contextmanager
 def _claimed(wanted: Path) -> Iterator[Path]:
     """Taken now, or a run that starts before this one ends would choose the same name."""
-    from vitexport.bundle.atomic import claim
-
     path = claim(wanted)
     try:
         yield path
@@ -167,7 +173,7 @@ def _claimed(wanted: Path) -> Iterator[Path]:
             path.unlink()
 
 
-def _show(prediction: "Prediction", captions: list[str], is_numbered: bool) -> None:
+def _show(prediction: "vitexport.Prediction", captions: list[str], is_numbered: bool) -> None:
     source = f"{prediction.camera}: " * is_numbered + str(prediction.source)
     line = " | ".join(captions)
     if prediction.timestamp:
@@ -177,15 +183,68 @@ def _show(prediction: "Prediction", captions: list[str], is_numbered: bool) -> N
     if prediction.row is not None:
         time = "" if prediction.time is None else f"  {prediction.time:.3f}{end} s"
         show(f"{prediction.row}  {source}{time}  {line}".rstrip())
-    elif prediction.time is None and prediction.boxes:
-        show(source)
-        for caption in captions:
-            show(f"  {caption}")
-    elif prediction.time is None and not prediction.top:
-        show(f"{source}  {line}")
-    elif prediction.time is None:
-        show(source)
-        for score in prediction.top:
-            show(f"  {score.score:6.1%}  {score.label}")
-    else:
+    elif prediction.time is not None:
         show(f"{source}  {prediction.time:8.3f}{end} s  {line}")
+    elif prediction.boxes or prediction.top:
+        show(source)
+        for caption in [f"{each.score:6.1%}  {each.label}" for each in prediction.top] or captions:
+            show(f"  {caption}")
+    else:
+        show(f"{source}  {line}")
+
+
+@dataclass(frozen=True)
+class Serving(Predicting):
+    host: str = option("ADDRESS", "Where to listen. 0.0.0.0 is every network.", default=names.DEFAULT_HOST)
+    port: int = option("N", "The port, or 0 for any that is free.", default=names.DEFAULT_PORT)
+    require_token: bool = option(
+        None,
+        f"Whether clients need {names.TOKEN_VARIABLE}, which may be unset only on loopback.",
+        default=True,
+    )
+    name: str | None = option("TEXT", "The model's name under /v2. By default, the bundle's.")
+    max_body: float = option("MB", "The largest request.", default=names.DEFAULT_MAX_BODY)
+    max_queue: int = option(
+        "N", "How many whole requests may be queued.", default=names.DEFAULT_MAX_QUEUE, min=1
+    )
+    timeout: float = _TIMEOUT
+
+
+def serve(
+    serving: Serving,
+    running: RunningOne,
+    bundle: Path = _BUNDLE,
+    cameras: list[str] | None = _sources("CAMERA", "As for predict."),
+    as_json: bool = options.JSON,
+) -> None:
+    """Serve a bundle over HTTP, with a page that shows uploaded images and the cameras.
+
+    It runs until Ctrl-C or SIGTERM. It is for one board; for a fleet, use pack --for triton.
+
+    Example: vitexport serve exports/vit rtsp://camera.local/stream --port 8080
+    """
+    with progress.task("Loading the model"):
+        server = vitexport.serve(bundle, *_given_or_in_environment(cameras), **vars(serving), **vars(running))
+    with signals.stopping() as stop, server:
+        if as_json:
+            show_json(server)
+        else:
+            note(f"Running {server.how}.")
+            show(f"Serving {server.name} at {server.url}")
+            header = f' -H "Authorization: Bearer ${names.TOKEN_VARIABLE}"' * server.needs_token
+            note(f"Next: open that in a browser, or: curl{header} -F image=@IMAGE {server.url}/predict")
+        server.wait(stop)
+        note("Finishing the requests under way.")
+    _show_cameras(dict(enumerate(server.cameras)), server.model.frames)
+
+
+def _show_cameras(cameras: Mapping[int, "CameraStats"], frames: int | None) -> None:
+    unit = "Clips" if frames else "Frames"
+    for index, each in sorted(cameras.items()):
+        if each.results:
+            name = f"Camera {index}, {each.source}. " * (len(cameras) > 1)
+            note(
+                f"{name}{unit} predicted: {each.results}, at {each.rate:.1f} a second. "
+                f"Dropped to keep up: {each.dropped}. "
+                f"Latency: median {each.latency_ms(50):.0f} ms, p95 {each.latency_ms(95):.0f} ms."
+            )

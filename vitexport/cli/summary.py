@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from vitexport.bundle.manifest import Manifest
     from vitexport.bundle.reading import Bundle
     from vitexport.bundle.records import Check
-    from vitexport.predict.camera_stats import CameraStats
 
 VERDICTS = {"pass": "passed", "fail": "FAILED", "inconclusive": "inconclusive", None: "not recorded"}
 FILE_COLUMNS = ("size", "agreement", "verdict")
@@ -47,12 +46,8 @@ def stage_name(stage: "Check | Timing | NotRun") -> str:
 def show_model(manifest: "Manifest") -> None:
     from vitexport.tasks import task_of
 
-    weights, takes, preprocessing, labels = (
-        manifest.weights,
-        manifest.input,
-        manifest.preprocessing,
-        manifest.labels,
-    )
+    weights, labels = manifest.weights, manifest.labels
+    takes, preprocessing = manifest.input, manifest.preprocessing
     batch = f"{takes.shape[0]} to {takes.max_batch}" if takes.max_batch else takes.shape[0]
     named = f", from {labels[0]!r} to {labels[-1]!r}" if labels else ", by index" * bool(manifest.classes)
     origin = {"random": "random", "module": "the module's own"}.get(weights.origin, weights.source)
@@ -113,12 +108,14 @@ def show_files(bundle: "Bundle", files: Sequence[Made], outcome: str) -> None:
         note("Inconclusive: within its error limits, but only more images can prove it (check --data DIR).")
 
 
+def agreement(check: "Check") -> str:
+    return f"{check.top1_agreement:.1%} of {check.samples}"
+
+
 def file_cells(name: str, size: int, check: "Check | None") -> list[str]:
-    agreement = f"{check.top1_agreement:.1%} of {check.samples}" if check else "-"
-    unchecked = (
-        "shared weights" if name.endswith(".data") else "-" if name.endswith(".npz") else "not checked"
-    )
-    return [f"{size / 1e6:,.1f} MB", agreement, VERDICTS[check.verdict] if check else unchecked]
+    unchecked = {".data": "shared weights", ".npz": "-"}.get(Path(name).suffix, "not checked")
+    outcome = (agreement(check), VERDICTS[check.verdict]) if check else ("-", unchecked)
+    return [f"{size / 1e6:,.1f} MB", *outcome]
 
 
 def explain_checks(checks: Mapping[str, "Check"]) -> None:
@@ -154,15 +151,3 @@ def exit_if_not_run(not_run: Sequence["NotRun"], code: int | None = None) -> Non
         complain(f"Error: {stage_name(each)} did not run. {each.error} {each.fix}")
     if not_run:
         raise typer.Exit(code or not_run[0].exit_code)
-
-
-def show_cameras(cameras: Mapping[int, "CameraStats"], frames: int | None) -> None:
-    unit = "Clips" if frames else "Frames"
-    for index, each in sorted(cameras.items()):
-        if each.results:
-            name = f"Camera {index}, {each.source}. " * (len(cameras) > 1)
-            note(
-                f"{name}{unit} predicted: {each.results}, at {each.rate:.1f} a second. "
-                f"Dropped to keep up: {each.dropped}. "
-                f"Latency: median {each.latency_ms(50):.0f} ms, p95 {each.latency_ms(95):.0f} ms."
-            )

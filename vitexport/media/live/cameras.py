@@ -72,11 +72,6 @@ def is_live(text: str) -> bool:
     return is_named or re.match(r"/dev/(video\d|v4l/)", text) is not None
 
 
-def split_names(text: str) -> list[str]:
-    """At the spaces before each camera, since a pipeline has spaces of its own."""
-    return list(filter(None, re.split(r"\s+(?=\w+://|gst:|/dev/)", text.strip())))
-
-
 def parse_cameras(names: Sequence[str], timeout: float) -> list[Camera]:
     for name in names:
         if not (isinstance(name, str) and is_live(name)):
