@@ -3,8 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -41,20 +42,15 @@ def require_exporter() -> None:
         require(module, extra="export")
 
 
-def has_onnx_tooling() -> bool:
+def _is_met(requirement: Callable[[], None]) -> bool:
     try:
-        require_onnx_tooling()
+        requirement()
     except MachineError:
         return False
     return True
 
 
-def has_exporter() -> bool:
-    try:
-        require_exporter()
-    except MachineError:
-        return False
-    return True
+has_onnx_tooling, has_exporter = partial(_is_met, require_onnx_tooling), partial(_is_met, require_exporter)
 
 
 @contextmanager

@@ -26,7 +26,7 @@ FLAGS = {
     for name, command in commands().items()
 }
 ALL_FLAGS = set().union(*FLAGS.values())
-OTHER_PROGRAMS_FLAGS = {("gstreamer.py", "--verbose"), ("board.py", "-q"), ("box_parser.py", "-o")}
+OTHER_PROGRAMS_FLAGS = {("connections.py", "--verbose"), ("board.py", "-q"), ("deepstream.py", "-o")}
 NAMES = st.lists(st.sampled_from(["`size`", "`int8=True`", *"ab $`'\"\\/(),.=犬\n\0"])).map("".join)
 
 

@@ -14,8 +14,8 @@ from PIL import Image
 from tests.support.client import encoded
 from tests.support.drawing import blobs, write_clip, write_png
 from vitexport.media.cost import decoding_cost
-from vitexport.media.encoded import Encoded
-from vitexport.media.fast import EXACT, Fast
+from vitexport.media.frames import EXACT, Fast
+from vitexport.media.kinds import Encoded
 from vitexport.media.sources import Reader
 from vitexport.media.transforms import HALF, make_preprocessing
 

@@ -14,7 +14,7 @@ import vitexport
 from tests.support.client import encoded
 from tests.support.drawing import blobs, write_clip, write_video
 from vitexport import InputError
-from vitexport.media.encoded import Encoded
+from vitexport.media.kinds import Encoded
 from vitexport.media.sources import Reader, read_clip
 from vitexport.media.transforms import make_preprocessing
 

@@ -8,8 +8,8 @@ from tests.support.drawing import blobs, difference
 from vitexport import InputError, VitexportWarning
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.media import kinds
-from vitexport.media.encoded import Encoded
 from vitexport.media.images import read_image, to_rgb
+from vitexport.media.kinds import Encoded
 from vitexport.media.preprocess import preprocess
 from vitexport.models.checkpoints import layouts
 

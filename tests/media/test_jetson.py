@@ -12,7 +12,7 @@ from tests.support.drawing import blobs, difference, write_clip, write_video
 from vitexport import VitexportWarning
 from vitexport.media import jetson
 from vitexport.media.live.cameras import parse_camera
-from vitexport.media.live.gstreamer import read_pipeline
+from vitexport.media.live.connections import read_pipeline
 from vitexport.media.preprocess import preprocess
 from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.media.video.reading import read_frames

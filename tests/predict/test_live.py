@@ -23,7 +23,7 @@ from tests.support.drawing import difference
 from tests.support.loading import pipeline_of
 from vitexport import MachineError, VitexportWarning
 from vitexport.media.live.cameras import parse_camera
-from vitexport.media.live.gstreamer import read_pipeline
+from vitexport.media.live.connections import read_pipeline
 from vitexport.media.video.reading import read_frames
 
 PATTERN = "gst:videotestsrc is-live=true {} ! video/x-raw,width=161,height=121,framerate=30/1"

@@ -22,7 +22,7 @@ from vitexport import MachineError, VitexportWarning
 from vitexport.media.output_file import append
 from vitexport.media.video.reading import read_frames
 from vitexport.media.video.recording import recording
-from vitexport.predict.npy import saving
+from vitexport.predict.table import as_rows
 from vitexport.tasks.prediction import Prediction
 
 CAMERA = "gst:videotestsrc is-live=true pattern=snow ! video/x-raw,width=160,height=120,framerate=30/1"
@@ -180,7 +180,7 @@ def test_only_a_whole_run_replaces_earlier_embeddings(earlier, ending, tmp_path,
     given = [Prediction("a", [], embedding=np.ones(4, np.float32))] * 3
     given += [Prediction("a", [], error="gone")] * (ending in ("lost camera", "bad file"))
     stop = Event()
-    for _ in saving(iter(given), target, 4, stop, is_live=ending != "bad file", overwrite=True):
+    for _ in as_rows(iter(given), target, 4, stop, is_live=ending != "bad file", overwrite=True):
         if ending == "stop":
             stop.set()
     if earlier and ending in ("stop", "lost camera"):

@@ -13,9 +13,9 @@ from PIL import Image
 import vitexport
 from tests.support.drawing import blobs, write_folder, write_video
 from vitexport import InputError
-from vitexport.media.authorship import is_own
-from vitexport.predict import npy
+from vitexport.media.output_file import is_own
 from vitexport.predict.saving import Names
+from vitexport.predict.table import as_rows
 from vitexport.tasks.prediction import Prediction
 
 
@@ -59,8 +59,8 @@ def test_arrays_are_told_from_numpys_own(raw_bundle, photos, tmp_path):
     given = [Prediction("a", [], embedding=np.ones(4, np.float32))]
     np.save(mine := tmp_path / "e.npy", np.zeros((1, 4), np.float32))
     with pytest.raises(InputError, match=r"results are in .*e-2\.npy"):
-        list(npy.saving(iter(given), mine, 4, Event(), False, False))
-    list(npy.saving(iter(given * 2), tmp_path / "e-2.npy", 4, Event(), False, False))
+        list(as_rows(iter(given), mine, 4, Event(), False, False))
+    list(as_rows(iter(given * 2), tmp_path / "e-2.npy", 4, Event(), False, False))
     assert (np.load(mine).sum(), np.load(tmp_path / "e-2.npy", mmap_mode="r").sum()) == (0, 8)
     (result,) = vitexport.load(raw_bundle).stream(photos / "000.png", output=tmp_path)
     assert is_own(Path(result.file)) and list(np.load(result.file)) == list(result.outputs)

@@ -15,7 +15,7 @@ from vitexport import VitexportWarning
 from vitexport.media import jetson
 from vitexport.media.live import feed
 from vitexport.media.live.cameras import Unauthorized, parse_camera
-from vitexport.media.live.gstreamer import read_pipeline
+from vitexport.media.live.connections import read_pipeline
 from vitexport.media.transforms import HALF, make_preprocessing
 from vitexport.predict.live import feeds_of, follow, from_cameras
 

@@ -12,7 +12,7 @@ import vitexport
 from tests.support import fakes
 from tests.support.drawing import blobs
 from tests.support.triton import parse_config
-from vitexport.serving import box_parser
+from vitexport.serving import deepstream
 from vitexport.tasks import task_of
 
 OBJECT = np.dtype([("index", "u4"), ("corner", "2f4"), ("sides", "2f4"), ("score", "f4")])
@@ -44,13 +44,13 @@ def test_deepstream_is_set_up_for_a_detector(detector, segmenter, tmp_path):
 
 
 def built_parser(manifest, folder):
-    for name, text in box_parser.sources(manifest).items():
+    for name, text in deepstream.parser_sources(manifest).items():
         (folder / name).write_text(text)
     subprocess.run(
         ["make", f"CPPFLAGS=-Wall -Werror -O0 -I{Path(fakes.__file__).parent}"], cwd=folder, check=True
     )
-    library = ctypes.CDLL(str(folder / box_parser.LIBRARY))
-    assert hasattr(library, box_parser.FUNCTION)
+    library = ctypes.CDLL(str(folder / deepstream.LIBRARY))
+    assert hasattr(library, deepstream.FUNCTION)
     return library
 
 

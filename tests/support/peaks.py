@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.media.cost import decoding_cost
-from vitexport.media.encoded import Encoded
-from vitexport.media.fast import Fast
+from vitexport.media.frames import Fast
+from vitexport.media.kinds import Encoded
 from vitexport.media.sources import Reader
 
 

@@ -24,7 +24,7 @@ from vitexport.data.datasets import list_images
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, MachineError, opt, warn
 from vitexport.extras import quiet
-from vitexport.media.fast import Fast
+from vitexport.media.frames import Fast
 from vitexport.media.live.cameras import is_live
 from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.sources import read_clip

@@ -16,7 +16,7 @@ from vitexport.bundle.records import Check
 from vitexport.errors import InputError, opt
 from vitexport.results import Result
 from vitexport.serving import deepstream
-from vitexport.serving.reference import read_pack
+from vitexport.serving.contents import read_pack
 from vitexport.serving.triton_client import TritonRunner
 from vitexport.targets import STANDARD
 from vitexport.verify.checks import check_on_references

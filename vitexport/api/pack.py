@@ -22,8 +22,7 @@ from vitexport.bundle.variants import INT8, Variant
 from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
-from vitexport.serving.contents import Model, model_name
-from vitexport.serving.reference import Packed
+from vitexport.serving.contents import Model, Packed, model_name
 from vitexport.targets import OLDEST, STANDARD
 
 _BACKENDS = {"triton": ("auto", "cpu", "cuda", "tensorrt"), "deepstream": ("auto", "tensorrt")}

@@ -23,7 +23,7 @@ from vitexport.errors import InputError
 from vitexport.phrases import counted
 
 if TYPE_CHECKING:
-    from vitexport.predict.camera_stats import CameraStats
+    from vitexport.predict.live import CameraStats
 
 
 _CAMERAS = "VITEXPORT_CAMERAS"
@@ -99,7 +99,7 @@ def predict(
     Example: vitexport predict exports/t2t_vit_14 dog.jpg clip.mp4 --precision int8
     """
     from vitexport.media.live.cameras import is_live
-    from vitexport.predict.camera_stats import CameraStats
+    from vitexport.predict.live import CameraStats
 
     if not (inputs := _given_or_in_environment(inputs)):
         raise InputError(

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from vitexport.errors import InputError, first_line, warn
-from vitexport.media.authorship import is_own
 from vitexport.media.kinds import Kind, kind_of
+from vitexport.media.output_file import is_own
 
 T = TypeVar("T")
 R = TypeVar("R")

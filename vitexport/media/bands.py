@@ -1,5 +1,11 @@
-"""Images that no 8-bit grey or RGB one can hold: any number of bands, from .npy files, TIFFs and arrays."""
+"""Values that an 8-bit grey or RGB image cannot hold: more bits, or any number of bands.
 
+One rule gives the white of all of a bundle's images that state none. The values may show that the rule is
+wrong for them, and suggest the option. They never choose the range, since a dark image would then be
+brightened and its neighbours not.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +16,74 @@ from PIL import Image, ImageOps
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats
 from vitexport.errors import InputError, opt, warn
-from vitexport.media.bit_depth import white_of
-from vitexport.media.encoded import MAX_VALUES
+from vitexport.media.kinds import MAX_VALUES
 from vitexport.phrases import counted
 
+_USUAL_DEPTHS = (8, 10, 12, 14, 16, 24, 32)
+_OVERSHOOT = 0.25
+"""Of the range. Resizing and sharpening take floats a little beyond it."""
+_ALL_BUT_HOT_PIXELS = 99.5
+_VALUES_AT_ONCE = 1 << 18
 _PHOTO_MEAN, _PHOTO_STD = 0.45, 0.25
 _FAR_OVER_1 = 4
 """Reflectances pass 1 and standardised bands go below 0, so only a far miss counts."""
+
+
+def white_of(values: NDArray[Any], bit_depth: int | None, name: object) -> int:
+    """`bit_depth` is the bundle's. Without it, integers have 16 bits and floats go up to 1."""
+    is_float = values.dtype.kind == "f"
+    if values.dtype.itemsize == 1:
+        return 1 if values.dtype.kind == "b" else int(np.iinfo(values.dtype).max)
+    if bit_depth is None and (is_float or values.dtype.itemsize > 2) and _are_widened_bytes(values):
+        return 255
+    white = (1 << bit_depth) - 1 if bit_depth else 1 if is_float else min(65535, np.iinfo(values.dtype).max)
+    lowest, highest = _extent(values)
+    if lowest < -_OVERSHOOT * highest:
+        raise InputError(
+            f"{name} has values down to {lowest:g}, and black is 0.",
+            f"Save it with values from 0 up, or export with {opt.channels}, "
+            f"{opt.mean} and {opt.std} in its own units.",
+        )
+    bits = next((each for each in _USUAL_DEPTHS if highest < 1 << each), 32)
+    fix = f"If such images have {bits} bits, export the model with {opt.bit_depth(bits)}."
+    if highest > white * (1 + _OVERSHOOT * is_float):
+        fix += " Or save them with values in that range."
+    elif is_float and bit_depth and 0 < highest <= 1:
+        fix = f"If such images go up to 1, export the model without {opt.bit_depth}."
+    elif not (is_float or bit_depth) and highest and bits < 16:
+        fix += f" If they are only dark, with {opt.bit_depth(16)}."
+    else:
+        return white
+    raise InputError(f"{name} has values up to about {highest:g}, and the model's white is {white:,}.", fix)
+
+
+def to_bytes(values: NDArray[Any], white: int) -> NDArray[np.uint8]:
+    """A strip at a time, since the floats of a large image would take gigabytes. NaN is black."""
+    pixels = np.empty(values.shape, np.uint8)
+    for strip, scaled in zip(_strips(values), _strips(pixels), strict=True):
+        scaled[:] = np.rint(np.nan_to_num(strip.astype(np.float32) * (255 / white)).clip(0, 255))
+    return pixels
+
+
+def _are_widened_bytes(values: NDArray[Any]) -> bool:
+    """Whether it is exactly an 8-bit image, saved in a wider type. One of only 0 and 1 is not."""
+    strips = _strips(values)
+    return all(np.array_equal(each, np.rint(each.clip(0, 255))) for each in strips) and values.max() > 1
+
+
+def _extent(values: NDArray[Any]) -> tuple[float, float]:
+    """Of a sample, without a few hot pixels. A black background does not count."""
+    step = math.isqrt(values.size // _VALUES_AT_ONCE) | 1
+    sample = values[::step, ::step].astype(np.float64)
+    lit = sample[np.isfinite(sample) & (sample != 0)]
+    if not lit.size:
+        return 0, 0
+    lowest, highest = np.percentile(lit, (100 - _ALL_BUT_HOT_PIXELS, _ALL_BUT_HOT_PIXELS), method="nearest")
+    return lowest, highest
+
+
+def _strips(values: NDArray[Any]) -> list[NDArray[Any]]:
+    return np.array_split(values, values.size // _VALUES_AT_ONCE + 1)
 
 
 @dataclass(frozen=True)
@@ -98,7 +165,7 @@ def to_bands(
         )
     if not (known := np.isfinite(values)).all():
         warn("An image has NaN or infinite values, which are read as their channel's mean.")
-        values = np.where(known, values, _by_channel(preprocessing.mean))
+        values = np.where(known, values, by_channel(preprocessing.mean))
     return Bands(values)
 
 
@@ -107,16 +174,12 @@ def from_photo(image: Image.Image, preprocessing: Preprocessing) -> Bands:
     places = np.linspace(0, 2, preprocessing.channels)
     mixes = (1 - np.abs(places[:, None] - np.arange(3))).clip(min=0).astype(np.float32)
     bands = np.einsum("bc,yxc->byx", mixes, np.asarray(image, np.float32) / 255)
-    return Bands(
-        np.ascontiguousarray(
-            _by_channel(preprocessing.mean)
-            + _by_channel(preprocessing.std) * (bands - _PHOTO_MEAN) / _PHOTO_STD
-        )
-    )
+    scaled = by_channel(preprocessing.std) * (bands - _PHOTO_MEAN) / _PHOTO_STD
+    return Bands(np.ascontiguousarray(by_channel(preprocessing.mean) + scaled))
 
 
-def _by_channel(values: tuple[float, ...]) -> Floats:
-    return np.array(values, np.float32)[:, None, None]
+def by_channel(values: tuple[float, ...]) -> Floats:
+    return np.array(values, np.float32).reshape(-1, 1, 1)
 
 
 def _channels_first(array: NDArray[Any], channels: int, name: str, channels_last: bool) -> NDArray[Any]:

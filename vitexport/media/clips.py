@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 MAX_VIEWS = 100
 _PAN_WINDOW = 0.85
+_CLIPS_BY_CROPS = re.compile(r"(\d{1,3})(?:[x\N{MULTIPLICATION SIGN}](\d{1,3}))?")
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,7 @@ class Views:
     @classmethod
     def parse(cls, given: str | int | Sequence[int]) -> "Views":
         text = "x".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
-        found = re.fullmatch(
-            r"(\d{1,3})(?:[x\N{MULTIPLICATION SIGN}](\d{1,3}))?", text.lower().replace(" ", "")
-        )
+        found = _CLIPS_BY_CROPS.fullmatch(text.lower().replace(" ", ""))
         views = cls(int(found[1]), int(found[2] or 1)) if found else None
         if views is None or not 0 < views.clips * views.crops <= MAX_VIEWS:
             raise InputError(

@@ -4,32 +4,21 @@ import math
 from contextlib import suppress
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from vitexport.bundle.preprocessing import Preprocessing, nearest
 from vitexport.bundle.records import Size
 from vitexport.media import tiff
-from vitexport.media.encoded import Encoded
-from vitexport.media.fast import ask_for_draft, upright_size
-from vitexport.media.images import has_deep_colours
-from vitexport.media.kinds import is_still, largest_frame, open_stream, pillow_formats
+from vitexport.media.images import ask_for_draft, has_deep_colours, upright_size
+from vitexport.media.kinds import Encoded, is_still, largest_frame, open_image, open_stream
 from vitexport.media.preprocess import LONG_STRIP, resized_size
 from vitexport.media.sources import Reader
 
 _LEAST = 16 << 20
 """For the decoders' own tables, and the strips that are converted at once."""
-_BYTES_A_PIXEL = {
-    "JPEG": 8,
-    "MPO": 8,
-    "PNG": 8,
-    "BMP": 8,
-    "GIF": 8,
-    "PPM": 8,
-    "HEIF": 18,
-    "WEBP": 18,
-    "AVIF": 18,
-}
+_BYTES_A_PIXEL = dict.fromkeys(("JPEG", "MPO", "PNG", "BMP", "GIF", "PPM"), 8)
+_BYTES_A_PIXEL |= dict.fromkeys(("HEIF", "WEBP", "AVIF"), 18)
 """Of an opaque image. Pillow holds a pixel in 4, and turning it upright or converting it takes a copy."""
 _BYTES_IN_OTHER_FORMATS = 40
 _BYTES_FOR_ALPHA = 6
@@ -88,7 +77,7 @@ def _tiff(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, int]:
 
 
 def _image(file: Encoded, reader: Reader) -> tuple[int, int, int]:
-    with Image.open(file.open(), formats=pillow_formats()) as image:
+    with open_image(file) as image:
         each, bands = _BYTES_A_PIXEL.get(str(image.format), _BYTES_IN_OTHER_FORMATS), len(image.getbands())
         copies = 3
         if isinstance(image, JpegImageFile):

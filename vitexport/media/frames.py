@@ -2,25 +2,74 @@
 
 import math
 import re
+import threading
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from threading import RLock
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import Decode, Medium
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Size
-from vitexport.media.bands import Picture
-from vitexport.media.bit_depth import to_bytes, white_of
-from vitexport.media.fast import EXACT, Fast, is_worth_shrinking, shrink_frame
+from vitexport.errors import require_choice, warn
+from vitexport.media.bands import Picture, to_bytes, white_of
 from vitexport.media.preprocess import preprocess, resized_size
 
 if TYPE_CHECKING:
     import av
+
+
+HEADROOM = 1.4
+"""A cruder filter stops at so many times the size that is needed, and the bundle's own does the rest."""
+_DECODINGS, _MEDIA = get_args(Decode), get_args(Medium)
+_own = threading.local()
+
+
+@dataclass(frozen=True)
+class Fast:
+    """Which inputs are shrunk as they are decoded, so that they never exist in RGB at their full size.
+
+    They come out at the size that the preprocessing resizes to, which then only crops and normalises them.
+    """
+
+    photos: bool = False
+    frames: bool = False
+    arrays: bool = False
+    in_hardware: bool = False
+    """Whether the frames of files, RTSP and CSI cameras go through a Jetson's decoder and scaler."""
+
+    @classmethod
+    def choose(cls, decode: Decode, manifest: Manifest, *, has_hardware: bool = False) -> "Fast":
+        require_choice("decoding", decode, _DECODINGS)
+        checks, is_forced = manifest.fast_decoding, decode == "fast"
+        for medium, check in checks.items():
+            if is_forced and not check.passed:
+                warn(f"Fast decoding of {medium} missed its gate for this model: {check.basis}.")
+        held = {medium for medium, check in checks.items() if check.passed and decode == "auto"}
+        photos, frames = (is_forced or medium in held for medium in _MEDIA)
+        return cls(photos, frames, arrays=is_forced, in_hardware=frames and has_hardware)
+
+
+EXACT = Fast()
+
+
+def _shrunk(frame: "av.VideoFrame", size: Size, preprocessing: Preprocessing) -> Image.Image:
+    """Scaled and converted to RGB in one step."""
+    from av.video.reformatter import VideoReformatter
+
+    if not hasattr(_own, "scaler"):  # It keeps its filters from frame to frame, and serves one thread.
+        _own.scaler = VideoReformatter()
+    kind = "POINT" if preprocessing.interpolation == "nearest" else preprocessing.interpolation.upper()
+    # To packed RGB, swscale would halve the colours' resolution and come out a grey level darker.
+    planar = _own.scaler.reformat(frame, size[1], size[0], "gbrp", interpolation=kind)
+    return Image.fromarray(planar.to_ndarray())
 
 
 class Frame(ABC):
@@ -106,8 +155,10 @@ class VideoFrame(Frame):
         size = resized_size(self._stored, preprocessing, turned=turned) if preprocessing else self._stored
         if (deep := deep_values(self._content)) is not None:
             image = Image.fromarray(to_bytes(colours_of(deep), self._white)).convert("RGB")
-        elif preprocessing and is_worth_shrinking(self._stored, size):
-            return shrink_frame(self._content, size, preprocessing)
+        elif preprocessing and all(
+            own >= HEADROOM * less for own, less in zip(self._stored, size, strict=True)
+        ):
+            return _shrunk(self._content, size, preprocessing)
         else:
             image = Image.fromarray(self._content.to_ndarray(format="rgb24"))
         return image if image.size == self._stored[::-1] else image.resize(self._stored[::-1])

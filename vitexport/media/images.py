@@ -1,7 +1,11 @@
 """Any image, as the upright 8-bit RGB image that a viewer would show, or as a sensor's own bands."""
 
+import io
+import math
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -9,25 +13,40 @@ from typing import IO, TYPE_CHECKING, Any
 import numpy as np
 from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle.records import Size
 from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media import bands, tiff
-from vitexport.media.bands import Bands
-from vitexport.media.bit_depth import to_bytes, white_of
-from vitexport.media.encoded import Encoded, File, file_of, max_pixels, size_of, too_large, true_suffix
-from vitexport.media.fast import draft_jpeg
-from vitexport.media.frames import VideoFrame, colours_of, deep_values
-from vitexport.media.kinds import HEIF_SUFFIXES, has_heif, is_still, kind_of, open_stream, pillow_formats
-from vitexport.media.profiles import in_srgb
+from vitexport.media.bands import Bands, to_bytes, white_of
+from vitexport.media.frames import HEADROOM, VideoFrame, colours_of, deep_values
+from vitexport.media.kinds import (
+    HEIF_SUFFIXES,
+    Encoded,
+    File,
+    file_of,
+    has_heif,
+    is_still,
+    kind_of,
+    max_pixels,
+    open_image,
+    open_stream,
+    size_of,
+    true_suffix,
+)
+from vitexport.media.preprocess import filter_of, resized_size
 
 if TYPE_CHECKING:
     import av
 
+
 ImageLike = str | PathLike[str] | Image.Image | NDArray[Any] | bytes | IO[bytes] | Encoded
 
 _TIFF_BITS = ExifTags.Base.BitsPerSample
+_TURNED = (5, 6, 7, 8)
+_NOISY_STEP = 32
+"""Between neighbours, on average. Random bytes have 85, and a mask has steps only at its edges."""
 
 
 def built_in_folder() -> Path:
@@ -44,9 +63,9 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
         if is_deep and getattr(image, "tile", None) and not image.tell() and getattr(image, "filename", ""):
             return read_image(Path(image.filename), bit_depth)  # type: ignore[attr-defined]
         image = _in_bytes(image, bit_depth, "The image")
-        return in_srgb(_on_white(ImageOps.exif_transpose(image) or image))
+        return _in_srgb(_on_white(ImageOps.exif_transpose(image) or image))
     if isinstance(image, np.ndarray):
-        return in_srgb(_on_white(from_array(image, bgr)))
+        return _in_srgb(_on_white(from_array(image, bgr)))
     if file := file_of(image):
         return read_image(file, bit_depth)
     raise not_an_image(image)
@@ -66,71 +85,90 @@ def is_array_file(path: File) -> bool:
 def read_bands(path: File, preprocessing: Preprocessing) -> Bands:
     if isinstance(path, Path) and path.parent == built_in_folder():
         return bands.from_photo(read_image(path), preprocessing)
-    try:
+    with _reading(path, "Use a TIFF, or a .npy file of numbers."):
         if is_array_file(path):
             # One on disk is mapped, so that it is read only once its size has been accepted.
             array = np.load(path.open()) if isinstance(path, Encoded) else open_memmap(path, "r")
             return bands.to_bands(array, preprocessing, str(path))
         if true_suffix(path) == ".tif":
             return bands.to_bands(tiff.read_values(path), preprocessing, str(path), channels_last=True)
-        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
-            if image.width * image.height > max_pixels(path):
-                raise too_large(path)
+        with open_image(path) as image:
             return bands.from_image(image, preprocessing, str(path))
-    except FileNotFoundError as error:
-        raise InputError(f"{path} does not exist.", "Check the path.") from error
-    except VitexportError:
-        raise
-    except Exception as error:  # Three libraries' parsers, each of which fails in its own ways.
-        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else first_line(error)
-        raise InputError(
-            f"{path} cannot be read: {reason}.", "Use a TIFF, or a .npy file of numbers."
-        ) from error
 
 
 def read_image(
     path: File, bit_depth: int | None = None, shrink_for: Preprocessing | None = None
 ) -> Image.Image:
     """`bit_depth` is the preprocessing's. With `shrink_for`, a large JPEG is decoded fast."""
-    try:
+    with _reading(path, "Copy it again."):
         if isinstance(path, Path) and path.is_fifo():  # Its start is read more than once.
             path = Encoded(path.read_bytes(), str(path))
         if true_suffix(path) == ".tif":
             return _as_shown(tiff.read_photo(path, bit_depth))
-        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
-            if image.width * image.height > max_pixels(path):
-                raise too_large(path)
+        with suppress(UnidentifiedImageError), open_image(path) as image:
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a phone's JPEG.
                 warn(f"{path} has several frames or pages, and only the first is used.")
             if has_deep_colours(image):
                 return _as_shown(_deep_colours(image, path, bit_depth))
-            return _as_shown(
-                _in_bytes(draft_jpeg(image, shrink_for) if shrink_for else image, bit_depth, path)
-            )
-    except Image.DecompressionBombError as error:
-        raise too_large(path) from error
+            if shrink_for and (draft := ask_for_draft(image, shrink_for)):
+                return _as_shown(image.resize(draft[0], filter_of(shrink_for), draft[1]))
+            return _as_shown(_in_bytes(image, bit_depth, path))
+        if still := _by_ffmpeg(path):
+            return VideoFrame(still, bit_depth=bit_depth, name=path).image
+        raise _unrecognised(path)
+
+
+@contextmanager
+def _reading(path: File, fix: str) -> Iterator[None]:
+    try:
+        yield
     except FileNotFoundError as error:
         raise InputError(f"{path} does not exist.", "Check the path.") from error
     except IsADirectoryError as error:
         raise InputError(f"{path} is a folder.", "Name one image.") from error
-    except UnidentifiedImageError as error:
-        if still := _by_ffmpeg(path):
-            return VideoFrame(still, bit_depth=bit_depth, name=path).image
-        problem = "is not an image or video that Pillow or FFmpeg can read"
-        if size_of(path) == 0:
-            problem = "is empty"
-        elif (true_suffix(path) or path.suffix.lower()) in HEIF_SUFFIXES and not has_heif():
-            raise InputError(
-                f"{path} is HEIC, which needs the heic extra.",
-                "Install it with: pip install 'vitexport[heic]'",
-            ) from error
-        elif kind_of(path) == "video":
-            problem = "is a video, where one image is needed"
-        raise InputError(f"{path} {problem}.", "Use JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF.") from error
-    except (VitexportError, MemoryError, Warning):
+    except (VitexportError, Warning):
         raise
-    except Exception as error:  # Each of Pillow's plugins fails in its own way.
-        raise InputError(f"{path} cannot be read: {first_line(error)}.", "Copy it again.") from error
+    except Exception as error:  # Each library's parser, and each of Pillow's plugins, fails in its own way.
+        if isinstance(error, MemoryError) and not is_array_file(path):  # A .npy header may state any size.
+            raise
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else first_line(error)
+        raise InputError(f"{path} cannot be read: {reason}.", fix) from error
+
+
+def _unrecognised(path: File) -> InputError:
+    problem = "is not an image or video that Pillow or FFmpeg can read"
+    fix = "Use JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF."
+    if size_of(path) == 0:
+        problem = "is empty"
+    elif (true_suffix(path) or path.suffix.lower()) in HEIF_SUFFIXES and not has_heif():
+        problem, fix = "is HEIC, which needs the heic extra", "Install it with: pip install 'vitexport[heic]'"
+    elif kind_of(path) == "video":
+        problem = "is a video, where one image is needed"
+    return InputError(f"{path} {problem}.", fix)
+
+
+def ask_for_draft(
+    image: Image.Image, preprocessing: Preprocessing
+) -> tuple[tuple[int, int], tuple[float, float, float, float]] | None:
+    """A large JPEG is decoded at a half, a quarter or an eighth.
+
+    If this one now will be: the size to resize that to, and the box of it that is the image.
+    """
+    if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L"):
+        return None
+    stored = image.size
+    height, width = resized_size(stored[::-1], preprocessing, turned=_is_turned(image))
+    drafted = image.draft(None, (math.ceil(HEADROOM * width), math.ceil(HEADROOM * height)))
+    return None if drafted is None or image.size == stored else ((width, height), drafted[1])
+
+
+def upright_size(image: Image.Image) -> Size:
+    """Of a JPEG that has only been opened."""
+    return image.size if _is_turned(image) else image.size[::-1]
+
+
+def _is_turned(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation) in _TURNED
 
 
 def _by_ffmpeg(path: File) -> "av.VideoFrame | None":
@@ -183,7 +221,7 @@ def _in_place_of(image: Image.Image, pixels: NDArray[np.uint8]) -> Image.Image:
 def _as_shown(image: Image.Image) -> Image.Image:
     """It may change the image, since a copy of a large one is 250 MB."""
     ImageOps.exif_transpose(image, in_place=True)
-    return in_srgb(_on_white(image))
+    return _in_srgb(_on_white(image))
 
 
 def _on_white(image: Image.Image) -> Image.Image:
@@ -196,10 +234,6 @@ def _on_white(image: Image.Image) -> Image.Image:
     shown.paste(layer, mask=layer)
     shown.info["icc_profile"] = image.info.get("icc_profile")
     return shown
-
-
-_NOISY_STEP = 32
-"""Between neighbours, on average. Random bytes have 85, and a mask has steps only at its edges."""
 
 
 def from_array(array: NDArray[Any], bgr: bool) -> Image.Image:
@@ -233,3 +267,32 @@ def _has_alpha(array: NDArray[np.uint8]) -> bool:
         return True
     warn("An array's fourth channel is taken as padding. If it is alpha, pass a Pillow image.")
     return False
+
+
+def _in_srgb(image: Image.Image) -> Image.Image:
+    """By its ICC profile, for an image without alpha. The result has none, so it is not converted twice."""
+    profile = image.info.get("icc_profile")
+    if not profile:
+        return image if image.mode == "RGB" else image.convert("RGB")
+    own = image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
+    transform = _to_srgb(profile, own.mode)
+    shown = transform.apply(own) if transform else own.convert("RGB")
+    shown.info = {key: value for key, value in image.info.items() if key != "icc_profile"}
+    return shown
+
+
+@lru_cache(maxsize=8)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for one of sRGB's own many profiles, which would cost time and change nothing.
+
+    None too for one that is broken, or is for other colours than the image has. Viewers pass over those.
+    """
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except ImageCms.PyCMSError:
+        return None
+    levels = np.arange(0, 256, 15, dtype=np.uint8)
+    cube = np.stack(np.meshgrid(levels, levels, levels), -1).reshape(1, -1, 3)
+    colours = Image.fromarray(cube).convert(mode)
+    change = np.asarray(transform.apply(colours), int) - np.asarray(colours.convert("RGB"))
+    return transform if np.abs(change).max() > 1 else None

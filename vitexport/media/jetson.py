@@ -16,8 +16,7 @@ from vitexport.bundle.records import Size
 from vitexport.errors import MachineError, warn
 from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import NEWEST_ONLY, RGBA, Camera, FFmpegCamera, GStreamerCamera
-from vitexport.media.live.gstreamer import read_pipeline
-from vitexport.media.live.network import read_stream
+from vitexport.media.live.connections import read_pipeline, read_stream
 from vitexport.media.preprocess import resized_size
 from vitexport.media.video.reading import Index, Report, read_frames
 

@@ -1,6 +1,7 @@
-"""Whether a file is an image, a video or neither. Pillow and FFmpeg are asked: there is no list of formats.
+"""Opening a file, on disk or in memory, and whether it is an image, a video or neither.
 
-A file that neither can open goes by its name, so that a broken one is reported and a README is not.
+Pillow and FFmpeg are asked: there is no list of formats. A file that neither can open goes by its name, so
+that a broken one is reported and a README is not.
 """
 
 import io
@@ -8,21 +9,32 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 from PIL import Image
 
 from vitexport.errors import InputError, MachineError
 from vitexport.extras import require
-from vitexport.media.encoded import Encoded, File, max_pixels, true_suffix
 
 if TYPE_CHECKING:
     from av.container import InputContainer
     from av.video.stream import VideoStream
 
+
+MAX_PIXELS = 150_000_000
+MAX_VALUES = 500_000_000
+"""In all of an image's bands."""
+_SUFFIXES = {
+    ".npy": (0, (b"\x93NUMPY",)),
+    ".tif": (0, (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")),
+    ".heic": (4, (b"ftypheic", b"ftypheix")),
+}
+"""The formats that Pillow alone does not read, each with where its signature is."""
+_SIGNATURE_BYTES = 12
 Kind = Literal["image", "video", "playlist", "array"]
 
 HEIF_SUFFIXES = (".heic", ".heif")
@@ -41,6 +53,73 @@ _FULL_HD = (1920 + _MARGIN) * (1080 + _MARGIN)
 """A browser's recording starts small, and grows to this."""
 _COVER_ART = 0x400
 """FFmpeg's mark on a stream that is only an audio file's cover."""
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A file in memory. It has those of a path's methods that the readers call, so they take either."""
+
+    content: bytes = field(repr=False)
+    source: str | None = None
+    """Only ever shown: it may be a stranger's text."""
+    max_pixels: int = MAX_PIXELS
+
+    def __str__(self) -> str:
+        return self.source or "The data"
+
+    @property
+    def suffix(self) -> str:
+        found = (name for name, (at, marks) in _SUFFIXES.items() if self.content.startswith(marks, at))
+        return next(found, "")
+
+    def is_file(self) -> bool:
+        return True
+
+    def open(self, mode: str = "rb") -> BinaryIO:
+        return io.BytesIO(self.content)
+
+
+File = Path | Encoded
+
+
+def file_of(given: Any) -> File | None:
+    """For a path, a file's bytes or an open file."""
+    if isinstance(given, str | os.PathLike):
+        return Path(given)
+    if isinstance(given, bytes | bytearray | memoryview):
+        return Encoded(bytes(given))
+    if not callable(getattr(given, "read", None)):
+        return given if isinstance(given, Encoded) else None
+    if getattr(given, "closed", False):
+        raise InputError(f"This {type(given).__name__} is closed.", "Pass it while it is open.")
+    with suppress(AttributeError, OSError):  # From its start, as Pillow reads one. A pipe has none.
+        given.seek(0)
+    if isinstance(given, io.TextIOBase) or not isinstance(content := given.read(), bytes):
+        raise InputError(
+            f"This {type(given).__name__} does not give bytes.", "Open the file in binary mode, with 'rb'."
+        )
+    name = getattr(given, "name", None)
+    return Encoded(content, os.fspath(name) if isinstance(name, str | os.PathLike) else None)
+
+
+def true_suffix(file: File) -> str:
+    """Of those few formats, whatever it is called. A pipe is not looked at, which would use it up."""
+    if not file.is_file():
+        return ""
+    with file.open("rb") as stream:
+        return Encoded(stream.read(_SIGNATURE_BYTES)).suffix
+
+
+def size_of(file: File) -> int:
+    return len(file.content) if isinstance(file, Encoded) else file.stat().st_size
+
+
+def max_pixels(file: File) -> int:
+    return file.max_pixels if isinstance(file, Encoded) else MAX_PIXELS
+
+
+def too_large(file: File) -> InputError:
+    return InputError(f"{file} has more than {max_pixels(file):,} pixels.", "Scale it down first.")
 
 
 def kind_of(path: File) -> Kind | None:
@@ -63,7 +142,7 @@ def kind_by_name(name: str) -> Kind | None:
     return _by_suffix(os.path.splitext(name)[1].lower())  # noqa: PTH122 (it may be any text)
 
 
-def pillow_formats() -> list[str]:
+def _pillow_formats() -> list[str]:
     Image.init()
     has_heif()
     return [name for name in Image.ID if name not in _NOT_DECODED]
@@ -77,6 +156,18 @@ def has_heif() -> bool:
     except MachineError:
         return False
     return True
+
+
+@contextmanager
+def open_image(path: File) -> Iterator[Image.Image]:
+    """Only its header has been read."""
+    try:
+        with path.open("rb") as file, Image.open(file, formats=_pillow_formats()) as image:
+            if image.width * image.height > max_pixels(path):
+                raise too_large(path)
+            yield image
+    except Image.DecompressionBombError as error:
+        raise too_large(path) from error
 
 
 def is_still(container: "InputContainer") -> bool:
@@ -115,7 +206,7 @@ def largest_frame(path: File, stream: "VideoStream") -> int:
 def _by_suffix(suffix: str) -> Kind | None:
     if suffix == ".npy":
         return "array"
-    if suffix in HEIF_SUFFIXES or Image.registered_extensions().get(suffix) in pillow_formats():
+    if suffix in HEIF_SUFFIXES or Image.registered_extensions().get(suffix) in _pillow_formats():
         return "image"
     if not (suffix.isascii() and suffix[1:].isalnum()) or suffix in _MOSTLY_AUDIO:
         return None
@@ -142,9 +233,9 @@ def _by_content(path: File, *, is_named: bool) -> Kind | None:
     try:
         if true_suffix(path) in (".tif", ".heic"):
             return "image"
-        with path.open("rb") as file, Image.open(file, formats=pillow_formats()) as image:
+        with open_image(path) as image:
             seen = image.format
-    except Image.DecompressionBombError:
+    except InputError:  # It is too large.
         return "image"
     except Exception:  # Each of Pillow's plugins fails in its own way on what is not its format.
         seen = None

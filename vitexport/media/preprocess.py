@@ -10,8 +10,7 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Floats, Pixels
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError
-from vitexport.media.bands import Bands, Picture
-from vitexport.media.bit_depth import to_bytes
+from vitexport.media.bands import Bands, Picture, by_channel, to_bytes
 
 LONG_STRIP = 16
 
@@ -53,15 +52,15 @@ def sample_of(clip: Sequence[Picture], preprocessing: Preprocessing) -> Pixels:
 def normalise(pixels: Pixels, preprocessing: Preprocessing) -> Floats:
     """Bytes with the channels last to floats with the channels first, for a sample or a batch."""
     # Channels first before the arithmetic: numpy is slow on rows of three.
-    values = np.moveaxis(pixels, -1, -3).astype(np.float32, order="C")
+    values = pixels.swapaxes(-1, -2).swapaxes(-2, -3).astype(np.float32, order="C")
     values /= np.float32(255)
     return _standardise(values, preprocessing)
 
 
 def _standardise(values: Floats, preprocessing: Preprocessing) -> Floats:
     """In place."""
-    values -= np.array(preprocessing.mean, np.float32)[:, None, None]
-    values /= np.array(preprocessing.std, np.float32)[:, None, None]
+    values -= by_channel(preprocessing.mean)
+    values /= by_channel(preprocessing.std)
     return values
 
 
@@ -71,9 +70,8 @@ def as_image(sample: Pixels, preprocessing: Preprocessing) -> Image.Image:
     if preprocessing.takes_bands:
         return Bands(frame).preview()
     if not preprocessing.normalise_in_graph:
-        frame = np.rint(255 * (np.moveaxis(frame, 0, -1) * preprocessing.std + preprocessing.mean)).clip(
-            0, 255
-        )
+        values = np.moveaxis(frame, 0, -1) * preprocessing.std + preprocessing.mean
+        frame = np.rint(255 * values).clip(0, 255)
     return Image.fromarray(np.broadcast_to(frame, (*preprocessing.size, 3)).astype(np.uint8))
 
 
@@ -109,15 +107,11 @@ def resized_size(size: Size, preprocessing: Preprocessing, *, turned: bool = Fal
     height, width = size
     if turned:
         return resized_size((width, height), preprocessing)[::-1]
-    if preprocessing.short_side:
-        return int(preprocessing.short_side * height / min(size)), int(
-            preprocessing.short_side * width / min(size)
-        )
+    if short := preprocessing.short_side:
+        return int(short * height / min(size)), int(short * width / min(size))
     if preprocessing.cover:
         shrink = min(height / preprocessing.cover[0], width / preprocessing.cover[1])
         return round(height / shrink), round(width / shrink)
-    return (
-        preprocessing.placed(size)[2:]
-        if preprocessing.letterbox
-        else preprocessing.squash or preprocessing.size
-    )
+    if preprocessing.letterbox:
+        return preprocessing.placed(size)[2:]
+    return preprocessing.squash or preprocessing.size

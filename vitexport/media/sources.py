@@ -22,9 +22,8 @@ from vitexport.errors import InputError, warn
 from vitexport.media import bands, images, jetson
 from vitexport.media.bands import Picture
 from vitexport.media.clips import first_frame, note_if_short, padded
-from vitexport.media.encoded import File, file_of
-from vitexport.media.fast import EXACT, Fast, upright_size
-from vitexport.media.frames import Frame, VideoFrame
+from vitexport.media.frames import EXACT, Fast, Frame, VideoFrame
+from vitexport.media.kinds import File, file_of
 from vitexport.media.preprocess import require_rgb, sample_of
 from vitexport.media.video.reading import Index, Report, is_video, read_frames
 
@@ -51,7 +50,7 @@ class _Jpeg(Frame):
 
     def _measure(self) -> Size:
         with self._content.open("rb") as file, Image.open(file, formats=["JPEG"]) as image:
-            return upright_size(image)
+            return images.upright_size(image)
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from PIL import ExifTags, Image
 
 from vitexport.errors import InputError, opt, warn
 from vitexport.extras import require
-from vitexport.media.bit_depth import to_bytes, white_of
-from vitexport.media.encoded import MAX_VALUES, Encoded, File, max_pixels, too_large
+from vitexport.media.bands import to_bytes, white_of
+from vitexport.media.kinds import MAX_VALUES, Encoded, File, max_pixels, too_large
 
 _MODES = {
     "MINISBLACK": "L",
@@ -89,9 +89,8 @@ def _mode(page: Any, path: File) -> str:
     kind = getattr(page.photometric, "name", page.photometric)
     mode, alpha = _MODES.get(kind), _ALPHAS.get(next(iter(page.extrasamples), 0), "")
     # GDAL calls the bands of a colour image grey, unless they are bytes.
-    if (mode, page.samplesperpixel, alpha) == ("L", 3, "") or (
-        mode == "YCbCr" and page.compression in _JPEGS
-    ):
+    has_three_greys = (mode, page.samplesperpixel, alpha) == ("L", 3, "")
+    if has_three_greys or (mode == "YCbCr" and page.compression in _JPEGS):
         return "RGB"
     if mode is None or page.dtype is None or page.dtype.kind == "c" or page.imagedepth > 1:
         raise InputError(f"{path} holds no grey or colour image, but {kind} data.", "Save it as RGB.")

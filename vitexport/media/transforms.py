@@ -117,12 +117,10 @@ class Overrides:
         return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth), own_units)
 
     def apply(self, preprocessing: Preprocessing) -> Preprocessing:
-        if self.crop is not None:
-            preprocessing = (
-                uncropped(preprocessing, self.crop)
-                if isinstance(self.crop, str)
-                else _with_crop(preprocessing, self.crop)
-            )
+        if isinstance(self.crop, str):
+            preprocessing = uncropped(preprocessing, self.crop)
+        elif self.crop:
+            preprocessing = _with_crop(preprocessing, self.crop)
         given = {name: value for name, value in vars(self).items() if value and name != "crop"}
         for name in given.keys() & {"mean", "std"}:
             if len(given[name]) not in (1, preprocessing.channels):
@@ -136,9 +134,8 @@ class Overrides:
 
     @property
     def left_open(self) -> list[str]:
-        return [
-            f"{Option(name)}" for name, value in vars(self).items() if value is None and name != "bit_depth"
-        ]
+        names = (name for name, value in vars(self).items() if value is None and name != "bit_depth")
+        return [str(Option(name)) for name in names]
 
 
 def _by_channel(option: str, given: Channels | None) -> ByChannel | None:
@@ -175,8 +172,8 @@ def _crop(given: Crop | None) -> float | Whole | None:
 Transform = Callable[[Image.Image], Floats]
 """From an image to 3, height, width."""
 
-# Width and height. Between them their margins are odd and even, so that crop roundings differ.
-_TEST_SIZES = ((343, 256), (257, 389), (401, 300), (767, 575), (331, 240), (300, 413))
+# Between them their margins are odd and even, so that crop roundings differ.
+_TEST_SIZES = ((256, 343), (389, 257), (300, 401), (575, 767), (240, 331), (413, 300))
 
 
 @dataclass(frozen=True)
@@ -198,19 +195,15 @@ def match_transform(transform: Transform, sides: Iterable[int]) -> Match:
     colours = {"mean": tuple(mean.round(6) + 0.0), "std": tuple(np.round(std, 6 + 3 * int(std.max() < 0.1)))}
 
     random = np.random.default_rng(0)
-    images = [
-        Image.fromarray(random.integers(0, 256, (high, wide, 3), np.uint8)) for wide, high in _TEST_SIZES
-    ]
+    images = [Image.fromarray(random.integers(0, 256, (*sides, 3), np.uint8)) for sides in _TEST_SIZES]
     wanted = [transform(image)[order] for image in images]
 
     def error(preprocessing: Preprocessing, count: int) -> float:
         if any(result.shape != black.shape for result in wanted):
             return np.inf  # It keeps each image's own proportions.
         pairs = zip(images[:count], wanted, strict=False)
-        differences = [
-            np.abs(preprocess(each, preprocessing) - result).mean(axis=(1, 2)) for each, result in pairs
-        ]
-        return float(np.mean(np.array(differences) * std * 255))
+        differences = [np.abs(preprocess(each, preprocessing) - result) for each, result in pairs]
+        return float(np.mean(np.mean(differences, axis=(2, 3)) * std * 255))
 
     larger = sorted({side for side in sides if max(size) <= side <= 4 * max(size)} | {max(size)})
     fits = [{}, *({"short_side": side} for side in larger), *({"squash": (side, side)} for side in larger)]

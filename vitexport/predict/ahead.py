@@ -4,15 +4,14 @@ The threads are daemons, as an executor's cannot be: a read that never returns m
 """
 
 import os
-from collections.abc import Callable, Generator, Iterator
+import time
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from queue import SimpleQueue
 from threading import Event, Semaphore, Thread
 from typing import TypeVar
-
-from vitexport.threads import join_within
 
 T = TypeVar("T")
 
@@ -70,3 +69,10 @@ def working_ahead(jobs: Generator[Callable[[], T], None, None], lead: int) -> It
         stopped.set()
         room.release()
         join_within(threads, _SECONDS_TO_FINISH)
+
+
+def join_within(threads: Iterable[Thread], seconds: float) -> None:
+    """The time is for all of them together."""
+    deadline = time.monotonic() + seconds
+    for thread in threads:
+        thread.join(max(deadline - time.monotonic(), 0))

@@ -11,10 +11,10 @@ from threading import Event, Thread
 from PIL import ExifTags, Image
 
 from vitexport.errors import InputError, opt
-from vitexport.media.authorship import MARK
 from vitexport.media.bands import as_rgb
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Drawing, Viewer
+from vitexport.media.output_file import MARK
 from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video, read_frames
 from vitexport.media.video.recording import Recording, recording
@@ -34,9 +34,8 @@ def on_files(
         if len(paths) == 1 and not (source := Path(paths[0])).is_dir() and is_video(source):
             yield from _on_video(predictions, source, run, stop, target, overwrite)
         else:
-            yield from _on_images(
-                predictions, [Path(name) for name, _ in files_in(paths)], run, target, overwrite
-            )
+            sources = [Path(name) for name, _ in files_in(paths)]
+            yield from _on_images(predictions, sources, run, target, overwrite)
 
 
 def on_cameras(
@@ -124,11 +123,8 @@ def _on_images(
             f"{opt.annotate} draws on one video, or on images.",
             "Pass one video file or camera, or leave it out.",
         )
-    is_file, names = (
-        target.suffix.lower() in _IMAGE_FORMATS and not target.is_dir(),
-        Names(target, ".annotated.jpg"),
-    )
-    if (is_file and len(sources) > 1) or (not is_file and target.suffix and not target.is_dir()):
+    is_file, names = bool(target.suffix) and not target.is_dir(), Names(target, ".annotated.jpg")
+    if is_file and (len(sources) > 1 or target.suffix.lower() not in _IMAGE_FORMATS):
         raise InputError(
             f"{opt.annotate} draws on one video or image, or puts images in a folder. {target} fits neither.",
             f"Pass {opt.annotate('DIR')}, or for one image {opt.annotate('NAME.jpg')}.",

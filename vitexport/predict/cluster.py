@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -53,7 +53,7 @@ class Needs:
     @classmethod
     def of(cls, spec: RunSpec) -> "Needs":
         """Many workers of one thread get through more than few of many."""
-        return cls(cpus=spec.threads or 1, gpus=int(spec.on_gpu))
+        return cls(spec.threads or 1, int(spec.on_gpu))
 
 
 class Cluster:
@@ -62,7 +62,8 @@ class Cluster:
         self._ray = ray = require("ray", extra="ray")
         require("ray.data", extra="ray")
         self._is_ours = not ray.is_initialized()
-        self._said: set[str] = set()
+        self._warn_once = cache(warn)  # Each worker has the same to say about the model.
+        self._spelling = os.environ.get(SPELL_AS_FLAGS, "")  # A worker does not inherit our environment.
         if self._is_ours:
             _require_listening(address)
             try:
@@ -93,7 +94,7 @@ class Cluster:
         self.workers(needs)
         task = self._ray.remote(num_cpus=needs.cpus, num_gpus=needs.gpus)(_relayed)
         with self._translating():
-            return self._received(self._ray.get(task.remote(function, _spelling())))
+            return self._received(self._ray.get(task.remote(function, self._spelling)))
 
     def map(
         self, start: Callable[[], Callable[[T], R]], items: Sequence[T], needs: Needs, title: str
@@ -105,12 +106,9 @@ class Cluster:
             dataset = self._ray.data.from_items(rows, override_num_blocks=min(len(rows), _MOST_BLOCKS))
             dataset.context.execution_options.preserve_order = True
             dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+            arguments = start, self._spelling
             results = dataset.map(
-                _Worker,
-                fn_constructor_args=(start, _spelling()),
-                compute=pool,
-                num_cpus=needs.cpus,
-                num_gpus=needs.gpus,
+                _Worker, fn_constructor_args=arguments, compute=pool, num_cpus=needs.cpus, num_gpus=needs.gpus
             )
             for done, row in enumerate(results.iter_rows(), 1):
                 update(done, len(items))
@@ -125,9 +123,7 @@ class Cluster:
     def _received(self, outcome: bytes) -> Any:
         result, notes = pickle.loads(outcome)
         for note in notes:
-            if note not in self._said:  # Each worker has the same to say about the model.
-                self._said.add(note)
-                warn(note)
+            self._warn_once(note)
         if isinstance(result, VitexportError):
             raise type(result)(f"On the cluster: {result.cause}", result.fix)
         return result
@@ -150,21 +146,11 @@ class Cluster:
 
 class _Worker:
     def __init__(self, start: Callable[[], Callable[[Any], Any]], spelling: str) -> None:
-        self._start, self._spelling = start, spelling
-        self._work: Callable[[Any], Any] | None = None
+        # It starts at its first item, since Ray would wrap and retry an error from the constructor.
+        self._start, self._spelling = cache(start), spelling
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
-        return {"outcome": _relayed(partial(self._do, pickle.loads(row["item"])), self._spelling)}
-
-    def _do(self, item: Any) -> Any:
-        # Not in the constructor, whose errors Ray would wrap and retry.
-        self._work = self._work or self._start()
-        return self._work(item)
-
-
-def _spelling() -> str:
-    """A worker does not inherit this process's environment."""
-    return os.environ.get(SPELL_AS_FLAGS, "")
+        return {"outcome": _relayed(lambda: self._start()(pickle.loads(row["item"])), self._spelling)}
 
 
 def _relayed(function: Callable[[], object], spelling: str) -> bytes:

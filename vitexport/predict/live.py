@@ -1,24 +1,31 @@
 """The newest frames of cameras, in turn. One that is fast, slow or dead takes nothing from the others."""
 
+import time
+from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from threading import Event
+
+import numpy as np
 
 from vitexport.errors import GateError, InputError
 from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Feed, Viewer
-from vitexport.predict.ahead import WORKERS
+from vitexport.predict.ahead import WORKERS, join_within
 from vitexport.predict.run import Job, Run, Stream
 from vitexport.predict.scheduler import Sample, Turn
 from vitexport.tasks.prediction import Prediction
-from vitexport.threads import join_within
 
 _PAUSE = 0.1
 """Between two looks at whether to stop."""
 _SECONDS_TO_FINISH, _SECONDS_FOR_A_FRAME = 3, 0.3
+_KEPT = 10_000
+_RECENT_SECONDS = 5.0
 
 
 def from_cameras(
@@ -110,3 +117,59 @@ def follow(
         join_within(with_children, _SECONDS_TO_FINISH)
         # FFmpeg's read of a stalled camera cannot be interrupted, and ends by itself.
         join_within(threads, _SECONDS_FOR_A_FRAME)
+
+
+@dataclass
+class CameraStats:
+    """A camera's frame rate, drops and latency, in memory that does not grow with the run."""
+
+    source: str
+    results: int = 0
+    dropped: int = 0
+    last: Prediction | None = None
+    _first: float = 0.0
+    _failed: float = 0.0
+    _latest: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_KEPT))
+    """When each result came, and its latency."""
+
+    def add(self, prediction: Prediction) -> None:
+        self.last, now = prediction, time.monotonic()
+        if prediction.error:
+            self._failed = now
+        else:
+            self._first = self._first or now
+            self._latest.append((now, prediction.latency_ms or 0.0))
+            self.results += 1
+            self.dropped += prediction.dropped or 0
+
+    @property
+    def error(self) -> str | None:
+        """While it is down."""
+        return self.last.error if self.last else None
+
+    def is_up(self) -> bool:
+        return self.last is not None and not self.last.error
+
+    @property
+    def rate(self) -> float:
+        """Results a second, from the first to the last."""
+        seconds = self._latest[-1][0] - self._first if self.results else 0
+        return (self.results - 1) / seconds if seconds else 0.0
+
+    def latency_ms(self, percent: float) -> float:
+        """A percentile of the latest results, of which there must be one."""
+        return float(np.percentile([latency for _, latency in list(self._latest)], percent))
+
+    def recent(self) -> tuple[float, float | None]:
+        """The rate and the median latency of the last few seconds, or of the last two results.
+
+        A rate needs two results since the last outage, and falls while the next one is overdue.
+        """
+        latest = list(self._latest)
+        if not (latest := latest[bisect_left(latest, (self._failed, np.inf)) :]):
+            return 0.0, None
+        start = bisect_left(latest, (latest[-1][0] - _RECENT_SECONDS, np.inf))
+        times, latencies = zip(*latest[max(start - 1, 0) :], strict=True)
+        gaps, seconds = len(times) - 1, times[-1] - times[0]
+        rate = gaps / max(seconds, time.monotonic() - times[0] - seconds / gaps) if seconds else 0.0
+        return rate, float(np.median(latencies))

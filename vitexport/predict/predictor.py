@@ -1,13 +1,13 @@
 """Images, video and cameras in, predictions out."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Event
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import numpy as np
 
@@ -20,15 +20,14 @@ from vitexport.bundle.reading import Bundle, Pixels, StrPath
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError, Option, opt, warn
 from vitexport.media.clips import Views
-from vitexport.media.fast import Fast
-from vitexport.media.frames import Frame
+from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
 from vitexport.media.live.cameras import is_live, parse_cameras
-from vitexport.media.sources import Reader, Video
+from vitexport.media.sources import Reader
 from vitexport.predict import annotating
 from vitexport.predict.files import from_files
 from vitexport.predict.live import from_cameras
-from vitexport.predict.run import Job, Run, Stream
+from vitexport.predict.run import Run
 from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.scheduler import Scheduler
 from vitexport.predict.session import FrameLike, Session, from_frames
@@ -36,9 +35,20 @@ from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
 GivenViews = str | int | tuple[int, int] | None
 
 _MOST_FRAMES_APART = 1_000_000
+
+
+class _Options(TypedDict, total=False):
+    top: int
+    bgr: bool
+    views: GivenViews
+    decode: Decode
+    threshold: float | None
 
 
 class Loaded(Closable):
@@ -86,7 +96,7 @@ class Predictor(Loaded):
     ) -> Pixels:
         """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
         run = self.configure(bgr=bgr, decode=decode)
-        (job,) = _whole(run, _open(run, picture))
+        (job,) = run.whole(run.open(picture))
         return np.asarray(job().input)
 
     def run(self, batch: Batch) -> Any:
@@ -100,27 +110,9 @@ class Predictor(Loaded):
         return outputs if self.task.manifest.outputs else outputs[OUTPUT]
 
     @overload
-    def predict(
-        self,
-        pictures: ImageLike,
-        *,
-        top: int = 5,
-        bgr: bool = False,
-        views: GivenViews = None,
-        decode: Decode = "auto",
-        threshold: float | None = None,
-    ) -> Prediction: ...
+    def predict(self, pictures: ImageLike, **options: "Unpack[_Options]") -> Prediction: ...
     @overload
-    def predict(
-        self,
-        pictures: list[ImageLike],
-        *,
-        top: int = 5,
-        bgr: bool = False,
-        views: GivenViews = None,
-        decode: Decode = "auto",
-        threshold: float | None = None,
-    ) -> list[Prediction]: ...
+    def predict(self, pictures: list[ImageLike], **options: "Unpack[_Options]") -> list[Prediction]: ...
     def predict(
         self,
         pictures: ImageLike | list[ImageLike],
@@ -140,15 +132,15 @@ class Predictor(Loaded):
         """
         run = self.configure(top=top, threshold=threshold, views=views, decode=decode, bgr=bgr)
         if not isinstance(pictures, list | tuple):
-            return run.now(job() for job in _whole(run, _open(run, pictures)))
-        lazily = (_open(run, each) for each in pictures)
+            return run.now(job() for job in run.whole(run.open(pictures)))
+        lazily = map(run.open, pictures)
         opened = list(lazily) if self.frames else lazily
         if self.frames and len(pictures) > 1 and all(isinstance(each, Frame) for each in opened):
             warn(
                 f"These {len(pictures)} images each get a prediction of their own, as a still clip. "
                 "To pass them as one clip, stack them: predict(np.stack(frames))."
             )
-        return list(run.in_order(job for each in opened for job in _whole(run, each)))
+        return list(run.in_order(job for each in opened for job in run.whole(each)))
 
     def stream(
         self,
@@ -181,8 +173,8 @@ class Predictor(Loaded):
             raise InputError(
                 f"This model gives {self.task}, and no labels to draw.", f"Leave out {opt.annotate}."
             )
-        if len(paths) == 1 and _is_list_of_paths(paths[0]):
-            paths = tuple(paths[0])  # type: ignore[arg-type]
+        if len(paths) == 1 and isinstance(listed := paths[0], list | tuple):
+            paths = tuple(listed) if all(isinstance(each, str | PathLike) for each in listed) else paths
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
@@ -237,12 +229,9 @@ class Predictor(Loaded):
         """Internal: the options of `stream`, checked. `in_full` keeps a Jetson from scaling the frames."""
         self._require_fit(views, every, hop, duration)
         fast = Fast.choose(decode, self.task.manifest, has_hardware=self._is_jetson and not in_full)
-        hop = hop or self.pipelines[0].usual_hop
         reader, parsed = Reader(self._sizes, fast, bgr=bgr), None if views is None else Views.parse(views)
-        run = Run(
-            self._scheduler, reader, self._tasks, self._pipeline_at, parsed, every, hop, duration or math.inf
-        )
-        return run.asking(top, threshold)
+        sampling = parsed, every, hop or self.pipelines[0].usual_hop, duration or math.inf
+        return Run(self._scheduler, reader, self._tasks, self._pipeline_at, *sampling).asking(top, threshold)
 
     def _pipeline_at(self, size: Size) -> Pipeline:
         if size in self._pipelines:
@@ -276,24 +265,6 @@ class Predictor(Loaded):
                 f"{opt.views} spreads its clips over the whole video.",
                 f"Leave out {opt.hop} and {opt.duration}.",
             )
-
-
-def _open(run: Run, given: object) -> Frame | Video:
-    takes_videos = bool(run.views or run.reader.preprocessing.frames)
-    if isinstance(opened := run.reader.open(given, takes_arrays=takes_videos), Video) and not takes_videos:
-        raise InputError(
-            f"{opened.content} is a video, and this model takes images.",
-            "stream() predicts for each frame, and predict(views=8) once for all.",
-        )
-    return opened
-
-
-def _whole(run: Run, opened: Frame | Video) -> Iterator[Job]:
-    return Stream(run, Prediction(opened.source, [])).whole(opened)
-
-
-def _is_list_of_paths(given: object) -> bool:
-    return isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given)
 
 
 def _frames_among(given: Sequence[Any], run: Run, annotate: Path | None) -> Iterable[FrameLike]:

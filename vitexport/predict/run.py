@@ -55,8 +55,23 @@ class Run:
     def asking(self, top: int, threshold: float | None) -> "Run":
         if top < 1:
             raise InputError(f"The top {top} classes are none.", "Ask for 1 or more.")
+        if (top, threshold) == (self.top, None):
+            return self
         tasks = {size: task.with_threshold(threshold) for size, task in self.tasks.items()}
         return replace(self, tasks=tasks, top=top)
+
+    def open(self, given: object) -> Frame | Video:
+        """What is to get one prediction."""
+        takes_videos = bool(self.views or self.reader.preprocessing.frames)
+        if isinstance(opened := self.reader.open(given, takes_arrays=takes_videos), Frame) or takes_videos:
+            return opened
+        raise InputError(
+            f"{opened.content} is a video, and this model takes images.",
+            "stream() predicts for each frame, and predict(views=8) once for all.",
+        )
+
+    def whole(self, opened: Frame | Video) -> Iterator[Job]:
+        return Stream(self, Prediction(opened.source, [])).whole(opened)
 
     def now(self, samples: Iterable[Sample]) -> Prediction:
         """For one sample or its views, on the caller's thread alone."""
@@ -74,16 +89,12 @@ class Run:
         if sample.prediction.error:
             return sample.prediction
         assert sample.pipeline
-        means = {
-            name: np.mean([each[name] for each in views], axis=0) for name in (views[0] if views else ())
-        }
-        outputs = means or sample.output.result()
+        outputs = _mean(views) if views else sample.output.result()
         if not all(np.isfinite(each).all() for each in outputs.values()):
             precision = self.scheduler.spec.precision
             raise GateError(f"The {precision} model gave NaN or infinity.", f"Use {opt.precision('fp32')}.")
-        prediction = self.tasks[sample.pipeline.manifest.preprocessing.size].decode(
-            outputs, sample.prediction, self.top
-        )
+        task = self.tasks[sample.pipeline.manifest.preprocessing.size]
+        prediction = task.decode(outputs, sample.prediction, self.top)
         if sample.arrival is None:
             return prediction
         latency = time.perf_counter() - sample.arrival
@@ -112,6 +123,10 @@ class Run:
             else:
                 yield self.decode(sample, views)
                 views = []
+
+
+def _mean(views: Sequence[Tensors]) -> Tensors:
+    return {name: np.mean([each[name] for each in views], axis=0) for name in views[0]}
 
 
 class Stream:
@@ -186,8 +201,8 @@ class Stream:
 
     def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
         frames = [frame.pixels(preprocessing, self._fast) for frame in clip]
-        size = clip[0].size if self._run.task.is_spatial else None
-        sample = self._sample(preprocessing, frames, size=size, **known)
+        known |= {"size": clip[0].size} if self._run.task.is_spatial else {}
+        sample = self._sample(preprocessing, frames, **known)
         sample.arrival = clip[-1].arrival if self._is_live else None
         return sample
 
@@ -196,4 +211,4 @@ class Stream:
         pipeline = self._run.pipeline_at(preprocessing.size)
         state = self._state.setdefault(pipeline, pipeline.new_state())
         given = None if not frames else frames if preprocessing.frames else frames[0]
-        return Sample(pipeline, given, replace(self._into, **known), state)
+        return Sample(pipeline, given, replace(self._into, **known) if known else self._into, state)

@@ -15,9 +15,8 @@ from threading import Event
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, opt, unwritable
-from vitexport.media.authorship import in_the_way, is_free, is_own, marked
-from vitexport.predict import npy
-from vitexport.predict.table import tabulating
+from vitexport.media.output_file import in_the_way, is_free, is_own, marked
+from vitexport.predict.table import as_rows, tabulating
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
@@ -66,13 +65,11 @@ def saving(
         if output is not None and task.suffix:
             predictions = _each_to_a_file(predictions, task, Names(Path(output), task.suffix), overwrite)
         elif output is not None and (width := task.manifest.embedding_size):
-            rows = npy.saving(predictions, Path(output), width, stop, is_live, overwrite)
+            rows = as_rows(predictions, Path(output), width, stop, is_live, overwrite)
             predictions = stack.enter_context(closing(rows))
-        yield from (
-            predictions
-            if csv is None
-            else tabulating(predictions, Path(csv), task, stop, has_cameras, overwrite)
-        )
+        if csv is not None:
+            predictions = tabulating(predictions, Path(csv), task, stop, has_cameras, overwrite)
+        yield from predictions
 
 
 def _each_to_a_file(

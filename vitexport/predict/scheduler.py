@@ -7,7 +7,7 @@ is a function that takes a batch. It is called only when the model is ready, so 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
@@ -60,7 +60,7 @@ class Scheduler:
         running: deque[Turn] = deque()
         try:
             for take in turns:
-                with self._turn():
+                with self._turn() if self.spec.on_gpu else nullcontext():  # A CPU serves all at once.
                     running.append(self._start(take()))
                     left = self._overlaps and has_more()
                     done = [sample for _ in range(len(running) - left) for sample in running.popleft()()]
@@ -72,12 +72,12 @@ class Scheduler:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """A GPU is had in the order of asking, which a lock does not promise. A CPU serves all at once."""
+        """A GPU is had in the order of asking, which a lock does not promise."""
         own = object()
         try:
             with self._moved:
                 self._line[own] = None
-                self._moved.wait_for(lambda: next(iter(self._line)) is own or not self.spec.on_gpu)
+                self._moved.wait_for(lambda: next(iter(self._line)) is own)
             yield
         finally:
             with self._moved:

@@ -1,21 +1,24 @@
-"""What a pack holds, and writing that as one folder."""
+"""What a pack holds: the model, and a reference by which it is checked where it is served."""
 
 import json
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from pydantic import ValidationError, model_validator
+
 from vitexport.backends.tensorrt.manifest import EngineManifest
 from vitexport.bundle.atomic import replacing
-from vitexport.bundle.graphs import Graph
+from vitexport.bundle.graphs import MODEL, Graph
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Precision
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.variants import Form
-from vitexport.errors import InputError, opt
+from vitexport.bundle.names import PACK_CHECK, PackTarget, Precision
+from vitexport.bundle.reading import Bundle, sha256
+from vitexport.bundle.records import Record, first_fault
+from vitexport.bundle.variants import Form, Variant
+from vitexport.errors import InputError, call, opt
 
 LABELS = "labels.txt"
 _RECORD = "vitexport-pack.json"
@@ -52,6 +55,10 @@ class Contents:
     """Patterns for the files that the server adds to the folder. They go with the model they came from."""
 
 
+def as_lines(lines: Iterable[str]) -> str:
+    return "".join(f"{line}\n" for line in lines)
+
+
 def write(contents: Contents, folder: Path) -> None:
     """An earlier pack is replaced only if nobody has changed it."""
     _require_replaceable(folder, contents)
@@ -61,10 +68,10 @@ def write(contents: Contents, folder: Path) -> None:
             if isinstance(content, Path):
                 shutil.copyfile(content, new / name)
             else:
-                (new / name).write_bytes(
-                    content.encode(errors="replace") if isinstance(content, str) else content
-                )
-        (new / _RECORD).write_text(json.dumps(_hashes(new), indent=1) + "\n")
+                data = content.encode(errors="replace") if isinstance(content, str) else content
+                (new / name).write_bytes(data)
+        hashes = {name: sha256(new / name) for name in _names(new)}
+        (new / _RECORD).write_text(json.dumps(hashes, indent=1) + "\n")
 
 
 def _require_replaceable(folder: Path, contents: Contents) -> None:
@@ -86,10 +93,6 @@ def _require_replaceable(folder: Path, contents: Contents) -> None:
         raise InputError(f"{folder} is a pack for another server, and would be lost.", fix)
 
 
-def _hashes(folder: Path) -> dict[str, str]:
-    return {name: sha256(folder / name) for name in _names(folder)}
-
-
 def _names(folder: Path) -> list[str]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_symlink() or not path.is_dir())
     return [path.relative_to(folder).as_posix() for path in files if path != folder / _RECORD]
@@ -105,3 +108,57 @@ def model_name(given: str | None, bundle: Path) -> str:
             "Use up to 100 ASCII letters, digits and _, and after the first also . and -",
         )
     return given
+
+
+class Packed(Record):
+    """Which of a bundle's models a pack serves. The manifest holds the limits of its gate."""
+
+    target: PackTarget
+    precision: Precision
+    form: Form | None
+    for_tensorrt: bool
+    manifest: Manifest
+    graph: str = MODEL
+
+    @property
+    def served(self) -> Graph:
+        return next(each for each in self.manifest.graphs if each.name == self.graph)
+
+    @property
+    def reference(self) -> str:
+        return self.manifest.at(self.served.size).graph.reference
+
+    @model_validator(mode="after")
+    def _has_its_graph(self) -> "Packed":
+        if self.graph not in (each.name for each in self.manifest.graphs):
+            raise ValueError("the manifest has no such graph")
+        return self
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.precision, self.form)
+
+    def files(self, bundle: Bundle) -> dict[str, str | Path]:
+        return {
+            PACK_CHECK: self.model_dump_json(indent=1) + "\n",
+            self.reference: bundle.file(self.reference),
+        }
+
+
+def read_pack(folder: Path) -> tuple[Packed, Bundle]:
+    """With the pack as a bundle that has only its reference."""
+    again = f"Copy it again, or write it again with {call('pack', 'BUNDLE')}."
+    try:
+        packed = Packed.model_validate_json((folder / PACK_CHECK).read_bytes())
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise InputError(
+            f"{folder} is not a pack with a reference: it has no {PACK_CHECK}.",
+            f"Name a folder that {call('pack', 'BUNDLE')} wrote. "
+            "A pack of an earlier release must be written again.",
+        ) from error
+    except ValidationError as error:
+        raise InputError(f"{folder / PACK_CHECK} is wrong at {first_fault(error)}.", again) from error
+    bundle = Bundle(folder, packed.manifest)
+    if problem := bundle.damage(packed.reference):
+        raise InputError(f"The pack {folder} is damaged: {problem}.", again)
+    return packed, bundle

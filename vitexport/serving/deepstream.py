@@ -1,15 +1,17 @@
 """A configuration for DeepStream's nvinfer, which feeds a model scale * (pixel - offset)."""
 
 import re
+from importlib import resources
 from pathlib import Path
 from statistics import harmonic_mean
+from string import Template
 
 from vitexport.bundle.graphs import Graph
+from vitexport.bundle.manifest import Manifest
 from vitexport.bundle.names import Precision
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import InputError, call, opt
-from vitexport.serving import box_parser
-from vitexport.serving.contents import LABELS, Contents, Model
+from vitexport.serving.contents import LABELS, Contents, Model, as_lines
 from vitexport.tasks import task_of
 
 CONFIG = "config_infer.txt"
@@ -23,30 +25,21 @@ _GPU_FILTERS = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 4}
 _DETECTOR, _CLASSIFIER, _OTHER = 0, 1, 100
 _COLOUR_FORMATS = {3: 0, 1: 2}
 _NO_CLUSTERING = 4
+LIBRARY, FUNCTION = "libvitexport_boxes.so", "vitexport_parse_boxes"
+_SOURCE = "parse_boxes.cpp"
+_MAKEFILE = f"""\
+DEEPSTREAM ?= /opt/nvidia/deepstream/deepstream
+CUDA ?= /usr/local/cuda
+CPPFLAGS += -I"$(DEEPSTREAM)/sources/includes" -I"$(CUDA)/include"
+
+{LIBRARY}: {_SOURCE}
+\t$(CXX) -O2 -std=c++17 -shared -fPIC $(CPPFLAGS) $< -o $@
+"""
 
 
 def contents(model: Model) -> Contents:
     manifest, preprocessing, takes = model.manifest, model.manifest.preprocessing, model.manifest.input
-    if preprocessing.frames:
-        raise InputError(
-            "nvinfer gives a model single frames, and this one takes clips.", f"Use {opt.target('triton')}."
-        )
-    if takes.dtype == "uint8":
-        raise InputError(
-            "nvinfer gives a model floats, and this one takes bytes.", f"Export it without {opt.uint8_input}."
-        )
-    if preprocessing.takes_bands:
-        raise InputError(
-            "nvinfer gives a model 8-bit grey or RGB, and this one takes neither.",
-            f"Use {opt.target('triton')}.",
-        )
-    if takes.shape[0] > 1:
-        raise InputError(
-            f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
-            f"Export it with {opt.batch((1, takes.batches[-1]))}.",
-        )
-    if len(model.graph.inputs) > 1 and task_of(manifest).truth != "boxes":
-        raise InputError("nvinfer fills a second input only for a detector.", f"Use {opt.target('triton')}.")
+    _require_feedable(model)
     settings: dict[str, object] = {
         "gie-unique-id": 1,
         "process-mode": 1,
@@ -70,28 +63,44 @@ def contents(model: Model) -> Contents:
         # A line is one output's classes, and there is no way to escape the separator.
         files[LABELS] = ";".join(labels) + "\n"
     elif manifest.classes:
-        files[LABELS] = "".join(f"{label}\n" for label in labels)
+        files[LABELS] = as_lines(labels)
     if task.truth == "boxes":
-        files |= box_parser.sources(manifest)
+        files |= parser_sources(manifest)
         settings |= {
             "network-type": _DETECTOR,
             "labelfile-path": LABELS,
             "num-detected-classes": len(labels),
             "cluster-mode": _NO_CLUSTERING,
-            "custom-lib-path": box_parser.LIBRARY,
-            "parse-bbox-func-name": box_parser.FUNCTION,
+            "custom-lib-path": LIBRARY,
+            "parse-bbox-func-name": FUNCTION,
         }
         groups = ["", "[class-attrs-all]", f"pre-cluster-threshold={task.postprocessing.threshold:g}"]
     caveats = [*_preprocessing_caveats(preprocessing), *_model_caveats(model)]
     for name, source in _sources(model).items():
-        lines = [
-            *(f"# {each}" for each in caveats),
-            "[property]",
-            *(f"{key}={value}" for key, value in (source | settings).items()),
-            *groups,
-        ]
-        files[name] = "".join(f"{' '.join(line.split())}\n" for line in lines)
-    return Contents(CONFIG, files, caveats, cache=(_BUILT_ENGINES, box_parser.LIBRARY))
+        properties = (f"{key}={value}" for key, value in (source | settings).items())
+        lines = *(f"# {each}" for each in caveats), "[property]", *properties, *groups
+        files[name] = as_lines(" ".join(line.split()) for line in lines)
+    return Contents(CONFIG, files, caveats, cache=(_BUILT_ENGINES, LIBRARY))
+
+
+def _require_feedable(model: Model) -> None:
+    preprocessing, takes = model.manifest.preprocessing, model.manifest.input
+    use_triton = f"Use {opt.target('triton')}."
+    if preprocessing.frames:
+        raise InputError("nvinfer gives a model single frames, and this one takes clips.", use_triton)
+    if takes.dtype == "uint8":
+        raise InputError(
+            "nvinfer gives a model floats, and this one takes bytes.", f"Export it without {opt.uint8_input}."
+        )
+    if preprocessing.takes_bands:
+        raise InputError("nvinfer gives a model 8-bit grey or RGB, and this one takes neither.", use_triton)
+    if takes.shape[0] > 1:
+        raise InputError(
+            f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
+            f"Export it with {opt.batch((1, takes.batches[-1]))}.",
+        )
+    if len(model.graph.inputs) > 1 and task_of(model.manifest).truth != "boxes":
+        raise InputError("nvinfer fills a second input only for a detector.", use_triton)
 
 
 def graph_of(engine: Path, exported: Graph) -> Graph:
@@ -164,9 +173,7 @@ def _crop(preprocessing: Preprocessing, height: int, width: int) -> str:
 def _model_caveats(model: Model) -> list[str]:
     caveats, task = [], task_of(model.manifest)
     if task.truth == "boxes":
-        caveats.append(
-            f"nvinfer reads the boxes through {box_parser.LIBRARY}: run make in this folder, on the board."
-        )
+        caveats.append(f"nvinfer reads the boxes through {LIBRARY}: run make in this folder, on the board.")
     elif model.manifest.outputs:
         names = ", ".join(each.name for each in model.manifest.outputs)
         caveats.append(f"nvinfer only passes the outputs on, in the tensor metadata: {names}.")
@@ -190,3 +197,21 @@ def _model_caveats(model: Model) -> list[str]:
         "There is no verified engine, so at its first start DeepStream will build one and save it in this "
         f"folder. TensorRT may build it wrongly: check it then, with {call('check_pack', 'FOLDER')}.",
     ]
+
+
+def parser_sources(manifest: Manifest) -> dict[str, str]:
+    """Of the library through which nvinfer reads a detector's boxes. It has to be built on the board."""
+    steps, first = task_of(manifest).postprocessing, manifest.outputs[0]
+    constants = {
+        "ranked": first.name == "labels",
+        "queries": first.shape[0],
+        "logits": first.shape[-1],
+        "classes": manifest.classes,
+        "scores": manifest.scores,
+        "centred": steps.box_format == "cxcywh",
+        "in_pixels": steps.boxes_in_pixels,
+        "best_class_only": steps.best_class_only,
+    }
+    template = Template(resources.files(__package__).joinpath(_SOURCE).read_text(encoding="utf-8"))
+    source = template.substitute({name: str(each).lower() for name, each in constants.items()})
+    return {_SOURCE: source, "Makefile": _MAKEFILE}

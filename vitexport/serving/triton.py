@@ -1,12 +1,14 @@
 """A model of a Triton Inference Server's repository."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.manifest import Manifest
 from vitexport.errors import opt
-from vitexport.serving.contents import LABELS, Contents, Model
+from vitexport.serving.contents import LABELS, Contents, Model, as_lines
 from vitexport.tasks import task_of
 
 CONFIG = "config.pbtxt"
@@ -28,16 +30,13 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     leading = [] if batches else [-1 if takes.max_batch else takes.shape[0]]
     # It would rank several rows as one.
     has_labels = task_of(manifest).ranks_classes and takes.shape[0] == 1 and graph == pipeline[-1]
-    file = "model.plan" if model.engine else "model.onnx"
     lines = [
         f"name: {_quoted(name)}",
         f"platform: {_quoted(platform(bool(model.engine)))}",
         f"max_batch_size: {takes.batches[-1] if batches else 0}",
+        *(_tensor("input", each, leading) for each in graph.inputs),
+        *(_tensor("output", each, leading, has_labels=has_labels) for each in graph.outputs),
     ]
-    for each in graph.inputs:
-        lines += _tensor("input", each, leading)
-    for each in graph.outputs:
-        lines += _tensor("output", each, leading, LABELS if has_labels else None)
     if batches and takes.max_batch:
         lines.append("dynamic_batching {}")
     if model.engine:
@@ -46,32 +45,25 @@ def contents(model: Model, name: str, backend: str) -> Contents:
     if backend in _KINDS:
         lines.append(f"instance_group {{ kind: {_KINDS[backend]} }}")
     for key, value in parameters(manifest).items():
-        lines += _parameter(key, value)
+        lines.append(f"parameters {{ key: {_quoted(key)} value {{ string_value: {_quoted(value)} }} }}")
 
+    files: dict[str, str | Path] = {"1/model.plan" if model.engine else "1/model.onnx": model.files[0]}
     # External weights keep the name by which the ONNX file refers to them.
-    files: dict[str, str | Path] = {
-        f"1/{file}": model.files[0],
-        **{f"1/{each.name}": each for each in model.files[1:]},
-    }
-    files[CONFIG] = "".join(f"{line}\n" for line in lines)
+    files |= {f"1/{each.name}": each for each in model.files[1:]}
+    files[CONFIG] = as_lines(lines)
     if manifest.classes:
-        files[LABELS] = "".join(f"{label}\n" for label in model.labels)
+        files[LABELS] = as_lines(model.labels)
     caveats = [f"Clients must do the preprocessing: {manifest.preprocessing}."]
     if takes.dtype == "uint8":
         caveats[0] += " The model applies the mean and std itself."
-    caveats += [
-        f"They must also send {each.name}, such as {list(each.default)}."
-        for each in graph.inputs
-        if each.default
-    ]
+    for each in graph.inputs:
+        if each.default:
+            caveats.append(f"They must also send {each.name}, such as {list(each.default)}.")
     if len(pipeline) > 1:
-        caveats.append(
-            f"Clients call the graphs {' and '.join(each.name for each in pipeline)} in turn: pack each."
-        )
+        names = " and ".join(each.name for each in pipeline)
+        caveats.append(f"Clients call the graphs {names} in turn: pack each.")
     if manifest.postprocessing:
-        caveats.append(
-            "Clients must also decode the outputs, as the parameter vitexport.postprocessing says."
-        )
+        caveats.append("Clients must also decode the outputs, by the parameter vitexport.postprocessing.")
     if model.engine:
         caveats.append(f"The plan loads only in a Triton with {model.engine.maker}.")
     if model.engine and not batches:
@@ -105,27 +97,18 @@ def _graph_specs(graph: Graph) -> list[str]:
     return [f"    graph_spec {{ batch_size: {size} {shape} }}" for size in sizes]
 
 
-def _parameter(name: str, value: str) -> list[str]:
-    return [
-        "parameters {",
-        f"  key: {_quoted(name)}",
-        f"  value {{ string_value: {_quoted(value)} }}",
-        "}",
-    ]
-
-
-def _tensor(role: str, tensor: TensorSpec, leading: list[int], labels: str | None = None) -> list[str]:
+def described(tensor: TensorSpec, leading: Sequence[int] = ()) -> dict[str, Any]:
+    """As a configuration has it. `leading` is a batch axis that Triton is to take for a side."""
     dims = [*leading, *tensor.shape[1:]]
-    fields = [
-        f"name: {_quoted(tensor.name)}",
-        f"data_type: TYPE_{DATATYPES[tensor.dtype]}",
-        f"dims: {dims or [1]}",
-    ]
-    if not dims:  # One value for each sample. Triton takes no empty dims.
-        fields.append("reshape { shape: [] }")
-    if labels:
-        fields.append(f"label_filename: {_quoted(labels)}")
-    return [f"{role} {{", *(f"  {each}" for each in fields), "}"]
+    return {"name": tensor.name, "data_type": f"TYPE_{DATATYPES[tensor.dtype]}", "dims": dims}
+
+
+def _tensor(role: str, tensor: TensorSpec, leading: list[int], *, has_labels: bool = False) -> str:
+    name, kind, dims = described(tensor, leading).values()
+    # For one value a sample, since Triton takes no empty dims.
+    shape = f"dims: {dims}" if dims else "dims: [1] reshape { shape: [] }"
+    labels = f" label_filename: {_quoted(LABELS)}" * has_labels
+    return f"{role} {{ name: {_quoted(name)} data_type: {kind} {shape}{labels} }}"
 
 
 def _quoted(text: str) -> str:

@@ -1,6 +1,7 @@
 """A model in a running Triton, over the Open Inference Protocol's HTTP with binary tensors."""
 
 import json
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from urllib.error import HTTPError
@@ -27,17 +28,13 @@ class TritonRunner(Runner):
 
     def infer(self, feeds: Feeds) -> dict[str, Array]:
         given = [np.asarray(feeds[each.name]) for each in self.graph.inputs]
-        asked = {
-            "inputs": [
-                {"name": each.name, "shape": values.shape, "datatype": DATATYPES[each.dtype]}
-                | {"parameters": {"binary_data_size": values.nbytes}}
-                for each, values in zip(self.graph.inputs, given, strict=True)
-            ],
-            "outputs": [
-                {"name": each.name, "parameters": {"binary_data": True}} for each in self.graph.outputs
-            ],
-        }
-        header = json.dumps(asked).encode()
+        inputs = [
+            {"name": each.name, "shape": values.shape, "datatype": DATATYPES[each.dtype]}
+            | {"parameters": {"binary_data_size": values.nbytes}}
+            for each, values in zip(self.graph.inputs, given, strict=True)
+        ]
+        outputs = [{"name": each.name, "parameters": {"binary_data": True}} for each in self.graph.outputs]
+        header = json.dumps({"inputs": inputs, "outputs": outputs}).encode()
         headers = {JSON_LENGTH: str(len(header)), "Content-Type": "application/octet-stream"}
         body = b"".join([header, *(each.tobytes() for each in given)])
         try:
@@ -76,12 +73,10 @@ class TritonRunner(Runner):
 def _base_url(url: str) -> str:
     """Triton's own clients take HOST:PORT."""
     whole = (url if "://" in url else f"http://{url}").rstrip("/")
-    try:
+    with suppress(ValueError):
         parts = urlsplit(whole)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and "@" not in whole:
             return whole
-    except ValueError:
-        pass
     raise InputError(
         f"{whole} is not the address of an HTTP server.", f"Write it as {opt.url('localhost:8000')}."
     )

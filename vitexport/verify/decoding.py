@@ -16,8 +16,7 @@ from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Check
 from vitexport.data.folders import readable
 from vitexport.media.bands import as_rgb
-from vitexport.media.fast import HEADROOM
-from vitexport.media.frames import VideoFrame
+from vitexport.media.frames import HEADROOM, VideoFrame
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import resized_size, sample_of
 from vitexport.media.sources import read_clip

@@ -1,3 +1,4 @@
+import re
 from fractions import Fraction
 from itertools import islice
 
@@ -220,7 +221,9 @@ def test_a_damaged_header_is_read_past_and_counted_without_the_pause(name, codec
     assert len(notes) == 1 and f"left out {100 - len(times)} frame" in str(notes[0].message)
 
 
-@pytest.mark.parametrize(("name", "options"), [("a.flv", {}), ("a.mp4", FRAGMENTS)])
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.flv", {}), ("a.mp4", FRAGMENTS), ("a.mp4", {"movflags": "frag_keyframe"})]
+)
 def test_a_damaged_header_that_ends_the_reading_is_reported(name, options, tmp_path):
     path = with_a_pause(tmp_path / name, **options)
     with av.open(str(path)) as container:
@@ -236,3 +239,39 @@ def test_a_damaged_header_that_ends_the_reading_is_reported(name, options, tmp_p
 )
 def test_the_index_after_whole_fragments_is_no_damage(options, tmp_path):
     assert len(list(read_frames(with_a_pause(tmp_path / "a.mp4", **options)))) == 100
+
+
+@pytest.mark.parametrize("into", [0, 20], ids=["its type", "inside it"])
+def test_a_damaged_fragment_is_counted_without_the_pause(into, tmp_path):
+    content = (path := with_a_pause(tmp_path / "a.mp4", **FRAGMENTS)).read_bytes()
+    overwrite(path, content.index(b"moof", content.index(b"moof") + 4) + into, b"\xcd" * 16)
+    losses = []
+    assert len(list(read_frames(path, report=losses.append))) == 90
+    assert "left out 10 frames" in losses[0] and not Index(path).is_intact
+
+
+def test_a_fragment_with_damaged_sizes_ends_the_reading_and_is_reported(tmp_path):
+    content = (path := with_a_pause(tmp_path / "a.mp4", **FRAGMENTS)).read_bytes()
+    overwrite(path, content.index(b"moof", content.index(b"moof") + 4) + 110, b"\xcd" * 16)
+    losses = []
+    assert len(list(read_frames(path, report=losses.append))) == 10
+    assert "breaks off after 10 frames" in losses[-1]
+
+
+def test_a_damaged_fragment_with_sound_is_reported_for_a_clip_too(tmp_path):
+    content = (path := write_with_sound(tmp_path / "a.mp4", **FRAGMENTS)).read_bytes()
+    overwrite(path, content.index(b"moof", content.index(b"moof") + 4), b"\xcd" * 4)
+    losses = []
+    assert len(list(read_frames(path, report=losses.append))) == Index(path, report=losses.append).count == 80
+    assert "left out 20 frames" in losses[0] and "some of its frames are missing" in losses[1]
+
+
+@pytest.mark.parametrize("padded", [[1], range(10)], ids=["once", "at each fragment and so at the pause"])
+def test_padding_between_whole_fragments_is_no_damage(padded, tmp_path):
+    flags = "frag_keyframe+empty_moov+default_base_moof+skip_trailer"
+    content = (path := with_a_pause(tmp_path / "a.mp4", movflags=flags)).read_bytes()
+    starts = [found.start() - 4 for found in re.finditer(b"moof", content)]
+    for at in sorted((starts[each] for each in padded), reverse=True):
+        content = content[:at] + (5000).to_bytes(4, "big") + b"free".ljust(4996, b"\0") + content[at:]
+    path.write_bytes(content)
+    assert len(list(read_frames(path))) == 100 and Index(path).is_intact

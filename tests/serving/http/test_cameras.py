@@ -14,9 +14,9 @@ from tests.support.cameras import PASSWORD, RtspCamera, need_gstreamer
 from tests.support.client import PATTERN, events, wait_until
 from tests.support.loading import pipeline_of
 from vitexport import Prediction
-from vitexport.predict import camera_stats
-from vitexport.predict.camera_stats import CameraStats
-from vitexport.serving.http.events import Broadcast
+from vitexport.predict import live
+from vitexport.predict.live import CameraStats
+from vitexport.serving.http.cameras import Broadcast
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +80,7 @@ def test_a_slow_listener_keeps_only_the_newest():
 
 def test_the_rate_is_true_however_far_apart_the_results_are(monkeypatch):
     clock, stats = SimpleNamespace(now=100.0), CameraStats("door")
-    monkeypatch.setattr(camera_stats, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def after(seconds, **result):
         clock.now += seconds

@@ -11,7 +11,7 @@ from tests.support.browser import PHONE, chromium
 from tests.support.cameras import RtspCamera, need_gstreamer
 from tests.support.client import PATTERN, encoded
 from tests.support.drawing import blobs
-from vitexport.predict import camera_stats
+from vitexport.predict import live
 
 TOKEN = "0123456789abcdef"
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -162,7 +162,7 @@ def test_a_gpus_failure_reaches_the_page(page, built, fake_gpu, serve):
 
 def test_a_slow_camera_is_steady_until_it_is_lost(page, serve, vit_bundle, monkeypatch):
     need_gstreamer()
-    monkeypatch.setattr(camera_stats, "_RECENT_SECONDS", 0.01)
+    monkeypatch.setattr(live, "_RECENT_SECONDS", 0.01)
     with closing(RtspCamera()) as camera:
         page.goto(serve(vit_bundle, camera.url, every=15, timeout=1).url)
         figure = page.locator("#cameras figure")

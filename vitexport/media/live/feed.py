@@ -16,8 +16,7 @@ from vitexport.errors import InputError, Option, VitexportError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import SILENT, Busy, Camera, FFmpegCamera, GStreamerCamera, Unauthorized
-from vitexport.media.live.gstreamer import read_pipeline
-from vitexport.media.live.network import read_stream
+from vitexport.media.live.connections import read_pipeline, read_stream
 from vitexport.media.preprocess import require_rgb
 from vitexport.media.sources import Reader
 

@@ -11,12 +11,10 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.errors import InputError, first_line, warn
-from vitexport.media.encoded import File, max_pixels, too_large
 from vitexport.media.frames import VideoFrame
-from vitexport.media.kinds import kind_of, open_stream
-from vitexport.media.video import logs
+from vitexport.media.kinds import File, kind_of, max_pixels, open_stream, too_large
 from vitexport.media.video.decoding import Decoder
-from vitexport.media.video.demuxing import Demuxer
+from vitexport.media.video.demuxing import Demuxer, listening
 from vitexport.phrases import counted
 
 T = TypeVar("T")
@@ -75,6 +73,8 @@ class Index:
         if report and is_cut_off:
             time = float(ordered[-1] - ordered[0]) * self._tick if len(ordered) else 0.0
             report(_cut_off(path, self.count, time, expected))
+        if report and demuxer.has_lost_fragments:  # It shows only once all of the file has been read.
+            report(f"{path} is damaged, and some of its frames are missing.")
 
     def read(self, start: int, count: int, stride: int, keep: Callable[[VideoFrame], T]) -> list[T]:
         """What `keep` makes of up to `count` frames from that one on, and of at least one.
@@ -122,7 +122,7 @@ def _opened(path: File) -> Iterator[Decoder]:
 
     try:
         with ExitStack() as stack:
-            with logs.listening() as heard:
+            with listening() as heard:
                 container, stream = stack.enter_context(open_stream(path))
             if stream.width * stream.height > max_pixels(path):
                 raise too_large(path)

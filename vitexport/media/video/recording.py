@@ -10,8 +10,7 @@ from typing import Any
 from PIL import Image
 
 from vitexport.errors import InputError, MachineError, first_line, opt, warn
-from vitexport.media.authorship import MARK
-from vitexport.media.output_file import OutputFile
+from vitexport.media.output_file import MARK, OutputFile
 from vitexport.media.video.reading import read_frames
 
 _FORMATS = {".mp4": "mp4", ".m4v": "mp4", ".mov": "mov", ".mkv": "matroska"}
@@ -70,23 +69,24 @@ def recording(target: Path, overwrite: bool = False) -> Iterator[Recording]:
         raise InputError(
             f"{target} is not the name of an MP4, MOV or MKV file.", f"Pass {opt.annotate('NAME.mp4')}"
         )
-    output = OutputFile(target, "annotate", overwrite)
-    path, is_whole, is_broken_off, written = output.path, False, True, None
-    try:
-        kind = _FORMATS[target.suffix.lower()]
-        container = av.open(str(path.absolute()), "w", format=kind, container_options=dict(_MUXER_OPTIONS))
-        container.metadata["comment"] = MARK
-        with closing(Recording(container, path)) as written:
-            yield written
-        is_whole, is_broken_off = written.is_whole, False
-    except av.FFmpegError as error:
-        with suppress(OSError):  # A full disk may have cut a fragment short, which players refuse.
-            os.truncate(path, written.whole_length if written else 0)
-        raise MachineError(f"Cannot write {path}: {first_line(error)}.", "Free some disk space.") from error
-    finally:
-        output.settle(has_results=_plays(path), is_whole=is_whole)
-        if is_broken_off and path == target and path.exists():
-            warn(f"This run was stopped. What it recorded is in {path}.")
+    output, written = OutputFile(target, "annotate", overwrite), None
+    path, is_broken_off, kind = output.path, True, _FORMATS[target.suffix.lower()]
+    with output:
+        try:
+            container = av.open(str(path.absolute()), "w", kind, container_options=dict(_MUXER_OPTIONS))
+            container.metadata["comment"] = MARK
+            with closing(Recording(container, path)) as written:
+                yield written
+            output.is_whole, is_broken_off = written.is_whole, False
+        except av.FFmpegError as error:
+            with suppress(OSError):  # A full disk may have cut a fragment short, which players refuse.
+                os.truncate(path, written.whole_length if written else 0)
+            cause = f"Cannot write {path}: {first_line(error)}."
+            raise MachineError(cause, "Free some disk space.") from error
+        finally:
+            output.has_results = _plays(path)
+            if is_broken_off and path == target and output.has_results:
+                warn(f"This run was stopped. What it recorded is in {path}.")
 
 
 def _plays(path: Path) -> bool:

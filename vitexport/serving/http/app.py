@@ -18,11 +18,10 @@ from starlette.routing import Route
 
 from vitexport.bundle.names import TOKEN_VARIABLE
 from vitexport.errors import InputError, VitexportError
-from vitexport.serving.http import heap, open_inference, uploads
+from vitexport.serving.http import budget, open_inference, uploads
 from vitexport.serving.http.access import Access
-from vitexport.serving.http.bodies import Refusal
+from vitexport.serving.http.bodies import Refusal, as_json, json_reply
 from vitexport.serving.http.cameras import Cameras
-from vitexport.serving.http.replies import as_json, json_reply
 from vitexport.serving.http.service import Service
 
 Endpoint = Callable[[Request], Awaitable[Response]]
@@ -54,15 +53,10 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
 
     async def status(request: Request) -> Response:
         model = service.model
-        about = {
-            "model": service.name,
-            "task": service.manifest.task,
-            "how": model.how,
-            "frames": model.frames,
-            "started": started,
-        }
+        about: dict[str, object] = {"model": service.name, "task": service.manifest.task, "how": model.how}
+        about |= {"frames": model.frames, "started": started, **model.caveats}
         limits = {"max_body_mb": service.max_body / 1e6, "max_queue": service.max_queue}
-        return json_reply({**about, **model.caveats, **limits, "cameras": cameras.status()})
+        return json_reply({**about, **limits, "cameras": list(cameras.status())})
 
     async def metrics(request: Request) -> Response:
         encode, kind = choose_encoder(request.headers.get("accept", ""))
@@ -94,7 +88,7 @@ def _guarded(route: Route, service: Service, access: Access) -> Endpoint:
                 reply = await route.endpoint(request)
             except (HTTPException, VitexportError, ClientDisconnect) as error:
                 reply = await _error_reply(request, error)
-                heap.forget_locals(error)
+                budget.forget_locals(error)
             status = reply.status_code
             reply.headers.update(_HEADERS)
             return reply
@@ -129,9 +123,8 @@ def _require_model(service: Service, *, tells_why: bool) -> None:
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     fix = "Use POST /predict, the routes under /v2, or GET /, /health, /status, /metrics or /events."
-    return await _error_reply(
-        request, HTTPException(error.status_code, f"{error.detail}. {fix}", error.headers)
-    )
+    explained = HTTPException(error.status_code, f"{error.detail}. {fix}", error.headers)
+    return await _error_reply(request, explained)
 
 
 async def _error_reply(request: Request, error: Exception) -> Response:

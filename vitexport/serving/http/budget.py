@@ -5,10 +5,13 @@ uses them.
 """
 
 import asyncio
-from dataclasses import dataclass
+import ctypes
+import platform
+import traceback
 from itertools import takewhile
 from time import monotonic
 
+import anyio
 from starlette.exceptions import HTTPException
 
 from vitexport.serving.http.connections import Connection
@@ -22,18 +25,14 @@ _STALLED_SECONDS, _PROMPT_SECONDS = 1.0, 3.0
 _MOST_WAITING = 64
 _PAUSE = 0.1
 _IN_USE = "The memory for requests is in use."
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGE_BLOCK = 4 << 20
 
 
 class Busy(HTTPException):
     def __init__(self, reason: str) -> None:
         super().__init__(503, f"{reason} Try again shortly.", {"Retry-After": "1"})
-
-
-@dataclass(eq=False)
-class _Waiting:
-    claim: "Claim"
-    amount: int
-    granted: "asyncio.Future[None]"
 
 
 class Share:
@@ -42,7 +41,8 @@ class Share:
         self.largest = size - size // _LEFT_FREE
         """That one claim can be."""
         self._holders: set[Claim] = set()
-        self._waiting: list[_Waiting] = []
+        self._waiting: dict[Claim, int] = {}
+        """In the order of their asking, with the amount that each asks for."""
 
     async def take(self, claim: "Claim", amount: int) -> None:
         """Only once there is room for the rest of the claim, so that some claim can always be finished."""
@@ -51,19 +51,21 @@ class Share:
             return
         if len(self._waiting) >= _MOST_WAITING:
             raise Busy(_IN_USE)
-        self._waiting.append(own := _Waiting(claim, amount, asyncio.get_running_loop().create_future()))
+        self._waiting[claim] = amount
+        claim.granted.clear()
         try:
-            while not own.granted.done():
+            while claim in self._waiting:
                 if claim.waited > SECONDS_TO_WAIT:
                     raise Busy(_IN_USE)
                 self._make_room(claim)
-                if own is self._waiting[0]:  # What is expected lapses with time.
+                if claim is next(iter(self._waiting)):  # What is expected lapses with time.
                     self._grant()
                 started = monotonic()
-                await asyncio.wait([own.granted], timeout=_PAUSE)
+                with anyio.move_on_after(_PAUSE):
+                    await claim.granted.wait()
                 claim.waited += monotonic() - started
         finally:
-            self._waiting.remove(own)
+            self._waiting.pop(claim, None)
 
     def hold(self, claim: "Claim", amount: int) -> None:
         """What it has from now on. It never waits."""
@@ -72,10 +74,9 @@ class Share:
         self._grant()
 
     def _grant(self) -> None:
-        for each in self._waiting:
-            if not each.granted.done() and self._may_take(each.claim):
-                self._add(each.claim, each.amount)
-                each.granted.set_result(None)
+        for claim in filter(self._may_take, list(self._waiting)):
+            self._add(claim, self._waiting.pop(claim))
+            claim.granted.set()
 
     def _add(self, claim: "Claim", amount: int) -> None:
         self.used += amount
@@ -87,11 +88,8 @@ class Share:
         """One that has not begun lets those go first that lack room, came earlier and are not much larger."""
         if (lacking := self._lacking(claim)) > 0 or claim.held:
             return lacking <= 0
-        earlier = takewhile(lambda each: each.claim is not claim, self._waiting)
-        if any(
-            not each.granted.done() and each.claim.most <= 2 * claim.most and self._lacking(each.claim) > 0
-            for each in earlier
-        ):
+        earlier = takewhile(lambda each: each is not claim, self._waiting)
+        if any(each.most <= 2 * claim.most and self._lacking(each) > 0 for each in earlier):
             return False
         # Or dozens of large bodies would each arrive in part, and leave room for only one to finish.
         is_large = claim.most > self.size // _LEFT_FREE
@@ -113,10 +111,8 @@ class Share:
             is_larger = other.held > _SMALLER * claim.most
             return max(lag, is_larger * (monotonic() - other.since)) >= _STALLED_SECONDS
 
-        others, lacking = (
-            sorted(filter(gives_way, self._holders), key=lambda each: each.held),
-            self._lacking(claim),
-        )
+        others = sorted(filter(gives_way, self._holders), key=lambda each: each.held)
+        lacking = self._lacking(claim)
         if sum(each.held for each in others) >= lacking:
             while lacking > 0:
                 lacking -= others[-1].held
@@ -129,7 +125,7 @@ class Claim:
     def __init__(self, share: Share, connection: Connection) -> None:
         self._share, self.connection = share, connection
         self.held = self.most = 0
-        self.since, self.waited = monotonic(), 0.0
+        self.since, self.waited, self.granted = monotonic(), 0.0, asyncio.Event()
 
     @property
     def expected(self) -> int:
@@ -144,3 +140,23 @@ class Claim:
 
     def hold(self, amount: int) -> None:
         self._share.hold(self, amount)
+
+
+def map_large_blocks() -> None:
+    """By default glibc learns to keep blocks of up to 32 MB, and keeps them in each thread's own arena."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK)
+
+
+def trim_heap() -> None:
+    """So that what a request has freed leaves the process."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def forget_locals(error: BaseException | None) -> None:
+    """An error's traceback would keep a request's pixels until the garbage collector came by."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__

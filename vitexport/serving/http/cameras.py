@@ -1,10 +1,13 @@
 """The server's cameras. A client knows one by its number, and sees only the name that has no password."""
 
-from collections.abc import Sequence
-from contextlib import closing
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import closing, suppress
 from threading import Event, Lock
 from typing import Any
 
+import anyio
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
@@ -13,17 +16,71 @@ from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.errors import warn
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Viewer
-from vitexport.predict.camera_stats import CameraStats
-from vitexport.predict.live import from_cameras
-from vitexport.serving.http.events import Broadcast
-from vitexport.serving.http.replies import as_jpeg, as_json
+from vitexport.predict.live import CameraStats, from_cameras
+from vitexport.serving.http.bodies import as_jpeg, as_json
 from vitexport.serving.http.service import Service
 from vitexport.tasks.prediction import Prediction
 
+_MOST_LISTENERS = 64
+_BACKLOG = 256
+_SENT_AT_ONCE = 8
+"""Listeners share the lines that wait, but each has its own copy of those that are being sent."""
+_HEARTBEAT_SECONDS = 15.0
+"""Proxies close a connection that is silent."""
 _SHORT_SIDE = 360
 _SHRINKING = Preprocessing(
     size=(_SHORT_SIDE, _SHORT_SIDE), short_side=_SHORT_SIDE, interpolation="bilinear", mean=(0,), std=(1,)
 )
+
+
+class _Listener:
+    def __init__(self, topic: int | None, first: Sequence[str]) -> None:
+        self.topic, self.lines, self.has_news = topic, deque(first, _BACKLOG), asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.has_news.set)
+
+
+class Broadcast:
+    """Server-sent events from one thread to any client. A slow client loses its oldest and delays nobody."""
+
+    def __init__(self) -> None:
+        self._listeners: set[_Listener] = set()
+        self._is_closed = False
+
+    @property
+    def is_heard(self) -> bool:
+        return bool(self._listeners)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._listeners) >= _MOST_LISTENERS
+
+    def send(self, topic: int, line: str) -> None:
+        for listener in self._listeners.copy():
+            if listener.topic in (None, topic):
+                listener.lines.append(line)
+                listener.wake()
+
+    async def listen(self, topic: int | None, first: Sequence[str]) -> AsyncIterator[str]:
+        """To one topic, or with None to all."""
+        self._listeners.add(listener := _Listener(topic, first))
+        try:
+            while not self._is_closed:
+                listener.has_news.clear()
+                lines = [listener.lines.popleft() for _ in range(min(len(listener.lines), _SENT_AT_ONCE))]
+                yield "".join(f"data: {line}\n\n" for line in lines) or ":\n\n"
+                with anyio.move_on_after(0 if listener.lines else _HEARTBEAT_SECONDS):
+                    await listener.has_news.wait()
+        finally:
+            self._listeners.remove(listener)
+
+    def close(self) -> None:
+        self._is_closed = True
+        for listener in self._listeners.copy():
+            listener.wake()
 
 
 class _Preview(Viewer):
@@ -64,23 +121,19 @@ class Cameras:
             for prediction in predictions:
                 self._publish(prediction)
 
-    def status(self) -> list[dict[str, Any]]:
-        found = []
+    def status(self) -> Iterator[dict[str, Any]]:
         for index, stats in enumerate(self.stats):
             latest, (rate, latency) = stats.last, stats.recent()
-            found.append(
-                {
-                    "camera": index,
-                    "source": stats.source,
-                    "results": stats.results,
-                    "dropped": stats.dropped,
-                    "results_per_second": round(rate, 4),
-                    "latency_ms": latency and round(latency, 2),
-                    "captions": self._service.task.captions(latest) if latest and not latest.error else [],
-                    "error": stats.error,
-                }
-            )
-        return found
+            yield {
+                "camera": index,
+                "source": stats.source,
+                "results": stats.results,
+                "dropped": stats.dropped,
+                "results_per_second": round(rate, 4),
+                "latency_ms": latency and round(latency, 2),
+                "captions": self._service.task.captions(latest) if latest and not latest.error else [],
+                "error": stats.error,
+            }
 
     async def events(self, request: Request) -> Response:
         asked = request.query_params.get("camera")

@@ -14,8 +14,7 @@ from vitexport.bundle.graphs import TensorSpec
 from vitexport.predict.scheduler import Sample
 from vitexport.serving import triton
 from vitexport.serving.http import tensors
-from vitexport.serving.http.bodies import read_body
-from vitexport.serving.http.replies import json_reply
+from vitexport.serving.http.bodies import json_reply, read_body
 from vitexport.serving.http.service import Service
 
 _VERSION = "1"
@@ -30,9 +29,8 @@ def routes(service: Service) -> list[Route]:
     def named(request: Request) -> tuple[str, Pipeline]:
         name, version = request.path_params["name"], request.path_params.get("version", _VERSION)
         if name not in models or version != _VERSION:
-            raise HTTPException(
-                404, f"This server has only the model {' or '.join(models)}, in version {_VERSION}."
-            )
+            known = " or ".join(models)
+            raise HTTPException(404, f"This server has only the model {known}, in version {_VERSION}.")
         return name, models[name]
 
     def saying(content: Any) -> Callable[[Request], Awaitable[Response]]:
@@ -63,20 +61,13 @@ def routes(service: Service) -> list[Route]:
             headers = {triton.JSON_LENGTH: str(sum(map(len, text)))}
             return ticket.reply(text + binary, "application/octet-stream", headers)
 
-    server = {
-        "name": "vitexport",
-        "version": __version__,
-        "extensions": ["binary_tensor_data", "classification", "model_configuration"],
-    }
+    extensions = "binary_tensor_data", "classification", "model_configuration"
+    index = [{"name": name, "version": _VERSION, "state": "READY"} for name in models]
     found = [
-        Route("/v2", saying(server)),
+        Route("/v2", saying({"name": "vitexport", "version": __version__, "extensions": extensions})),
         Route("/v2/health/live", saying({"live": True})),
         Route("/v2/health/ready", saying({"live": True, "ready": True})),
-        Route(
-            "/v2/repository/index",
-            saying([{"name": name, "version": _VERSION, "state": "READY"} for name in models]),
-            methods=["POST"],
-        ),
+        Route("/v2/repository/index", saying(index), methods=["POST"]),
     ]
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         found += [
@@ -103,15 +94,8 @@ def _metadata(name: str, pipeline: Pipeline) -> dict[str, Any]:
 
 def _configuration(name: str, pipeline: Pipeline) -> dict[str, Any]:
     """Triton's own form of the same, from which its example clients learn the input's layout."""
-
-    def described(each: TensorSpec) -> dict[str, Any]:
-        return {
-            "name": each.name,
-            "data_type": f"TYPE_{triton.DATATYPES[each.dtype]}",
-            "dims": each.shape[1:],
-        }
-
-    manifest, (image, *others) = pipeline.manifest, map(described, pipeline.manifest.graph.inputs)
+    manifest = pipeline.manifest
+    image, *others = map(triton.described, manifest.graph.inputs)
     preprocessing = manifest.preprocessing
     layout = "NONE" if preprocessing.frames else "NHWC" if preprocessing.normalise_in_graph else "NCHW"
     return {
@@ -119,7 +103,7 @@ def _configuration(name: str, pipeline: Pipeline) -> dict[str, Any]:
         "platform": triton.platform(pipeline.spec.backend == "tensorrt"),
         "max_batch_size": manifest.input.batches[-1],
         "input": [image | {"format": f"FORMAT_{layout}"}, *others],
-        "output": list(map(described, manifest.graph.outputs)),
+        "output": list(map(triton.described, manifest.graph.outputs)),
         "dynamic_batching": {},
         "parameters": {key: {"string_value": each} for key, each in triton.parameters(manifest).items()},
     }

@@ -7,25 +7,30 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
 from PIL import PngImagePlugin
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from starlette.requests import Request
 
 from vitexport.bundle.graphs import Tensors
+from vitexport.bundle.records import MAX_BATCH
 from vitexport.errors import InputError, MachineError
 from vitexport.predict.ahead import WORKERS
 from vitexport.predict.predictor import Predictor
 from vitexport.predict.run import Run
 from vitexport.predict.scheduler import Requests, Sample
-from vitexport.serving.http import budget, heap
+from vitexport.serving.http import budget
+from vitexport.serving.http.bodies import JSON, Part, Reply
 from vitexport.serving.http.budget import Busy, Claim, Share
 from vitexport.serving.http.connections import connection_of
-from vitexport.serving.http.metrics import Metrics
-from vitexport.serving.http.replies import JSON, Part, Reply
 
+_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
+_BATCHES = [1 << power for power in range(MAX_BATCH.bit_length())]
+_CAMERA = ("camera", "source")
 T = TypeVar("T")
 
 STUCK_SECONDS = 30.0
@@ -35,6 +40,26 @@ own threads, and leaves an eighth of the queue to the one before, so small image
 _BUSY_SECONDS = 5.0
 _SWITCH_SECONDS = 0.0005
 _MOST_PNG_TEXT = 4 << 20
+
+
+class Metrics:
+    """What Prometheus is told. No label comes from a client, so their number is bounded."""
+
+    def __init__(self, about: dict[str, str]) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = partial(Counter, registry=self.registry)
+        gauge = partial(Gauge, registry=self.registry)
+        histogram = partial(Histogram, registry=self.registry, buckets=_SECONDS)
+        Info("vitexport_model", "What runs.", registry=self.registry).info(about)
+        self.requests = counter("vitexport_requests", "Requests that ended.", ("route", "status"))
+        self.seconds = histogram("vitexport_request_seconds", "Time to a good reply.", ("route",))
+        self.queue = gauge("vitexport_queue_requests", "Requests for the model, not yet answered.")
+        self.claimed = gauge("vitexport_claimed_bytes", "Of the requests' memory budget.")
+        self.batches = histogram("vitexport_batch_size", "Requests' samples run at once.", buckets=_BATCHES)
+        self.camera_up = gauge("vitexport_camera_up", "Whether it gives results.", _CAMERA)
+        self.dropped = counter("vitexport_camera_dropped", "Frames or clips skipped.", _CAMERA)
+        self.latency = histogram("vitexport_camera_latency_seconds", "From a frame to its result.", _CAMERA)
 
 
 class Service:
@@ -51,7 +76,7 @@ class Service:
         for each in inputs:
             model.run(np.zeros(each.batched(each.batches[-1]), each.dtype))
         self._first_run = monotonic() - started
-        heap.map_large_blocks()
+        budget.map_large_blocks()
         # Pillow inflates a PNG's text as it reads the header, which is before any memory has been claimed.
         PngImagePlugin.MAX_TEXT_MEMORY = min(PngImagePlugin.MAX_TEXT_MEMORY, _MOST_PNG_TEXT)
         # The event loop waits so long after each system call, while a thread parses or writes JSON.
@@ -93,20 +118,19 @@ class Service:
     def require_place(self, lane: int) -> None:
         places = self.max_queue
         if self.admitted >= places - lane * places // 8:
-            raise Busy(
-                f"The queue of {places} {'has no place for so large a request' if lane else 'is full'}."
-            )
+            problem = "has no place for so large a request" if lane else "is full"
+            raise Busy(f"The queue of {places} {problem}.")
 
     async def aside(self, work: Callable[..., T], *arguments: Any, lane: int = 0) -> T:
         def run() -> T:
             try:
                 return work(*arguments)
             except Exception as error:
-                heap.forget_locals(error)
+                budget.forget_locals(error)
                 raise
             finally:
                 if lane:
-                    heap.trim()
+                    budget.trim_heap()
 
         return await asyncio.wrap_future(self._lanes[lane].submit(run))
 

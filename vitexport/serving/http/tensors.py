@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from vitexport.bundle.graphs import Array, Graph, Tensors, TensorSpec
 from vitexport.bundle.records import first_fault
 from vitexport.errors import GateError, InputError, first_line
-from vitexport.serving.http.replies import json_with
+from vitexport.serving.http.bodies import json_with
 from vitexport.serving.triton import DATATYPES, JSON_LENGTH
 
 _FOLLOW_THE_PROTOCOL = "Send an inference request of the Open Inference Protocol."
@@ -63,13 +63,8 @@ def reading_bytes(body: bytes, json_length: str | None, graph: Graph) -> int:
         )
     # One wide character makes each of a string's four bytes long.
     is_narrow = body.find(b"\\u", 0, length) < 0 and body[:length].isascii()
-    return (
-        (3 if is_narrow else 10) * length
-        + 64 * values
-        + 160 * lists
-        + 2 * (len(body) - length)
-        + _OTHER_BYTES
-    )
+    text, binary = (3 if is_narrow else 10) * length, 2 * (len(body) - length)
+    return text + 64 * values + 160 * lists + binary + _OTHER_BYTES
 
 
 def _json_length(body: bytes, stated: str | None) -> int:
@@ -108,9 +103,8 @@ def read_request(body: bytes, json_length: str | None, graph: Graph) -> tuple[In
         names = " and ".join(each.name for each in graph.inputs)
         raise InputError(f"The model takes {names}, in batches of one size.", _SEND_A_BATCH)
     defaults = {name: np.array(each.default, each.dtype) for name, each in takes.items()}
-    return request, [
-        defaults | dict(zip(inputs, rows, strict=True)) for rows in zip(*inputs.values(), strict=True)
-    ]
+    samples = (dict(zip(inputs, rows, strict=True)) for rows in zip(*inputs.values(), strict=True))
+    return request, [defaults | each for each in samples]
 
 
 def _values(given: _Input, binary: memoryview, known: TensorSpec | None, graph: Graph) -> Array:
@@ -140,17 +134,15 @@ def _values(given: _Input, binary: memoryview, known: TensorSpec | None, graph: 
 
 
 def _from_list(data: Any, count: int, dtype: np.dtype[Any]) -> Array:
-    problem = InputError(
-        f"The input's data is not {count:,} numbers of {dtype.name}.", "Check it and its shape."
-    )
+    problem = f"The input's data is not {count:,} numbers of {dtype.name}.", "Check it and its shape."
     try:
         exact = np.array(data, np.float64)
     except (ValueError, TypeError, OverflowError) as error:
-        raise problem from error
+        raise InputError(*problem) from error
     with np.errstate(invalid="ignore", over="ignore"):
         values = exact.astype(dtype)
     if exact.size != count or (dtype.kind != "f" and (values != exact).any()):
-        raise problem
+        raise InputError(*problem)
     return values
 
 

@@ -12,12 +12,11 @@ from vitexport.bundle.records import first_fault
 from vitexport.errors import InputError
 from vitexport.media.bands import as_rgb
 from vitexport.media.cost import decoding_cost
-from vitexport.media.encoded import Encoded
+from vitexport.media.kinds import Encoded
 from vitexport.media.sources import Reader, read_clip
 from vitexport.predict.run import Run, Stream
 from vitexport.predict.scheduler import Sample
-from vitexport.serving.http.bodies import read_file
-from vitexport.serving.http.replies import Part, as_base64, as_jpeg, json_with
+from vitexport.serving.http.bodies import Part, as_base64, as_jpeg, json_with, read_file
 from vitexport.serving.http.service import Service
 from vitexport.tasks.drawing import PAGE_SIDE
 from vitexport.tasks.prediction import Prediction

@@ -1,6 +1,7 @@
-"""One run of a GStreamer pipeline, as a child process that writes raw frames to a pipe.
+"""One connection to a live source, through PyAV or GStreamer.
 
-So no Python bindings are needed, and a camera driver that crashes cannot take us with it.
+A GStreamer pipeline is a child process that writes raw frames to a pipe. So no Python bindings are needed,
+and a camera driver that crashes cannot take us with it.
 """
 
 import os
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from fractions import Fraction
 from io import FileIO
 from pathlib import Path
@@ -21,9 +23,9 @@ from typing import IO
 
 import numpy as np
 
-from vitexport.errors import MachineError
+from vitexport.errors import InputError, MachineError, first_line
 from vitexport.media.frames import VideoFrame
-from vitexport.media.live.cameras import SILENT, Busy, GStreamerCamera, Unauthorized
+from vitexport.media.live.cameras import SILENT, Busy, FFmpegCamera, GStreamerCamera, Unauthorized
 
 _LAUNCHER = "gst-launch-1.0"
 _REPORTER = "vitexport_identity"
@@ -37,6 +39,47 @@ _ERROR = re.compile(r"(?:ERROR: (?:from element \S+ )?|WARNING: erroneous pipeli
 # Not from a pad's own `caps =` line: of two threads that announce one property at once, GLib drops one.
 _CAPS = re.compile(rf"{_REPORTER}: last-message = event .*?type: caps (.+)")
 _STAMP = re.compile(rf"{_REPORTER}: last-message = chain .*? pts: (\d+):(\d+):([\d.]+)")
+
+
+def read_stream(
+    camera: FFmpegCamera, patience: float, bit_depth: int | None = None
+) -> Generator[VideoFrame, None, None]:
+    """A camera has no end, so this always ends in a ConnectionError. `patience` is the longest silence."""
+    import av
+
+    failure = ConnectionError
+    try:
+        with av.open(
+            camera.address,
+            format=camera.format,
+            options=dict(camera.options),
+            timeout=(2 * patience, patience),
+            metadata_errors="replace",
+        ) as container:
+            if not container.streams.video:
+                raise InputError(f"{camera.name} has no video stream.", "Check its address.")
+            if container.duration and camera.address.startswith("http"):
+                raise InputError(
+                    f"{camera.name} is a recording, and not live.", "Download it, and pass the file."
+                )
+            stream = container.streams.video[0]
+            for packet in container.demux(stream):
+                frames = []
+                # A stream is joined between key frames, and loses packets.
+                with suppress(av.FFmpegError):
+                    frames = stream.decode(packet)
+                for frame in frames:
+                    pixel_shape = float(stream.sample_aspect_ratio or 1)
+                    yield VideoFrame(frame, 0, pixel_shape, bit_depth, camera.name)
+        reason = "it ended"
+    except av.ExitError:
+        reason = SILENT
+    except (av.FFmpegError, OSError) as error:
+        reason = camera.hiding(first_line(error))
+        if isinstance(error, av.HTTPUnauthorizedError | av.HTTPForbiddenError):
+            failure = Unauthorized
+    # Not chained to FFmpeg's error, which holds the whole address.
+    raise failure(reason)
 
 
 def read_pipeline(
