@@ -38,8 +38,7 @@ if TYPE_CHECKING:
         VitexportError as VitexportError,
         VitexportWarning as VitexportWarning,
     )
-    from vitexport.predict.predictor import Predictor as Predictor
-    from vitexport.predict.session import Session as Session
+    from vitexport.predict.predictor import Predictor as Predictor, Session as Session
     from vitexport.stages.frontier import Point as Point
     from vitexport.tasks.prediction import Area as Area, Box as Box, Prediction as Prediction, Score as Score
 
@@ -63,8 +62,7 @@ _PUBLIC = {
     "bundle.reading": "Bundle",
     "bundle.records": "Check",
     "errors": "GateError InputError MachineError VitexportError VitexportWarning",
-    "predict.predictor": "Predictor",
-    "predict.session": "Session",
+    "predict.predictor": "Predictor Session",
     "stages.frontier": "Point",
     "tasks.prediction": "Prediction Score Box Area",
 }

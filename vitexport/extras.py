@@ -13,9 +13,7 @@ from vitexport.errors import MachineError, first_line
 
 _TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
 """Both report their use over the network, unless this is set before they are imported."""
-_ONNX_TOOLING = ("onnxruntime", "onnx", "onnx_ir")
 SERVING = ("starlette", "uvicorn", "prometheus_client", "python_multipart")
-_EXPORTING = ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub")
 
 
 def require(module: str, *, extra: str) -> ModuleType:
@@ -32,13 +30,13 @@ def require(module: str, *, extra: str) -> ModuleType:
 
 
 def require_onnx_tooling() -> None:
-    for module in _ONNX_TOOLING:
+    for module in ("onnxruntime", "onnx", "onnx_ir"):
         require(module, extra="export")
 
 
 def require_exporter() -> None:
     require_onnx_tooling()
-    for module in _EXPORTING:
+    for module in ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub"):
         require(module, extra="export")
 
 

@@ -15,6 +15,7 @@ Spellings = Mapping[str, Mapping[Value | None, Value | None]]
 FLOATS = frozenset({"FLOAT", "FLOAT16", "DOUBLE"})
 NUMBERS = FLOATS | {"INT32", "INT64"}
 PLAIN = NUMBERS | {"BOOL"}
+_COORDINATE_MODES = ("align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel")
 _QUANTIZED = frozenset({"INT8", "FLOAT8E4M3FN"})
 
 
@@ -103,12 +104,7 @@ IMPORTERS: Mapping[str, Importer] = {
         attributes={
             "antialias": (0,),
             "keep_aspect_ratio_policy": ("stretch",),
-            "coordinate_transformation_mode": (
-                "align_corners",
-                "asymmetric",
-                "half_pixel",
-                "pytorch_half_pixel",
-            ),
+            "coordinate_transformation_mode": _COORDINATE_MODES,
         },
     ),
     "RoiAlign": Importer(FLOATS, spellings={"sampling_ratio": {None: 0}}),

@@ -107,7 +107,7 @@ def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos
         ("quantize copy --calib absent", "absent does not exist"),
         ("quantize copy --calib empty", "no images or videos in empty"),
         ("quantize copy --min-agreement 97", "such as 0.97"),
-        ("trt copy --fp16 --int8", "one precision"),
+        ("trt copy --fp16 --int8", "One precision"),
         ("check copy --data empty", "no images or videos in empty"),
         ("check copy/fp32.onnx", "Name its folder"),
         ("predict absent a.jpg", "absent is not a bundle"),

@@ -110,7 +110,7 @@ def test_bands_go_the_whole_way(dense_bundle, tmp_path):
     ].argmax(0)
     for source in (values, tmp_path / "9.npy"):
         np.testing.assert_array_equal(model.predict(source).mask, wanted)
-    assert vitexport.check(bundle, data=tmp_path).passed and bundle.manifest.format_version == 3
+    assert vitexport.check(bundle, data=tmp_path).passed and bundle.manifest.format_version == 4
     assert (
         len(list(model.stream(tmp_path, annotate=tmp_path / "drawn")))
         == len(list(tmp_path.glob("drawn/*")))

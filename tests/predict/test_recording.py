@@ -19,10 +19,9 @@ from tests.support.cameras import need_gstreamer
 from tests.support.drawing import blobs, write_video
 from tests.support.folders import snapshot
 from vitexport import MachineError, VitexportWarning
-from vitexport.media.output_file import append
+from vitexport.media.output_file import append, recording
 from vitexport.media.video.reading import read_frames
-from vitexport.media.video.recording import recording
-from vitexport.predict.table import as_rows
+from vitexport.predict.saving import as_rows
 from vitexport.tasks.prediction import Prediction
 
 CAMERA = "gst:videotestsrc is-live=true pattern=snow ! video/x-raw,width=160,height=120,framerate=30/1"
@@ -164,7 +163,7 @@ def test_a_fragment_that_a_full_disk_cut_short_is_removed(into, suffix, tmp_path
         os.truncate(target, len(wanted[0]) + into)
         raise av.FFmpegError(28, "No space left on device")
 
-    monkeypatch.setattr("vitexport.media.video.recording.Recording.close", fill_the_disk)
+    monkeypatch.setattr("vitexport.media.output_file.Recording.close", fill_the_disk)
     with pytest.raises(MachineError), recording(target) as written:
         for index in range(8):
             written.write(blobs(index), index / 10)

@@ -14,8 +14,7 @@ import vitexport
 from tests.support.drawing import blobs, write_folder, write_video
 from vitexport import InputError
 from vitexport.media.output_file import is_own
-from vitexport.predict.saving import Names
-from vitexport.predict.table import as_rows
+from vitexport.predict.saving import Names, as_rows
 from vitexport.tasks.prediction import Prediction
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, strategies as st
 
 import vitexport
 from vitexport import VitexportWarning
-from vitexport.predict.table import as_text
+from vitexport.predict.saving import as_text
 
 CHANGED = ["=1+1", "+1", "-A1", "@SUM(A1)", " =1", "\t=1", "\uff1d1", "007", "1E5", "3-4", "1/2", "12:30 PM"]
 CHANGED += ["50%", "$5", "(1)", "MARCH1", "2-Sep", "TRUE", "#N/A", "'tis"]

@@ -17,7 +17,7 @@ from vitexport.errors import InputError, opt
 from vitexport.results import Result
 from vitexport.serving import deepstream
 from vitexport.serving.contents import read_pack
-from vitexport.serving.triton_client import TritonRunner
+from vitexport.serving.triton import TritonRunner
 from vitexport.targets import STANDARD
 from vitexport.verify.checks import check_on_references
 from vitexport.verify.verdicts import worst_of

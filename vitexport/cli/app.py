@@ -18,8 +18,7 @@ from typer.core import TyperCommand
 
 from vitexport import __version__, errors, progress
 from vitexport.cli import options, terminal
-from vitexport.cli.bench import bench
-from vitexport.cli.check import check
+from vitexport.cli.check import bench, check
 from vitexport.cli.export import onnx, quantize, trt, tune
 from vitexport.cli.info import doctor, info, inspect, models
 from vitexport.cli.options import switch

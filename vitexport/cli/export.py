@@ -40,7 +40,7 @@ def onnx(converting: Converting, model: str = options.MODEL, as_json: bool = opt
     with progress.task("Exporting"):
         bundle = vitexport.export(model, **vars(converting))
     if as_json:
-        show_json(bundle)
+        show_json(bundle.to_dict())
         return
     summary.show_model(bundle.manifest)
     summary.show_files(bundle, summary.onnx_files(bundle), f"Wrote {bundle.path}")
@@ -69,7 +69,7 @@ def quantize(
             bundle, calib=calib, min_agreement=min_agreement, precision=precision, keep_float=keep_float
         )
     if as_json:
-        show_json(result)
+        show_json(result.to_dict())
         return
     path, files = summary.quoted(result.path), summary.onnx_files(result, precision)
     summary.show_files(result, files, f"Added {precision.upper()} to {result.path}")

@@ -53,7 +53,7 @@ class Predicting:
 
 
 @dataclass(frozen=True)
-class Streaming(Predicting):
+class StreamOptions(Predicting):
     views: str | None = option("CLIPSxCROPS", "Average over views of a video, such as 4x3.")
     duration: float | None = option("SECONDS", "Read only this much of a video or camera.")
     csv: Path | None = option("FILE", "Also write the results as a table, for a spreadsheet.")
@@ -61,20 +61,17 @@ class Streaming(Predicting):
 
 
 def _sources(metavar: str, text: str) -> Any:
-    return Argument(
-        None, metavar=metavar, help=f"{text} By default, those in {_CAMERAS}.", show_default=False
-    )
+    text += f" By default, those in {_CAMERAS}."
+    return Argument(None, metavar=metavar, help=text, show_default=False)
 
 
-def _given_or_in_environment(sources: list[str] | None) -> list[str]:
-    """The variable is split at the spaces before each camera, since a pipeline has spaces of its own."""
-    return sources or list(
-        filter(None, re.split(r"\s+(?=\w+://|gst:|/dev/)", os.getenv(_CAMERAS, "").strip()))
-    )
+def _cameras_in_environment() -> list[str]:
+    """Split at the spaces before each camera, since a pipeline has spaces of its own."""
+    return list(filter(None, re.split(r"\s+(?=\w+://|gst:|/dev/)", os.getenv(_CAMERAS, "").strip())))
 
 
 def predict(
-    asked: Streaming,
+    asked: StreamOptions,
     running: RunningOne,
     bundle: Path = _BUNDLE,
     inputs: list[str] | None = _sources("INPUT", "Images, videos, folders of them, or cameras."),
@@ -101,10 +98,9 @@ def predict(
     from vitexport.media.live.cameras import is_live
     from vitexport.predict.live import CameraStats
 
-    if not (inputs := _given_or_in_environment(inputs)):
-        raise InputError(
-            "There is no INPUT.", f"Name an image, a video, a folder or a camera, or set {_CAMERAS}."
-        )
+    if not (inputs := inputs or _cameras_in_environment()):
+        fix = f"Name an image, a video, a folder or a camera, or set {_CAMERAS}."
+        raise InputError("There is no INPUT.", fix)
     failed, predicted, rows, live = False, 0, 0, any(map(is_live, inputs))
     cameras: dict[int, CameraStats] = {}
     if ray is not None and (live or annotate):
@@ -143,11 +139,8 @@ def predict(
     if rows and output in written:
         note(f"Wrote {output}: {rows} embeddings of {model.embedding_size} values.")
     if predicted and model.task.suffix:
-        note(
-            f"Wrote {counted(predicted, 'file')} in {output}."
-            if output
-            else "To save each result, add -o DIR."
-        )
+        saved = f"Wrote {counted(predicted, 'file')} in {output}."
+        note(saved if output else "To save each result, add -o DIR.")
     for path in (annotate, asked.csv):
         if predicted and path in written:
             note(f"Wrote {path}.")
@@ -223,8 +216,9 @@ def serve(
 
     Example: vitexport serve exports/vit rtsp://camera.local/stream --port 8080
     """
+    cameras = cameras or _cameras_in_environment()
     with progress.task("Loading the model"):
-        server = vitexport.serve(bundle, *_given_or_in_environment(cameras), **vars(serving), **vars(running))
+        server = vitexport.serve(bundle, *cameras, **vars(serving), **vars(running))
     with signals.stopping() as stop, server:
         if as_json:
             show_json(server)

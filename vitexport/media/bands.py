@@ -7,6 +7,7 @@ brightened and its neighbours not.
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -178,6 +179,7 @@ def from_photo(image: Image.Image, preprocessing: Preprocessing) -> Bands:
     return Bands(np.ascontiguousarray(by_channel(preprocessing.mean) + scaled))
 
 
+@cache
 def by_channel(values: tuple[float, ...]) -> Floats:
     return np.array(values, np.float32).reshape(-1, 1, 1)
 

@@ -77,25 +77,22 @@ class Frame(ABC):
         """`time` is in seconds since its video's first frame, and NaN where it has none."""
         self.source, self.time, self.arrival = source, time, perf_counter()
         self._content, self._lock = content, RLock()
-        self._size: Size | None = None
+        self.known_size: Size | None = None
+        """A source that scales its frames sets this to the size that they had."""
         self._pixels: Pixels | None = None
 
     @property
     def size(self) -> Size:
         """Upright, and before any shrinking. Boxes and masks are given in these pixels."""
-        self._size = self._size or self._measure()
-        return self._size
-
-    @size.setter
-    def size(self, size: Size) -> None:
-        self._size = size
+        self.known_size = self.known_size or self._measure()
+        return self.known_size
 
     def pixels(self, preprocessing: Preprocessing, fast: Fast) -> Pixels:
         """It is preprocessed once, for all its clips, and keeps only that. To read it later, copy it now."""
         with self._lock:
             if self._pixels is None:
                 self._pixels = preprocess(self.read(preprocessing, fast), preprocessing)
-                self._size, self._content = self.size, None
+                self.known_size, self._content = self.size, None
             return self._pixels
 
     @abstractmethod

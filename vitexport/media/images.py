@@ -18,23 +18,10 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Size
 from vitexport.errors import InputError, VitexportError, first_line, warn
-from vitexport.media import bands, tiff
+from vitexport.media import bands, kinds, tiff
 from vitexport.media.bands import Bands, to_bytes, white_of
 from vitexport.media.frames import HEADROOM, VideoFrame, colours_of, deep_values
-from vitexport.media.kinds import (
-    HEIF_SUFFIXES,
-    Encoded,
-    File,
-    file_of,
-    has_heif,
-    is_still,
-    kind_of,
-    max_pixels,
-    open_image,
-    open_stream,
-    size_of,
-    true_suffix,
-)
+from vitexport.media.kinds import Encoded, File, file_of, has_heif, true_suffix
 from vitexport.media.preprocess import filter_of, resized_size
 
 if TYPE_CHECKING:
@@ -92,7 +79,7 @@ def read_bands(path: File, preprocessing: Preprocessing) -> Bands:
             return bands.to_bands(array, preprocessing, str(path))
         if true_suffix(path) == ".tif":
             return bands.to_bands(tiff.read_values(path), preprocessing, str(path), channels_last=True)
-        with open_image(path) as image:
+        with kinds.open_image(path) as image:
             return bands.from_image(image, preprocessing, str(path))
 
 
@@ -105,7 +92,7 @@ def read_image(
             path = Encoded(path.read_bytes(), str(path))
         if true_suffix(path) == ".tif":
             return _as_shown(tiff.read_photo(path, bit_depth))
-        with suppress(UnidentifiedImageError), open_image(path) as image:
+        with suppress(UnidentifiedImageError), kinds.open_image(path) as image:
             if image.format != "MPO" and getattr(image, "is_animated", False):  # MPO is a phone's JPEG.
                 warn(f"{path} has several frames or pages, and only the first is used.")
             if has_deep_colours(image):
@@ -138,11 +125,11 @@ def _reading(path: File, fix: str) -> Iterator[None]:
 def _unrecognised(path: File) -> InputError:
     problem = "is not an image or video that Pillow or FFmpeg can read"
     fix = "Use JPEG, PNG, WebP, AVIF, TIFF, BMP or GIF."
-    if size_of(path) == 0:
+    if kinds.size_of(path) == 0:
         problem = "is empty"
-    elif (true_suffix(path) or path.suffix.lower()) in HEIF_SUFFIXES and not has_heif():
+    elif (true_suffix(path) or path.suffix.lower()) in kinds.HEIF_SUFFIXES and not has_heif():
         problem, fix = "is HEIC, which needs the heic extra", "Install it with: pip install 'vitexport[heic]'"
-    elif kind_of(path) == "video":
+    elif kinds.kind_of(path) == "video":
         problem = "is a video, where one image is needed"
     return InputError(f"{path} {problem}.", fix)
 
@@ -175,9 +162,9 @@ def _by_ffmpeg(path: File) -> "av.VideoFrame | None":
     """For what Pillow lacks."""
     import av
 
-    if path.is_file() and kind_of(path) == "image":
-        with suppress(av.FFmpegError, InputError), open_stream(path) as (container, stream):
-            if is_still(container) and stream.width * stream.height <= max_pixels(path):
+    if path.is_file() and kinds.kind_of(path) == "image":
+        with suppress(av.FFmpegError, InputError), kinds.open_stream(path) as (container, stream):
+            if kinds.is_still(container) and stream.width * stream.height <= kinds.max_pixels(path):
                 return next(container.decode(stream), None)
     return None
 

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
 
+Kind = Literal["image", "video", "playlist", "array"]
+
 MAX_PIXELS = 150_000_000
 MAX_VALUES = 500_000_000
 """In all of an image's bands."""
@@ -35,8 +37,6 @@ _SUFFIXES = {
 }
 """The formats that Pillow alone does not read, each with where its signature is."""
 _SIGNATURE_BYTES = 12
-Kind = Literal["image", "video", "playlist", "array"]
-
 HEIF_SUFFIXES = (".heic", ".heif")
 _NOT_DECODED = ("EPS", "WMF", "BUFR", "GRIB", "HDF5", "MPEG", "IPTC")
 """Pillow knows these by sight, but has no decoder for them, or would run another program.

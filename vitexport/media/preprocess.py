@@ -23,8 +23,8 @@ def preprocess(image: Picture, preprocessing: Preprocessing, place: float = 0.5)
             return _standardise(fitted.values, preprocessing)
         return to_bytes(np.moveaxis(fitted.values, 0, -1), 1)
     require_rgb("This video", preprocessing)
-    pixels = np.array(fitted) if preprocessing.channels == 3 else np.array(fitted.convert("L"))[..., None]
-    return pixels if preprocessing.normalise_in_graph else normalise(pixels, preprocessing)
+    pixels = np.asarray(fitted) if preprocessing.channels == 3 else np.asarray(fitted.convert("L"))[..., None]
+    return pixels.copy() if preprocessing.normalise_in_graph else normalise(pixels, preprocessing)
 
 
 def require_rgb(video: object, preprocessing: Preprocessing) -> None:

@@ -79,12 +79,12 @@ class Reader:
 
     def frame(self, given: Any, bgr: bool = False) -> Frame:
         """For what must be one image, which is not decoded yet. `bgr` is an array's order, in OpenCV."""
-        if file := file_of(given):
-            return self._from_file(file, _name(given, file))
-        if isinstance(given, Image.Image):
-            return _Still(partial(self._from_pillow, given))
         if isinstance(given, np.ndarray):
             return self._from_array(given, bgr)
+        if isinstance(given, Image.Image):
+            return _Still(partial(self._from_pillow, given))
+        if file := file_of(given):
+            return self._from_file(file, _name(given, file))
         import av
 
         if not isinstance(given, av.VideoFrame):

@@ -14,10 +14,9 @@ from vitexport.errors import InputError, opt
 from vitexport.media.bands import as_rgb
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Drawing, Viewer
-from vitexport.media.output_file import MARK
+from vitexport.media.output_file import MARK, Recording, recording
 from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video, read_frames
-from vitexport.media.video.recording import Recording, recording
 from vitexport.predict.files import files_in, from_files
 from vitexport.predict.live import from_cameras
 from vitexport.predict.run import Run

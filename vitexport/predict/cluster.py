@@ -14,22 +14,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from vitexport import progress
+from vitexport import errors, progress
 from vitexport.backends.choice import cpu_backend
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle.names import BackendOption, Precision
 from vitexport.bundle.reading import Bundle
-from vitexport.errors import (
-    SPELL_AS_FLAGS,
-    InputError,
-    MachineError,
-    VitexportError,
-    VitexportWarning,
-    first_line,
-    opt,
-    warn,
-)
+from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line, opt, warn
 from vitexport.extras import quiet, require
 from vitexport.media.video.reading import is_video
 
@@ -63,7 +54,7 @@ class Cluster:
         require("ray.data", extra="ray")
         self._is_ours = not ray.is_initialized()
         self._warn_once = cache(warn)  # Each worker has the same to say about the model.
-        self._spelling = os.environ.get(SPELL_AS_FLAGS, "")  # A worker does not inherit our environment.
+        self._spelling = os.environ.get(errors.SPELL_AS_FLAGS, "")  # A worker does not inherit it.
         if self._is_ours:
             _require_listening(address)
             try:
@@ -154,7 +145,7 @@ class _Worker:
 
 
 def _relayed(function: Callable[[], object], spelling: str) -> bytes:
-    os.environ[SPELL_AS_FLAGS] = spelling
+    os.environ[errors.SPELL_AS_FLAGS] = spelling
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", VitexportWarning)
         try:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from numbers import Integral
+from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Any, TypedDict, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, overload
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from vitexport.bundle.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Decode
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import Bundle, Pixels, StrPath
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError, Option, opt, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.media.clips import Views
 from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
@@ -27,20 +27,58 @@ from vitexport.media.sources import Reader
 from vitexport.predict import annotating
 from vitexport.predict.files import from_files
 from vitexport.predict.live import from_cameras
-from vitexport.predict.run import Run
+from vitexport.predict.run import Run, Stream
 from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.scheduler import Scheduler
-from vitexport.predict.session import FrameLike, Session, from_frames
 from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
 if TYPE_CHECKING:
+    import av
     from typing_extensions import Unpack
 
+
+FrameLike: TypeAlias = "ImageLike | av.VideoFrame"
 GivenViews = str | int | tuple[int, int] | None
 
-_MOST_FRAMES_APART = 1_000_000
+_MOST_APART = 1_000_000
+
+
+class Session:
+    """One video's or camera's frames, in order. Each needs its own, and they may share a predictor."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._stream = run, Stream(run, Prediction(None, []), is_live=True)
+
+    def push(self, frame: FrameLike, time: float | None = None, bgr: bool = False) -> Prediction | None:
+        """The prediction, or None while the next clip is filling or if `every` passes the frame over.
+
+        `time` is in seconds. By default it is a PyAV frame's own, or else the time since the first push.
+        `bgr` declares an array to be in OpenCV's order. The frame is not kept, so its buffer may be reused.
+        """
+        if time is not None and not (isinstance(time, Real) and math.isfinite(time)):
+            raise InputError(f"A frame's time cannot be {time!r}.", "Pass seconds, or leave it out.")
+        job = self._stream.push(self._stream.borrow(frame, time, bgr))
+        return self._run.now([job()]) if job else None
+
+
+def _from_frames(frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
+    """Each is asked for on the caller's thread, and only once the last is done, so a camera's is fresh."""
+    stream = Stream(run, into := Prediction(None, []), is_live=True)
+    for given in frames:
+        try:
+            if (frame := stream.borrow(given, None, run.reader.bgr)).time >= run.duration:
+                return
+            if job := stream.push(frame):
+                yield run.now([job()])
+        except InputError as error:
+            source = fspath(given) if isinstance(given, str | PathLike) else None
+            yield run.failed(Prediction(source, []), error).prediction
+        if stop.is_set():
+            return
+    if job := stream.last():
+        yield run.now([run.guarded(into, job)])
 
 
 class _Options(TypedDict, total=False):
@@ -179,7 +217,7 @@ class Predictor(Loaded):
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
         if has_iterator:
-            predictions = from_frames(_frames_among(paths, run, target), run, stop)
+            predictions = _from_frames(_frames_among(paths, run, target), run, stop)
         elif has_cameras and run.views:
             raise InputError("A live source has no end to spread views over.", f"Leave out {opt.views}.")
         elif has_cameras:
@@ -247,11 +285,9 @@ class Predictor(Loaded):
     def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
         if views is not None and self.task.is_spatial:
             raise InputError(f"Views cannot be averaged for {self.task}.", f"Leave out {opt.views}.")
-        for option, count in (("every", every), ("hop", 1 if hop is None else hop)):
-            if not (isinstance(count, Integral) and 1 <= count <= _MOST_FRAMES_APART):
-                raise InputError(
-                    f"{Option(option)(count)} is out of range.", f"It is from 1 to {_MOST_FRAMES_APART:,}."
-                )
+        for option, count in ((opt.every, every), (opt.hop, 1 if hop is None else hop)):
+            if not (isinstance(count, Integral) and 1 <= count <= _MOST_APART):
+                raise InputError(f"{option(count)} is out of range.", f"It is from 1 to {_MOST_APART:,}.")
         if duration is not None and not duration > 0:
             raise InputError(
                 f"{opt.duration(duration)} leaves nothing.", "Pass the seconds to read, above 0."

@@ -136,7 +136,8 @@ class Stream:
         self._run, self._into, self._is_live = run, into, is_live
         self._sizes, self._fast = run.reader.sizes, run.reader.fast
         length, stride = self._sizes[0].frames or 1, self._sizes[0].frame_stride * run.every
-        self._window, self._state = Window[Frame](length, run.hop, stride), dict[Pipeline, State | None]()
+        self._window: Window[Frame] = Window(length, run.hop, stride)
+        self._state: dict[Pipeline, State | None] = {}
         self._start: float | None = None
 
     def whole(self, opened: Frame | Video, report: Report = warn) -> Iterator[Job]:
@@ -175,7 +176,7 @@ class Stream:
 
     def _choose(self, frame: Frame) -> Preprocessing:
         """Clips share their frames, and views are averaged, so all of those go by the first frame."""
-        chosen = nearest(self._sizes, frame.size)
+        chosen = self._sizes[0] if len(self._sizes) == 1 else nearest(self._sizes, frame.size)
         if chosen.frames or self._run.views:
             self._sizes = [chosen]
         return chosen

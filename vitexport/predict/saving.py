@@ -1,5 +1,6 @@
 """What `stream` writes: a file for each mask, depth or set of outputs, the embeddings, or a table."""
 
+import csv
 import os
 import re
 from collections import Counter
@@ -7,22 +8,31 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime, timezone
-from io import BytesIO
+from functools import partial
+from io import BytesIO, FileIO, StringIO
 from itertools import count
 from pathlib import Path, PurePath
 from threading import Event
+from typing import Any
+
+from numpy.lib.format import write_array_header_1_0
 
 from vitexport.bundle.atomic import replacing
 from vitexport.bundle.reading import StrPath
 from vitexport.errors import InputError, opt, unwritable
-from vitexport.media.output_file import in_the_way, is_free, is_own, marked
-from vitexport.predict.table import as_rows, tabulating
+from vitexport.media.output_file import OutputFile, append, in_the_way, is_free, is_own, marked
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
 _FILES = (".npy", ".npz", ".png")
 _LONGEST_STEM = 200
 """In bytes. File systems stop at 255."""
+_FIRST = ("source", "time", "end")
+_LIVE = ("camera", "timestamp", "latency_ms", "dropped")
+_STARTS_A_FORMULA = re.compile(r"\s*[=+\-@#'\uff1d\uff0b\uff0d\uff20]|[\t\r\n]")
+_PARTS_OF_VALUES = re.compile(
+    r"(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}|[ap]m|[\d\Wetz]", re.IGNORECASE
+)
 
 
 def require_savable(output: StrPath | None, task: Task) -> None:
@@ -68,7 +78,7 @@ def saving(
             rows = as_rows(predictions, Path(output), width, stop, is_live, overwrite)
             predictions = stack.enter_context(closing(rows))
         if csv is not None:
-            predictions = tabulating(predictions, Path(csv), task, stop, has_cameras, overwrite)
+            predictions = _as_table(predictions, Path(csv), task, stop, has_cameras, overwrite)
         yield from predictions
 
 
@@ -142,3 +152,96 @@ def write(path: Path, content: bytes, option: str, overwrite: bool) -> None:
             new.write_bytes(marked(content))
     except OSError as error:
         raise unwritable(path, error, option) from error
+
+
+def as_rows(
+    predictions: Iterator[Prediction], target: Path, width: int, stop: Event, is_live: bool, overwrite: bool
+) -> Generator[Prediction, None, None]:
+    """Each embedding is given its row.
+
+    A camera's rows cannot be had again, so they are in a readable file at every moment. Those of files
+    appear at the end, so that a part is not taken for the whole.
+    """
+    if target.suffix != ".npy" or target.is_dir():
+        raise InputError(f"{target} is not the name of a .npy file.", f"Pass {opt.output('NAME.npy')}")
+    claim, path = partial(OutputFile, target, "output", overwrite, takes_empty=True), target
+    try:
+        if is_live:
+            with claim() as output:
+                is_down = False
+                for each in _npy_rows(predictions, path := output.path, width):
+                    output.has_results, is_down = output.has_results or not each.error, bool(each.error)
+                    yield each
+                output.is_whole = not (is_down or stop.is_set())
+        else:
+            with replacing(target) as new:
+                rows = yield from _npy_rows(predictions, new, width)
+                with claim() as output:
+                    new.replace(output.path)
+                    output.has_results, output.is_whole = rows > 0, not stop.is_set()
+    except OSError as error:
+        raise unwritable(path, error, "output") from error
+
+
+def _npy_rows(predictions: Iterator[Prediction], path: Path, width: int) -> Generator[Prediction, None, int]:
+    """It returns how many. The header counts one only once it is there, and numpy ignores any excess."""
+    with FileIO(path, "w") as file:
+        append(file, _npy_header(count := 0, width))
+        for each in predictions:
+            if each.embedding is not None:
+                append(file, each.embedding.astype("<f4").tobytes())
+                each, count = replace(each, row=count), count + 1
+                file.seek(0)
+                file.write(_npy_header(count, width))
+            yield each
+    return count
+
+
+def _npy_header(*shape: int) -> bytes:
+    write_array_header_1_0(header := BytesIO(), {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return marked(header.getvalue())
+
+
+def as_text(cell: str) -> str:
+    """With an apostrophe before what a spreadsheet would run, or turn into a number, a date or a truth value.
+
+    Text that has one already gets another, so a program gets each back by removing one.
+    """
+    has_digit = any(map(str.isdigit, cell))
+    is_value = cell.strip().lower() in ("true", "false") or (has_digit and not _PARTS_OF_VALUES.sub("", cell))
+    return f"'{cell}" if is_value or _STARTS_A_FORMULA.match(cell) else cell
+
+
+def _as_table(
+    predictions: Iterator[Prediction], target: Path, task: Task, stop: Event, is_live: bool, overwrite: bool
+) -> Iterator[Prediction]:
+    """The rows are on disk as they come, since a camera's cannot be had again."""
+    if target.suffix.lower() != ".csv" or target.is_dir():
+        raise InputError(f"{target} is not the name of a .csv file.", f"Pass {opt.csv('NAME.csv')}")
+    names, has_worked, is_lost = _FIRST + _LIVE * is_live, False, False
+    with OutputFile(target, "csv", overwrite) as output, FileIO(output.path, "w") as file:
+        _write_rows(file, [[*names, *task.columns, "error"]], "utf-8-sig")  # Excel reads UTF-8 only so.
+        for each in predictions:
+            first = [(_time_of_day if name == "timestamp" else _cell)(each.rounded(name)) for name in names]
+            rows = (not each.error and task.rows(each)) or [[None] * len(task.columns)]
+            _write_rows(file, [[*first, *map(_cell, (*row, each.error))] for row in rows])
+            output.has_results = True
+            has_worked, is_lost = has_worked or not each.error, is_live and bool(each.error)
+            yield each
+        output.is_whole = has_worked and not (is_lost or stop.is_set())
+
+
+def _write_rows(file: FileIO, rows: list[list[Any]], encoding: str = "utf-8") -> None:
+    csv.writer(text := StringIO()).writerows(rows)
+    try:
+        append(file, text.getvalue().encode(encoding, "backslashreplace"))  # A name may be no Unicode at all.
+    except OSError as error:
+        raise unwritable(file.name, error, "csv") from error
+
+
+def _cell(value: Any) -> Any:
+    return as_text(value) if isinstance(value, str) else value
+
+
+def _time_of_day(seconds: float | None) -> str | None:
+    return datetime.fromtimestamp(seconds).astimezone().isoformat("T", "milliseconds") if seconds else None

@@ -113,7 +113,7 @@ def _call(pipeline: Pipeline, samples: list[Sample]) -> Callable[[], Iterable[Te
     if isinstance(first.input, Mapping):
         wait = pipeline.start({name: np.stack([each[name] for each in inputs]) for name in first.input})
     else:
-        wait = pipeline.start(np.stack(inputs))
+        wait = pipeline.start(np.array(inputs))
     return lambda: _unstacked(wait())
 
 

@@ -133,12 +133,9 @@ def _sources(model: Model) -> dict[str, dict[str, object]]:
 
 def _to_build(model: Model, mode: Precision) -> dict[str, object]:
     """nvinfer saves its engine under a name of its own, and builds again unless told to load that name."""
-    onnx, batch = model.files[0].name, model.manifest.input.batches[-1]
-    return {
-        "onnx-file": onnx,
-        "model-engine-file": f"{onnx}_b{batch}_gpu0_{mode}.engine",
-        "network-mode": _NETWORK_MODES[mode],
-    }
+    onnx = model.files[0].name
+    engine = f"{onnx}_b{model.graph.batches[-1]}_gpu0_{mode}.engine"
+    return {"onnx-file": onnx, "model-engine-file": engine, "network-mode": _NETWORK_MODES[mode]}
 
 
 def _preprocessing_caveats(preprocessing: Preprocessing) -> list[str]:

@@ -73,7 +73,7 @@ def test_a_slow_listener_keeps_only_the_newest():
         while "1999" not in numbers:
             numbers += (await anext(lines)).split()[1::2]
         await lines.aclose()
-        return numbers, broadcast.is_heard
+        return numbers, bool(broadcast.listeners)
 
     assert asyncio.run(listen()) == ([str(each) for each in range(2001 - 512, 2000, 2)], False)
 

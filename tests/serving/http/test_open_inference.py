@@ -19,7 +19,7 @@ from tests.support.triton import ModelConfig
 from vitexport import InputError
 from vitexport.bundle.graphs import Graph, TensorSpec
 from vitexport.bundle.reading import read_bundle
-from vitexport.serving.http.tensors import (
+from vitexport.serving.http.open_inference import (
     InferRequest,
     read_request,
     reading_bytes,

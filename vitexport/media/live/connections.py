@@ -107,8 +107,7 @@ def read_pipeline(
         log = _Log(child.stdout, keep_times=not live)
         try:
             for frame in _frames(pipe, log, patience, live, stopped or Event()):
-                if camera.size:
-                    frame.size = camera.size
+                frame.known_size = camera.size
                 yield frame
             code, error = _stop(child, ending=True), log.finish()
             if code or log.argus_error or camera.is_endless:

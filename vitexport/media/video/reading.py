@@ -13,8 +13,7 @@ from vitexport import progress
 from vitexport.errors import InputError, first_line, warn
 from vitexport.media.frames import VideoFrame
 from vitexport.media.kinds import File, kind_of, max_pixels, open_stream, too_large
-from vitexport.media.video.decoding import Decoder
-from vitexport.media.video.demuxing import Demuxer, listening
+from vitexport.media.video.decoding import Decoder, Demuxer, listening
 from vitexport.phrases import counted
 
 T = TypeVar("T")

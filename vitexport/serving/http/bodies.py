@@ -6,7 +6,7 @@ import io
 import json
 import math
 import zlib
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -72,8 +72,8 @@ async def read_file(
 
 
 JSON = "application/json"
-_PIECE = 3 << 16
-"""In bytes. A multiple of three, so that its base64 has no padding."""
+_PIECE = 1 << 18
+"""In bytes. A multiple of four, so that it is a whole piece of base64."""
 
 
 class Refusal(Response):
@@ -161,6 +161,9 @@ class Base64:
     def __len__(self) -> int:
         return 4 * math.ceil(len(self.content) / 3)
 
+    def __getitem__(self, span: slice) -> bytes:
+        return base64.b64encode(self.content[span.start // 4 * 3 : span.stop // 4 * 3])
+
 
 Part = bytes | Base64
 P = TypeVar("P", bound=Part)
@@ -170,16 +173,15 @@ class Reply(Response):
     """It is sent a piece at a time, and is counted against the budget until the client has read it."""
 
     def __init__(self, parts: Sequence[Part], claim: Claim, kind: str, headers: Mapping[str, str]) -> None:
-        self._parts, self._claim = list(parts), claim
-        sizes = [len(each if isinstance(each, bytes) else each.content) for each in parts]
-        self._length = sum(map(len, parts))
+        self._parts, self._claim, self._length = list(parts), claim, sum(map(len, parts))
         super().__init__(None, 200, {**headers, "Content-Length": str(self._length)}, kind)
-        claim.hold(sum(sizes))
+        claim.hold(sum(len(each if isinstance(each, bytes) else each.content) for each in parts))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pieces = (each[at : at + _PIECE] for each in self._parts for at in range(0, len(each), _PIECE))
         try:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            for piece in self._pieces():
+            for piece in pieces:
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
                 if self._length > _PIECE:
                     await asyncio.sleep(0)  # A fast reader never makes `send` wait.
@@ -190,13 +192,6 @@ class Reply(Response):
         finally:
             self._parts.clear()
             self._claim.hold(0)
-
-    def _pieces(self) -> Iterator[bytes]:
-        for part in self._parts:
-            content = part if isinstance(part, bytes) else part.content
-            for start in range(0, len(content), _PIECE):
-                piece = content[start : start + _PIECE]
-                yield piece if isinstance(part, bytes) else base64.b64encode(piece)
 
 
 def as_json(content: Any) -> str:

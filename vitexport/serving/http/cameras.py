@@ -47,26 +47,18 @@ class Broadcast:
     """Server-sent events from one thread to any client. A slow client loses its oldest and delays nobody."""
 
     def __init__(self) -> None:
-        self._listeners: set[_Listener] = set()
+        self.listeners: set[_Listener] = set()
         self._is_closed = False
 
-    @property
-    def is_heard(self) -> bool:
-        return bool(self._listeners)
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._listeners) >= _MOST_LISTENERS
-
     def send(self, topic: int, line: str) -> None:
-        for listener in self._listeners.copy():
+        for listener in self.listeners.copy():
             if listener.topic in (None, topic):
                 listener.lines.append(line)
                 listener.wake()
 
     async def listen(self, topic: int | None, first: Sequence[str]) -> AsyncIterator[str]:
         """To one topic, or with None to all."""
-        self._listeners.add(listener := _Listener(topic, first))
+        self.listeners.add(listener := _Listener(topic, first))
         try:
             while not self._is_closed:
                 listener.has_news.clear()
@@ -75,11 +67,11 @@ class Broadcast:
                 with anyio.move_on_after(0 if listener.lines else _HEARTBEAT_SECONDS):
                     await listener.has_news.wait()
         finally:
-            self._listeners.remove(listener)
+            self.listeners.remove(listener)
 
     def close(self) -> None:
         self._is_closed = True
-        for listener in self._listeners.copy():
+        for listener in self.listeners.copy():
             listener.wake()
 
 
@@ -138,7 +130,7 @@ class Cameras:
     async def events(self, request: Request) -> Response:
         asked = request.query_params.get("camera")
         topic = None if asked is None and self.stats else self._index(asked)
-        if self.broadcast.is_full:
+        if len(self.broadcast.listeners) >= _MOST_LISTENERS:
             raise HTTPException(503, "Too many clients are listening. Close one.", {"Retry-After": "5"})
         latest = [each.last for at, each in enumerate(self.stats) if topic in (None, at)]
         down = [each for each in latest if each and each.error]
@@ -168,7 +160,7 @@ class Cameras:
         else:
             metrics.dropped.labels(index, prediction.source).inc(prediction.dropped or 0)
             metrics.latency.labels(index, prediction.source).observe((prediction.latency_ms or 0) / 1000)
-        if self.broadcast.is_heard:
+        if self.broadcast.listeners:
             self.broadcast.send(index, self._line(prediction))
 
     def _line(self, prediction: Prediction) -> str:

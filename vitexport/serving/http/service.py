@@ -28,11 +28,11 @@ from vitexport.serving.http.bodies import JSON, Part, Reply
 from vitexport.serving.http.budget import Busy, Claim, Share
 from vitexport.serving.http.connections import connection_of
 
-_SECONDS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
-_BATCHES = [1 << power for power in range(MAX_BATCH.bit_length())]
-_CAMERA = ("camera", "source")
 T = TypeVar("T")
 
+_TIME_BUCKETS = (0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10)
+_BATCHES = [1 << power for power in range(MAX_BATCH.bit_length())]
+_CAMERA = ("camera", "source")
 STUCK_SECONDS = 30.0
 _LANES = (30_000_000, 90_000_000, 270_000_000)
 """Requests are sorted by the memory that they need, which also tells how long they take. Each lane has its
@@ -50,7 +50,7 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         counter = partial(Counter, registry=self.registry)
         gauge = partial(Gauge, registry=self.registry)
-        histogram = partial(Histogram, registry=self.registry, buckets=_SECONDS)
+        histogram = partial(Histogram, registry=self.registry, buckets=_TIME_BUCKETS)
         Info("vitexport_model", "What runs.", registry=self.registry).info(about)
         self.requests = counter("vitexport_requests", "Requests that ended.", ("route", "status"))
         self.seconds = histogram("vitexport_request_seconds", "Time to a good reply.", ("route",))
