@@ -3,8 +3,9 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 
@@ -12,9 +13,7 @@ from vitexport.errors import MachineError, first_line
 
 _TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
 """Both report their use over the network, unless this is set before they are imported."""
-_ONNX_TOOLING = ("onnxruntime", "onnx", "onnx_ir")
 SERVING = ("starlette", "uvicorn", "prometheus_client", "python_multipart")
-_EXPORTING = ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub")
 
 
 def require(module: str, *, extra: str) -> ModuleType:
@@ -31,30 +30,25 @@ def require(module: str, *, extra: str) -> ModuleType:
 
 
 def require_onnx_tooling() -> None:
-    for module in _ONNX_TOOLING:
+    for module in ("onnxruntime", "onnx", "onnx_ir"):
         require(module, extra="export")
 
 
 def require_exporter() -> None:
     require_onnx_tooling()
-    for module in _EXPORTING:
+    for module in ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub"):
         require(module, extra="export")
 
 
-def has_onnx_tooling() -> bool:
+def _is_met(requirement: Callable[[], None]) -> bool:
     try:
-        require_onnx_tooling()
+        requirement()
     except MachineError:
         return False
     return True
 
 
-def has_exporter() -> bool:
-    try:
-        require_exporter()
-    except MachineError:
-        return False
-    return True
+has_onnx_tooling, has_exporter = partial(_is_met, require_onnx_tooling), partial(_is_met, require_exporter)
 
 
 @contextmanager

@@ -19,10 +19,9 @@ from tests.support.cameras import need_gstreamer
 from tests.support.drawing import blobs, write_video
 from tests.support.folders import snapshot
 from vitexport import MachineError, VitexportWarning
-from vitexport.media.output_file import append
+from vitexport.media.output_file import append, recording
 from vitexport.media.video.reading import read_frames
-from vitexport.media.video.recording import recording
-from vitexport.predict.npy import saving
+from vitexport.predict.saving import as_rows
 from vitexport.tasks.prediction import Prediction
 
 CAMERA = "gst:videotestsrc is-live=true pattern=snow ! video/x-raw,width=160,height=120,framerate=30/1"
@@ -164,7 +163,7 @@ def test_a_fragment_that_a_full_disk_cut_short_is_removed(into, suffix, tmp_path
         os.truncate(target, len(wanted[0]) + into)
         raise av.FFmpegError(28, "No space left on device")
 
-    monkeypatch.setattr("vitexport.media.video.recording.Recording.close", fill_the_disk)
+    monkeypatch.setattr("vitexport.media.output_file.Recording.close", fill_the_disk)
     with pytest.raises(MachineError), recording(target) as written:
         for index in range(8):
             written.write(blobs(index), index / 10)
@@ -180,7 +179,7 @@ def test_only_a_whole_run_replaces_earlier_embeddings(earlier, ending, tmp_path,
     given = [Prediction("a", [], embedding=np.ones(4, np.float32))] * 3
     given += [Prediction("a", [], error="gone")] * (ending in ("lost camera", "bad file"))
     stop = Event()
-    for _ in saving(iter(given), target, 4, stop, is_live=ending != "bad file", overwrite=True):
+    for _ in as_rows(iter(given), target, 4, stop, is_live=ending != "bad file", overwrite=True):
         if ending == "stop":
             stop.set()
     if earlier and ending in ("stop", "lost camera"):

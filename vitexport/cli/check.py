@@ -1,12 +1,14 @@
+"""The commands that measure a bundle: how far it drifts from its original, and how fast it runs."""
+
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Literal
 
 from typer import Exit
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import METRICS
+from vitexport.bundle.names import METRICS, Decode
 from vitexport.cli import options, summary
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import stage_name
@@ -15,33 +17,27 @@ from vitexport.errors import GateError
 from vitexport.phrases import counted
 
 if TYPE_CHECKING:
-    from vitexport.api.check import CheckReport
-    from vitexport.bundle.records import Check
+    from vitexport import BenchReport, Check, CheckReport
     from vitexport.precision.attribution import Attribution
+
 
 _PAIRS_SHOWN = 5
 
 
 def check(
     running: options.Running,
-    bundle: options.BundleArgument = None,
-    data: Annotated[
-        Path | None,
-        option(
-            "DIR|FILE",
-            "A folder or list of images or videos, or COCO's JSON. By default, the built-in photos.",
-        ),
-    ] = None,
-    layers: Annotated[bool, switch("--layers", "Rank the layers by the error that each causes.")] = False,
-    html: Annotated[
-        Path | None, option("FILE", "Also write the report as a page that opens offline.")
-    ] = None,
-    strict: Annotated[bool, switch("--strict", "Also exit with 1 if a verdict is inconclusive.")] = False,
-    decode: Annotated[
-        Literal["exact", "fast"], option(None, "fast also compares fast decoding with exact.")
-    ] = "exact",
-    as_json: options.Json = False,
-    ray: options.Ray = None,
+    bundle: Path | None = options.BUNDLE,
+    data: Path | None = option(
+        "DIR|FILE", "A folder or list of images or videos, or COCO's JSON. By default, the built-in photos."
+    ),
+    layers: bool = switch("--layers", "Rank the layers by the error that each causes."),
+    html: Path | None = option("FILE", "Also write the report as a page that opens offline."),
+    strict: bool = switch("--strict", "Also exit with 1 if a verdict is inconclusive."),
+    decode: Literal["exact", "fast"] = option(
+        None, "fast also compares fast decoding with exact.", default="exact"
+    ),
+    as_json: bool = options.JSON,
+    ray: str | None = options.RAY,
 ) -> None:
     """Measure how far each precision drifts from PyTorch. Exits with 1 if a gate fails.
 
@@ -71,16 +67,15 @@ def check(
             note("Note: the ranking depends on the images. For one on yours, add --data DIR.")
     if html:
         note(f"Wrote {html}")
+    stages, has_data = _named(report), data is not None
     if report.verdict == "fail":
-        failed = ", ".join(name for name, stage in _named(report).items() if not stage.passed)
-        complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=data is not None)}.")
-    unsettled = {
-        name: each for name, each in _named(report).items() if strict and each.verdict == "inconclusive"
-    }
-    for name, stage in unsettled.items():
-        complain(f"Error: {name} is inconclusive, which --strict refuses. {stage.how_to_settle}")
+        failed = ", ".join(name for name, stage in stages.items() if not stage.passed)
+        complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=has_data)}.")
+    unsettled = [name for name, stage in stages.items() if strict and stage.verdict == "inconclusive"]
+    for name in unsettled:
+        complain(f"Error: {name} is inconclusive, which --strict refuses. {stages[name].how_to_settle}")
     if not as_json and not report.not_run:
-        note(f"Next: {_next_command(report, bundle, has_data=data is not None, asked_for_layers=layers)}")
+        note(f"Next: {_next_command(report, bundle, has_data=has_data, asked_for_layers=layers)}")
     summary.exit_if_not_run(report.not_run, GateError.exit_code if report.verdict == "fail" else None)
     if report.verdict == "fail" or unsettled:
         raise Exit(GateError.exit_code)
@@ -95,22 +90,14 @@ def _show_stages(report: "CheckReport") -> None:
     summary.explain_checks(_named(report))
     labelled = any(stage.top1 is not None for stage in report.stages)
     metrics = list(report.reference_metrics or ())
-    header = [
-        "stage",
-        *["top-1"] * labelled,
-        *map(METRICS.__getitem__, metrics),
-        "agreement",
-        "95% interval",
-        "relative error",
-        "verdict",
-        "ran",
-    ]
+    against_labels = ["top-1"] * labelled + [METRICS[each] for each in metrics]
+    header = ["stage", *against_labels, "agreement", "95% interval", "relative error", "verdict", "ran"]
     rows = [
         [
             name,
             *["-" if stage.top1 is None else f"{stage.top1:.1%}"] * labelled,
             *(f"{stage.metrics[each]:.1%}" if stage.metrics else "-" for each in metrics),
-            f"{stage.top1_agreement:.1%} of {stage.samples}",
+            summary.agreement(stage),
             "{:.1%} to {:.1%}".format(*stage.agreement_interval) if stage.agreement_interval else "-",
             f"{stage.noise:.4f}",
             summary.VERDICTS[stage.verdict],
@@ -136,10 +123,8 @@ def _show_changes(stage: "Check") -> None:
             f"{stage_name(stage)} changes {len(stage.flipped)} of {stage.samples} predictions. "
             "--json and --html have every image and class."
         )
-        rows = [
-            [str(pair.count), pair.reference.name, pair.predicted.name]
-            for pair in stage.confused_pairs[:_PAIRS_SHOWN]
-        ]
+        pairs = stage.confused_pairs[:_PAIRS_SHOWN]
+        rows = [[str(pair.count), pair.reference.name, pair.predicted.name] for pair in pairs]
         show_table(["images", "from", "to"], rows, "><<")
 
 
@@ -147,22 +132,16 @@ def _show_layers(found: "Attribution") -> None:
     show()
     samples = counted(found.samples, "sample")
     show(f"{found.file} against fp32.onnx, on {samples} in ONNX Runtime. The most sensitive layer is first.")
-    rows = [
-        [
-            layer.name,
-            f"{layer.share:.1%}",
-            f"{layer.own_error:.2%}",
-            f"{layer.drift:.2%}",
-            layer.precision + f", kept in float ({layer.why_float})" * layer.left_in_float,
-        ]
-        for layer in found.layers
-    ]
+    rows = []
+    for layer in found.layers:
+        runs_in = layer.precision + f", kept in float ({layer.why_float})" * layer.left_in_float
+        figures = f"{layer.share:.1%}", f"{layer.own_error:.2%}", f"{layer.drift:.2%}"
+        rows.append([layer.name, *figures, runs_in])
     show_table(["layer", "fraction", "own error", "drift", "runs in"], rows, "<>>><")
     if found.blocks:
         show()
-        show_table(
-            ["after block", "drift"], [[each.name, f"{each.drift:.2%}"] for each in found.blocks], "<>"
-        )
+        rows = [[each.name, f"{each.drift:.2%}"] for each in found.blocks]
+        show_table(["after block", "drift"], rows, "<>")
 
 
 def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
@@ -172,10 +151,8 @@ def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
     if all(stage.passed for stage in report.stages):
         return "Predict with --decode exact"
     files = read_bundle(bundle).manifest.files
-    was_far = any(
-        (files[name].reference_noise or 0) > FLOOR_ERROR for name in files if name.startswith("int8")
-    )
-    if was_far and not has_data:
+    errors = (each.reference_noise or 0 for name, each in files.items() if name.startswith("int8"))
+    if max(errors, default=0) > FLOOR_ERROR and not has_data:
         return "Its calibration images were too narrow: make it again, with vitexport quantize --calib DIR"
     if report.stages[0].backend == "tensorrt" and not has_data:
         return "Rebuild the engine on this machine, with vitexport trt"
@@ -195,8 +172,83 @@ def _next_command(report: "CheckReport", path: Path, *, has_data: bool, asked_fo
             return f"for less drift, vitexport quantize {bundle}{how} --keep-float {names}"
     if failed:
         return f"vitexport check {bundle} --layers{' --data DIR' * has_data}"
-    return (
-        f"vitexport bench {bundle}"
-        if has_data
-        else f"vitexport check {bundle} --data DIR, on your own images"
+    if has_data:
+        return f"vitexport bench {bundle}"
+    return f"vitexport check {bundle} --data DIR, on your own images"
+
+
+def bench(
+    running: options.Running,
+    bundle: Path | None = options.BUNDLE,
+    as_json: bool = options.JSON,
+    runs: int = option("N", "Timed runs of each precision.", default=30, min=1),
+    batch: int | None = option("N", "A batch size in the bundle's range. By default, the least.", min=1),
+    data: Path | None = option(
+        "DIR|FILE", "Images or videos to time decoding on. By default, the built-in photos."
+    ),
+    input: str | None = option("FILE|CAMERA", "A video or camera to time from each frame to its result."),
+    decode: Decode = options.DECODING,
+) -> None:
+    """Time each precision, and the whole path from file to label.
+
+    Example: vitexport bench --threads 2
+    """
+    bundle = options.resolve(bundle)
+    with progress.task("Benchmarking"):
+        report = vitexport.bench(
+            bundle, runs=runs, batch=batch, data=data, input=input, decode=decode, **vars(running)
+        )
+    if as_json:
+        show_json(report)
+        summary.exit_if_not_run(report.not_run)
+        return
+    rows = [
+        [
+            stage_name(stage),
+            *(f"{ms:.2f}" for ms in (stage.p50_ms, stage.p95_ms, stage.p99_ms)),
+            f"{stage.images_per_second:.1f}",
+            f"{stage.speedup:.2f}x",
+            "-" if stage.predict_images_per_second is None else f"{stage.predict_images_per_second:.1f}",
+            "?" if stage.peak_memory_mb is None else f"{stage.peak_memory_mb:.0f}",
+            stage.how,
+        ]
+        for stage in report.stages
+    ]
+    unit, rate = ("clip", "clips/s") if report.frames else ("image", "images/s")
+    header = ["stage", "p50 ms", "p95 ms", "p99 ms", rate, "speed-up", "from files/s", "peak MB", "ran"]
+    show_table(header, rows + summary.not_run_rows(report.not_run, len(header)), "<>>>>>>><")
+    show()
+    show(
+        f"The times are of inference alone, at batch {report.batch}. Each {unit} also takes "
+        f"{report.decode_ms:.2f} ms to decode and {report.preprocess_ms:.2f} ms to preprocess."
     )
+    if any(stage.streaming for stage in report.stages):
+        show("A streaming row is one new window of a video, whose other time steps are cached.")
+    _show_whole_paths(report)
+    if report.conditions:
+        show(f"{report.gpu or 'The GPU'}: {report.conditions}.")
+    if race := report.int8_against_fp16:
+        verdict = {"faster": "beats", "slower": "loses to"}.get(race.verdict, "is not clearly faster than")
+        show(f"INT8 {verdict} FP16 here: {race.speedup:.2f}x its speed in the median round.")
+    if report.conditions and report.conditions.clocks_locked is False:
+        note("For steady figures, lock the clocks first: sudo jetson_clocks")
+    summary.exit_if_not_run(report.not_run)
+    fastest = min(report.stages, key=lambda stage: stage.p50_ms)
+    backend = f" --backend {running.backend}" * (running.backend != "auto")
+    note(f"Next: {summary.predict_command(bundle, report.frames)} --precision {fastest.precision}{backend}")
+
+
+def _show_whole_paths(report: "BenchReport") -> None:
+    timed = {stage_name(each): each.whole_path for each in report.stages if each.whole_path}
+    if not timed:
+        return
+    first, rows = next(iter(timed.values())), []
+    for name, path in timed.items():
+        times = *path.steps_ms.values(), path.latency_p50_ms, path.latency_p95_ms
+        rows.append([name, *(f"{ms:.2f}" for ms in times), f"{path.results_per_second:.1f}", path.slowest])
+    steps = (f"{step} ms" for step in first.steps_ms)
+    header = ["stage", *steps, "latency p50", "p95", "results/s", "slowest step"]
+    show()
+    show(f"From a decoded frame of {first.source} to its result:")
+    show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    show()

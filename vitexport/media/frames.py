@@ -2,25 +2,74 @@
 
 import math
 import re
+import threading
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from threading import RLock
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from vitexport.bundle.manifest import Manifest
+from vitexport.bundle.names import Decode, Medium
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.reading import Pixels
 from vitexport.bundle.records import Size
-from vitexport.media.bands import Picture
-from vitexport.media.bit_depth import to_bytes, white_of
-from vitexport.media.fast import EXACT, Fast, is_worth_shrinking, shrink_frame
+from vitexport.errors import require_choice, warn
+from vitexport.media.bands import Picture, to_bytes, white_of
 from vitexport.media.preprocess import preprocess, resized_size
 
 if TYPE_CHECKING:
     import av
+
+
+HEADROOM = 1.4
+"""A cruder filter stops at so many times the size that is needed, and the bundle's own does the rest."""
+_DECODINGS, _MEDIA = get_args(Decode), get_args(Medium)
+_own = threading.local()
+
+
+@dataclass(frozen=True)
+class Fast:
+    """Which inputs are shrunk as they are decoded, so that they never exist in RGB at their full size.
+
+    They come out at the size that the preprocessing resizes to, which then only crops and normalises them.
+    """
+
+    photos: bool = False
+    frames: bool = False
+    arrays: bool = False
+    in_hardware: bool = False
+    """Whether the frames of files, RTSP and CSI cameras go through a Jetson's decoder and scaler."""
+
+    @classmethod
+    def choose(cls, decode: Decode, manifest: Manifest, *, has_hardware: bool = False) -> "Fast":
+        require_choice("decoding", decode, _DECODINGS)
+        checks, is_forced = manifest.fast_decoding, decode == "fast"
+        for medium, check in checks.items():
+            if is_forced and not check.passed:
+                warn(f"Fast decoding of {medium} missed its gate for this model: {check.basis}.")
+        held = {medium for medium, check in checks.items() if check.passed and decode == "auto"}
+        photos, frames = (is_forced or medium in held for medium in _MEDIA)
+        return cls(photos, frames, arrays=is_forced, in_hardware=frames and has_hardware)
+
+
+EXACT = Fast()
+
+
+def _shrunk(frame: "av.VideoFrame", size: Size, preprocessing: Preprocessing) -> Image.Image:
+    """Scaled and converted to RGB in one step."""
+    from av.video.reformatter import VideoReformatter
+
+    if not hasattr(_own, "scaler"):  # It keeps its filters from frame to frame, and serves one thread.
+        _own.scaler = VideoReformatter()
+    kind = "POINT" if preprocessing.interpolation == "nearest" else preprocessing.interpolation.upper()
+    # To packed RGB, swscale would halve the colours' resolution and come out a grey level darker.
+    planar = _own.scaler.reformat(frame, size[1], size[0], "gbrp", interpolation=kind)
+    return Image.fromarray(planar.to_ndarray())
 
 
 class Frame(ABC):
@@ -28,25 +77,22 @@ class Frame(ABC):
         """`time` is in seconds since its video's first frame, and NaN where it has none."""
         self.source, self.time, self.arrival = source, time, perf_counter()
         self._content, self._lock = content, RLock()
-        self._size: Size | None = None
+        self.known_size: Size | None = None
+        """A source that scales its frames sets this to the size that they had."""
         self._pixels: Pixels | None = None
 
     @property
     def size(self) -> Size:
         """Upright, and before any shrinking. Boxes and masks are given in these pixels."""
-        self._size = self._size or self._measure()
-        return self._size
-
-    @size.setter
-    def size(self, size: Size) -> None:
-        self._size = size
+        self.known_size = self.known_size or self._measure()
+        return self.known_size
 
     def pixels(self, preprocessing: Preprocessing, fast: Fast) -> Pixels:
         """It is preprocessed once, for all its clips, and keeps only that. To read it later, copy it now."""
         with self._lock:
             if self._pixels is None:
                 self._pixels = preprocess(self.read(preprocessing, fast), preprocessing)
-                self._size, self._content = self.size, None
+                self.known_size, self._content = self.size, None
             return self._pixels
 
     @abstractmethod
@@ -106,8 +152,10 @@ class VideoFrame(Frame):
         size = resized_size(self._stored, preprocessing, turned=turned) if preprocessing else self._stored
         if (deep := deep_values(self._content)) is not None:
             image = Image.fromarray(to_bytes(colours_of(deep), self._white)).convert("RGB")
-        elif preprocessing and is_worth_shrinking(self._stored, size):
-            return shrink_frame(self._content, size, preprocessing)
+        elif preprocessing and all(
+            own >= HEADROOM * less for own, less in zip(self._stored, size, strict=True)
+        ):
+            return _shrunk(self._content, size, preprocessing)
         else:
             image = Image.fromarray(self._content.to_ndarray(format="rgb24"))
         return image if image.size == self._stored[::-1] else image.resize(self._stored[::-1])

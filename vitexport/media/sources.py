@@ -22,9 +22,8 @@ from vitexport.errors import InputError, warn
 from vitexport.media import bands, images, jetson
 from vitexport.media.bands import Picture
 from vitexport.media.clips import first_frame, note_if_short, padded
-from vitexport.media.encoded import File, file_of
-from vitexport.media.fast import EXACT, Fast, upright_size
-from vitexport.media.frames import Frame, VideoFrame
+from vitexport.media.frames import EXACT, Fast, Frame, VideoFrame
+from vitexport.media.kinds import File, file_of
 from vitexport.media.preprocess import require_rgb, sample_of
 from vitexport.media.video.reading import Index, Report, is_video, read_frames
 
@@ -51,7 +50,7 @@ class _Jpeg(Frame):
 
     def _measure(self) -> Size:
         with self._content.open("rb") as file, Image.open(file, formats=["JPEG"]) as image:
-            return upright_size(image)
+            return images.upright_size(image)
 
 
 @dataclass(frozen=True)
@@ -80,12 +79,12 @@ class Reader:
 
     def frame(self, given: Any, bgr: bool = False) -> Frame:
         """For what must be one image, which is not decoded yet. `bgr` is an array's order, in OpenCV."""
-        if file := file_of(given):
-            return self._from_file(file, _name(given, file))
-        if isinstance(given, Image.Image):
-            return _Still(partial(self._from_pillow, given))
         if isinstance(given, np.ndarray):
             return self._from_array(given, bgr)
+        if isinstance(given, Image.Image):
+            return _Still(partial(self._from_pillow, given))
+        if file := file_of(given):
+            return self._from_file(file, _name(given, file))
         import av
 
         if not isinstance(given, av.VideoFrame):

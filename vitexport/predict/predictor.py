@@ -1,13 +1,13 @@
 """Images, video and cameras in, predictions out."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from numbers import Integral
+from numbers import Integral, Real
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Event
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, overload
 
 import numpy as np
 
@@ -18,27 +18,75 @@ from vitexport.bundle.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Decode
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.reading import Bundle, Pixels, StrPath
 from vitexport.bundle.records import Size
-from vitexport.errors import InputError, Option, opt, warn
+from vitexport.errors import InputError, opt, warn
 from vitexport.media.clips import Views
-from vitexport.media.fast import Fast
-from vitexport.media.frames import Frame
+from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
 from vitexport.media.live.cameras import is_live, parse_cameras
-from vitexport.media.sources import Reader, Video
+from vitexport.media.sources import Reader
 from vitexport.predict import annotating
 from vitexport.predict.files import from_files
 from vitexport.predict.live import from_cameras
-from vitexport.predict.run import Job, Run, Stream
+from vitexport.predict.run import Run, Stream
 from vitexport.predict.saving import require_savable, saving, without_own
 from vitexport.predict.scheduler import Scheduler
-from vitexport.predict.session import FrameLike, Session, from_frames
 from vitexport.tasks import task_of
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
+if TYPE_CHECKING:
+    import av
+    from typing_extensions import Unpack
+
+
+FrameLike: TypeAlias = "ImageLike | av.VideoFrame"
 GivenViews = str | int | tuple[int, int] | None
 
-_MOST_FRAMES_APART = 1_000_000
+_MOST_APART = 1_000_000
+
+
+class Session:
+    """One video's or camera's frames, in order. Each needs its own, and they may share a predictor."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._stream = run, Stream(run, Prediction(None, []), is_live=True)
+
+    def push(self, frame: FrameLike, time: float | None = None, bgr: bool = False) -> Prediction | None:
+        """The prediction, or None while the next clip is filling or if `every` passes the frame over.
+
+        `time` is in seconds. By default it is a PyAV frame's own, or else the time since the first push.
+        `bgr` declares an array to be in OpenCV's order. The frame is not kept, so its buffer may be reused.
+        """
+        if time is not None and not (isinstance(time, Real) and math.isfinite(time)):
+            raise InputError(f"A frame's time cannot be {time!r}.", "Pass seconds, or leave it out.")
+        job = self._stream.push(self._stream.borrow(frame, time, bgr))
+        return self._run.now([job()]) if job else None
+
+
+def _from_frames(frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
+    """Each is asked for on the caller's thread, and only once the last is done, so a camera's is fresh."""
+    stream = Stream(run, into := Prediction(None, []), is_live=True)
+    for given in frames:
+        try:
+            if (frame := stream.borrow(given, None, run.reader.bgr)).time >= run.duration:
+                return
+            if job := stream.push(frame):
+                yield run.now([job()])
+        except InputError as error:
+            source = fspath(given) if isinstance(given, str | PathLike) else None
+            yield run.failed(Prediction(source, []), error).prediction
+        if stop.is_set():
+            return
+    if job := stream.last():
+        yield run.now([run.guarded(into, job)])
+
+
+class _Options(TypedDict, total=False):
+    top: int
+    bgr: bool
+    views: GivenViews
+    decode: Decode
+    threshold: float | None
 
 
 class Loaded(Closable):
@@ -86,7 +134,7 @@ class Predictor(Loaded):
     ) -> Pixels:
         """One sample, with no batch axis. `bgr` declares an array to be in OpenCV's order."""
         run = self.configure(bgr=bgr, decode=decode)
-        (job,) = _whole(run, _open(run, picture))
+        (job,) = run.whole(run.open(picture))
         return np.asarray(job().input)
 
     def run(self, batch: Batch) -> Any:
@@ -100,27 +148,9 @@ class Predictor(Loaded):
         return outputs if self.task.manifest.outputs else outputs[OUTPUT]
 
     @overload
-    def predict(
-        self,
-        pictures: ImageLike,
-        *,
-        top: int = 5,
-        bgr: bool = False,
-        views: GivenViews = None,
-        decode: Decode = "auto",
-        threshold: float | None = None,
-    ) -> Prediction: ...
+    def predict(self, pictures: ImageLike, **options: "Unpack[_Options]") -> Prediction: ...
     @overload
-    def predict(
-        self,
-        pictures: list[ImageLike],
-        *,
-        top: int = 5,
-        bgr: bool = False,
-        views: GivenViews = None,
-        decode: Decode = "auto",
-        threshold: float | None = None,
-    ) -> list[Prediction]: ...
+    def predict(self, pictures: list[ImageLike], **options: "Unpack[_Options]") -> list[Prediction]: ...
     def predict(
         self,
         pictures: ImageLike | list[ImageLike],
@@ -140,15 +170,15 @@ class Predictor(Loaded):
         """
         run = self.configure(top=top, threshold=threshold, views=views, decode=decode, bgr=bgr)
         if not isinstance(pictures, list | tuple):
-            return run.now(job() for job in _whole(run, _open(run, pictures)))
-        lazily = (_open(run, each) for each in pictures)
+            return run.now(job() for job in run.whole(run.open(pictures)))
+        lazily = map(run.open, pictures)
         opened = list(lazily) if self.frames else lazily
         if self.frames and len(pictures) > 1 and all(isinstance(each, Frame) for each in opened):
             warn(
                 f"These {len(pictures)} images each get a prediction of their own, as a still clip. "
                 "To pass them as one clip, stack them: predict(np.stack(frames))."
             )
-        return list(run.in_order(job for each in opened for job in _whole(run, each)))
+        return list(run.in_order(job for each in opened for job in run.whole(each)))
 
     def stream(
         self,
@@ -181,13 +211,13 @@ class Predictor(Loaded):
             raise InputError(
                 f"This model gives {self.task}, and no labels to draw.", f"Leave out {opt.annotate}."
             )
-        if len(paths) == 1 and _is_list_of_paths(paths[0]):
-            paths = tuple(paths[0])  # type: ignore[arg-type]
+        if len(paths) == 1 and isinstance(listed := paths[0], list | tuple):
+            paths = tuple(listed) if all(isinstance(each, str | PathLike) for each in listed) else paths
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
         if has_iterator:
-            predictions = from_frames(_frames_among(paths, run, target), run, stop)
+            predictions = _from_frames(_frames_among(paths, run, target), run, stop)
         elif has_cameras and run.views:
             raise InputError("A live source has no end to spread views over.", f"Leave out {opt.views}.")
         elif has_cameras:
@@ -237,12 +267,9 @@ class Predictor(Loaded):
         """Internal: the options of `stream`, checked. `in_full` keeps a Jetson from scaling the frames."""
         self._require_fit(views, every, hop, duration)
         fast = Fast.choose(decode, self.task.manifest, has_hardware=self._is_jetson and not in_full)
-        hop = hop or self.pipelines[0].usual_hop
         reader, parsed = Reader(self._sizes, fast, bgr=bgr), None if views is None else Views.parse(views)
-        run = Run(
-            self._scheduler, reader, self._tasks, self._pipeline_at, parsed, every, hop, duration or math.inf
-        )
-        return run.asking(top, threshold)
+        sampling = parsed, every, hop or self.pipelines[0].usual_hop, duration or math.inf
+        return Run(self._scheduler, reader, self._tasks, self._pipeline_at, *sampling).asking(top, threshold)
 
     def _pipeline_at(self, size: Size) -> Pipeline:
         if size in self._pipelines:
@@ -258,11 +285,9 @@ class Predictor(Loaded):
     def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
         if views is not None and self.task.is_spatial:
             raise InputError(f"Views cannot be averaged for {self.task}.", f"Leave out {opt.views}.")
-        for option, count in (("every", every), ("hop", 1 if hop is None else hop)):
-            if not (isinstance(count, Integral) and 1 <= count <= _MOST_FRAMES_APART):
-                raise InputError(
-                    f"{Option(option)(count)} is out of range.", f"It is from 1 to {_MOST_FRAMES_APART:,}."
-                )
+        for option, count in ((opt.every, every), (opt.hop, 1 if hop is None else hop)):
+            if not (isinstance(count, Integral) and 1 <= count <= _MOST_APART):
+                raise InputError(f"{option(count)} is out of range.", f"It is from 1 to {_MOST_APART:,}.")
         if duration is not None and not duration > 0:
             raise InputError(
                 f"{opt.duration(duration)} leaves nothing.", "Pass the seconds to read, above 0."
@@ -276,24 +301,6 @@ class Predictor(Loaded):
                 f"{opt.views} spreads its clips over the whole video.",
                 f"Leave out {opt.hop} and {opt.duration}.",
             )
-
-
-def _open(run: Run, given: object) -> Frame | Video:
-    takes_videos = bool(run.views or run.reader.preprocessing.frames)
-    if isinstance(opened := run.reader.open(given, takes_arrays=takes_videos), Video) and not takes_videos:
-        raise InputError(
-            f"{opened.content} is a video, and this model takes images.",
-            "stream() predicts for each frame, and predict(views=8) once for all.",
-        )
-    return opened
-
-
-def _whole(run: Run, opened: Frame | Video) -> Iterator[Job]:
-    return Stream(run, Prediction(opened.source, [])).whole(opened)
-
-
-def _is_list_of_paths(given: object) -> bool:
-    return isinstance(given, list | tuple) and all(isinstance(each, str | PathLike) for each in given)
 
 
 def _frames_among(given: Sequence[Any], run: Run, annotate: Path | None) -> Iterable[FrameLike]:

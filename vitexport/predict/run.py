@@ -55,8 +55,23 @@ class Run:
     def asking(self, top: int, threshold: float | None) -> "Run":
         if top < 1:
             raise InputError(f"The top {top} classes are none.", "Ask for 1 or more.")
+        if (top, threshold) == (self.top, None):
+            return self
         tasks = {size: task.with_threshold(threshold) for size, task in self.tasks.items()}
         return replace(self, tasks=tasks, top=top)
+
+    def open(self, given: object) -> Frame | Video:
+        """What is to get one prediction."""
+        takes_videos = bool(self.views or self.reader.preprocessing.frames)
+        if isinstance(opened := self.reader.open(given, takes_arrays=takes_videos), Frame) or takes_videos:
+            return opened
+        raise InputError(
+            f"{opened.content} is a video, and this model takes images.",
+            "stream() predicts for each frame, and predict(views=8) once for all.",
+        )
+
+    def whole(self, opened: Frame | Video) -> Iterator[Job]:
+        return Stream(self, Prediction(opened.source, [])).whole(opened)
 
     def now(self, samples: Iterable[Sample]) -> Prediction:
         """For one sample or its views, on the caller's thread alone."""
@@ -74,16 +89,12 @@ class Run:
         if sample.prediction.error:
             return sample.prediction
         assert sample.pipeline
-        means = {
-            name: np.mean([each[name] for each in views], axis=0) for name in (views[0] if views else ())
-        }
-        outputs = means or sample.output.result()
+        outputs = _mean(views) if views else sample.output.result()
         if not all(np.isfinite(each).all() for each in outputs.values()):
             precision = self.scheduler.spec.precision
             raise GateError(f"The {precision} model gave NaN or infinity.", f"Use {opt.precision('fp32')}.")
-        prediction = self.tasks[sample.pipeline.manifest.preprocessing.size].decode(
-            outputs, sample.prediction, self.top
-        )
+        task = self.tasks[sample.pipeline.manifest.preprocessing.size]
+        prediction = task.decode(outputs, sample.prediction, self.top)
         if sample.arrival is None:
             return prediction
         latency = time.perf_counter() - sample.arrival
@@ -114,6 +125,10 @@ class Run:
                 views = []
 
 
+def _mean(views: Sequence[Tensors]) -> Tensors:
+    return {name: np.mean([each[name] for each in views], axis=0) for name in views[0]}
+
+
 class Stream:
     """One image, video, session or connection to a camera, with what its samples share."""
 
@@ -121,7 +136,8 @@ class Stream:
         self._run, self._into, self._is_live = run, into, is_live
         self._sizes, self._fast = run.reader.sizes, run.reader.fast
         length, stride = self._sizes[0].frames or 1, self._sizes[0].frame_stride * run.every
-        self._window, self._state = Window[Frame](length, run.hop, stride), dict[Pipeline, State | None]()
+        self._window: Window[Frame] = Window(length, run.hop, stride)
+        self._state: dict[Pipeline, State | None] = {}
         self._start: float | None = None
 
     def whole(self, opened: Frame | Video, report: Report = warn) -> Iterator[Job]:
@@ -160,7 +176,7 @@ class Stream:
 
     def _choose(self, frame: Frame) -> Preprocessing:
         """Clips share their frames, and views are averaged, so all of those go by the first frame."""
-        chosen = nearest(self._sizes, frame.size)
+        chosen = self._sizes[0] if len(self._sizes) == 1 else nearest(self._sizes, frame.size)
         if chosen.frames or self._run.views:
             self._sizes = [chosen]
         return chosen
@@ -186,8 +202,8 @@ class Stream:
 
     def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
         frames = [frame.pixels(preprocessing, self._fast) for frame in clip]
-        size = clip[0].size if self._run.task.is_spatial else None
-        sample = self._sample(preprocessing, frames, size=size, **known)
+        known |= {"size": clip[0].size} if self._run.task.is_spatial else {}
+        sample = self._sample(preprocessing, frames, **known)
         sample.arrival = clip[-1].arrival if self._is_live else None
         return sample
 
@@ -196,4 +212,4 @@ class Stream:
         pipeline = self._run.pipeline_at(preprocessing.size)
         state = self._state.setdefault(pipeline, pipeline.new_state())
         given = None if not frames else frames if preprocessing.frames else frames[0]
-        return Sample(pipeline, given, replace(self._into, **known), state)
+        return Sample(pipeline, given, replace(self._into, **known) if known else self._into, state)

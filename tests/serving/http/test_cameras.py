@@ -14,9 +14,9 @@ from tests.support.cameras import PASSWORD, RtspCamera, need_gstreamer
 from tests.support.client import PATTERN, events, wait_until
 from tests.support.loading import pipeline_of
 from vitexport import Prediction
-from vitexport.predict import camera_stats
-from vitexport.predict.camera_stats import CameraStats
-from vitexport.serving.http.events import Broadcast
+from vitexport.predict import live
+from vitexport.predict.live import CameraStats
+from vitexport.serving.http.cameras import Broadcast
 
 
 @pytest.fixture(autouse=True)
@@ -54,11 +54,11 @@ def test_events_and_a_camera_that_is_off_at_first(serve, vit_bundle):
 
 def test_a_frame_that_gives_nan_is_an_error_and_the_next_is_not(serve, vit_bundle):
     client = serve(vit_bundle, PATTERN)
-    runner = pipeline_of(client.server.model)
+    (runner,) = pipeline_of(client.server.model).runners
     with client.open("/events") as own:
-        runner._infer = lambda batch: np.full((1, 10), np.nan)
+        runner.infer = lambda feeds: {"logits": np.full((1, 10), np.nan)}
         assert "NaN" in next(each["error"] for each in events(own) if "error" in each)
-        del runner._infer
+        del runner.infer
         assert any("top" in each for each in events(own))
 
 
@@ -73,14 +73,14 @@ def test_a_slow_listener_keeps_only_the_newest():
         while "1999" not in numbers:
             numbers += (await anext(lines)).split()[1::2]
         await lines.aclose()
-        return numbers, broadcast.is_heard
+        return numbers, bool(broadcast.listeners)
 
     assert asyncio.run(listen()) == ([str(each) for each in range(2001 - 512, 2000, 2)], False)
 
 
 def test_the_rate_is_true_however_far_apart_the_results_are(monkeypatch):
     clock, stats = SimpleNamespace(now=100.0), CameraStats("door")
-    monkeypatch.setattr(camera_stats, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(live, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def after(seconds, **result):
         clock.now += seconds
