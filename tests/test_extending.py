@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import vitexport
-from vitexport.bundle.names import TASKS
+from vitexport.names import TASKS
 
 PRECISION = """
 from vitexport.backends.runner import specs_of
@@ -64,9 +64,9 @@ def count_nodes(model):
     return len(model.graph)
 """
 ADDITIONS = {
-    "stages/precisions/half.py": (PRECISION, "bundle/names.py", '"int8", "fp8"', ', "half"'),
-    "backends/reference.py": (BACKEND, "bundle/names.py", '"tensorrt", "openvino"', ', "reference"'),
-    "tasks/total.py": (TASK, "bundle/names.py", '"depth", "raw"', ', "total"'),
+    "stages/precisions/half.py": (PRECISION, "names.py", '"int8", "fp8"', ', "half"'),
+    "backends/reference.py": (BACKEND, "names.py", '"tensorrt", "openvino"', ', "reference"'),
+    "tasks/total.py": (TASK, "names.py", '"depth", "raw"', ', "total"'),
     "graph/passes/count_nodes.py": (PASS, "graph/optimize.py", '"add_norm_biases",', ' "count_nodes",'),
 }
 USE = """

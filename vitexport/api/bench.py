@@ -14,11 +14,7 @@ from vitexport.backends.choice import NotRun, choose, open_each
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle.names import BackendOption, Decode, Precision
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.records import Size
-from vitexport.bundle.variants import Form
+from vitexport.bundle import Bundle, Form, Preprocessing, Size, StrPath, open_bundle
 from vitexport.data.calibration import built_in_photos
 from vitexport.data.datasets import list_images
 from vitexport.data.folders import readable
@@ -29,6 +25,7 @@ from vitexport.media.live.cameras import is_live
 from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video
+from vitexport.names import BackendOption, Decode, Precision
 from vitexport.predict.predictor import Predictor
 from vitexport.results import Result
 from vitexport.verify.peak_memory import peak_megabytes

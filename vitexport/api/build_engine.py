@@ -11,13 +11,9 @@ from vitexport.backends.gpu import find_gpu
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.backends.tensorrt.plan import Layers
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle.names import PRECISIONS, Precision
-from vitexport.bundle.reading import Bundle, StrPath
-from vitexport.bundle.records import Check
-from vitexport.bundle.steps import conversion_step
-from vitexport.bundle.variants import FP32, Variant
-from vitexport.bundle.writing import editing
+from vitexport.bundle import FP32, Bundle, Check, StrPath, Variant, conversion_step, editing
 from vitexport.errors import InputError, opt, require_choice, warn
+from vitexport.names import PRECISIONS, Precision
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.conversion import Conversion

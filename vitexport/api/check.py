@@ -9,13 +9,11 @@ from vitexport import extras
 from vitexport.backends.choice import NotRun, choose, open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle.names import BackendOption, Medium, Outcome, Precision
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.records import Check
+from vitexport.bundle import Bundle, Check, StrPath, format_size, open_bundle
 from vitexport.data.calibration import stored_inputs
 from vitexport.data.datasets import Sample, read_dataset
 from vitexport.errors import InputError, opt, require_choice, warn
+from vitexport.names import BackendOption, Medium, Outcome, Precision
 from vitexport.predict.cluster import Cluster, backend_for
 from vitexport.report import check_page, pages
 from vitexport.results import Result

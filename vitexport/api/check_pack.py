@@ -9,11 +9,9 @@ from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import load_library
 from vitexport.backends.tensorrt.run import TensorRtRunner, require_gpu
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Outcome, PackTarget
-from vitexport.bundle.reading import StrPath
-from vitexport.bundle.records import Check
+from vitexport.bundle import Check, Manifest, StrPath
 from vitexport.errors import InputError, opt
+from vitexport.names import Outcome, PackTarget
 from vitexport.results import Result
 from vitexport.serving import deepstream
 from vitexport.serving.contents import read_pack

@@ -20,7 +20,28 @@ from vitexport.api.options import (
     parse_schedule,
     parse_sizes,
 )
-from vitexport.bundle.names import (
+from vitexport.bundle import (
+    A_MODULE,
+    RANDOM_WEIGHTS,
+    Bundle,
+    Merging,
+    Step,
+    StrPath,
+    Variant,
+    creating,
+    format_size,
+    require_free,
+    step_of,
+    warn_untrained,
+)
+from vitexport.data.calibration import calibration_data
+from vitexport.data.datasets import list_images
+from vitexport.data.labels import LabelFile
+from vitexport.data.text import read_prompts
+from vitexport.errors import InputError, opt, require_choice, warn
+from vitexport.media.transforms import Channels, Crop, Overrides
+from vitexport.models.request import Request, Source, parse_start
+from vitexport.names import (
     DEFAULT_MERGING_AGREEMENT,
     EXPORTS,
     PRECISIONS,
@@ -31,19 +52,6 @@ from vitexport.bundle.names import (
     Scores,
     TaskName,
 )
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import RANDOM_WEIGHTS, Bundle, StrPath, warn_untrained
-from vitexport.bundle.records import Merging, Step
-from vitexport.bundle.steps import A_MODULE, step_of
-from vitexport.bundle.variants import Variant
-from vitexport.bundle.writing import creating, require_free
-from vitexport.data.calibration import calibration_data
-from vitexport.data.datasets import list_images
-from vitexport.data.labels import LabelFile
-from vitexport.data.text import read_prompts
-from vitexport.errors import InputError, opt, require_choice, warn
-from vitexport.media.transforms import Channels, Crop, Overrides
-from vitexport.models.request import Request, Source, parse_start
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.decoding import add_decoding_checks
 from vitexport.stages.held_out import HeldOut

@@ -11,15 +11,23 @@ from typing import Any
 from vitexport import progress
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.tensorrt.manifest import fastest_engine, read_engine, require_whole, unusable
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Outcome, Precision
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.records import Check, Step
-from vitexport.bundle.steps import A_FILE, A_MODULE, step_of
-from vitexport.bundle.variants import BUILDABLE, Variant
+from vitexport.bundle import (
+    A_FILE,
+    A_MODULE,
+    BUILDABLE,
+    Bundle,
+    Check,
+    Graph,
+    Manifest,
+    Step,
+    StrPath,
+    Variant,
+    format_size,
+    open_bundle,
+    step_of,
+)
 from vitexport.errors import InputError, MachineError
+from vitexport.names import Outcome, Precision
 from vitexport.results import Result
 
 

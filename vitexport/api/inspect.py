@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from vitexport import extras, progress
 from vitexport.api.options import Numbers, parse_size
-from vitexport.bundle.names import MANIFEST
-from vitexport.bundle.reading import Bundle, StrPath, read_bundle
+from vitexport.bundle import Bundle, StrPath, read_bundle
 from vitexport.errors import InputError, opt
 from vitexport.extras import require
 from vitexport.media.images import ImageLike, to_rgb
 from vitexport.models.request import Request, Source
+from vitexport.names import MANIFEST
 from vitexport.report import inspection_files
 from vitexport.report.features import InspectedModel, require_images
 from vitexport.results import Result

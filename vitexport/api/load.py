@@ -7,9 +7,9 @@ from pathlib import Path
 
 from vitexport.backends.choice import choose, choose_one, open_pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle, reopen_bundle
+from vitexport.bundle import Bundle, StrPath, open_bundle, reopen_bundle
 from vitexport.errors import warn
+from vitexport.names import BackendOption, Precision
 from vitexport.predict.predictor import Predictor
 from vitexport.verify.budgets import caveat, lossy_file
 from vitexport.verify.checks import check_on_references, enforce

@@ -12,10 +12,10 @@ from typing import Any
 from vitexport.api.load import reloader
 from vitexport.backends.choice import choose, choose_one
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import BackendOption, Decode, Precision
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
+from vitexport.bundle import Bundle, StrPath, open_bundle
 from vitexport.errors import InputError, opt
 from vitexport.media.live.cameras import is_live
+from vitexport.names import BackendOption, Decode, Precision
 from vitexport.phrases import counted
 from vitexport.predict.cluster import Cluster, Needs, backend_for, shards
 from vitexport.predict.files import files_in

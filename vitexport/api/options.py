@@ -8,9 +8,7 @@ from typing import cast
 
 import numpy as np
 
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import MAX_BATCH, Size
+from vitexport.bundle import MAX_BATCH, Bundle, Size, format_size
 from vitexport.errors import InputError, opt
 from vitexport.stages.conversion import require_fp8_opset
 from vitexport.targets import OLDEST, OPSETS

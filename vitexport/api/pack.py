@@ -15,11 +15,9 @@ from vitexport.backends.tensorrt.manifest import (
     unusable,
 )
 from vitexport.backends.tensorrt.respelling import respelled
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.names import PRECISIONS, BackendOption, PackTarget, Precision
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.variants import INT8, Variant
+from vitexport.bundle import INT8, Bundle, Graph, StrPath, Variant, open_bundle
 from vitexport.errors import InputError, opt, require_choice, warn
+from vitexport.names import PRECISIONS, BackendOption, PackTarget, Precision
 from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
 from vitexport.serving.contents import Model, Packed, model_name

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vitexport.api.options import parse_names
-from vitexport.bundle.names import Precision
-from vitexport.bundle.reading import Bundle, StrPath
-from vitexport.bundle.steps import conversion_step
-from vitexport.bundle.variants import one_precision
-from vitexport.bundle.writing import editing
+from vitexport.bundle import Bundle, StrPath, conversion_step, editing, one_precision
 from vitexport.errors import InputError, opt
+from vitexport.names import Precision
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.precision import add_precision

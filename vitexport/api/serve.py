@@ -11,7 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from vitexport.api.load import load
 from vitexport.backends.runner import Closable
-from vitexport.bundle.names import (
+from vitexport.bundle import StrPath, bundle_folder
+from vitexport.errors import InputError, opt
+from vitexport.extras import SERVING, require
+from vitexport.media.live.cameras import Camera, parse_cameras
+from vitexport.media.preprocess import require_rgb
+from vitexport.names import (
     DEFAULT_HOST,
     DEFAULT_MAX_BODY,
     DEFAULT_MAX_QUEUE,
@@ -21,11 +26,6 @@ from vitexport.bundle.names import (
     Decode,
     Precision,
 )
-from vitexport.bundle.reading import StrPath, bundle_folder
-from vitexport.errors import InputError, opt
-from vitexport.extras import SERVING, require
-from vitexport.media.live.cameras import Camera, parse_cameras
-from vitexport.media.preprocess import require_rgb
 from vitexport.results import Result
 from vitexport.serving.contents import model_name
 from vitexport.serving.http.access import Access, url_of

@@ -14,17 +14,13 @@ from vitexport.backends.choice import open_pipeline
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
 from vitexport.backends.runner import RunSpec, require_threads, use_the_cpu
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
-from vitexport.bundle.reading import Bundle, StrPath, open_bundle
-from vitexport.bundle.records import Step
-from vitexport.bundle.steps import step_of
-from vitexport.bundle.variants import FP32
-from vitexport.bundle.writing import Draft, creating, require_free
+from vitexport.bundle import FP32, Bundle, Draft, Step, StrPath, creating, open_bundle, require_free, step_of
 from vitexport.data.calibration import CalibrationData
 from vitexport.data.datasets import list_images
 from vitexport.errors import GateError, InputError, MachineError, Option, call, opt, warn
 from vitexport.extras import require, require_onnx_tooling
 from vitexport.models.registry import MODELS
+from vitexport.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.conversion import Conversion

@@ -10,13 +10,10 @@ from vitexport.backends.openvino import has_openvino
 from vitexport.backends.pipeline import PIPELINES, Pipeline
 from vitexport.backends.runner import Runner, RunSpec, specs_of, use_the_cpu
 from vitexport.backends.tensorrt.manifest import built_engines, fastest_engine, has_engine, own_engines
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.names import PRECISIONS, Backend, BackendOption, CpuBackend, Precision
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Size
-from vitexport.bundle.variants import Form, Variant
+from vitexport.bundle import Bundle, Form, Graph, Size, Variant
 from vitexport.errors import InputError, MachineError, VitexportError, require_choice
 from vitexport.extras import require
+from vitexport.names import PRECISIONS, Backend, BackendOption, CpuBackend, Precision
 
 Opener = Callable[[Bundle, RunSpec], Pipeline]
 

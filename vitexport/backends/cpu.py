@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.backends.runner import Feeds, Runner, RunSpec
-from vitexport.bundle.graphs import Graph
+from vitexport.bundle import Graph
 from vitexport.errors import MachineError, first_line
 from vitexport.extras import require
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import Feeds, RunSpec, use_the_cpu
-from vitexport.bundle.graphs import Graph
+from vitexport.bundle import Graph
 from vitexport.errors import MachineError, call, first_line, warn
 from vitexport.extras import require
 

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from vitexport.backends.board import find_jetson
-from vitexport.bundle.records import Record
+from vitexport.bundle import Record
 from vitexport.errors import MachineError, first_line, opt, warn
 
 _INSTALL_BINDINGS = (

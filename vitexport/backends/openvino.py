@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitexport.backends.runner import Feeds, Runner, RunSpec
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.reading import Bundle
+from vitexport.bundle import Bundle, Graph
 from vitexport.errors import MachineError, opt, warn
 from vitexport.extras import require
 

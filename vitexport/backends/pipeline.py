@@ -6,11 +6,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from vitexport.backends.runner import Closable, Feeds, Runner, RunSpec, Tensor, closed
-from vitexport.bundle.graphs import Array, Tensors
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import PipelineName
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle import Array, Manifest, Pixels, Tensors
 from vitexport.errors import InputError
+from vitexport.names import PipelineName
 
 Batch = ArrayLike | Mapping[str, ArrayLike]
 """Preprocessed samples, or the graph's inputs by name. One that has a default may be left out."""

@@ -13,13 +13,9 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from vitexport.bundle.graphs import Array, Graph
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import MANIFEST, Backend, PipelineName, Precision
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Size
-from vitexport.bundle.variants import Variant
+from vitexport.bundle import Array, Bundle, Graph, Manifest, Size, Variant
 from vitexport.errors import InputError, opt
+from vitexport.names import MANIFEST, Backend, PipelineName, Precision
 
 C = TypeVar("C", bound="Closable")
 

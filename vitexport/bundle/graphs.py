@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, PositiveInt, StringConstraints
 
-from vitexport.bundle.names import INPUT, PipelineName
 from vitexport.bundle.preprocessing import Preprocessing
 from vitexport.bundle.records import Record, Size
 from vitexport.bundle.variants import BUILDABLE, INT8_FALLBACK, UNMERGED, Variant
+from vitexport.names import INPUT, PipelineName
 
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]

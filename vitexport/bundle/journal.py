@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vitexport.bundle.names import MANIFEST
+from vitexport.names import MANIFEST
 
 STAGING = ".staging"
 COMMIT = ".commit"

@@ -7,15 +7,6 @@ from pydantic import Field, PositiveInt, computed_field, model_validator
 
 from vitexport.bundle.graphs import Graph, TensorSpec, weights_name
 from vitexport.bundle.migration import migrated
-from vitexport.bundle.names import (
-    DEFAULT_MIN_AGREEMENT,
-    PRECISIONS,
-    Medium,
-    PipelineName,
-    Precision,
-    Scores,
-    TaskName,
-)
 from vitexport.bundle.preprocessing import Preprocessing, nearest
 from vitexport.bundle.records import (
     MAX_BATCH,
@@ -36,6 +27,15 @@ from vitexport.bundle.records import (
     Weights,
 )
 from vitexport.bundle.variants import CANDIDATES, FP32, INT8, UNMERGED, Variant
+from vitexport.names import (
+    DEFAULT_MIN_AGREEMENT,
+    PRECISIONS,
+    Medium,
+    PipelineName,
+    Precision,
+    Scores,
+    TaskName,
+)
 from vitexport.targets import OLDEST
 
 FORMAT_VERSION = 4

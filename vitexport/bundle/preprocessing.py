@@ -3,19 +3,10 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import (
-    Field,
-    FiniteFloat,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, FiniteFloat, PositiveFloat, PositiveInt, model_validator
 
-from vitexport.bundle.names import (
-    MAX_CHANNELS,
-    Interpolation,
-)
 from vitexport.bundle.records import MAX_FRAMES, Record, Size
+from vitexport.names import MAX_CHANNELS, Interpolation
 
 
 class Preprocessing(Record):

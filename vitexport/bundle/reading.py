@@ -13,19 +13,11 @@ from pydantic import ValidationError
 
 from vitexport.bundle import journal
 from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
-from vitexport.bundle.names import (
-    EXPORTS,
-    INPUT,
-    MANIFEST,
-    OUTPUT,
-    PACK_CHECK,
-    PRECISIONS,
-    Precision,
-)
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.records import Size, first_fault
 from vitexport.bundle.variants import Form, Variant, quantize_options
 from vitexport.errors import InputError, call, first_line, require_choice, warn
+from vitexport.names import EXPORTS, INPUT, MANIFEST, OUTPUT, PACK_CHECK, PRECISIONS, Precision
 from vitexport.results import Result
 
 StrPath = str | PathLike[str]

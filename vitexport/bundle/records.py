@@ -12,14 +12,8 @@ from pydantic import (
     ValidationError,
 )
 
-from vitexport.bundle.names import (
-    BoxFormat,
-    CpuBackend,
-    InitMethod,
-    Outcome,
-    Precision,
-)
 from vitexport.bundle.variants import Form, Variant
+from vitexport.names import BoxFormat, CpuBackend, InitMethod, Outcome, Precision
 from vitexport.phrases import counted
 from vitexport.results import Result
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Precision
 from vitexport.bundle.reading import StrPath
 from vitexport.bundle.records import Step
 from vitexport.bundle.variants import quantize_options
+from vitexport.names import Precision
 
 A_MODULE, A_FILE = "FILE.py:CALLABLE", "FILE"
 """In the place of what was passed from Python, and is in no file."""

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, cast
 
-from vitexport.bundle.names import PRECISIONS, Precision
 from vitexport.errors import SWITCHES, InputError, require_choice
+from vitexport.names import PRECISIONS, Precision
 
 Form = Literal["unmerged", "attention"]
 """Neither merges tokens, though the bundle's other files may. The second also has its attention in INT8."""

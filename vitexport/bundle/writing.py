@@ -14,11 +14,11 @@ from typing import Any
 from vitexport.bundle import journal
 from vitexport.bundle.graphs import Graph
 from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
-from vitexport.bundle.names import FASTEST, MANIFEST, Precision
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, read_manifest, sha256
 from vitexport.bundle.records import Check, File, Record, Step
 from vitexport.bundle.variants import BUILDABLE
 from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, opt, warn
+from vitexport.names import FASTEST, MANIFEST, Precision
 
 _log = logging.getLogger(__name__)
 

@@ -8,12 +8,12 @@ from typer import Exit
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import METRICS, Decode
 from vitexport.cli import options, summary
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import stage_name
 from vitexport.cli.terminal import complain, note, show, show_json, show_table
 from vitexport.errors import GateError
+from vitexport.names import METRICS, Decode
 from vitexport.phrases import counted
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def _show_layers(found: "Attribution") -> None:
 
 
 def _fix(report: "CheckReport", bundle: Path, *, has_data: bool) -> str:
-    from vitexport.bundle.reading import read_bundle
+    from vitexport.bundle import read_bundle
     from vitexport.verify.gates import FLOOR_ERROR
 
     if all(stage.passed for stage in report.stages):

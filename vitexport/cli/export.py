@@ -6,12 +6,12 @@ from typing import Literal
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import DEFAULT_MIN_AGREEMENT, FASTEST, Precision
-from vitexport.bundle.variants import Variant, one_precision
+from vitexport.bundle import Variant, one_precision
 from vitexport.cli import options, summary
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import Made, quoted
 from vitexport.cli.terminal import explain, note, show, show_json, show_table
+from vitexport.names import DEFAULT_MIN_AGREEMENT, FASTEST, Precision
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from vitexport.cli.terminal import complain, note, show, show_json, show_table
 from vitexport.errors import InputError, command_line
 
 if TYPE_CHECKING:
-    from vitexport.bundle.records import Step
+    from vitexport.bundle import Step
 
 
 def models(as_json: bool = options.JSON) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 from typer import Argument, Option
 
 import vitexport
-from vitexport.bundle import names
-from vitexport.bundle.names import BackendOption, Precision
+from vitexport import names
 from vitexport.cli.terminal import note
+from vitexport.names import BackendOption, Precision
 
 WEIGHTS, SHAPES, IMAGES, VIDEO = "Weights", "Input and output", "Preprocessing", "Video models"
 RUNNING, PRINTING = "What runs", "What is printed"
@@ -134,7 +134,7 @@ class Exporting(Loading):
 
 def resolve(bundle: Path | None) -> Path:
     if bundle is None:
-        from vitexport.bundle.reading import newest_bundle
+        from vitexport.bundle import newest_bundle
 
         bundle = newest_bundle()
         note(f"Using {bundle}, the newest bundle.")

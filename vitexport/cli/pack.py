@@ -7,12 +7,12 @@ from typer import Argument, Exit
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle.names import BackendOption, PackTarget, Precision
 from vitexport.cli import options, summary
 from vitexport.cli.options import option
 from vitexport.cli.summary import quoted
 from vitexport.cli.terminal import complain, note, show, show_json, show_table
 from vitexport.errors import GateError
+from vitexport.names import BackendOption, PackTarget, Precision
 
 _FIXES = {
     "deepstream": "Do not use that engine. On this machine, run vitexport trt on the bundle, which tries "

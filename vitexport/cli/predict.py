@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any
 from typer import Argument, Exit
 
 import vitexport
-from vitexport import progress
-from vitexport.bundle import names
-from vitexport.bundle.atomic import claim
+from vitexport import names, progress
+from vitexport.bundle import claim
 from vitexport.cli import options, signals
 from vitexport.cli.options import option
 from vitexport.cli.summary import quoted

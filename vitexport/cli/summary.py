@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
-from vitexport.bundle.variants import Variant
+from vitexport.bundle import Variant
 from vitexport.cli.terminal import complain, explain, note, show, show_table
 
 if TYPE_CHECKING:
     from vitexport.api.bench import Timing
     from vitexport.backends.choice import NotRun
-    from vitexport.bundle.manifest import Manifest
-    from vitexport.bundle.reading import Bundle
-    from vitexport.bundle.records import Check
+    from vitexport.bundle import Bundle, Check, Manifest
 
 VERDICTS = {"pass": "passed", "fail": "FAILED", "inconclusive": "inconclusive", None: "not recorded"}
 FILE_COLUMNS = ("size", "agreement", "verdict")

@@ -12,8 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from pydantic import BaseModel, FiniteFloat, ValidationError
 
-from vitexport.bundle.graphs import Array
-from vitexport.bundle.records import Size, first_fault
+from vitexport.bundle import Array, Size, first_fault
 from vitexport.data.folders import find_files
 from vitexport.data.text import plain_name
 from vitexport.errors import InputError, as_input_error, opt, warn

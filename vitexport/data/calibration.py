@@ -11,9 +11,7 @@ import numpy as np
 from PIL import Image
 
 from vitexport import progress
-from vitexport.bundle.names import BUILT_IN
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Pixels
+from vitexport.bundle import Pixels, Preprocessing
 from vitexport.data.datasets import list_images
 from vitexport.data.fingerprints import Seen, fingerprint, is_flat
 from vitexport.data.folders import find_files, readable
@@ -24,6 +22,7 @@ from vitexport.media.images import built_in_folder
 from vitexport.media.preprocess import sample_of
 from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video
+from vitexport.names import BUILT_IN
 
 _MAX_HELD_OUT = 300
 _FEW = 32

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.records import Size
+from vitexport.bundle import Manifest, Size
 from vitexport.data.annotations import IMAGES, MaskFile, Objects, find_masks, masks_beside, read_coco
 from vitexport.data.folders import ALL_KINDS, find_files
 from vitexport.data.text import DELIMITERS, column_name, lines_of, plain_name, read_text, rows_of

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.media.bands import Picture, as_rgb
 
 _SIDE, _LENGTH, _HASH_BYTES = 16, 16, 8

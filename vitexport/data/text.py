@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
 
-from vitexport.bundle.reading import StrPath
+from vitexport.bundle import StrPath
 from vitexport.errors import InputError, first_line
 
 MAX_BYTES = 256 << 20

@@ -8,9 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from vitexport.bundle.graphs import Graph, weights_name
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.variants import FP32, Variant
+from vitexport.bundle import FP32, Bundle, Graph, Variant, weights_name
 from vitexport.errors import GateError, first_line
 from vitexport.graph import opsets
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import ArrayLike
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.graph import editing
 from vitexport.graph.editing import FP16, FP32, Emitter, constant, dims, operand
 

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle import Preprocessing
 from vitexport.graph import editing
 from vitexport.graph.editing import FP32, Emitter, dims
 

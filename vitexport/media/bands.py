@@ -14,8 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Preprocessing
 from vitexport.errors import InputError, opt, warn
 from vitexport.media.kinds import MAX_VALUES
 from vitexport.phrases import counted

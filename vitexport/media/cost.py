@@ -7,8 +7,7 @@ import numpy as np
 from PIL import UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from vitexport.bundle.preprocessing import Preprocessing, nearest
-from vitexport.bundle.records import Size
+from vitexport.bundle import Preprocessing, Size, nearest
 from vitexport.media import tiff
 from vitexport.media.images import ask_for_draft, has_deep_colours, upright_size
 from vitexport.media.kinds import Encoded, is_still, largest_frame, open_image, open_stream

@@ -13,14 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Decode, Medium
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Pixels
-from vitexport.bundle.records import Size
+from vitexport.bundle import Manifest, Pixels, Preprocessing, Size
 from vitexport.errors import require_choice, warn
 from vitexport.media.bands import Picture, to_bytes, white_of
 from vitexport.media.preprocess import preprocess, resized_size
+from vitexport.names import Decode, Medium
 
 if TYPE_CHECKING:
     import av

@@ -15,8 +15,7 @@ from numpy.lib.format import open_memmap
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.records import Size
+from vitexport.bundle import Preprocessing, Size
 from vitexport.errors import InputError, VitexportError, first_line, warn
 from vitexport.media import bands, kinds, tiff
 from vitexport.media.bands import Bands, to_bytes, white_of

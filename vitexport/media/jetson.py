@@ -11,8 +11,7 @@ from urllib.parse import quote
 import numpy as np
 
 from vitexport import progress
-from vitexport.bundle.preprocessing import Preprocessing, nearest
-from vitexport.bundle.records import Size
+from vitexport.bundle import Preprocessing, Size, nearest
 from vitexport.errors import MachineError, warn
 from vitexport.media.frames import VideoFrame
 from vitexport.media.live.cameras import NEWEST_ONLY, RGBA, Camera, FFmpegCamera, GStreamerCamera

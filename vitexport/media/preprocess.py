@@ -6,9 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Size
+from vitexport.bundle import Floats, Pixels, Preprocessing, Size
 from vitexport.errors import InputError
 from vitexport.media.bands import Bands, Picture, by_channel, to_bytes
 

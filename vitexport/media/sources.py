@@ -15,9 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Pixels
-from vitexport.bundle.records import Size
+from vitexport.bundle import Pixels, Preprocessing, Size
 from vitexport.errors import InputError, warn
 from vitexport.media import bands, images, jetson
 from vitexport.media.bands import Picture

@@ -11,12 +11,10 @@ from typing import Literal, cast, get_args
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.names import MAX_CHANNELS, Interpolation
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle import Floats, Preprocessing, Size
 from vitexport.errors import InputError, Option, opt, require_choice
 from vitexport.media.preprocess import preprocess
+from vitexport.names import MAX_CHANNELS, Interpolation
 from vitexport.phrases import counted
 
 ByChannel = tuple[float, ...]

@@ -8,8 +8,7 @@ from itertools import count
 import torch
 from torch import Tensor, nn
 
-from vitexport.bundle.graphs import DataType, TensorSpec
-from vitexport.bundle.names import INPUT, TASKS, TaskName
+from vitexport.bundle import DataType, TensorSpec
 from vitexport.errors import InputError, opt, warn
 from vitexport.models.output_selection import ForwardPass, equal, keep_all, observe, parallel, select_output
 from vitexport.models.outputs import (
@@ -24,6 +23,7 @@ from vitexport.models.outputs import (
 )
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
+from vitexport.names import INPUT, TASKS, TaskName
 from vitexport.phrases import first_few
 from vitexport.tasks import task_class
 from vitexport.tasks.task import Shapes

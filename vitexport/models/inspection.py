@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.models.architectures.t2t import TokenPerformer, TokenTransformer
 from vitexport.models.outputs import WRAPPED, Intercept, tensors_in
 from vitexport.models.torch_model import TorchModel

@@ -11,10 +11,7 @@ import numpy as np
 import torch
 
 from vitexport import progress
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Size
+from vitexport.bundle import Manifest, Size, format_size, sha256
 from vitexport.errors import InputError, opt
 from vitexport.extras import quiet
 from vitexport.models import heads

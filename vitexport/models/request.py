@@ -7,10 +7,10 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Literal, get_args
 
-from vitexport.bundle.names import MAX_CHANNELS, TASKS, InitMethod, TaskName
-from vitexport.bundle.records import MAX_FRAMES, Size
+from vitexport.bundle import MAX_FRAMES, Size
 from vitexport.errors import InputError, Option, call, opt, require_choice
 from vitexport.models.registry import MODELS, find_model, image_model_of
+from vitexport.names import MAX_CHANNELS, TASKS, InitMethod, TaskName
 
 Kind = Literal["built-in", "timm", "hf", "file", "module", "onnx"]
 

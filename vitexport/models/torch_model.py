@@ -12,14 +12,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitexport.bundle.graphs import TensorSpec
-from vitexport.bundle.names import MAX_CHANNELS, TaskName
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle import Floats, Preprocessing, Size, TensorSpec, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line, opt
 from vitexport.models.outputs import Place, accepts, listed, tensors_in
+from vitexport.names import MAX_CHANNELS, TaskName
 from vitexport.tasks.rows import joined
 
 _NOT_THE_USERS = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<")

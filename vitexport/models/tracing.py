@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from vitexport.bundle.names import INPUT, OUTPUT
 from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import quiet
 from vitexport.models.outputs import WRAPPED, Intercept
 from vitexport.models.torch_model import users_line
+from vitexport.names import INPUT, OUTPUT
 from vitexport.targets import OLDEST
 
 Sides = Sequence[int]

@@ -18,12 +18,11 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.graphs import Array, Tensors
-from vitexport.bundle.names import INPUT, PRECISIONS, Precision
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Array, Floats, Tensors
 from vitexport.graph import editing, files
 from vitexport.graph.editing import FP16, FP32, Emitter, dims, is_constant, layer_of, operand
 from vitexport.graph.layers import Linear, adds_bias, epilogue_of
+from vitexport.names import INPUT, PRECISIONS, Precision
 from vitexport.precision import session
 from vitexport.precision.int8.sites import Layer, Site
 from vitexport.precision.int8.smoothquant import fold_target

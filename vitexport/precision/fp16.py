@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx import defs
 
-from vitexport.bundle.graphs import Tensors
+from vitexport.bundle import Tensors
 from vitexport.graph import editing, uint8_input
 from vitexport.graph.editing import FP16, FP32, Emitter, operand
 from vitexport.precision.session import Range, measure_ranges

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.graph import editing
 from vitexport.graph.layers import Linear
 from vitexport.precision.fp16 import FP16_SMALLEST_NORMAL, fragile_nodes, retype

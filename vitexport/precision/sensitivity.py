@@ -10,8 +10,7 @@ from itertools import chain, islice
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Tensors
 from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.int8.sites import Site, in_groups
 from vitexport.precision.session import Perturbed, squared_change

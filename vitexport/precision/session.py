@@ -11,8 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport.backends.cpu import create_session
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Tensors
 from vitexport.graph import editing, files
 from vitexport.graph.editing import FP16, FP32, Emitter, constant
 

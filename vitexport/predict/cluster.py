@@ -18,11 +18,11 @@ from vitexport import errors, progress
 from vitexport.backends.choice import cpu_backend
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle.names import BackendOption, Precision
-from vitexport.bundle.reading import Bundle
+from vitexport.bundle import Bundle
 from vitexport.errors import InputError, MachineError, VitexportError, VitexportWarning, first_line, opt, warn
 from vitexport.extras import quiet, require
 from vitexport.media.video.reading import is_video
+from vitexport.names import BackendOption, Precision
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -14,16 +14,14 @@ import numpy as np
 from vitexport.backends.board import find_jetson
 from vitexport.backends.pipeline import Batch, Pipeline
 from vitexport.backends.runner import Closable, RunSpec
-from vitexport.bundle.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Decode
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import Bundle, Pixels, StrPath
-from vitexport.bundle.records import Size
+from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size
 from vitexport.errors import InputError, opt, warn
 from vitexport.media.clips import Views
 from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
 from vitexport.media.live.cameras import is_live, parse_cameras
 from vitexport.media.sources import Reader
+from vitexport.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Decode
 from vitexport.predict import annotating
 from vitexport.predict.files import from_files
 from vitexport.predict.live import from_cameras

@@ -11,10 +11,7 @@ from typing import Any
 import numpy as np
 
 from vitexport.backends.pipeline import Pipeline, State
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.preprocessing import Preprocessing, nearest
-from vitexport.bundle.reading import Pixels
-from vitexport.bundle.records import Size
+from vitexport.bundle import Pixels, Preprocessing, Size, Tensors, nearest
 from vitexport.errors import GateError, InputError, VitexportError, opt, warn
 from vitexport.media.bands import Picture
 from vitexport.media.clips import Views, Window, note_if_short, spread

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from vitexport.backends.pipeline import Pipeline, State
-from vitexport.bundle.graphs import Tensors
+from vitexport.bundle import Tensors
 from vitexport.tasks.prediction import Prediction
 
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import METRICS
-from vitexport.bundle.reading import Bundle, StrPath
-from vitexport.bundle.records import Check
+from vitexport.bundle import Bundle, Check, StrPath
 from vitexport.data.calibration import stored_inputs
 from vitexport.media.preprocess import as_image
 from vitexport.media.sources import read_sample
+from vitexport.names import METRICS
 from vitexport.report import pages
 from vitexport.tasks import task_of
 from vitexport.verify.budgets import budget_of

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Preprocessing
 from vitexport.errors import InputError
 
 Integers = NDArray[np.int64]

@@ -7,10 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
-from vitexport.bundle.graphs import filled
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import INPUT
-from vitexport.bundle.reading import Bundle, Pixels
+from vitexport.bundle import Bundle, Manifest, Pixels, filled
 from vitexport.errors import InputError, VitexportError, opt, warn
 from vitexport.graph.editing import batch_of
 from vitexport.graph.files import load_fp32
@@ -23,6 +20,7 @@ from vitexport.models.inspection import capture_activations
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 from vitexport.models.tracing import trace
+from vitexport.names import INPUT
 from vitexport.precision.attribution import merge_indices
 from vitexport.precision.session import exposing, open_session
 from vitexport.report import features

@@ -11,14 +11,20 @@ from pathlib import Path
 from pydantic import ValidationError, model_validator
 
 from vitexport.backends.tensorrt.manifest import EngineManifest
-from vitexport.bundle.atomic import replacing
-from vitexport.bundle.graphs import MODEL, Graph
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import PACK_CHECK, PackTarget, Precision
-from vitexport.bundle.reading import Bundle, sha256
-from vitexport.bundle.records import Record, first_fault
-from vitexport.bundle.variants import Form, Variant
+from vitexport.bundle import (
+    MODEL,
+    Bundle,
+    Form,
+    Graph,
+    Manifest,
+    Record,
+    Variant,
+    first_fault,
+    replacing,
+    sha256,
+)
 from vitexport.errors import InputError, call, opt
+from vitexport.names import PACK_CHECK, PackTarget, Precision
 
 LABELS = "labels.txt"
 _RECORD = "vitexport-pack.json"

@@ -6,11 +6,9 @@ from pathlib import Path
 from statistics import harmonic_mean
 from string import Template
 
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Precision
-from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle import Graph, Manifest, Preprocessing
 from vitexport.errors import InputError, call, opt
+from vitexport.names import Precision
 from vitexport.serving.contents import LABELS, Contents, Model, as_lines
 from vitexport.tasks import task_of
 

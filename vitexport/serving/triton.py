@@ -13,8 +13,7 @@ from urllib.request import Request, urlopen
 import numpy as np
 
 from vitexport.backends.runner import Feeds, Runner, RunSpec
-from vitexport.bundle.graphs import Array, Graph, TensorSpec
-from vitexport.bundle.manifest import Manifest
+from vitexport.bundle import Array, Graph, Manifest, TensorSpec
 from vitexport.errors import InputError, MachineError, first_line, opt
 from vitexport.serving.contents import LABELS, Contents, Model, as_lines
 from vitexport.tasks import task_of

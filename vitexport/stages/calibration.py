@@ -9,11 +9,10 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.backends.pipeline import Pipeline
-from vitexport.bundle.graphs import Graph, Tensors
-from vitexport.bundle.names import BUILT_IN
-from vitexport.bundle.reading import Bundle, Floats, Pixels
+from vitexport.bundle import Bundle, Floats, Graph, Pixels, Tensors
 from vitexport.data.calibration import BETTER_CALIBRATION, CalibrationData, calibration_data
 from vitexport.errors import InputError, opt, warn
+from vitexport.names import BUILT_IN
 from vitexport.tasks import task_of
 from vitexport.verify.checks import rows
 

@@ -5,8 +5,7 @@ A GPU may gain less than a CPU from merging, and more from INT8. Each that misse
 
 from vitexport import progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle.variants import Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import Draft, Variant
 from vitexport.graph.files import load_fp32
 from vitexport.precision.int8.forms import make_integer_model, tensorrt_form
 from vitexport.precision.qdq import find_attentions

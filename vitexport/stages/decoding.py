@@ -2,7 +2,7 @@
 
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import Draft
 from vitexport.data.calibration import CalibrationData, stored_inputs
 from vitexport.verify.decoding import check_fast_decoding
 

@@ -4,16 +4,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vitexport import __version__
-from vitexport.bundle.graphs import MODEL, Graph, TensorSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import OUTPUT
-from vitexport.bundle.preprocessing import Preprocessing, format_size
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import MODEL, Floats, Graph, Manifest, Preprocessing, TensorSpec, format_size
 from vitexport.data.labels import LabelFile, Labels, require_count
 from vitexport.errors import InputError, Option, opt, warn
 from vitexport.media.transforms import Overrides, uncropped
 from vitexport.models import class_names
 from vitexport.models.torch_model import TorchModel
+from vitexport.names import OUTPUT
 from vitexport.tasks import task_class
 
 GivenLabels = LabelFile | Sequence[str] | None

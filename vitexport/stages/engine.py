@@ -16,13 +16,9 @@ from vitexport.backends.tensorrt.manifest import EngineManifest, FailedAttempt
 from vitexport.backends.tensorrt.plan import Layers, Network, read_layers
 from vitexport.backends.tensorrt.run import TensorRtRunner
 from vitexport.backends.tensorrt.settings import Settings, what_to_try
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.names import TIMING_CACHE, Precision
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Size
-from vitexport.bundle.variants import INT8, INT8_FALLBACK, Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import INT8, INT8_FALLBACK, Draft, Graph, Size, Variant, sha256
 from vitexport.errors import GateError, call, warn
+from vitexport.names import TIMING_CACHE, Precision
 from vitexport.verify.checks import check_on_references, describe_failure
 
 

@@ -6,11 +6,7 @@ import numpy as np
 
 from vitexport import __version__, progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.reading import Floats, Pixels
-from vitexport.bundle.records import Size
-from vitexport.bundle.variants import FP32
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import FP32, Draft, Floats, Graph, Pixels, Size
 from vitexport.errors import warn
 from vitexport.graph import editing
 from vitexport.graph.optimize import optimize

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from vitexport.bundle.names import Backend, CpuBackend, Outcome, Precision
-from vitexport.bundle.records import Tuning
-from vitexport.bundle.variants import Form, Variant
+from vitexport.bundle import Form, Tuning, Variant
+from vitexport.names import Backend, CpuBackend, Outcome, Precision
 from vitexport.results import Result
 
 WORTHWHILE = 1.05

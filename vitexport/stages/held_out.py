@@ -8,9 +8,7 @@ from vitexport import progress
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.reading import Bundle, Floats
-from vitexport.bundle.records import Check, Size
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import Bundle, Check, Draft, Floats, Size
 from vitexport.data.calibration import CalibrationData, Inputs
 from vitexport.stages.calibration import require_variety
 from vitexport.tasks import task_of

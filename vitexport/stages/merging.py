@@ -4,10 +4,7 @@ import onnx_ir as ir
 
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec, specs_of
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.records import Merging
-from vitexport.bundle.variants import FP32, UNMERGED
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import FP32, UNMERGED, Draft, Manifest, Merging
 from vitexport.errors import GateError, InputError, call, opt
 from vitexport.graph.files import load_fp32
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule

@@ -7,11 +7,10 @@ from functools import partial
 from importlib import import_module
 
 from vitexport import extras
-from vitexport.bundle.names import Precision
-from vitexport.bundle.variants import Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import Draft, Variant
 from vitexport.crashes import ON_ORINS, Crash, run_apart
 from vitexport.errors import MachineError, opt
+from vitexport.names import Precision
 from vitexport.stages.conversion import Conversion
 
 

@@ -13,13 +13,9 @@ from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.backends.tensorrt.manifest import Fastest
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle.names import FASTEST, Backend
-from vitexport.bundle.reading import Bundle, read_bundle
-from vitexport.bundle.records import Check, Size
-from vitexport.bundle.steps import step_of
-from vitexport.bundle.variants import Variant
-from vitexport.bundle.writing import editing
+from vitexport.bundle import Bundle, Check, Size, Variant, editing, read_bundle, step_of
 from vitexport.errors import GateError, InputError, call, warn
+from vitexport.names import FASTEST, Backend
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.engine import EngineJob
 from vitexport.stages.frontier import Point, ranked

@@ -14,10 +14,7 @@ from vitexport import progress
 from vitexport.backends.choice import Opener, open_pipeline
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import Feeds, RunSpec, specs_of
-from vitexport.bundle.graphs import Graph, Tensors, weights_name
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.variants import FP32, Variant
-from vitexport.bundle.writing import Draft, creating
+from vitexport.bundle import FP32, Bundle, Draft, Graph, Tensors, Variant, creating, weights_name
 from vitexport.data.calibration import CalibrationData
 from vitexport.graph import files, opsets
 from vitexport.graph.tensorrt_support import respell_attributes

@@ -14,14 +14,12 @@ import numpy as np
 from vitexport import progress
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.names import Backend, Precision
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Merging
-from vitexport.bundle.variants import Variant
+from vitexport.bundle import Bundle, Merging, Variant
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, MachineError, warn
 from vitexport.graph import files
 from vitexport.graph.token_merging.analysis import find_readout, require_blocks
+from vitexport.names import Backend, Precision
 from vitexport.precision.int8.forms import IntegerModel, cpu_form, make_integer_model
 from vitexport.precision.int8.search import Candidate
 from vitexport.precision.int8.sites import find_sites

@@ -2,8 +2,8 @@
 
 from importlib import import_module
 
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import TaskName
+from vitexport.bundle import Manifest
+from vitexport.names import TaskName
 from vitexport.tasks.task import Task
 
 

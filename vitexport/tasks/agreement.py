@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.rows import RowFormat
 

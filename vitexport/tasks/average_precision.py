@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.bundle.graphs import Array
+from vitexport.bundle import Array
 from vitexport.extras import require
 from vitexport.tasks.agreement import Scorer
 from vitexport.tasks.detections import Detections

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.names import OUTPUT, Scores
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Tensors
+from vitexport.names import OUTPUT, Scores
 from vitexport.tasks.agreement import Agreement, Rows, Tally, is_clear
 from vitexport.tasks.prediction import Prediction, Score
 from vitexport.tasks.task import Task

@@ -7,9 +7,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle import Floats, Size, Tensors
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE

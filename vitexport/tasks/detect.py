@@ -11,12 +11,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from vitexport.bundle.graphs import Array, Tensors, TensorSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import TaskName
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Postprocessing
+from vitexport.bundle import Array, Floats, Manifest, Postprocessing, Tensors, TensorSpec
 from vitexport.errors import InputError, Option, opt, warn
+from vitexport.names import TaskName
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Matches

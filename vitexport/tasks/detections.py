@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 
 import numpy as np
 
-from vitexport.bundle.graphs import Array
+from vitexport.bundle import Array
 
 
 @dataclass(frozen=True, eq=False)

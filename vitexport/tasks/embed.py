@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.names import OUTPUT
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Tensors
+from vitexport.names import OUTPUT
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task

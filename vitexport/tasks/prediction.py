@@ -4,9 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from vitexport.bundle.graphs import Array
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle import Array, Floats, Size
 from vitexport.results import Result
 from vitexport.tasks.detections import Detections
 

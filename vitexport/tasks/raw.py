@@ -7,8 +7,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from vitexport.bundle.graphs import Array, Tensors, TensorSpec
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Array, Floats, Tensors, TensorSpec
 from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE

@@ -9,10 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from vitexport.bundle.graphs import Array
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle import Array, Floats, Preprocessing, Size
 
 Filter = Literal["bilinear", "bicubic"]
 _CUBIC = -0.75

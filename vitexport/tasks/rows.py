@@ -8,8 +8,7 @@ from itertools import accumulate, count, pairwise
 
 import numpy as np
 
-from vitexport.bundle.graphs import Array, TensorSpec
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Array, Floats, TensorSpec
 
 _MOST_COMPARED = 1 << 17
 """Values of one output. A segmenter gives 10 MB an image, and a check holds hundreds of images."""

@@ -8,11 +8,9 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.graphs import Array, Tensors, TensorSpec
-from vitexport.bundle.names import OUTPUT, TaskName
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle import Array, Floats, Size, Tensors, TensorSpec
 from vitexport.errors import InputError, opt
+from vitexport.names import OUTPUT, TaskName
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
 from vitexport.tasks.prediction import Area, Prediction

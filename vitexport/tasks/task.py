@@ -9,12 +9,9 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.graphs import Tensors, TensorSpec
-from vitexport.bundle.manifest import Manifest, size_key
-from vitexport.bundle.names import TaskName
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Postprocessing, Size
+from vitexport.bundle import Floats, Manifest, Postprocessing, Size, Tensors, TensorSpec, size_key
 from vitexport.errors import InputError
+from vitexport.names import TaskName
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Scorer
 from vitexport.tasks.prediction import Prediction

@@ -1,12 +1,9 @@
 """The budget that each lossy file of a bundle is held to, and the images for which it holds."""
 
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import BUILT_IN, Precision
-from vitexport.bundle.records import Merging
-from vitexport.bundle.variants import FP32, Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import FP32, Draft, Manifest, Merging, Variant
 from vitexport.errors import call, warn
+from vitexport.names import BUILT_IN, Precision
 from vitexport.tasks import task_of
 from vitexport.verify.gates import FLOOR_ERROR, Budget
 

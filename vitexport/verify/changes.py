@@ -6,9 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Check, Record
+from vitexport.bundle import Check, Floats, Manifest, Record
 from vitexport.tasks.classify import as_logits
 
 _MOST_PAIRS = 20

@@ -10,10 +10,7 @@ from vitexport.backends.choice import open_pipeline
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.pipeline import Batch, Pipeline
 from vitexport.backends.runner import Runner, RunSpec
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check
+from vitexport.bundle import Bundle, Check, Floats, Graph, Manifest, Pixels
 from vitexport.errors import GateError
 from vitexport.tasks import task_of
 from vitexport.tasks.rows import joined

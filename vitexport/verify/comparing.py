@@ -12,8 +12,7 @@ from vitexport import extras
 from vitexport.backends.choice import NotRun, open_each, open_pipeline
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check, Size
+from vitexport.bundle import Bundle, Check, Floats, Pixels, Size
 from vitexport.data.datasets import Sample
 from vitexport.data.fingerprints import fingerprint
 from vitexport.errors import InputError, warn

@@ -10,16 +10,14 @@ from PIL import Image
 
 from vitexport import progress
 from vitexport.backends.pipeline import Pipeline
-from vitexport.bundle.names import Medium
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Check
+from vitexport.bundle import Bundle, Check, Preprocessing
 from vitexport.data.folders import readable
 from vitexport.media.bands import as_rgb
 from vitexport.media.frames import HEADROOM, VideoFrame
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import resized_size, sample_of
 from vitexport.media.sources import read_clip
+from vitexport.names import Medium
 from vitexport.verify import checks
 from vitexport.verify.budgets import budget
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.tasks.agreement import Agreement, Rows
 from vitexport.tasks.rows import RowFormat
 from vitexport.verify.intervals import lower_end, upper_end

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import BUILT_IN
+from vitexport.bundle import Manifest
 from vitexport.data.calibration import fingerprints_in
 from vitexport.data.datasets import Sample
 from vitexport.data.fingerprints import Seen
 from vitexport.errors import InputError, warn
+from vitexport.names import BUILT_IN
 from vitexport.phrases import first_few
 
 T = TypeVar("T")

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from vitexport.bundle.names import Outcome
 from vitexport.errors import GateError, InputError
+from vitexport.names import Outcome
 from vitexport.verify.drift import Drift
 from vitexport.verify.intervals import images_to_settle
 

@@ -10,9 +10,7 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.graphs import Graph, Tensors
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Size
+from vitexport.bundle import Bundle, Graph, Size, Tensors
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.graphs import filled
-from vitexport.bundle.reading import Bundle, open_bundle
-from vitexport.bundle.variants import Variant
+from vitexport.bundle import Bundle, Variant, filled, open_bundle
 from vitexport.crashes import BESIDE_THE_PACKAGE, PYTHON, Crash
 from vitexport.errors import warn
 

@@ -3,9 +3,7 @@
 import numpy as np
 
 from vitexport import progress
-from vitexport.bundle.graphs import filled
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats, Pixels
+from vitexport.bundle import Floats, Pixels, Preprocessing, filled
 from vitexport.data.calibration import stored_inputs
 from vitexport.errors import InputError, opt, warn
 from vitexport.media.preprocess import normalise

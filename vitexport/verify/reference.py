@@ -12,13 +12,10 @@ from vitexport.backends.gpu import find_gpu
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import has_engine
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Backend
-from vitexport.bundle.reading import Bundle, Floats, Pixels
-from vitexport.bundle.records import Check, Size
-from vitexport.bundle.variants import FP32
+from vitexport.bundle import FP32, Bundle, Check, Floats, Manifest, Pixels, Size
 from vitexport.errors import GateError, InputError, MachineError, VitexportError, warn
 from vitexport.extras import require
+from vitexport.names import Backend
 from vitexport.tasks import task_of
 from vitexport.verify import checks
 

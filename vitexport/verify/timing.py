@@ -14,7 +14,7 @@ import numpy as np
 
 from vitexport import progress
 from vitexport.backends.pipeline import Pipeline
-from vitexport.bundle.reading import Bundle
+from vitexport.bundle import Bundle
 
 _WARM_UP_ROUNDS = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 100

@@ -13,13 +13,11 @@ import numpy as np
 from vitexport import progress
 from vitexport.backends.choice import NotRun, open_each
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle.manifest import Manifest
-from vitexport.bundle.names import Outcome
-from vitexport.bundle.reading import Bundle, Floats, reopen_bundle
-from vitexport.bundle.records import Check, Size
+from vitexport.bundle import Bundle, Check, Floats, Manifest, Size, reopen_bundle
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, warn
+from vitexport.names import Outcome
 from vitexport.predict.cluster import Cluster, Needs, shards
 from vitexport.tasks import task_of
 from vitexport.tasks.agreement import Scorer

@@ -11,10 +11,10 @@ from statistics import fmean, median
 from threading import Event
 from typing import Literal
 
-from vitexport.bundle.names import DEFAULT_TIMEOUT
 from vitexport.errors import InputError
 from vitexport.media.frames import Frame
 from vitexport.media.live.cameras import is_live, parse_camera
+from vitexport.names import DEFAULT_TIMEOUT
 from vitexport.predict.files import from_files
 from vitexport.predict.live import feeds_of, follow
 from vitexport.predict.run import Job, Run, Stream

@@ -17,8 +17,8 @@ from vitexport.backends.tensorrt.library import Library, Listener
 from vitexport.backends.tensorrt.plan import Network
 from vitexport.backends.tensorrt.respelling import respelled
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.names import Precision
+from vitexport.bundle import Graph
+from vitexport.names import Precision
 from vitexport.targets import RTX
 
 

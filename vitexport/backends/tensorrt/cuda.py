@@ -11,7 +11,7 @@ import numpy as np
 
 from vitexport.backends.gpu import call, call_in_cleanup, cuda_runtime
 from vitexport.backends.runner import Tensor, closed
-from vitexport.bundle.graphs import Array
+from vitexport.bundle import Array
 from vitexport.errors import MachineError
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 from vitexport.backends.board import find_jetson
 from vitexport.backends.gpu import Gpu, driver_major, find_gpu
-from vitexport.bundle.names import Precision
 from vitexport.errors import MachineError, first_line
+from vitexport.names import Precision
 from vitexport.targets import RTX, STANDARD, Target
 
 _log = logging.getLogger("vitexport.tensorrt")

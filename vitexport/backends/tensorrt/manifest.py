@@ -10,12 +10,9 @@ from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.library import Library, load_library
 from vitexport.backends.tensorrt.plan import Layers
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.names import FASTEST, Precision
-from vitexport.bundle.reading import Bundle, sha256
-from vitexport.bundle.records import Check, Record, Size
-from vitexport.bundle.variants import BUILDABLE, Form, Variant
+from vitexport.bundle import BUILDABLE, Bundle, Check, Form, Graph, Record, Size, Variant, sha256
 from vitexport.errors import InputError, call, warn
+from vitexport.names import FASTEST, Precision
 from vitexport.targets import BLACKWELL, RTX, STANDARD, Target
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from vitexport.backends.tensorrt.kernels import Kernel, Tensor, first_profile
-from vitexport.bundle.names import PRECISIONS, Precision
-from vitexport.bundle.records import Record
+from vitexport.bundle import Record
+from vitexport.names import PRECISIONS, Precision
 
 _SPELLINGS = {
     "fp8": r"fp8|e4m3",

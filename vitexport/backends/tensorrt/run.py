@@ -14,8 +14,7 @@ from vitexport.backends.tensorrt.cuda import DeviceArray
 from vitexport.backends.tensorrt.library import Library
 from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
 from vitexport.backends.tensorrt.session import EngineSession
-from vitexport.bundle.graphs import Graph
-from vitexport.bundle.reading import Bundle
+from vitexport.bundle import Bundle, Graph
 from vitexport.errors import InputError, MachineError
 
 

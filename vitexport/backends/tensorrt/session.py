@@ -11,7 +11,7 @@ from vitexport.backends.gpu import call_in_cleanup
 from vitexport.backends.runner import Feeds
 from vitexport.backends.tensorrt.cuda import Buffer, CudaGraph, DeviceArray, Stream
 from vitexport.backends.tensorrt.library import Library
-from vitexport.bundle.graphs import Array, Graph, TensorSpec
+from vitexport.bundle import Array, Graph, TensorSpec
 from vitexport.errors import MachineError, warn
 
 _REPLAY_TOLERANCE = 1e-2

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from vitexport.backends.gpu import Gpu
 from vitexport.backends.tensorrt.library import Library, requirement
-from vitexport.bundle.records import Record
-from vitexport.bundle.variants import Variant
+from vitexport.bundle import Record, Variant
 from vitexport.errors import InputError, MachineError, Option, opt
 from vitexport.targets import STANDARD, Target
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from urllib.parse import parse_qsl, quote, unquote
 
-from vitexport.bundle.records import Size
+from vitexport.bundle import Size
 from vitexport.errors import InputError, opt
 from vitexport.redaction import IN_PASSWORD, split_secrets, without_url_passwords
 

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from PIL import Image
 
-from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle import Preprocessing
 from vitexport.errors import InputError, Option, VitexportError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import VideoFrame

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from vitexport.bundle.names import Interpolation
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.records import Size
+from vitexport.bundle import Preprocessing, Size
 from vitexport.errors import warn
 from vitexport.media.transforms import HALF, IMAGENET_MEAN, IMAGENET_STD, ByChannel, make_preprocessing
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.checkpoints.wrappers import with_keys, without_prefix
 from vitexport.models.registry import ModelSpec
+from vitexport.names import Interpolation
 
 Renames = Sequence[tuple[str, str]]
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Weights
+from vitexport.bundle import Weights, sha256
 from vitexport.errors import InputError, opt, warn
 from vitexport.models.checkpoints.reading import Checkpoint, Tensors, read_checkpoint
 from vitexport.models.checkpoints.wrappers import plain_keys, without_prefix

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from vitexport.bundle.reading import sha256
+from vitexport.bundle import sha256
 from vitexport.models.checkpoints.download import cache_folder
 from vitexport.models.request import Request
 

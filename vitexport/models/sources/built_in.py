@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle import Size, Weights, format_size
 from vitexport.errors import InputError, opt, warn
 from vitexport.models import class_names
 from vitexport.models.architectures.t2t import T2TViT

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vitexport.bundle.names import InitMethod, TaskName
-from vitexport.bundle.records import Size, Start, Weights
+from vitexport.bundle import Size, Start, Weights
 from vitexport.errors import InputError, opt, warn
 from vitexport.models.architectures.vit import set_gelu
 from vitexport.models.architectures.vivit import FactorisedEncoder, ViViT, resize_positions
@@ -21,6 +20,7 @@ from vitexport.models.registry import MODELS, Factorisation, ModelSpec, Video, i
 from vitexport.models.request import Request
 from vitexport.models.sources import built_in
 from vitexport.models.torch_model import Encoders, TorchModel, seeded
+from vitexport.names import InitMethod, TaskName
 
 _UNTRAINED: dict[Factorisation, tuple[str, ...]] = {
     "none": (),

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle import Size, Weights
 from vitexport.errors import InputError, as_input_error, first_line, opt, warn
 from vitexport.media.transforms import with_channels
 from vitexport.models.checkpoints import libraries, peft_adapters, state

@@ -14,11 +14,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-from vitexport.bundle.graphs import Graph, TensorSpec
-from vitexport.bundle.names import INPUT, MAX_CHANNELS
-from vitexport.bundle.preprocessing import format_size
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle import Graph, Size, TensorSpec, Weights, format_size, sha256
 from vitexport.errors import InputError, as_input_error, first_line, opt
 from vitexport.extras import quiet, require
 from vitexport.media.transforms import make_preprocessing, with_channels
@@ -27,6 +23,7 @@ from vitexport.models.checkpoints import libraries
 from vitexport.models.outputs import WRAPPED, BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
+from vitexport.names import INPUT, MAX_CHANNELS
 from vitexport.targets import OLDEST
 
 _MASK = "pixel_mask"

@@ -9,10 +9,7 @@ from typing import Any, get_args
 
 from torch import Tensor, nn
 
-from vitexport.bundle.names import MAX_CHANNELS, Interpolation
-from vitexport.bundle.preprocessing import Preprocessing, format_size
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Size, Weights
+from vitexport.bundle import Preprocessing, Size, Weights, format_size, sha256
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, as_input_error, first_line, opt, warn
 from vitexport.extras import require
@@ -23,6 +20,7 @@ from vitexport.models.outputs import BareAdapter
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import ADAPTER_CONFIG, Request
 from vitexport.models.torch_model import TorchModel, channels_of, seeded
+from vitexport.names import MAX_CHANNELS, Interpolation
 
 
 def load(request: Request, name: str) -> TorchModel:

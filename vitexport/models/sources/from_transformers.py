@@ -12,8 +12,7 @@ from typing import Any
 
 import torch
 
-from vitexport.bundle.reading import sha256
-from vitexport.bundle.records import Weights
+from vitexport.bundle import Weights, sha256
 from vitexport.errors import InputError, as_input_error, opt, warn
 from vitexport.extras import require
 from vitexport.models.checkpoints import download, libraries, peft_adapters, state

@@ -7,9 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from vitexport.bundle.names import TaskName
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.records import Weights
+from vitexport.bundle import Preprocessing, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, opt, warn
 from vitexport.media.transforms import HALF
@@ -20,6 +18,7 @@ from vitexport.models.sources import zero_shot
 from vitexport.models.sources.built_in_video import require_whole_tubelets
 from vitexport.models.sources.transformers_processors import pair, preprocessing_of, saved_processor
 from vitexport.models.torch_model import TorchModel
+from vitexport.names import TaskName
 from vitexport.tasks import task_class
 
 PRETRAINING = "PreTraining|MaskedImageModeling"

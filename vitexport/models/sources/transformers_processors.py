@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.reading import Floats
-from vitexport.bundle.records import Size
+from vitexport.bundle import Floats, Preprocessing, Size
 from vitexport.errors import InputError, VitexportError, first_line, opt, warn
 from vitexport.media.transforms import make_preprocessing, match_transform, resized, uncropped, with_channels
 from vitexport.models.checkpoints import libraries

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle.graphs import Tensors
+from vitexport.bundle import Tensors
 from vitexport.graph import editing
 from vitexport.graph.editing import Emitter
 from vitexport.graph.layers import Convolution, Linear, epilogue_of

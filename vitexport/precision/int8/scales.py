@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.precision.int8.statistics import Extent
 
 _OUTPUT_HEADROOM = 1.1

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.errors import InputError, opt, warn
 from vitexport.graph.layers import Convolution
 from vitexport.precision.int8.scales import QuantParams, Unsigned, full_range, pair_limited

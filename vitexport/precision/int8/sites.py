@@ -7,7 +7,7 @@ from itertools import takewhile
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats
 from vitexport.graph import editing
 from vitexport.graph.editing import count, dims, operand
 from vitexport.graph.layers import Convolution, Linear, averaging_softmax

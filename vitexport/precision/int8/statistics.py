@@ -12,8 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from vitexport import progress
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.reading import Floats
+from vitexport.bundle import Floats, Tensors
 from vitexport.errors import GateError
 from vitexport.precision.int8.sites import Site
 from vitexport.precision.session import exposing, open_session

@@ -11,8 +11,8 @@ from ipaddress import ip_address
 from typing import Any
 from urllib.parse import urlsplit
 
-from vitexport.bundle.names import TOKEN_VARIABLE
 from vitexport.errors import InputError, MachineError, first_line, opt, warn
+from vitexport.names import TOKEN_VARIABLE
 
 _SHORTEST_SAFE_TOKEN = 16
 _SEND_BUFFER = 1 << 18

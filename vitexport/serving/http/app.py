@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
-from vitexport.bundle.names import TOKEN_VARIABLE
 from vitexport.errors import InputError, VitexportError
+from vitexport.names import TOKEN_VARIABLE
 from vitexport.serving.http import budget, open_inference, uploads
 from vitexport.serving.http.access import Access
 from vitexport.serving.http.bodies import Refusal, as_json, json_reply

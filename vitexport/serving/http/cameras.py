@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from vitexport.bundle.preprocessing import Preprocessing
+from vitexport.bundle import Preprocessing
 from vitexport.errors import warn
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Viewer

@@ -18,8 +18,7 @@ from starlette.routing import Route
 
 from vitexport import __version__
 from vitexport.backends.pipeline import Pipeline
-from vitexport.bundle.graphs import Array, Graph, Tensors, TensorSpec
-from vitexport.bundle.records import first_fault
+from vitexport.bundle import Array, Graph, Tensors, TensorSpec, first_fault
 from vitexport.errors import GateError, InputError, first_line
 from vitexport.predict.scheduler import Sample
 from vitexport.serving.http.bodies import json_reply, json_with, read_body

@@ -16,8 +16,7 @@ from PIL import PngImagePlugin
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, ProcessCollector
 from starlette.requests import Request
 
-from vitexport.bundle.graphs import Tensors
-from vitexport.bundle.records import MAX_BATCH
+from vitexport.bundle import MAX_BATCH, Tensors
 from vitexport.errors import InputError, MachineError
 from vitexport.predict.ahead import WORKERS
 from vitexport.predict.predictor import Predictor

@@ -7,8 +7,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from vitexport.bundle.preprocessing import Preprocessing
-from vitexport.bundle.records import first_fault
+from vitexport.bundle import Preprocessing, first_fault
 from vitexport.errors import InputError
 from vitexport.media.bands import as_rgb
 from vitexport.media.cost import decoding_cost

@@ -2,9 +2,7 @@
 
 from vitexport import progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.variants import Form, Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import Bundle, Draft, Form, Variant
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, opt, warn
 from vitexport.graph.files import load_fp32

@@ -6,9 +6,7 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle.records import Fp8
-from vitexport.bundle.variants import Variant
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import Draft, Fp8, Variant
 from vitexport.errors import GateError, InputError, opt, warn
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names

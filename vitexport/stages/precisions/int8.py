@@ -11,11 +11,7 @@ from vitexport import progress
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec, specs_of
-from vitexport.bundle.graphs import Graph, Tensors
-from vitexport.bundle.reading import Bundle
-from vitexport.bundle.records import Check, Merging, Quantization
-from vitexport.bundle.variants import INT8, INT8_FALLBACK
-from vitexport.bundle.writing import Draft
+from vitexport.bundle import INT8, INT8_FALLBACK, Bundle, Check, Draft, Graph, Merging, Quantization, Tensors
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import GateError, opt, warn
 from vitexport.graph import files
