@@ -18,7 +18,7 @@ from vitexport.backends.runner import specs_of
 from vitexport.bundle.variants import Variant
 from vitexport.graph.files import load_fp32
 from vitexport.precision.fp16 import convert_to_fp16
-from vitexport.stages.held_out import HeldOut
+from vitexport.stages.conversion import HeldOut
 from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify.checks import enforce
 

@@ -9,18 +9,15 @@ TYPE_CHECKING = False  # Until this file has run, Ctrl-C gives a traceback, so i
 if TYPE_CHECKING:
     from typing import Any
 
+    # isort: off
     from vitexport.api.bench import BenchReport as BenchReport, Timing as Timing, bench as bench
     from vitexport.api.build_engine import Engine as Engine, build_engine as build_engine
     from vitexport.api.check import CheckReport as CheckReport, check as check
-    from vitexport.api.check_pack import PackReport as PackReport, check_pack as check_pack
+    from vitexport.api.pack import PackReport as PackReport, check_pack as check_pack
     from vitexport.api.doctor import Finding as Finding, doctor as doctor
     from vitexport.api.export import export as export
-    from vitexport.api.info import (
-        BundleInfo as BundleInfo,
-        EngineInfo as EngineInfo,
-        FileInfo as FileInfo,
-        info as info,
-    )
+    from vitexport.api.info import BundleInfo as BundleInfo, info as info
+    from vitexport.api.info import EngineInfo as EngineInfo, FileInfo as FileInfo
     from vitexport.api.inspect import Inspection as Inspection, inspect as inspect
     from vitexport.api.list_models import ModelInfo as ModelInfo, list_models as list_models
     from vitexport.api.load import load as load
@@ -31,23 +28,19 @@ if TYPE_CHECKING:
     from vitexport.api.tune import TuneReport as TuneReport, tune as tune
     from vitexport.bundle.reading import Bundle as Bundle
     from vitexport.bundle.records import Check as Check
-    from vitexport.errors import (
-        GateError as GateError,
-        InputError as InputError,
-        MachineError as MachineError,
-        VitexportError as VitexportError,
-        VitexportWarning as VitexportWarning,
-    )
+    from vitexport.errors import VitexportError as VitexportError, VitexportWarning as VitexportWarning
+    from vitexport.errors import GateError as GateError, InputError as InputError
+    from vitexport.errors import MachineError as MachineError
     from vitexport.predict.predictor import Predictor as Predictor, Session as Session
     from vitexport.stages.frontier import Point as Point
-    from vitexport.tasks.prediction import Area as Area, Box as Box, Prediction as Prediction, Score as Score
+    from vitexport.tasks.prediction import Prediction as Prediction, Detections as Detections
+    from vitexport.tasks.prediction import Area as Area, Box as Box, Score as Score
 
 __version__ = "0.1.0"
 _PUBLIC = {
     "api.bench": "bench BenchReport Timing",
     "api.build_engine": "build_engine Engine",
     "api.check": "check CheckReport",
-    "api.check_pack": "check_pack PackReport",
     "api.doctor": "doctor Finding",
     "api.export": "export",
     "api.info": "info BundleInfo FileInfo EngineInfo",
@@ -55,7 +48,7 @@ _PUBLIC = {
     "api.list_models": "list_models ModelInfo",
     "api.load": "load",
     "api.load_on_ray": "load_on_ray ClusterPredictor",
-    "api.pack": "pack Pack",
+    "api.pack": "pack Pack check_pack PackReport",
     "api.quantize": "quantize",
     "api.serve": "serve Server",
     "api.tune": "tune TuneReport",
@@ -64,7 +57,7 @@ _PUBLIC = {
     "errors": "GateError InputError MachineError VitexportError VitexportWarning",
     "predict.predictor": "Predictor Session",
     "stages.frontier": "Point",
-    "tasks.prediction": "Prediction Score Box Area",
+    "tasks.prediction": "Prediction Score Box Detections Area",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -13,6 +13,7 @@ from vitexport.errors import MachineError, first_line
 
 _TELEMETRY_OPT_OUTS = {"onnxruntime": "ORT_DISABLE_TELEMETRY", "openvino": "OPENVINO_TELEMETRY_OPTOUT"}
 """Both report their use over the network, unless this is set before they are imported."""
+EXPORTER = ("torch", "onnx", "onnx_ir", "onnxscript", "onnxsim", "safetensors", "huggingface_hub")
 SERVING = ("starlette", "uvicorn", "prometheus_client", "python_multipart")
 
 
@@ -36,7 +37,7 @@ def require_onnx_tooling() -> None:
 
 def require_exporter() -> None:
     require_onnx_tooling()
-    for module in ("torch", "onnxscript", "onnxsim", "safetensors", "huggingface_hub"):
+    for module in EXPORTER:
         require(module, extra="export")
 
 

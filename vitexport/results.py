@@ -12,9 +12,10 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """What its command prints with --json."""
-        return plain(self._as_json())
+        return plain(self.json_fields())
 
-    def _as_json(self) -> Mapping[str, Any]:
+    def json_fields(self) -> Mapping[str, Any]:
+        """Internal: before they are made `plain`."""
         return _fields_of(self)
 
 

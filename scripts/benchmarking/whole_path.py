@@ -21,7 +21,7 @@ _FEW = 40
 _MEASURED = """
 import atexit, sys
 from vitexport.cli.app import main
-from vitexport.verify.peak_memory import own_peak_bytes
+from vitexport.verify.timing import own_peak_bytes
 atexit.register(lambda: print(own_peak_bytes()))
 main(sys.argv[1:])
 """

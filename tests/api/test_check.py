@@ -183,7 +183,7 @@ def test_what_changed_is_listed_by_image_pair_and_class(bundle, labelled, cli):
 
 @pytest.mark.parametrize("command", [("check",), ("check", "--data", "data"), ("bench", "--runs", 1)])
 def test_a_stage_that_cannot_load_does_not_stop_the_others(command, bundle, labelled, cli, monkeypatch):
-    monkeypatch.setattr("vitexport.api.bench.peak_megabytes", lambda *_: None)
+    monkeypatch.setattr("vitexport.verify.timing.peak_megabytes", lambda *_: None)
     with editing(bundle) as draft:
         draft.stage("int8-cpu.onnx").write_text("from a later ONNX Runtime")
         draft.record("int8-cpu.onnx")

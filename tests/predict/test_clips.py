@@ -223,7 +223,10 @@ def test_check_and_bench_cover_the_encoders(cli, encoder, videos):
     timed = vitexport.bench(encoder, precision="int8", runs=2, data=videos)
     assert (timed.frames, [each.streaming for each in timed.stages]) == (8, [False, True])
     made = encoder.manifest.quantization
-    assert sorted(sum(made.int8_layers_by_graph.values(), ())) == sorted(made.int8_layers) != []
+    spatial, temporal = (
+        made.int8_layers_by_graph.get(it, made.int8_layers) for it in ("spatial", "temporal")
+    )
+    assert sorted(spatial + temporal) == sorted(made.int8_layers) != []
 
 
 def test_a_damaged_half_is_found(cli, encoder, tmp_path):

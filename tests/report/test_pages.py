@@ -54,7 +54,7 @@ def hostile(bundle):
 
 def test_the_check_page(visit, hostile, cli, tmp_path, monkeypatch):
     advice = partial(call, "quantize", "BUNDLE", calib="DIR")
-    monkeypatch.setattr("vitexport.verify.budgets.caveat", lambda *_: f"Make it again with {advice()}.")
+    monkeypatch.setattr("vitexport.verify.checks.caveat", lambda *_: f"Make it again with {advice()}.")
     for label in (0, 1):
         for path in write_folder(tmp_path / "data" / str(label), 3, 100 + 50 * label).iterdir():
             path.rename(path.with_name(f"{HOSTILE}{path.name}"))

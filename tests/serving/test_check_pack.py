@@ -7,9 +7,10 @@ import sys
 
 import onnx
 import pytest
+import torch
+from torch import nn
 
 import vitexport
-from tests.support import families
 from tests.support.fakes import board
 from vitexport import GateError, InputError
 from vitexport.backends.tensorrt import build
@@ -105,9 +106,21 @@ def test_nvinfer_is_not_left_to_build_what_tensorrt_misreads(bundle, tmp_path):
         vitexport.pack(bundle, "deepstream", output=tmp_path)
 
 
-def test_rt_detr_samples_as_it_should_from_new_and_earlier_bundles(tmp_path, fake_gpu, monkeypatch):
-    families.saved("RTDetrForObjectDetection", tmp_path / "model")
-    bundle = vitexport.export(f"hf:{tmp_path / 'model'}", output=tmp_path / "bundle")
+class Sampler(nn.Module):
+    """It reads between pixels with GridSample, as RT-DETR's deformable attention does."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.places, self.head = nn.Linear(3, 32), nn.Linear(48, 10)
+
+    def forward(self, images):
+        grid = (4 * self.places(images.mean((2, 3)))).sin().unflatten(1, (4, 4, 2))
+        return self.head(nn.functional.grid_sample(images, grid, align_corners=False).flatten(1))
+
+
+def test_a_model_samples_as_it_should_from_new_and_earlier_bundles(tmp_path, fake_gpu, monkeypatch):
+    bundle = vitexport.export(Sampler(), size=16, output=tmp_path / "bundle")
     with monkeypatch.context() as patch:
         patch.setattr(build, "respelled", lambda path: None)
         assert vitexport.build_engine(bundle, precision="fp32", retry=False).verified

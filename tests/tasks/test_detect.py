@@ -21,7 +21,7 @@ from vitexport.bundle.writing import editing
 from vitexport.tasks import task_of
 from vitexport.tasks.average_precision import CocoScorer, Matches
 from vitexport.tasks.detect import Detect
-from vitexport.tasks.detections import Detections
+from vitexport.tasks.prediction import Detections
 from vitexport.tasks.rows import joined
 from vitexport.verify.checks import new_drift
 from vitexport.verify.gates import Budget, judge_fp32

@@ -22,11 +22,10 @@ from vitexport.graph.files import load_fp32
 from vitexport.media.images import read_image
 from vitexport.precision.session import open_session
 from vitexport.stages.calibration import read_calibration
-from vitexport.stages.held_out import HeldOut
+from vitexport.stages.conversion import HeldOut
 from vitexport.stages.merging import merged
 from vitexport.stages.schedules import SHAPES
-from vitexport.verify.budgets import budget
-from vitexport.verify.checks import check_on_references
+from vitexport.verify.checks import budget, check_on_references
 from vitexport.verify.comparing import open_faithful
 
 pytestmark = pytest.mark.real_weights

@@ -28,8 +28,8 @@ from vitexport.media.video.reading import is_video
 from vitexport.names import BackendOption, Decode, Precision
 from vitexport.predict.predictor import Predictor
 from vitexport.results import Result
-from vitexport.verify.peak_memory import peak_megabytes
-from vitexport.verify.timing import Contest, contest, one_run, percentile, time_interleaved, warm_up
+from vitexport.verify import timing
+from vitexport.verify.timing import Contest
 from vitexport.verify.whole_path import WholePath, time_whole_path
 
 
@@ -120,10 +120,10 @@ def bench(
     with ExitStack() as cleanup:
         not_run: list[NotRun] = []
         pipelines = [cleanup.enter_context(each) for each in open_each(opened, specs, not_run)]
-        calls = [one_run(opened, pipeline, batch) for pipeline in pipelines]
+        calls = [timing.one_run(opened, pipeline, batch) for pipeline in pipelines]
         if on_gpu:
-            warm_up(calls)
-        times = time_interleaved(calls, runs)
+            timing.warm_up(calls)
+        times = timing.time_interleaved(calls, runs)
         conditions = read_conditions() if on_gpu else None
         rates = [_predict_rate(each, files, decode) for each in progress.track(pipelines, "Predicting")]
         whole = {each: _whole_path(each, source, decode, runs) for each in pipelines if source}
@@ -138,10 +138,10 @@ def bench(
                 p50_ms=median(each),
                 images_per_second=1000 * (1 if streaming else batch) / fmean(each),
                 speedup=median(times[0]) / median(each) / (batch if streaming else 1),
-                p95_ms=percentile(each, 95),
-                p99_ms=percentile(each, 99),
+                p95_ms=timing.percentile(each, 95),
+                p99_ms=timing.percentile(each, 99),
                 predict_images_per_second=rate,
-                peak_memory_mb=peak_megabytes(opened, spec, batch),
+                peak_memory_mb=timing.peak_megabytes(opened, spec, batch),
                 streaming=streaming,
                 form=spec.variant.form,
                 whole_path=whole.get(pipeline),
@@ -150,6 +150,7 @@ def bench(
         )
         if spec.backend == "tensorrt" and not streaming and spec.size == specs[0].size:
             engines[spec.variant.name] = each
+    has_both = {"int8", "fp16"} <= set(engines)
     return BenchReport(
         batch,
         runs,
@@ -161,9 +162,7 @@ def bench(
         preprocessing.frames,
         gpu=_gpu_name() if on_gpu else None,
         conditions=conditions,
-        int8_against_fp16=contest(engines["int8"], engines["fp16"])
-        if {"int8", "fp16"} <= set(engines)
-        else None,
+        int8_against_fp16=timing.contest(engines["int8"], engines["fp16"]) if has_both else None,
         not_run=not_run,
     )
 

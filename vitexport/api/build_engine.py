@@ -41,7 +41,7 @@ class Engine(Result):
     def verified(self) -> bool:
         return self.check is not None
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         seconds = self.bundle.seconds | {"engine": self.seconds}
         return vars(self) | self.bundle.outline | {"seconds": seconds, "verified": self.verified}
 

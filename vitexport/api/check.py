@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from vitexport import extras
-from vitexport.backends.choice import NotRun, choose, open_pipeline
+from vitexport.backends.choice import NotRun, choose
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle import Bundle, Check, StrPath, format_size, open_bundle
@@ -18,8 +18,8 @@ from vitexport.predict.cluster import Cluster, backend_for
 from vitexport.report import check_page, pages
 from vitexport.results import Result
 from vitexport.verify import verdicts
+from vitexport.verify.comparing import LeftOut
 from vitexport.verify.decoding import check_fast_decoding
-from vitexport.verify.evidence import LeftOut
 
 if TYPE_CHECKING:
     from vitexport.precision.attribution import Attribution
@@ -93,12 +93,9 @@ def check(
         unchecked = [each.name for each in built_engines(opened, precision)]
         if backend == "auto" and unchecked and specs[0].backend != "tensorrt":
             warn(f"Engines not checked, since there is no GPU here: {', '.join(unchecked)}.")
-        if unbuilt := [
-            each for each in opened.manifest.sizes if each and each not in (it.size for it in specs)
-        ]:
-            warn(
-                f"Sizes not checked, since they have no engine here: {', '.join(map(format_size, unbuilt))}."
-            )
+        running = {each.size for each in specs}
+        if unbuilt := [format_size(each) for each in opened.manifest.sizes if each and each not in running]:
+            warn(f"Sizes not checked, since they have no engine here: {', '.join(unbuilt)}.")
         if samples is None:
             found = verdicts.on_built_in_photos(opened, specs)
         elif cluster:
@@ -110,7 +107,7 @@ def check(
         warn(narrow)
     ran = {(each.variant, each.streaming, each.size) for each in found.checks}
     specs = [each for each in specs if (each.variant, each.streaming, each.size) in ran]
-    decoding = _check_decoding(opened, specs[0], samples) if decode == "fast" else None
+    decoding = _check_decoding(opened, specs, samples) if decode == "fast" else None
     attributions = peaks = None
     if layers or (html is not None and extras.has_onnx_tooling()):
         from vitexport.verify.layers import by_layer, few_batches, peaks_by_module
@@ -141,12 +138,14 @@ def check(
     )
 
 
-def _check_decoding(bundle: Bundle, spec: RunSpec, samples: list[Sample] | None) -> dict[Medium, Check]:
+def _check_decoding(
+    bundle: Bundle, specs: list[RunSpec], samples: list[Sample] | None
+) -> dict[Medium, Check]:
     """Merging magnifies any difference, so it is left out where it can be."""
     paths = [each.path for each in samples or ()] or stored_inputs(bundle.manifest.preprocessing).paths
-    exact = spec if spec.backend == "tensorrt" else replace(spec, variant=bundle.manifest.exact)
-    with open_pipeline(bundle, exact) as pipeline:
-        return check_fast_decoding(bundle, pipeline, paths, is_new=False)
+    firsts = {each.size: each for each in reversed(specs)}.values()
+    exact = [it if it.backend == "tensorrt" else replace(it, variant=bundle.manifest.exact) for it in firsts]
+    return check_fast_decoding(bundle, exact, paths, is_new=False)
 
 
 def _require_whole(bundle: Bundle, precision: Precision | None) -> None:

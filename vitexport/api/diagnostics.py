@@ -110,12 +110,9 @@ def _outcome(subject: str) -> Outcome:
     try:
         return _SPECIAL[subject]() if subject in _SPECIAL else _package(subject)
     except VitexportError as error:
-        is_import = subject not in _SPECIAL or subject == "onnxruntime"
-        return (
-            ("broken", _reason(error.__cause__ or error), None)
-            if is_import
-            else ("broken", error.cause, error.fix)
-        )
+        if subject not in _SPECIAL or subject == "onnxruntime":  # Our error only wraps that of the import.
+            return "broken", _reason(error.__cause__ or error), None
+        return "broken", error.cause, error.fix
     except Exception as error:
         return "broken", _reason(error), None
 

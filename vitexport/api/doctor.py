@@ -13,33 +13,16 @@ from vitexport import __version__, progress
 from vitexport.api.diagnostics import Status
 from vitexport.backends.board import Jetson, find_jetson, read_conditions
 from vitexport.crashes import BESIDE_THE_PACKAGE, ON_ORINS, PYTHON, Crash
-from vitexport.extras import SERVING
+from vitexport.extras import EXPORTER, SERVING
 from vitexport.results import Result
 
 _TIMEOUT = 120
 _MOST_AT_ONCE = 3
-_BASE = {
-    "numpy": "numpy",
-    "PIL": "pillow",
-    "av": "av",
-    "pydantic": "pydantic",
-    "rich": "rich",
-}
+_BASE = {"numpy": "numpy", "PIL": "pillow", "av": "av", "pydantic": "pydantic", "rich": "rich"}
 """By module, the name that pip knows it by."""
 _EXTRAS = {
     "cpu": ("onnxruntime",),
-    "export": (
-        "torch",
-        "onnx",
-        "onnx_ir",
-        "onnxscript",
-        "onnxsim",
-        "safetensors",
-        "huggingface_hub",
-        "msgpack",
-        "jinja2",
-        "matplotlib",
-    ),
+    "export": (*EXPORTER, "msgpack", "jinja2", "matplotlib"),
     "timm": ("timm",),
     "hf": ("transformers",),
     "peft": ("peft",),
@@ -79,10 +62,7 @@ def doctor() -> list[Finding]:
     findings += [tried[part] for part in parts]
     if tried["gpu"].status == "ok":
         findings.append(Finding("Power", "ok", str(read_conditions())))
-    findings += [
-        _gstreamer(),
-        *_group("base", tuple(_BASE), tried, "pip install vitexport"),
-    ]
+    findings += [_gstreamer(), *_group("base", tuple(_BASE), tried, "pip install vitexport")]
     for extra, needed in _EXTRAS.items():
         findings += _group(f"[{extra}]", needed, tried, f"pip install 'vitexport[{extra}]'")
     return findings

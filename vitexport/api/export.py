@@ -10,7 +10,7 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, get_args
 
-from vitexport import extras
+from vitexport import extras, names
 from vitexport.api.options import (
     Numbers,
     Sizes,
@@ -41,21 +41,10 @@ from vitexport.data.text import read_prompts
 from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.media.transforms import Channels, Crop, Overrides
 from vitexport.models.request import Request, Source, parse_start
-from vitexport.names import (
-    DEFAULT_MERGING_AGREEMENT,
-    EXPORTS,
-    PRECISIONS,
-    BoxFormat,
-    InitMethod,
-    Interpolation,
-    Precision,
-    Scores,
-    TaskName,
-)
-from vitexport.stages.conversion import Conversion
-from vitexport.stages.decoding import add_decoding_checks
-from vitexport.stages.held_out import HeldOut
+from vitexport.names import BoxFormat, InitMethod, Interpolation, Precision, Scores, TaskName
+from vitexport.stages.conversion import Conversion, HeldOut
 from vitexport.stages.precision import add_precision
+from vitexport.verify.decoding import add_decoding_checks
 from vitexport.verify.gates import require_reachable
 
 if TYPE_CHECKING:
@@ -132,11 +121,12 @@ class ExportOptions:
         return {"scores": self.scores, "box_format": self.box_format}
 
     def folder(self) -> Path:
-        return Path(self.output) if self.output is not None else EXPORTS / Source.of(self.model).folder_name
+        usual = names.EXPORTS / Source.of(self.model).folder_name
+        return usual if self.output is None else Path(self.output)
 
     def precisions(self) -> list[Precision]:
         """Those besides FP32. Each is asked for by the option of its name."""
-        return [each for each in PRECISIONS if getattr(self, each, False)]
+        return [each for each in names.PRECISIONS if getattr(self, each, False)]
 
     def merging(self) -> Merging | None:
         tokens, first_block = self.merge_tokens, self.merge_from
@@ -150,7 +140,7 @@ class ExportOptions:
                 f"{opt.merge_from} says where merging starts.",
                 f"Add {opt.merge_tokens('R')}, or leave it out.",
             )
-        budget = self.min_agreement or DEFAULT_MERGING_AGREEMENT
+        budget = self.min_agreement or names.DEFAULT_MERGING_AGREEMENT
         if self.merge_schedule is None:
             return Merging(tokens=tokens, first_block=first_block, min_agreement=budget) if tokens else None
         if tokens:

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from vitexport import progress
 from vitexport.backends.gpu import find_gpu
-from vitexport.backends.tensorrt.manifest import fastest_engine, read_engine, require_whole, unusable
+from vitexport.backends.tensorrt.manifest import fastest_engine, whole_engine
 from vitexport.bundle import (
     A_FILE,
     A_MODULE,
@@ -68,7 +67,7 @@ class BundleInfo(Result):
     def intact(self) -> bool:
         return not any(each.error for each in (*self.files, *self.engines))
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         manifest = self.manifest
         about = {"model": manifest.model, "task": manifest.task, "random_weights": manifest.random_weights}
         return about | {"intact": self.intact} | vars(self)
@@ -84,11 +83,8 @@ def info(bundle: StrPath) -> BundleInfo:
         for name in progress.track(names, "Comparing hashes")
         for check in [manifest.files[name].check]
     ]
-    built = [
-        each
-        for each in product(BUILDABLE, manifest.graphs)
-        if opened.locate(each[1].engine(each[0])).is_file()
-    ]
+    possible = product(BUILDABLE, manifest.graphs)
+    built = [(each, graph) for each, graph in possible if opened.locate(graph.engine(each)).is_file()]
     fastest = fastest_engine(opened) if built else None
     found = [
         _engine(opened, graph, each, each == fastest and graph.pipeline == "whole") for each, graph in built
@@ -103,26 +99,16 @@ def _engine(
     bundle: Bundle, graph: Graph, variant: Variant, is_fastest: bool
 ) -> tuple[EngineInfo, Step | None]:
     """With the step that builds it, unless another engine's step does."""
-    known = graph.engine(variant), bundle.locate(graph.engine(variant)).stat().st_size
+    name, size = graph.engine(variant), bundle.locate(graph.engine(variant)).stat().st_size
     try:
-        path, built = read_engine(bundle, graph, variant)
-        require_whole(path, built, partial(unusable, bundle, graph, variant))
+        _, built = whole_engine(bundle, graph, variant)
     except InputError as error:
-        return EngineInfo(*known, None, None, str(error), variant.precision), None
+        return EngineInfo(name, size, None, None, str(error), variant.precision), None
     runs_here = False
     with suppress(MachineError):
         runs_here = (gpu := find_gpu()) is not None and built.fits(built.library_here(), gpu)
-    check, settings = built.check, built.settings
-    engine = EngineInfo(
-        *known,
-        check.verdict if check else None,
-        check,
-        None,
-        variant.precision,
-        built.maker,
-        runs_here,
-        is_fastest,
-    )
+    settings, verdict = built.settings, built.check.verdict if built.check else None
+    own = built.check, None, variant.precision, built.maker, runs_here, is_fastest
     step = step_of(
         "build_engine",
         precision=variant.precision,
@@ -131,7 +117,9 @@ def _engine(
         workspace=settings.workspace_mb,
         optimization_level=settings.optimization_level,
     )
-    return engine, step if graph.pipeline == "whole" and not variant.form else None
+    return EngineInfo(
+        name, size, verdict, *own
+    ), step if graph.pipeline == "whole" and not variant.form else None
 
 
 def _caveats(steps: Sequence[Step]) -> Iterator[str]:

@@ -30,7 +30,7 @@ class Inspection(Result):
     figures: list[Path]
     models: list[InspectedModel]
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         found = [
             {"name": m.name, "random_weights": m.random_weights, "prediction": m.answer, "layers": m.layers}
             for m in self.models

@@ -11,8 +11,7 @@ from vitexport.bundle import Bundle, StrPath, open_bundle, reopen_bundle
 from vitexport.errors import warn
 from vitexport.names import BackendOption, Precision
 from vitexport.predict.predictor import Predictor
-from vitexport.verify.budgets import caveat, lossy_file
-from vitexport.verify.checks import check_on_references, enforce
+from vitexport.verify.checks import caveat, check_on_references, enforce, lossy_file
 
 
 def load(
@@ -45,9 +44,8 @@ def _open(bundle: Bundle, specs: Sequence[RunSpec]) -> Predictor:
     with ExitStack() as cleanup:
         pipelines = [cleanup.enter_context(open_pipeline(bundle, each)) for each in specs]
         for pipeline in pipelines:
-            if narrow := caveat(
-                bundle.manifest, pipeline.spec.variant, lossy_file(bundle.manifest, pipeline.spec)
-            ):
+            lossy = lossy_file(bundle.manifest, pipeline.spec)
+            if narrow := caveat(bundle.manifest, pipeline.spec.variant, lossy):
                 warn(narrow)
             if pipeline.fix_if_it_drifts:
                 enforce(check_on_references(bundle, pipeline), pipeline.fix_if_it_drifts)

@@ -76,11 +76,8 @@ def parse_batch(batch: Numbers) -> range:
 def parse_schedule(schedule: str | Mapping[int, int]) -> dict[int, int]:
     """In the order of the blocks."""
     try:
-        given = (
-            [each.split(":") for each in schedule.replace(",", " ").split()]
-            if isinstance(schedule, str)
-            else schedule.items()
-        )
+        words = schedule.replace(",", " ").split() if isinstance(schedule, str) else ()
+        given = [each.split(":") for each in words] if isinstance(schedule, str) else schedule.items()
         steps = sorted((_whole_number(str(block)), _whole_number(str(kept))) for block, kept in given)
     except (AttributeError, ValueError):
         steps = []

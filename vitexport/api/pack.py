@@ -1,27 +1,27 @@
-"""`vitexport.pack`."""
+"""`vitexport.pack`, and `vitexport.check_pack`, which checks what it wrote."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
-from vitexport.backends.choice import choose
-from vitexport.backends.tensorrt.manifest import (
-    built_engines,
-    fastest_engine,
-    has_engine,
-    read_engine,
-    require_whole,
-    unusable,
-)
+from vitexport.backends.choice import choose, open_pipeline
+from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.runner import RunSpec
+from vitexport.backends.tensorrt.library import load_library
+from vitexport.backends.tensorrt.manifest import built_engines, fastest_engine, has_engine, whole_engine
 from vitexport.backends.tensorrt.respelling import respelled
-from vitexport.bundle import INT8, Bundle, Graph, StrPath, Variant, open_bundle
+from vitexport.backends.tensorrt.run import TensorRtRunner, require_gpu
+from vitexport.bundle import INT8, Bundle, Check, Graph, Manifest, StrPath, Variant, open_bundle
 from vitexport.errors import InputError, opt, require_choice, warn
-from vitexport.names import PRECISIONS, BackendOption, PackTarget, Precision
+from vitexport.names import PRECISIONS, Backend, BackendOption, Outcome, PackTarget, Precision
 from vitexport.results import Result
 from vitexport.serving import contents, deepstream, triton
-from vitexport.serving.contents import Model, Packed, model_name
+from vitexport.serving.contents import Model, Packed, model_name, read_pack
+from vitexport.serving.triton import TritonRunner
 from vitexport.targets import OLDEST, STANDARD
+from vitexport.verify.checks import check_on_references
+from vitexport.verify.verdicts import worst_of
 
 _BACKENDS = {"triton": ("auto", "cpu", "cuda", "tensorrt"), "deepstream": ("auto", "tensorrt")}
 _PREFERRED = {"triton": PRECISIONS, "deepstream": (*deepstream.PREFERRED, *PRECISIONS)}
@@ -128,9 +128,8 @@ def _engine(
     fastest, rank = fastest_engine(bundle), _PREFERRED[target].index
     built = (each for each in built_engines(bundle, precision) if has_engine(bundle, each, graph.size))
     for each in sorted(built, key=lambda one: (one != fastest, rank(one.precision))):
-        path, manifest = read_engine(bundle, graph, each)
+        path, manifest = whole_engine(bundle, graph, each)
         if manifest.library == STANDARD and manifest.verified:
-            require_whole(path, manifest, partial(unusable, bundle, graph, each))
             return Model(bundle.manifest.at(graph.size), graph, each.precision, [path], manifest, each.form)
         warn(f"{path} is passed over: only an engine of TensorRT itself, verified on a GPU, is packed.")
     if backend == "tensorrt":
@@ -148,3 +147,67 @@ def _onnx_file(
     chosen = min((each.precision for each in specs), key=_PREFERRED[target].index)
     names = bundle.manifest.with_weights(graph.onnx(Variant(chosen), for_cpu=target == "triton"))
     return Model(bundle.manifest.at(graph.size), graph, chosen, list(map(bundle.file, names)), None)
+
+
+@dataclass(frozen=True)
+class PackReport(Result):
+    path: Path
+    target: PackTarget
+    checks: dict[str, Check]
+    """By the name of each engine, or of Triton's model."""
+    verdict: Outcome
+    """The worst of theirs."""
+
+    @property
+    def passed(self) -> bool:
+        return all(each.passed for each in self.checks.values())
+
+
+def check_pack(pack: StrPath, *, url: str | None = None) -> PackReport:
+    """Compare what a pack serves with PyTorch's stored outputs. A failed gate is reported, not raised.
+
+    For DeepStream that is each engine in the folder, so call it after nvinfer's first start. For Triton it is
+    the model in the running server at `url`, together with any other graph of its pipeline.
+    """
+    packed, bundle = read_pack(folder := Path(pack))
+    graph = packed.served
+    backend: Backend = "tensorrt" if packed.for_tensorrt else "cpu"
+    spec = RunSpec(packed.variant, backend, None, graph.pipeline, graph.size)
+    if packed.target == "deepstream":
+        if url is not None:
+            raise InputError("A DeepStream pack is checked on this machine's GPU.", f"Leave out {opt.url}.")
+        pipelines = _engines(folder, packed.manifest.at(graph.size), spec)
+    elif url is None:
+        raise InputError(
+            "A Triton pack is checked in the running server.", f"Add {opt.url('localhost:8000')}."
+        )
+    else:
+        stem = folder.resolve().name.removesuffix(graph.suffix)
+
+        def in_triton(_: Bundle, each: Graph, spec: RunSpec) -> TritonRunner:
+            return TritonRunner(each, spec, url, stem + each.suffix)
+
+        pipelines = iter([open_pipeline(bundle, spec, in_triton)])
+    checks = {}
+    for pipeline in pipelines:
+        with pipeline:
+            name = " and ".join(each.what for each in pipeline.runners)
+            checks[name] = check_on_references(bundle, pipeline)
+    return PackReport(folder, packed.target, checks, worst_of([each.verdict for each in checks.values()]))
+
+
+def _engines(folder: Path, manifest: Manifest, spec: RunSpec) -> Iterator[Pipeline]:
+    if not (paths := sorted(folder.glob("*.engine"))):
+        raise InputError(
+            f"{folder} has no engine yet.",
+            "Start the pipeline once, with this folder writable, so that nvinfer builds and saves one.",
+        )
+    gpu, library = require_gpu("Run this where DeepStream runs."), load_library(STANDARD)
+    for path in paths:
+
+        def refusal(problem: str, path: Path = path) -> InputError:
+            return InputError(f"{path} {problem}.", "Run this with the GPU and the TensorRT that built it.")
+
+        graph = deepstream.graph_of(path, manifest.graph)
+        runner = TensorRtRunner(graph, spec, path, library, gpu, refusal)
+        yield Pipeline(manifest.model_copy(update={"graphs": (graph,)}), spec, [runner])

@@ -9,6 +9,7 @@ from functools import partial
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
 
+from vitexport import names
 from vitexport.api.load import load
 from vitexport.backends.runner import Closable
 from vitexport.bundle import StrPath, bundle_folder
@@ -16,16 +17,7 @@ from vitexport.errors import InputError, opt
 from vitexport.extras import SERVING, require
 from vitexport.media.live.cameras import Camera, parse_cameras
 from vitexport.media.preprocess import require_rgb
-from vitexport.names import (
-    DEFAULT_HOST,
-    DEFAULT_MAX_BODY,
-    DEFAULT_MAX_QUEUE,
-    DEFAULT_PORT,
-    DEFAULT_TIMEOUT,
-    BackendOption,
-    Decode,
-    Precision,
-)
+from vitexport.names import BackendOption, Decode, Precision
 from vitexport.results import Result
 from vitexport.serving.contents import model_name
 from vitexport.serving.http.access import Access, url_of
@@ -83,7 +75,7 @@ class Server(Closable, Result):
         self._service.close()
         self.model.close()
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         about = {"url": self.url, "model": self.name, "how": self.how, "needs_token": self.needs_token}
         return about | {"cameras": [each.source for each in self.cameras]} | self.model.caveats
 
@@ -97,17 +89,17 @@ class Server(Closable, Result):
 def serve(
     bundle: StrPath,
     *cameras: str,
-    host: str = DEFAULT_HOST,
-    port: int = DEFAULT_PORT,
+    host: str = names.DEFAULT_HOST,
+    port: int = names.DEFAULT_PORT,
     require_token: bool = True,
     name: str | None = None,
     top: int = 5,
     threshold: float | None = None,
-    max_body: float = DEFAULT_MAX_BODY,
-    max_queue: int = DEFAULT_MAX_QUEUE,
+    max_body: float = names.DEFAULT_MAX_BODY,
+    max_queue: int = names.DEFAULT_MAX_QUEUE,
     every: int = 1,
     hop: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float = names.DEFAULT_TIMEOUT,
     precision: Precision | None = None,
     backend: BackendOption = "auto",
     threads: int | None = None,

@@ -23,12 +23,11 @@ from vitexport.models.registry import MODELS
 from vitexport.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
-from vitexport.stages.conversion import Conversion
-from vitexport.stages.decoding import add_decoding_checks
+from vitexport.stages.conversion import Conversion, HeldOut
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
-from vitexport.stages.held_out import HeldOut
 from vitexport.stages.precision import add_precision
 from vitexport.stages.race import race_engines, race_on_cpu
+from vitexport.verify.decoding import add_decoding_checks
 from vitexport.verify.gates import Budget, require_reachable
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class TuneReport(Result):
     int8_speedup: float | None
     """With no layer in float and no merging, over FP32. Each is on its faster back end."""
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         return vars(self) | self.bundle.outline
 
 
@@ -79,19 +78,15 @@ def tune(
     built first, for every size or those in `size`. That needs no PyTorch.
     """
     require_threads(threads)
+    budget = None if min_agreement == DEFAULT_MIN_AGREEMENT else min_agreement
     source = open_bundle(model) if isinstance(model, str | PathLike) and _is_bundle(model, calib) else None
     size = options.pop("size", None) if source and calib is None else None
     if source:
         _require_defaults(options, "A bundle's model is settled", "Leave that out, or name the model.")
     if source and calib is None:
-        searching = {
-            "output": output,
-            "fp8": fp8,
-            "min_agreement": None if min_agreement == DEFAULT_MIN_AGREEMENT else min_agreement,
-        }
-        _require_defaults(
-            searching, "Without images a bundle is only timed", f"Leave that out, or add {opt.calib('DIR')}."
-        )
+        searching = {"output": output, "fp8": fp8, "min_agreement": budget}
+        fix = f"Leave that out, or add {opt.calib('DIR')}."
+        _require_defaults(searching, "Without images a bundle is only timed", fix)
         return _tune_bundle(source, backend, threads, merge, size)
     if backend == "tensorrt":
         raise InputError(
@@ -115,17 +110,10 @@ def tune(
     if find_gpu():
         warn(f"This times the CPU. For the GPU, then run {call('tune', str(folder), backend='tensorrt')}")
 
-    search = step_of(
-        "tune",
-        calib=calib,
-        min_agreement=min_agreement != DEFAULT_MIN_AGREEMENT and min_agreement,
-        backend=backend != "auto" and backend,
-        threads=threads,
-        fp8=fp8,
-    )
-    search.options.update(
-        {name: False for name, on in (("merge", merge), ("candidates", candidates)) if not on}
-    )
+    named = backend != "auto" and backend
+    search = step_of("tune", calib=calib, min_agreement=budget, backend=named, threads=threads, fp8=fp8)
+    switches = {"merge": merge, "candidates": candidates}
+    search.options.update({name: False for name, is_on in switches.items() if not is_on})
     require_onnx_tooling()
     from vitexport.stages.candidates import add_candidates
     from vitexport.stages.staging import exact_copy
@@ -213,11 +201,10 @@ def _tune_bundle(
         raise MachineError(
             "Timing engines needs an NVIDIA GPU, and there is none here.", "Run this on the board."
         )
-    bundle, points, winner = (
-        race_engines(bundle, gpu, sizes)
-        if gpu
-        else race_on_cpu(bundle, _backends(backend), threads, sizes[0])
-    )
+    if gpu:
+        bundle, points, winner = race_engines(bundle, gpu, sizes)
+    else:
+        bundle, points, winner = race_on_cpu(bundle, _backends(backend), threads, sizes[0])
     by_speed = sorted(points, key=lambda point: point.speedup)
     return TuneReport(bundle, winner, by_speed, points, len(bundle.references()[1]), None)
 

@@ -81,10 +81,8 @@ def _of_jetson() -> Conditions:
 
 def _of_card() -> Conditions:
     fields = "power.limit,clocks.sm,clocks.max.sm,temperature.gpu"
-    cells = _output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", "--id=0").split(
-        ","
-    )
-    if len(cells) != 4:
+    row = _output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", "--id=0")
+    if len(cells := row.split(",")) != 4:
         return Conditions()
     watts, now, most, heat = (_number(cell, 1) for cell in cells)
     return Conditions(f"{watts:.0f} W" if watts else None, _whole(now), _whole(most), None, heat)

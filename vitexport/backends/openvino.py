@@ -34,13 +34,7 @@ class OpenVinoRunner(Runner):
                 f"Use {opt.backend('cpu')}, or another {opt.precision}. A newer OpenVINO may help.",
             ) from error
         ends = zip((*graph.inputs, *graph.outputs), (*compiled.inputs, *compiled.outputs), strict=False)
-        self._require_shapes(
-            {
-                each.name: [side.get_length() if side.is_static else None for side in end.partial_shape]
-                for each, end in ends
-                if each.name in end.names
-            }
-        )
+        self._require_shapes({each.name: _sides(end) for each, end in ends if each.name in end.names})
         if spec.precision == "int8":
             _require_integer_kernels(compiled, int8_layers)
         self._request = compiled.create_infer_request()
@@ -62,6 +56,10 @@ class OpenVinoRunner(Runner):
 
 
 RUNNER = OpenVinoRunner
+
+
+def _sides(end: Any) -> list[int | None]:
+    return [side.get_length() if side.is_static else None for side in end.partial_shape]
 
 
 def has_openvino() -> bool:

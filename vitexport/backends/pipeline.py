@@ -45,12 +45,8 @@ class Pipeline(Closable):
             self._infer({name: each[first : first + largest] for name, each in inputs.items()})
             for first in range(0, len(inputs[self.input.name]), largest)
         ]
-        return {
-            each.name: np.concatenate(
-                [np.empty(each.batched(0), each.dtype), *(it[each.name] for it in parts)]
-            )
-            for each in self.manifest.graph.outputs
-        }
+        empty = {each.name: np.empty(each.batched(0), each.dtype) for each in self.manifest.graph.outputs}
+        return {name: np.concatenate([each[name] for each in (empty, *parts)]) for name in empty}
 
     def start(self, batch: Batch) -> Callable[[], dict[str, Array]]:
         """Up to the largest batch. What it returns waits for the outputs."""
@@ -84,15 +80,9 @@ class Pipeline(Closable):
     def _accept(self, batch: Batch) -> dict[str, Array]:
         if self._is_closed:
             raise closed()
-        takes, fix = (
-            self.manifest.graph.inputs,
-            "Stack the results of preprocess(), or pass images to predict().",
-        )
+        takes, names = self.manifest.graph.inputs, [each.name for each in self.manifest.graph.inputs]
         given = batch if isinstance(batch, Mapping) else {self.input.name: batch}
-        inputs, names = (
-            {name: np.asarray(each) for name, each in given.items()},
-            [each.name for each in takes],
-        )
+        inputs = {name: np.asarray(each) for name, each in given.items()}
         if not {each.name for each in takes if each.default is None} <= set(inputs) <= set(names):
             raise InputError(f"The model takes {', '.join(names)}, not {list(inputs)}.", "Use those names.")
         for each in (each for each in takes if each.name in inputs):
@@ -103,7 +93,7 @@ class Pipeline(Closable):
                 raise InputError(
                     f"The model takes {'float' if kind == 'f' else each.dtype} batches "
                     f"of shape (N, {shape}){role}, not {values.dtype} of shape {values.shape}.",
-                    fix,
+                    "Stack the results of preprocess(), or pass images to predict().",
                 )
         return inputs
 

@@ -1,41 +1,19 @@
 """The whole of bundle.json. Released bundles must keep opening: add fields only with defaults."""
 
 import math
+from itertools import product
 from typing import Any
 
 from pydantic import Field, PositiveInt, computed_field, model_validator
 
+from vitexport import names
+from vitexport.bundle import records
 from vitexport.bundle.graphs import Graph, TensorSpec, weights_name
-from vitexport.bundle.migration import migrated
+from vitexport.bundle.migration import VECTOR_KEYS, migrated
 from vitexport.bundle.preprocessing import Preprocessing, nearest
-from vitexport.bundle.records import (
-    MAX_BATCH,
-    Check,
-    File,
-    FileName,
-    Fingerprint,
-    Fp8,
-    Fraction,
-    Merging,
-    Postprocessing,
-    Quantization,
-    Record,
-    Size,
-    Step,
-    Streaming,
-    Tuning,
-    Weights,
-)
+from vitexport.bundle.records import Check, File, Fp8, Merging, Quantization, Record, Size, Step, Streaming
 from vitexport.bundle.variants import CANDIDATES, FP32, INT8, UNMERGED, Variant
-from vitexport.names import (
-    DEFAULT_MIN_AGREEMENT,
-    PRECISIONS,
-    Medium,
-    PipelineName,
-    Precision,
-    Scores,
-    TaskName,
-)
+from vitexport.names import Medium, PipelineName, Precision, Scores, TaskName
 from vitexport.targets import OLDEST
 
 FORMAT_VERSION = 4
@@ -43,16 +21,14 @@ FORMAT_VERSION = 4
 
 def size_key(task: TaskName) -> str:
     """The key of bundle.json that holds the length of a task's one vector."""
-    return {"classify": "classes", "embed": "embedding_size", "regress": "value_count"}.get(
-        task, f"{task}_size"
-    )
+    return VECTOR_KEYS.get(task, f"{task}_size")
 
 
 class Manifest(Record):
     format_version: int = FORMAT_VERSION
     vitexport_version: str
     model: str
-    weights: Weights
+    weights: records.Weights
     graphs: tuple[Graph, ...] = Field(min_length=1)
     """Size by size. The first of each size is the whole model."""
     preprocessing: Preprocessing
@@ -63,7 +39,7 @@ class Manifest(Record):
     """In place of `classes`, for a model without a classifier."""
     value_count: PositiveInt | None = None
     """In place of `classes`, for a regression model."""
-    postprocessing: Postprocessing | None = None
+    postprocessing: records.Postprocessing | None = None
     scores: Scores = "softmax"
     prompts: tuple[str, ...] | None = None
     """The texts that a zero-shot model's head was made from."""
@@ -81,10 +57,10 @@ class Manifest(Record):
     keep_float: dict[Precision, tuple[str, ...]] = Field(default_factory=dict)
     """The names that `keep_float` gave, for each precision that had any."""
     merging: Merging | None = None
-    tuning: Tuning | None = None
-    candidate_agreement: Fraction | None = None
+    tuning: records.Tuning | None = None
+    candidate_agreement: records.Fraction | None = None
     """The budget that the candidates for TensorRT were held to."""
-    candidate_fingerprints: tuple[Fingerprint, ...] = ()
+    candidate_fingerprints: tuple[records.Fingerprint, ...] = ()
     """Of their images, where `quantization` is not there to hold them."""
     sampled_frames: PositiveInt | None = None
     """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
@@ -92,7 +68,7 @@ class Manifest(Record):
     """How the model's outputs after fast decoding compared with those after exact decoding."""
     steps: tuple[Step, ...] = ()
     """How it was made, where its release recorded that."""
-    files: dict[FileName, File] = Field(default_factory=dict)
+    files: dict[records.FileName, File] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -105,30 +81,25 @@ class Manifest(Record):
     @model_validator(mode="after")
     def _parts_agree(self) -> "Manifest":
         count = self.classes or self.value_count
-        if any(names is not None and len(names) != count for names in (self.labels, self.class_ids)):
+        if any(each is not None and len(each) != count for each in (self.labels, self.class_ids)):
             raise ValueError(f"the labels do not number {count}")
         if len({each.name for each in self.graphs}) < len(self.graphs):
             raise ValueError("two graphs have one name")
         for graph in self.graphs:
-            if len(graph.inputs[0].shape) < 2 or not all(
-                each.shape for each in (*graph.inputs, *graph.outputs)
-            ):
+            shapes = [each.shape for each in (*graph.inputs, *graph.outputs)]
+            if len(shapes[0]) < 2 or not all(shapes):
                 raise ValueError("a tensor lacks an axis")
-            if not 0 < len(graph.batches) <= graph.batches[-1] <= MAX_BATCH:
-                raise ValueError(f"the batch is not from 1 to {MAX_BATCH}")
+            if not 0 < len(graph.batches) <= graph.batches[-1] <= records.MAX_BATCH:
+                raise ValueError(f"the batch is not from 1 to {records.MAX_BATCH}")
         for sized in map(self.at, self.sizes):
             takes, preprocessing = sized.input, sized.preprocessing
             if (takes.shape[1:], takes.dtype) != (preprocessing.sample_shape, preprocessing.dtype):
                 raise ValueError("the input's shape is not the preprocessing's size")
             if sized.graph.pipeline != "whole" or len(sized.graphs_of("streaming")) not in (0, 2):
                 raise ValueError("a pipeline lacks a graph")
-        if (
-            size_key(self.task) in type(self).model_fields
-            and getattr(self, size_key(self.task)) != self.output_size
-        ):
-            raise ValueError(
-                f"{size_key(self.task)} is not the {self.output_size} values that its graph gives"
-            )
+        key = size_key(self.task)
+        if key in type(self).model_fields and getattr(self, key) != self.output_size:
+            raise ValueError(f"{key} is not the {self.output_size} values that its graph gives")
         if self.streaming and (self.preprocessing.frames or 0.5) % self.streaming.step_frames:
             raise ValueError("a clip is not a whole number of time steps")
         return self
@@ -190,15 +161,8 @@ class Manifest(Record):
 
     def without_lossy_files(self) -> "Manifest":
         """It lists no files at all, until the exact ones are recorded again."""
-        lossy = (
-            "quantization",
-            "fp8",
-            "keep_float",
-            "merging",
-            "tuning",
-            "candidate_agreement",
-            "candidate_fingerprints",
-        )
+        lossy = {"quantization", "fp8", "keep_float", "merging", "tuning"}
+        lossy |= {"candidate_agreement", "candidate_fingerprints"}
         return Manifest.model_validate(self.model_dump(exclude={*lossy, "files", "format_version"}))
 
     def merging_of(self, variant: Variant) -> Merging | None:
@@ -222,7 +186,7 @@ class Manifest(Record):
 
     @property
     def precisions(self) -> list[Precision]:
-        return [precision for precision in PRECISIONS if self.has(Variant(precision))]
+        return [precision for precision in names.PRECISIONS if self.has(Variant(precision))]
 
     @property
     def exact(self) -> Variant:
@@ -233,7 +197,7 @@ class Manifest(Record):
     def default_agreement(self) -> float:
         """The budget for INT8 or FP8 where none is given: the one that was asked for before."""
         lossy = self.quantization or self.fp8 or self.merging
-        return lossy.min_agreement if lossy else DEFAULT_MIN_AGREEMENT
+        return lossy.min_agreement if lossy else names.DEFAULT_MIN_AGREEMENT
 
     @property
     def has_fp16_scales(self) -> bool:
@@ -264,9 +228,9 @@ class Manifest(Record):
     @property
     def shown_files(self) -> list[str]:
         """Without weights that count towards one file's size. Shared ones follow their readers."""
-        names, own = list(self.files), set(map(weights_name, self.files))
-        shown = (name for name in names if name not in own)
-        return sorted(shown, key=lambda it: (names.index(self.with_weights(it)[-1]), it.endswith(".data")))
+        order, own = list(self.files), set(map(weights_name, self.files))
+        shown = (name for name in order if name not in own)
+        return sorted(shown, key=lambda it: (order.index(self.with_weights(it)[-1]), it.endswith(".data")))
 
     def with_weights(self, name: str) -> list[str]:
         """That file, and the one of its external weights if it has any."""
@@ -289,16 +253,9 @@ class Manifest(Record):
     @property
     def complete(self) -> bool:
         variants = (FP32, self.exact, *map(Variant, self.precisions))
-        needed = {self.at(size).graph.reference for size in self.sizes} | {
-            graph.onnx(variant, for_cpu=for_cpu)
-            for graph in self.graphs
-            for variant in variants
-            for for_cpu in (False, True)
-        }
+        needed = {self.at(size).graph.reference for size in self.sizes}
+        files = product(self.graphs, variants, (False, True))
+        needed |= {graph.onnx(variant, for_cpu=for_cpu) for graph, variant, for_cpu in files}
         needed |= {each.weights for each in self.files.values() if each.weights}
-        int8_parts = {
-            bool(self.quantization),
-            self.has(INT8),
-            self.graph.onnx(INT8, for_cpu=True) in self.files,
-        }
-        return needed <= set(self.files) and len(int8_parts) == 1
+        int8_parts = {self.graph.onnx(INT8, for_cpu=each) in self.files for each in (False, True)}
+        return needed <= set(self.files) and int8_parts == {bool(self.quantization)}

@@ -5,13 +5,15 @@ They have one `input`, and either `outputs` or the length of one vector. The nam
 
 from typing import Any
 
-_VECTORS = {"classify": "classes", "embed": "embedding_size", "regress": "value_count"}
+VECTOR_KEYS = {"classify": "classes", "embed": "embedding_size", "regress": "value_count"}
 
 
 def migrated(old: dict[str, Any]) -> dict[str, Any]:
     try:
-        task = old.get("task") or next((each for each, key in _VECTORS.items() if old.get(key)), "classify")
-        outputs = old.get("outputs") or [{"name": "logits", "shape": [old[_VECTORS[task]]]}]
+        task = old.get("task") or next(
+            (each for each, key in VECTOR_KEYS.items() if old.get(key)), "classify"
+        )
+        outputs = old.get("outputs") or [{"name": "logits", "shape": [old[VECTOR_KEYS[task]]]}]
         new = old | {"task": task, "graphs": _graphs(old["input"], outputs, old.get("streaming"))}
         if made := old.get("quantization"):
             new["quantization"] = made = {"scale_type": "fp16", **made}

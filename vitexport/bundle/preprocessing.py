@@ -69,11 +69,8 @@ class Preprocessing(Record):
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
-        return (
-            (*self._time_axis, *self.size, self.channels)
-            if self.normalise_in_graph
-            else self.normalised_shape
-        )
+        channels_last = (*self._time_axis, *self.size, self.channels)
+        return channels_last if self.normalise_in_graph else self.normalised_shape
 
     @property
     def normalised_shape(self) -> tuple[int, ...]:

@@ -54,7 +54,7 @@ class Bundle(Result):
         """What the JSON of each command that changes it says of it."""
         return {"bundle": self.path, "random_weights": self.manifest.random_weights, "seconds": self.seconds}
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         return self.outline | {"manifest": self.manifest}
 
     def locate(self, name: str) -> Path:

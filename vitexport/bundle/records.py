@@ -2,15 +2,8 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    StringConstraints,
-    ValidationError,
-)
+import pydantic
+from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints
 
 from vitexport.bundle.variants import Form, Variant
 from vitexport.names import BoxFormat, CpuBackend, InitMethod, Outcome, Precision
@@ -28,9 +21,9 @@ Size = tuple[PositiveInt, PositiveInt]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
-class Record(BaseModel):
+class Record(pydantic.BaseModel):
     # Fields of a later release are carried along, so that rewriting a bundle does not erase them.
-    model_config = ConfigDict(frozen=True, extra="allow")
+    model_config = pydantic.ConfigDict(frozen=True, extra="allow")
 
 
 class Start(Record):
@@ -205,7 +198,7 @@ class Step(Record):
     """Those that were not left at their defaults, in forms that the command takes too."""
 
 
-def first_fault(error: ValidationError) -> str:
+def first_fault(error: pydantic.ValidationError) -> str:
     """Where a file's content is wrong, and how."""
     fault = error.errors()[0]
     where = ".".join(map(str, fault["loc"]))[:200] or "its top level"

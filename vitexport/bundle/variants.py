@@ -55,10 +55,6 @@ def one_precision(default: Precision, named: Precision | None, **switches: bool)
 
 def quantize_options(precision: Precision) -> dict[str, Any]:
     """Those with which `quantize` adds it."""
-    return (
-        {}
-        if precision == "int8"
-        else {precision: True}
-        if precision in SWITCHES
-        else {"precision": precision}
-    )
+    if precision == "int8":
+        return {}
+    return {precision: True} if precision in SWITCHES else {"precision": precision}

@@ -56,27 +56,21 @@ class Draft(Bundle):
 
     def record(self, name: str, weights: str | None = None) -> None:
         """List a staged file in the manifest, with the staged file of its external weights."""
-        files = {name: self._describe(name, weights)} | (
-            {weights: self._describe(weights)} if weights else {}
-        )
-        self._list(self.manifest.files | files)
+        beside = {weights: self._describe(weights)} if weights else {}
+        self._list(self.manifest.files | {name: self._describe(name, weights)} | beside)
 
     def remove(self, name: str) -> None:
         self._list({key: file for key, file in self.manifest.files.items() if key != name})
 
     def _list(self, files: dict[str, File]) -> None:
         """Weights go with the last file that reads them."""
-        unread = {each.weights for each in self.manifest.files.values()} - {
-            each.weights for each in files.values()
-        }
-        self.update(files={name: file for name, file in files.items() if name not in unread})
+        before, after = ({each.weights for each in it.values()} for it in (self.manifest.files, files))
+        self.update(files={name: file for name, file in files.items() if name not in before - after})
 
     def annotate(self, names: Sequence[str], check: Check, reference_noise: float | None = None) -> None:
         """Of files that ran together. The first is given the time that they took."""
-        found = {"check": check, "reference_noise": reference_noise}
-        self._list(
-            self.manifest.files | {name: self.manifest.files[name].model_copy(update=found) for name in names}
-        )
+        found, files = {"check": check, "reference_noise": reference_noise}, self.manifest.files
+        self._list(files | {name: files[name].model_copy(update=found) for name in names})
         started, self._last_done = self._last_done, time.monotonic()
         self.seconds[names[0]] = self.seconds.get(names[0], 0) + self._last_done - started
 

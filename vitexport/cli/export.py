@@ -6,7 +6,6 @@ from typing import Literal
 
 import vitexport
 from vitexport import progress
-from vitexport.bundle import Variant, one_precision
 from vitexport.cli import options, summary
 from vitexport.cli.options import option, switch
 from vitexport.cli.summary import Made, quoted
@@ -62,6 +61,8 @@ def quantize(
 
     Example: vitexport quantize --calib photos --min-agreement 0.98
     """
+    from vitexport.bundle import one_precision
+
     precision = one_precision("int8", precision, fp16=fp16, fp8=fp8)
     with progress.task("Converting"):
         bundle = options.resolve(bundle)
@@ -128,7 +129,7 @@ def _show_points(report: "vitexport.TuneReport") -> None:
         return [
             point.name,
             point.backend,
-            str(point.float_layers) if Variant(point.precision).is_quantized else "all",
+            str(point.float_layers) if point.variant.is_quantized else "all",
             point.merge_schedule or each_block,
             f"{point.p50_ms:.2f}",
             f"{point.speedup:.2f}x",
@@ -170,6 +171,8 @@ def trt(
 
     Example: vitexport trt --int8 --calib photos
     """
+    from vitexport.bundle import one_precision
+
     precision = one_precision("fp16", precision, fp32=fp32, fp16=fp16, int8=int8, fp8=fp8)
     with progress.task("Making the engine"):
         engine = vitexport.build_engine(

@@ -13,7 +13,7 @@ from typer import Argument, Exit
 
 import vitexport
 from vitexport import names, progress
-from vitexport.bundle import claim
+from vitexport.atomic import claim
 from vitexport.cli import options, signals
 from vitexport.cli.options import option
 from vitexport.cli.summary import quoted

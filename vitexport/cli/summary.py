@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import typer
 
-from vitexport.bundle import Variant
 from vitexport.cli.terminal import complain, explain, note, show, show_table
 
 if TYPE_CHECKING:
@@ -37,6 +36,8 @@ def predict_command(bundle: Path, frames: int | None) -> str:
 
 
 def stage_name(stage: "Check | Timing | NotRun") -> str:
+    from vitexport.bundle import Variant
+
     size = " {}x{}".format(*stage.size) if stage.size else ""
     return Variant(stage.precision, stage.form).name + " streaming" * stage.streaming + size
 

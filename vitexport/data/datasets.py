@@ -147,8 +147,16 @@ def _rows(lines: list[str], file: Path) -> list[list[str]]:
             has_path = _path_column(rows_of(start, delimiter)[-1], file) is not None
             if has_path and all(delimiter in line for line in start):
                 return rows_of(lines, delimiter)
-    pairs = ((_PATH_AND_CLASS.fullmatch(line), line) for line in lines)
-    return [list(pair.groups()) if pair else [line.strip('"')] for pair, line in pairs]
+    return [_parted_by_spaces(line, file) for line in lines]
+
+
+def _parted_by_spaces(line: str, file: Path) -> list[str]:
+    """Where the path has no suffix, it ends where it names a file."""
+    if pair := _PATH_AND_CLASS.fullmatch(line):
+        return list(pair.groups())
+    gaps = re.finditer(r"\s+", line)
+    rows = [[line.strip('"')], *([line[: gap.start()], line[gap.end() :]] for gap in gaps)]
+    return next((row for row in rows if _path_column(row[:1], file) == 0), rows[0])
 
 
 def _path_column(row: list[str], file: Path) -> int | None:

@@ -17,7 +17,7 @@ from typing import Any
 from PIL import Image
 from PIL.PngImagePlugin import putchunk
 
-from vitexport.bundle import claim
+from vitexport.atomic import claim
 from vitexport.errors import InputError, MachineError, first_line, opt, unwritable, warn
 from vitexport.media.video.reading import read_frames
 

@@ -43,7 +43,7 @@ class TorchModel:
     assumed: str | None = None
     """Why the preprocessing is only an assumption, if it is one."""
     authors_preprocessing: Preprocessing | None = None
-    """In place of that assumption, unless the user's own mean or std shows that it was trained otherwise."""
+    """In place of that assumption, unless the user's own mean and std show that it was trained otherwise."""
     multi_label: bool = False
     sampled_frames: int | None = None
     encoders: Encoders | None = None

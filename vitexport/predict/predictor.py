@@ -102,7 +102,7 @@ class Loaded(Closable):
 
     def line(self, prediction: Prediction) -> dict[str, Any]:
         """Of `predict --json`, before it is made `plain`."""
-        return prediction._as_json() | self.caveats
+        return prediction.json_fields() | self.caveats
 
 
 class Predictor(Loaded):

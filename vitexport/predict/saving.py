@@ -17,7 +17,8 @@ from typing import Any
 
 from numpy.lib.format import write_array_header_1_0
 
-from vitexport.bundle import StrPath, replacing
+from vitexport.atomic import replacing
+from vitexport.bundle import StrPath
 from vitexport.errors import InputError, opt, unwritable
 from vitexport.media.output_file import OutputFile, append, in_the_way, is_free, is_own, marked
 from vitexport.tasks.prediction import Prediction

@@ -17,8 +17,8 @@ from vitexport.media.sources import read_sample
 from vitexport.names import METRICS
 from vitexport.report import pages
 from vitexport.tasks import task_of
-from vitexport.verify.budgets import budget_of
 from vitexport.verify.changes import CheckWithChanges, Flip
+from vitexport.verify.checks import budget_of
 from vitexport.verify.drift import Drifted
 from vitexport.verify.timing import one_run, rounds_within, time_interleaved
 from vitexport.verify.verdicts import Verdicts

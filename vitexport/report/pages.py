@@ -8,7 +8,7 @@ from pathlib import Path
 from PIL import Image
 
 from vitexport import __version__
-from vitexport.bundle import replacing
+from vitexport.atomic import replacing
 from vitexport.errors import InputError
 from vitexport.extras import require
 from vitexport.report import charts

@@ -10,19 +10,9 @@ from pathlib import Path
 
 from pydantic import ValidationError, model_validator
 
+from vitexport.atomic import replacing
 from vitexport.backends.tensorrt.manifest import EngineManifest
-from vitexport.bundle import (
-    MODEL,
-    Bundle,
-    Form,
-    Graph,
-    Manifest,
-    Record,
-    Variant,
-    first_fault,
-    replacing,
-    sha256,
-)
+from vitexport.bundle import MODEL, Bundle, Form, Graph, Manifest, Record, Variant, first_fault, sha256
 from vitexport.errors import InputError, call, opt
 from vitexport.names import PACK_CHECK, PackTarget, Precision
 

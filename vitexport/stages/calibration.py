@@ -71,15 +71,11 @@ def require_variety(bundle: Bundle, exact: Pipeline, data: CalibrationData) -> N
     is_exempt = (manifest.random_weights or not task.needs_varied_outputs) and not data.are_nearly_the_same
     if data.is_built_in or is_exempt or len(images.paths) < _FEWEST_FOR_VARIETY:
         return
-    stored, outputs = (
-        _spread(bundle.references()[1]),
-        np.empty((0, task.flat.thinned.width), np.float32),
-    )
+    stored, outputs = _spread(bundle.references()[1]), np.empty((0, task.flat.thinned.width), np.float32)
     # Most sets show it at once. A rare class may take longer. A specialised model may give wild outputs on
     # the built-in photos, which dwarf those on its own, so the spread is not the only sign.
-    for batch in progress.track(
-        replace(images, paths=images.paths[:_MOST_FOR_VARIETY]), "Judging the images"
-    ):
+    first = replace(images, paths=images.paths[:_MOST_FOR_VARIETY])
+    for batch in progress.track(first, "Judging the images"):
         outputs = np.concatenate([outputs, task.flat.thin(rows(exact, batch))])
         if len(outputs) >= min(_FIRST_FOR_VARIETY, len(images.paths)) and (
             _spread(outputs) >= LEAST_VARIETY * stored or task.tells_apart(outputs)

@@ -3,6 +3,8 @@
 A GPU may gain less than a CPU from merging, and more from INT8. Each that misses its gate is left out.
 """
 
+from functools import partial
+
 from vitexport import progress
 from vitexport.backends.runner import specs_of
 from vitexport.bundle import Draft, Variant
@@ -13,8 +15,7 @@ from vitexport.stages.conversion import Conversion
 from vitexport.stages.precision import add_precision
 from vitexport.stages.precisions import fp16
 from vitexport.stages.staging import range_feeds, write_model
-from vitexport.verify.budgets import record_caveats
-from vitexport.verify.checks import enforce
+from vitexport.verify.checks import enforce, record_caveats
 
 
 def add_candidates(draft: Draft, conversion: Conversion) -> None:
@@ -37,16 +38,13 @@ def _add_unmerged_int8(draft: Draft, conversion: Conversion) -> None:
     data, held_out = conversion.data, conversion.held_out
     assert data and held_out and conversion.candidate
     variants = [Variant("int8", "unmerged")] * bool(draft.manifest.merging)
-    variants += [Variant("int8", "attention")] * bool(
-        find_attentions(load_fp32(draft, None, draft.manifest.exact))
-    )
+    exact = partial(load_fp32, draft, variant=draft.manifest.exact)
+    variants += [Variant("int8", "attention")] * bool(find_attentions(exact()))
     for variant in variants:
         with draft.attempt():
             for spec in specs_of(draft.manifest, variant):
                 ((graph, feeds),) = range_feeds(draft, spec, data)
-                integers = make_integer_model(
-                    load_fp32(draft, graph, draft.manifest.exact), conversion.candidate.by_site
-                )
+                integers = make_integer_model(exact(graph), conversion.candidate.by_site)
                 batches, attention = progress.track(feeds, "Measuring ranges"), variant.form == "attention"
                 write_model(draft, graph, variant, tensorrt_form(integers, batches, attention=attention))
                 enforce(held_out.check_files(draft, spec, for_cpu=False), "")

@@ -18,7 +18,7 @@ GivenLabels = LabelFile | Sequence[str] | None
 
 def preprocessing_of(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
     task, preprocessing = task_class(model.task), model.preprocessing
-    if model.authors_preprocessing and not (overrides.mean or overrides.std):
+    if model.authors_preprocessing and not (overrides.mean and overrides.std):
         preprocessing = model.authors_preprocessing
     if preprocessing.crops and task.is_spatial:
         preprocessing = uncropped(preprocessing)

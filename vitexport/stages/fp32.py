@@ -26,13 +26,10 @@ if TYPE_CHECKING:
 def add_fp32(draft: Draft, size: Size | None, model: TorchModel, inputs: Pixels, outputs: Floats) -> None:
     """The graphs of one of the draft's sizes."""
     sized = draft.manifest.at(size)
-    np.savez_compressed(
-        draft.stage(sized.graph.reference), input=inputs, logits=task_of(sized).flat.thin(outputs)
-    )
-    draft.record(sized.graph.reference)
-    modules = iter(
-        [model.module, *([model.encoders.spatial, model.encoders.temporal] if model.encoders else [])]
-    )
+    name, encoders = sized.graph.reference, model.encoders
+    np.savez_compressed(draft.stage(name), input=inputs, logits=task_of(sized).flat.thin(outputs))
+    draft.record(name)
+    modules = iter([model.module, *([encoders.spatial, encoders.temporal] if encoders else [])])
     for spec in specs_of(sized, FP32):
         for graph in spec.graphs(sized):
             _write(draft, graph, next(modules))

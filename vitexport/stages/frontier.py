@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import cast
+from operator import truediv
+from statistics import median
+from typing import Any, cast
 
-from vitexport.bundle import Form, Tuning, Variant
+from vitexport.bundle import Check, Form, Tuning, Variant
 from vitexport.names import Backend, CpuBackend, Outcome, Precision
 from vitexport.results import Result
 
@@ -35,9 +37,20 @@ class Point(Result):
     merge_schedule: str | None = None
     form: Form | None = None
 
+    @classmethod
+    def of(cls, check: Check, times: list[float], baseline: list[float], **lossy: Any) -> "Point":
+        """Both lists of times are from the same rounds."""
+        same = ("precision", "backend", "top1_agreement", "cosine", "noise", "passed", "verdict", "form")
+        timed = {"speedup": median(map(truediv, baseline, times)), "p50_ms": median(times)}
+        return cls(**check.model_dump(include=set(same)), **timed, **lossy)
+
+    @property
+    def variant(self) -> Variant:
+        return Variant(self.precision, self.form)
+
     @property
     def name(self) -> str:
-        return Variant(self.precision, form=self.form).name
+        return self.variant.name
 
     def as_tuning(self, threads: int | None) -> Tuning:
         backend = cast(CpuBackend, self.backend)
@@ -54,12 +67,8 @@ def frontier(points: Sequence[Point]) -> list[Point]:
     """Slowest first. A point is left out if another is as fast and as good, by error and by the budget."""
 
     def beats(one: Point, other: Point) -> bool:
-        return (
-            one != other
-            and one.speedup >= other.speedup
-            and one.noise <= other.noise
-            and one.passed >= other.passed
-        )
+        is_as_good = one.noise <= other.noise and one.passed >= other.passed
+        return one != other and one.speedup >= other.speedup and is_as_good
 
     unbeaten = (point for point in points if not any(beats(other, point) for other in points))
     return sorted(unbeaten, key=lambda point: point.speedup)
@@ -69,11 +78,7 @@ def ranked(points: Sequence[Point]) -> list[Point]:
     """Those that hold the budget, the best first. Of those nearly tied for speed, the least error wins."""
     left, order = sorted((point for point in points if point.passed), key=lambda point: -point.speedup), []
     while left:
-        near = (
-            each
-            for each in left
-            if each.speedup * (WORTHWHILE if each.is_exact else _A_TIE) >= left[0].speedup
-        )
+        near = (it for it in left if it.speedup * (WORTHWHILE if it.is_exact else _A_TIE) >= left[0].speedup)
         order.append(min(near, key=lambda point: 0 if point.is_exact else point.noise))
         left.remove(order[-1])
     return order

@@ -8,10 +8,9 @@ from vitexport.bundle import FP32, UNMERGED, Draft, Manifest, Merging
 from vitexport.errors import GateError, InputError, call, opt
 from vitexport.graph.files import load_fp32
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
-from vitexport.stages.held_out import HeldOut
+from vitexport.stages.conversion import HeldOut
 from vitexport.stages.staging import OUR_FAULT, check_files, write_model
-from vitexport.verify.budgets import record_caveats
-from vitexport.verify.checks import enforce
+from vitexport.verify.checks import enforce, record_caveats
 
 
 def merged(model: ir.Model, merging: Merging | None) -> ir.Model:

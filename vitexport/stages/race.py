@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from operator import truediv
-from statistics import median
 
 from vitexport.backends.choice import NotRun, open_each, open_pipeline
 from vitexport.backends.gpu import Gpu
@@ -112,19 +110,12 @@ def _race(bundle: Bundle, models: Sequence[RunSpec]) -> tuple[list[Point], Point
 def _point(bundle: Bundle, pipeline: Pipeline, check: Check, times: list[float], first: list[float]) -> Point:
     variant, merging = pipeline.spec.variant, pipeline.merging
     made = bundle.manifest.calibration_of(Variant(variant.precision))
-    return Point(
-        variant.precision,
-        pipeline.spec.backend,
+    return Point.of(
+        check,
+        times,
+        first,
         float_layers=len(made.float_layers) if made else 0,
         merge_tokens=merging.tokens if merging else 0,
         merge_from=min(merging.schedule, default=merging.first_block) if merging else 0,
-        speedup=median(map(truediv, first, times)),
-        p50_ms=median(times),
-        top1_agreement=check.top1_agreement,
-        cosine=check.cosine,
-        noise=check.noise,
-        passed=check.passed,
-        verdict=check.verdict,
         merge_schedule=merging.as_option or None if merging else None,
-        form=variant.form,
     )

@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain, islice
-from operator import truediv
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
@@ -24,8 +22,8 @@ from vitexport.precision.int8.forms import IntegerModel, cpu_form, make_integer_
 from vitexport.precision.int8.search import Candidate
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.session import open_session
+from vitexport.stages.conversion import HeldOut
 from vitexport.stages.frontier import WORTHWHILE, Point, largest_passing
-from vitexport.stages.held_out import HeldOut
 from vitexport.stages.merging import merged, require_mergeable
 from vitexport.stages.precisions.int8 import calibrate, with_merging
 from vitexport.stages.schedules import SHAPES
@@ -132,20 +130,17 @@ class Tuner:
             partial(each.schedule, len(blocks), blocks[0].tokens, fewest) for each in SHAPES
         ]
         different = {str(each(_SAVING_TO_COMPARE)): each for each in reversed(shapes)}.values()
-        takes = self._bundle.manifest.input
-        count = _CLIPS_TO_COMPARE if self._bundle.manifest.preprocessing.frames else _IMAGES_TO_COMPARE
-        batches = [
-            self._bundle.manifest.graph.feeds(each)
-            for each in islice(self.data.calibration, math.ceil(count / takes.shape[0]))
-        ]
+        manifest = self._bundle.manifest
+        count = _CLIPS_TO_COMPARE if manifest.preprocessing.frames else _IMAGES_TO_COMPARE
+        first = islice(self.data.calibration, math.ceil(count / manifest.input.shape[0]))
+        batches = list(map(manifest.graph.feeds, first))
         wanted = [rows(self._baseline, each) for each in batches]
 
         def error_of(shape: Scaled) -> float:
             if not (schedule := shape(_SAVING_TO_COMPARE)):
                 return math.inf
-            session = open_session(
-                merged(self.model, Merging(schedule=schedule, min_agreement=1)), self._threads
-            )
+            model = merged(self.model, Merging(schedule=schedule, min_agreement=1))
+            session = open_session(model, self._threads)
             outputs = [session.run(None, each)[0] for each in batches]
             return float(np.square(np.subtract(outputs, wanted)).mean())
 
@@ -166,13 +161,10 @@ class Tuner:
     ) -> Point:
         path = self._scratch / f"{Variant(configuration.precision).stem(for_cpu=True)}.onnx"
         with progress.task(f"Trying {configuration}"):
-            model = (
-                cpu_form(with_merging(integers, configuration.merging))
-                if integers
-                else merged(self.model, configuration.merging)
-            )
-            files.save(model, path)
-            del model
+            if integers:
+                files.save(cpu_form(with_merging(integers, configuration.merging)), path)
+            else:
+                files.save(merged(self.model, configuration.merging), path)
             points = []
             for backend in backends:
                 try:
@@ -189,29 +181,19 @@ class Tuner:
         spec = RunSpec(Variant(configuration.precision), backend, self._threads)
         with Pipeline(manifest, spec, [spec.runner_class(manifest.graph, spec, path)]) as pipeline:
             is_lossy = configuration.int8 or configuration.merging
-            check = (
-                self._held_out.judge(self._bundle, pipeline)
-                if is_lossy
-                else check_on_references(self._bundle, pipeline)
-            )
+            judge = self._held_out.judge if is_lossy else check_on_references
+            check = judge(self._bundle, pipeline)
             calls = [one_run(self._bundle, each) for each in (self._baseline, pipeline)]
             before, after = time_interleaved(calls, rounds_within(calls, _SECONDS_OF_TIMING))
         schedule = configuration.merging.schedule if configuration.merging else {}
-        return Point(
-            configuration.precision,
-            backend,
+        return Point.of(
+            check,
+            after,
+            before if is_lossy or backend != "cpu" else after,  # The baseline is as fast as itself.
             float_layers=len(configuration.float_layers),
             merge_tokens=self._tokens_a_block(schedule),
             merge_from=min(schedule, default=0),
             merge_schedule=configuration.merging.as_option if configuration.merging else None,
-            # The baseline is itself, whatever two timings of it say.
-            speedup=median(map(truediv, before, after)) if is_lossy or backend != "cpu" else 1.0,
-            p50_ms=median(after),
-            top1_agreement=check.top1_agreement,
-            cosine=check.cosine,
-            noise=check.noise,
-            passed=check.passed,
-            verdict=check.verdict,
         )
 
     def _tokens_a_block(self, schedule: dict[int, int]) -> int:

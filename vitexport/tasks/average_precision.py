@@ -12,8 +12,7 @@ import numpy as np
 from vitexport.bundle import Array
 from vitexport.extras import require
 from vitexport.tasks.agreement import Scorer
-from vitexport.tasks.detections import Detections
-from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.prediction import Detections, Prediction
 
 MOST_DETECTIONS = 100
 """In one image, as COCO counts them."""

@@ -18,8 +18,7 @@ from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
 from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, Matches
 from vitexport.tasks.classify import as_scores
-from vitexport.tasks.detections import Detections
-from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.prediction import Detections, Prediction
 from vitexport.tasks.rows import RowFormat
 from vitexport.tasks.task import Fields, Shapes, Task, likeliest
 

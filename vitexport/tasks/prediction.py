@@ -1,12 +1,13 @@
 """What the predictor gives for one sample."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from vitexport.bundle import Array, Floats, Size
 from vitexport.results import Result
-from vitexport.tasks.detections import Detections
 
 _IN_PLACE_OF_TOP = ("error", "embedding", "values", "boxes", "classes", "depth", "outputs")
 _PLACES = {"time": 6, "end": 6, "timestamp": 3, "latency_ms": 2}
@@ -27,6 +28,28 @@ class Score(Result):
 class Box(Score):
     box: tuple[float, float, float, float]
     """Left, top, right and bottom, in the pixels of the upright image."""
+
+
+@dataclass(frozen=True, eq=False)
+class Detections:
+    """The best first. Indexing it with a mask, indices or a slice gives those objects."""
+
+    classes: Array
+    scores: Array
+    boxes: Array
+    """Left, top, right and bottom."""
+    labels: Array
+    """Each object's class name."""
+
+    def __len__(self) -> int:
+        return len(self.scores)
+
+    def __getitem__(self, which: Array | slice) -> "Detections":
+        return Detections(*(getattr(self, each.name)[which] for each in fields(self)))
+
+    def __eq__(self, other: object) -> bool:
+        arrays = vars(self).items()
+        return isinstance(other, Detections) and all(np.array_equal(it, vars(other)[at]) for at, it in arrays)
 
 
 @dataclass(frozen=True)
@@ -94,7 +117,7 @@ class Prediction(Result):
         value = getattr(self, name)
         return round(value, _PLACES[name]) if value and name in _PLACES else value
 
-    def _as_json(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, Any]:
         """A large array is not in it, but the file that it was saved in is."""
         found: dict[str, Any] = vars(self) | {"file": None, "detections": None, "boxes": self.boxes}
         if any(found[name] is not None for name in _IN_PLACE_OF_TOP):

@@ -1,10 +1,12 @@
-"""Running a reference and every stage on the same images, here or in a cluster's worker."""
+"""Running a reference and every file on the same images, and how much each of those images can show."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,15 +14,23 @@ from vitexport import extras
 from vitexport.backends.choice import NotRun, open_each, open_pipeline
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle import Bundle, Check, Floats, Pixels, Size
+from vitexport.bundle import Bundle, Check, Floats, Manifest, Pixels, Size
+from vitexport.data.calibration import fingerprints_in
 from vitexport.data.datasets import Sample
-from vitexport.data.fingerprints import fingerprint
+from vitexport.data.fingerprints import Seen, fingerprint
 from vitexport.errors import InputError, warn
 from vitexport.media.preprocess import sample_of
 from vitexport.media.sources import read_clip
+from vitexport.names import BUILT_IN
+from vitexport.phrases import first_few
 from vitexport.verify import checks
 from vitexport.verify.checks import RunInfo
 from vitexport.verify.reference import open_reference
+
+T = TypeVar("T")
+Kind = Literal["new", "similar", "calibration", "duplicate"]
+"""A similar image is measured, since a small defect may be all that matters in it. But it may also be a
+recompressed copy, so it brings a pass no nearer."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +79,9 @@ class Comparer:
             for size, own in self._stages.items()
         }
         references = [self._references[each.spec.size] for each in stages]
-        self.setup = Setup(
-            " and ".join(dict.fromkeys(each.name for each in references)),
-            [RunInfo(each.spec, each.how) for each in stages],
-            not_run,
-            {
-                at: each.on_built_in_photos
-                for at, each in enumerate(references)
-                if each.pipeline is stages[at]
-            },
-        )
+        own = {at: it.on_built_in_photos for at, it in enumerate(references) if it.pipeline is stages[at]}
+        names = " and ".join(dict.fromkeys(each.name for each in references))
+        self.setup = Setup(names, [RunInfo(each.spec, each.how) for each in stages], not_run, own)
 
     def compare(self, samples: Iterable[Sample]) -> Iterator[Compared | InputError]:
         """For each sample, its outputs or why it has none. Of a video, the middle clip is taken."""
@@ -121,3 +124,66 @@ def open_faithful(bundle: Bundle, spec: RunSpec) -> Pipeline:
         name = spec.onnx(spec.graphs(bundle.manifest)[0])
         warn(f"Without the [export] extra the CPU widens {name} to FP32, so its rounding is not checked.")
     return open_pipeline(bundle, spec)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    duplicates: list[str] = field(default_factory=list)
+    calibration: list[str] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)
+    """Each one's error, which names it."""
+
+
+class Evidence:
+    def __init__(self, manifest: Manifest, *, has_int8: bool) -> None:
+        self.left_out = LeftOut()
+        self._similar: list[str] = []
+        self._files = set[tuple[str, int | None]]()
+        self._by_label = defaultdict[int | None, Seen](Seen)
+        self._calibration = frozenset(_calibration_fingerprints(manifest) if has_int8 else ())
+        self._like_calibration = Seen(self._calibration)
+
+    def unless_unreadable(self, result: T | InputError) -> T:
+        if isinstance(result, InputError):
+            self.left_out.unreadable.append(str(result))
+            raise result
+        return result
+
+    def sort(self, sample: Sample, fingerprint: str) -> Kind:
+        if (fingerprint, sample.label) in self._files:
+            self.left_out.duplicates.append(str(sample.path))
+            return "duplicate"
+        self._files.add((fingerprint, sample.label))
+        if fingerprint in self._calibration:
+            self.left_out.calibration.append(str(sample.path))
+            return "calibration"
+        if fingerprint in self._like_calibration or not self._by_label[sample.label].add(fingerprint):
+            self._similar.append(str(sample.path))
+            return "similar"
+        return "new"
+
+    def note(self, has_others: bool) -> None:
+        if copies := self.left_out.duplicates:
+            warn(f"Duplicates count once. Left out: {first_few(copies)}.")
+        if known := self.left_out.calibration:
+            fate = "are left out" if has_others else "cannot show that it holds"
+            warn(f"INT8 was calibrated on {len(known)} of these images, which {fate}: {first_few(known)}.")
+        if similar := self._similar:
+            what = "another" + " or as a calibration image" * bool(self._calibration)
+            warn(
+                f"Images that are nearly the same as {what} "
+                f"are measured, but are no further evidence for a pass: {first_few(similar)}."
+            )
+
+
+def _calibration_fingerprints(manifest: Manifest) -> Sequence[str]:
+    if (made := manifest.quantization) is None:
+        return manifest.candidate_fingerprints
+    if made.fingerprints:
+        return made.fingerprints
+    # Earlier releases recorded only the folder.
+    folder = None if made.calibration == BUILT_IN else Path(made.calibration)
+    with suppress(InputError):
+        return fingerprints_in(folder, manifest.preprocessing)
+    warn(f"{made.calibration} is not here, so any of these images that INT8 was calibrated on go unnoticed.")
+    return ()

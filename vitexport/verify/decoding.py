@@ -9,8 +9,11 @@ import numpy as np
 from PIL import Image
 
 from vitexport import progress
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.pipeline import Pipeline
-from vitexport.bundle import Bundle, Check, Preprocessing
+from vitexport.backends.runner import RunSpec
+from vitexport.bundle import Bundle, Check, Draft, Preprocessing
+from vitexport.data.calibration import CalibrationData, stored_inputs
 from vitexport.data.folders import readable
 from vitexport.media.bands import as_rgb
 from vitexport.media.frames import HEADROOM, VideoFrame
@@ -19,7 +22,7 @@ from vitexport.media.preprocess import resized_size, sample_of
 from vitexport.media.sources import read_clip
 from vitexport.names import Medium
 from vitexport.verify import checks
-from vitexport.verify.budgets import budget
+from vitexport.verify.checks import budget
 
 MIN_AGREEMENT = 0.98
 """It is tighter than a precision's budget, since it adds to that precision's error."""
@@ -29,30 +32,42 @@ _LONGEST = 4
 """Times the short side. Enlarging all of a strip could take gigabytes."""
 _GRAIN = 6
 """Grey levels. An enlarged image lacks the fine detail on which two ways to shrink it would differ."""
+_MOST_IMAGES, _MOST_CLIPS = 24, 6
 
 
 def check_fast_decoding(
-    bundle: Bundle, pipeline: Pipeline, paths: Sequence[Path], *, is_new: bool
+    bundle: Bundle, specs: Sequence[RunSpec], paths: Sequence[Path], *, is_new: bool
 ) -> dict[Medium, Check]:
     """Each image, or each video's middle frame, is made into a large JPEG and into a video frame.
 
-    As for a precision, doubt counts against it only while the bundle is made.
+    As for a precision, doubt counts against it only while the bundle is made. The worst size is given.
     """
+    found = []
+    for spec in specs:
+        with open_pipeline(bundle, spec) as pipeline:
+            found.append(_check(bundle, pipeline, paths, is_new))
+    return {
+        medium: min((each[medium] for each in found), key=lambda check: (check.passed, -check.noise))
+        for medium in found[0]
+    }
+
+
+def _check(bundle: Bundle, pipeline: Pipeline, paths: Sequence[Path], is_new: bool) -> dict[Medium, Check]:
     preprocessing = pipeline.manifest.preprocessing
     if preprocessing.takes_bands:  # They are never decoded fast.
         return {}
     one_frame = preprocessing.model_copy(update={"frames": None})
     media: tuple[Medium, ...] = ("frames",) if preprocessing.frames else ("photos", "frames")
     drifts = {medium: checks.new_drift(pipeline.manifest) for medium in media}
-    tracked = progress.track(paths, "Checking fast decoding")
-    for _, image in readable(
-        tracked, lambda path: _large(as_rgb(read_clip(path, one_frame)[0]), preprocessing)
-    ):
+
+    def enlarged(path: Path) -> Image.Image:
+        return _large(as_rgb(read_clip(path, one_frame)[0]), preprocessing)
+
+    for _, image in readable(progress.track(paths, "Checking fast decoding"), enlarged):
         for medium, drift in drifts.items():
             decoded = (_as_photo if medium == "photos" else _as_frame)(image, preprocessing)
-            exact, fast = checks.rows(
-                pipeline, [sample_of([each] * (preprocessing.frames or 1), preprocessing) for each in decoded]
-            )
+            samples = [sample_of([each] * (preprocessing.frames or 1), preprocessing) for each in decoded]
+            exact, fast = checks.rows(pipeline, samples)
             drift.add(fast[None], exact[None])
     gate = budget(bundle.manifest, MIN_AGREEMENT)
     judge = gate.judge_new if is_new else gate.judge
@@ -85,3 +100,12 @@ def _as_frame(image: Image.Image, preprocessing: Preprocessing) -> Iterator[Imag
 
     yuv = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24").reformat(format="yuv420p")
     return map(VideoFrame(yuv).shrunk_for, (None, preprocessing))
+
+
+def add_decoding_checks(draft: Draft, data: CalibrationData | None) -> None:
+    """What `decode="auto"` goes by. A failure stops nothing: such inputs are then decoded exactly."""
+    manifest, own = draft.manifest, data.calibration.paths if data and not data.is_built_in else ()
+    paths = [*own, *stored_inputs(manifest.preprocessing).paths]
+    most = _MOST_CLIPS if manifest.preprocessing.frames else _MOST_IMAGES
+    specs = [RunSpec(manifest.exact, size=size) for size in manifest.sizes]
+    draft.update(fast_decoding=check_fast_decoding(draft, specs, paths[:most], is_new=True))

@@ -52,15 +52,11 @@ def judge_fp32(drift: Drift) -> Verdict:
 
 def judge_fp16(drift: Drift) -> Verdict:
     error = drift.relative_error
-    holds, basis = (
-        error <= FP16_ERROR,
-        f"relative error {error:.4f}{drift.worst_output} (at most {FP16_ERROR})",
-    )
+    holds = error <= FP16_ERROR
+    basis = f"relative error {error:.4f}{drift.worst_output} (at most {FP16_ERROR})"
     if cosine := drift.agreement.fp16_cosine:
-        holds, basis = (
-            holds and drift.cosine >= cosine,
-            f"cosine {drift.cosine:.6f} (at least {cosine}) and {basis}",
-        )
+        holds = holds and drift.cosine >= cosine
+        basis = f"cosine {drift.cosine:.6f} (at least {cosine}) and {basis}"
     if drift.agreement.has_many_ties:
         return Verdict.of(holds and drift.clear_agreement == 1, basis + _clear_cases(drift, 1))
     return Verdict.of(holds, basis)

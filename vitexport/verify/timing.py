@@ -1,20 +1,28 @@
-"""Timing several things in turn, so that whatever else the machine does slows all alike."""
+"""What a model costs. Things are timed in turn, so that whatever else the machine does slows all alike."""
 
 import math
+import re
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, takewhile
+from pathlib import Path
 from statistics import median
 from typing import Literal
 
 import numpy as np
 
 from vitexport import progress
+from vitexport.backends.choice import open_pipeline
 from vitexport.backends.pipeline import Pipeline
-from vitexport.bundle import Bundle
+from vitexport.backends.runner import RunSpec
+from vitexport.bundle import Bundle, filled
+from vitexport.crashes import Crash, run_apart
+from vitexport.errors import VitexportError, warn
+from vitexport.extras import quiet
 
 _WARM_UP_ROUNDS = 3
 _FEWEST_ROUNDS, _MOST_ROUNDS = 7, 100
@@ -88,3 +96,29 @@ def warm_up(calls: Sequence[Callable[[], object]], seconds: float = 0.5) -> None
 def percentile(times: Sequence[float], percent: float) -> float:
     """By nearest rank, so it is a time that was measured. Of under 100, the 99th is the slowest."""
     return sorted(times)[math.ceil(len(times) * percent / 100) - 1]
+
+
+def peak_megabytes(bundle: Bundle, spec: RunSpec, batch: int) -> float | None:
+    """Resident host memory, over starting Python, loading the model and running a batch."""
+    try:
+        return run_apart(partial(_after_one_batch, bundle, spec, batch)) / 1e6
+    except (Crash, VitexportError, MemoryError) as error:
+        warn(f"The peak memory of {spec.precision} could not be measured ({error}).")
+        return None
+
+
+def _after_one_batch(bundle: Bundle, spec: RunSpec, batch: int) -> int:
+    # Its notes were given when this process's parent loaded it.
+    with quiet(), open_pipeline(bundle, spec) as pipeline:
+        pipeline.run(filled(bundle.references(spec.size)[0][:batch], batch))
+    return own_peak_bytes()
+
+
+def own_peak_bytes() -> int:
+    if sys.platform == "linux":  # Here getrusage would start from the parent's peak.
+        found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+        if found:
+            return int(found[1]) * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -22,11 +22,10 @@ from vitexport.predict.cluster import Cluster, Needs, shards
 from vitexport.tasks import task_of
 from vitexport.tasks.agreement import Scorer
 from vitexport.tasks.prediction import Prediction
-from vitexport.verify import budgets, checks
+from vitexport.verify import checks
 from vitexport.verify.changes import Changes, best_class
-from vitexport.verify.comparing import Compared, Comparer, Setup, open_faithful
+from vitexport.verify.comparing import Compared, Comparer, Evidence, LeftOut, Setup, open_faithful
 from vitexport.verify.drift import Worst
-from vitexport.verify.evidence import Evidence, LeftOut
 
 Results = Iterable[Compared | InputError]
 
@@ -61,7 +60,7 @@ def on_built_in_photos(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:
         with pipeline:
             worst.append(Worst(task_of(pipeline.manifest).flat))
             found.append(checks.check_on_references(bundle, pipeline, worst[-1]))
-    return Verdicts(found[0].samples, budgets.stored_reference(bundle.manifest), found, worst, not_run)
+    return Verdicts(found[0].samples, checks.stored_reference(bundle.manifest), found, worst, not_run)
 
 
 def on_images(bundle: Bundle, specs: list[RunSpec], samples: list[Sample]) -> Verdicts:
@@ -186,8 +185,8 @@ def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_other
     tally.drift.rest_on(new.samples, new.top1_agreement if new.samples else 1.0)
     verdict = checks.judge(bundle, ran, tally.drift)
     if ran.spec.precision == "int8" and not has_others:
-        verdict = budgets.budget_of(bundle.manifest, ran.spec.variant).as_calibrated_on(verdict)
-    caveat = budgets.caveat(bundle.manifest, ran.spec.variant, budgets.lossy_file(bundle.manifest, ran.spec))
+        verdict = checks.budget_of(bundle.manifest, ran.spec.variant).as_calibrated_on(verdict)
+    caveat = checks.caveat(bundle.manifest, ran.spec.variant, checks.lossy_file(bundle.manifest, ran.spec))
     check = checks.to_check(ran, setup.reference, tally.drift, verdict, top1)
     check = check.model_copy(update={"caveat": caveat, "metrics": metrics})
     return tally.changes.added_to(check) if tally.changes else check

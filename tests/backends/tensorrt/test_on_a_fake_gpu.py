@@ -206,7 +206,7 @@ def test_a_lacking_precision_is_added_by_the_command_that_the_board_names(cli, f
 def test_bench_sets_the_engines_side_by_side(bundle, cli, fake_gpu, monkeypatch):
     conditions = Conditions("15W", 306, 612, False, 48.5)
     monkeypatch.setattr("vitexport.api.bench.read_conditions", lambda: conditions)
-    monkeypatch.setattr("vitexport.api.bench.peak_megabytes", lambda *_: None)
+    monkeypatch.setattr("vitexport.verify.timing.peak_megabytes", lambda *_: None)
     vitexport.build_engine(bundle)
     assert f"vitexport trt {bundle.path} --int8" in cli("bench", bundle.path, "--runs", 1).err
     vitexport.build_engine(bundle, precision="int8")

@@ -1,6 +1,5 @@
 """The JSON beside each engine. TensorRT cannot say why a plan does not load, so this is compared first."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -130,9 +129,11 @@ def read_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, E
     return path, manifest
 
 
-def require_whole(path: Path, manifest: EngineManifest, refusal: Callable[[str], InputError]) -> None:
+def whole_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, EngineManifest]:
+    path, manifest = read_engine(bundle, graph, variant)
     if sha256(path) != manifest.sha256:
-        raise refusal("is damaged, or is not the engine that was built")
+        raise unusable(bundle, graph, variant, "is damaged, or is not the engine that was built")
+    return path, manifest
 
 
 def unusable(bundle: Bundle, graph: Graph, variant: Variant, problem: str, detail: str = "") -> InputError:

@@ -86,11 +86,8 @@ class Layers(Record):
     def _attention(self) -> str:
         if self.fused_attention:
             fused = f"Attention fused in {self.fused_attention} of the model's {self.softmaxes} softmaxes"
-            return (
-                fused
-                + f", {self.quantized_attention} of them in 8 bits" * bool(self.quantized_attention)
-                + "."
-            )
+            quantized = f", {self.quantized_attention} of them in 8 bits" * bool(self.quantized_attention)
+            return f"{fused}{quantized}."
         return "Attention did not fuse." if self.softmaxes and not self.unreadable else ""
 
 
@@ -117,14 +114,12 @@ def read_layers(plan: Sequence[Kernel], parsed: Network) -> Layers:
             unreadable += 1  # It may be a product under a name that is not known here.
     counts, total = Counter(each.takes for each in products), sum(parsed.multiply_adds.values())
     by_type = {name: sum(each.multiply_adds for each in products if each.takes == name) for name in _TYPES}
+    fused = [each for each in kernels if "mha" in _own_names(each)]
     return Layers(
         products={name: counts[name] for name in _TYPES if counts[name]},
         unreadable=unreadable,
-        fused_attention=sum("mha" in _own_names(each) for each in kernels),
-        quantized_attention=sum(
-            "mha" in _own_names(each) and _narrowest(each.inputs, each.tactic) in ("int8", "fp8")
-            for each in kernels
-        ),
+        fused_attention=len(fused),
+        quantized_attention=sum(_narrowest(each.inputs, each.tactic) in ("int8", "fp8") for each in fused),
         softmaxes=parsed.softmaxes,
         kernels=len(kernels),
         stream_events=sum(each.kind in _STREAM_EVENTS for each in profile),

@@ -12,7 +12,7 @@ from vitexport.backends.gpu import Gpu, find_gpu
 from vitexport.backends.runner import Feeds, Runner, RunSpec, Tensor, closed, use_the_cpu
 from vitexport.backends.tensorrt.cuda import DeviceArray
 from vitexport.backends.tensorrt.library import Library
-from vitexport.backends.tensorrt.manifest import read_engine, require_whole, unusable
+from vitexport.backends.tensorrt.manifest import unusable, whole_engine
 from vitexport.backends.tensorrt.session import EngineSession
 from vitexport.bundle import Bundle, Graph
 from vitexport.errors import InputError, MachineError
@@ -41,14 +41,13 @@ class TensorRtRunner(Runner):
     @classmethod
     def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
         gpu = require_gpu(use_the_cpu())
-        path, built = read_engine(bundle, graph, spec.variant)
+        path, built = whole_engine(bundle, graph, spec.variant)
         library = built.library_here()
         library.require_precision(spec.precision, gpu)
         detail = f" It was built with {built.maker}, and this is {library} on {gpu}."
         refusal = partial(unusable, bundle, graph, spec.variant, detail=detail)
         if not built.fits(library, gpu):
             raise refusal("is for another machine")
-        require_whole(path, built, refusal)
         runner = cls(graph, spec, path, library, gpu, refusal)
         runner.what = graph.engine(spec.variant)
         # If it was built without a GPU, loading is the first chance to see its outputs.

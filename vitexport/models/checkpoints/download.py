@@ -14,7 +14,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 
 from vitexport import progress
-from vitexport.bundle import replacing, sha256
+from vitexport.atomic import replacing
+from vitexport.bundle import sha256
 from vitexport.errors import InputError, MachineError, VitexportError, first_line, opt
 from vitexport.models.checkpoints.reading import read_checkpoint
 from vitexport.models.registry import HubRepository, Release

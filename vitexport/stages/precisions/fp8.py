@@ -15,11 +15,10 @@ from vitexport.precision.int8.sites import Site
 from vitexport.precision.sensitivity import fallbacks
 from vitexport.precision.session import measure_ranges
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
-from vitexport.stages.conversion import Conversion, require_fp8_opset
-from vitexport.stages.held_out import HeldOut
+from vitexport.stages.conversion import Conversion, HeldOut, require_fp8_opset
 from vitexport.stages.merging import require_room
 from vitexport.stages.staging import range_feeds, write_model
-from vitexport.verify.budgets import record_caveats
+from vitexport.verify.checks import record_caveats
 
 
 def add(draft: Draft, conversion: Conversion) -> None:

@@ -17,24 +17,17 @@ from vitexport.errors import GateError, opt, warn
 from vitexport.graph import files
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
-from vitexport.precision.int8.forms import (
-    IntegerModel,
-    cpu_form,
-    make_integer_model,
-    tensorrt_form,
-    widen_scales,
-)
+from vitexport.precision.int8 import forms
 from vitexport.precision.int8.scales import QuantParams
 from vitexport.precision.int8.search import Candidate, candidates
 from vitexport.precision.int8.sites import find_sites, reads_attention
 from vitexport.precision.session import open_session
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
-from vitexport.stages.conversion import Conversion
-from vitexport.stages.held_out import HeldOut
+from vitexport.stages.conversion import Conversion, HeldOut
 from vitexport.stages.merging import merged, require_room
 from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify import checks
-from vitexport.verify.budgets import record_caveats
+from vitexport.verify.checks import record_caveats
 
 _NARROW_ERROR, _NARROW_RATIO = 0.18, 2
 """An error on the built-in photos over this, and so many times that on the user's, means narrow ranges."""
@@ -49,8 +42,8 @@ class _Part:
     by_site: dict[str, QuantParams]
     feeds: list[Tensors]
 
-    def in_integers(self, bundle: Bundle) -> IntegerModel:
-        return with_merging(make_integer_model(self.model, self.by_site), bundle.manifest.merging)
+    def in_integers(self, bundle: Bundle) -> forms.IntegerModel:
+        return with_merging(forms.make_integer_model(self.model, self.by_site), bundle.manifest.merging)
 
     def without_output_projections(self) -> "_Part":
         sites = find_sites(self.model)
@@ -105,16 +98,12 @@ def calibrate(
     if data.is_built_in:
         return data, search(data)
     first = next(found := search(data))
-    session = open_session(cpu_form(make_integer_model(model, first.by_site)))
-    spec = RunSpec(INT8)
-    with Pipeline(
-        bundle.manifest, spec, [CpuRunner(graph, spec, Path(spec.onnx(graph)), session)]
-    ) as pipeline:
+    session = open_session(forms.cpu_form(forms.make_integer_model(model, first.by_site)))
+    runner = CpuRunner(graph, spec := RunSpec(INT8), Path(graph.onnx(INT8, for_cpu=True)), session)
+    with Pipeline(bundle.manifest, spec, [runner]) as pipeline:
         error = checks.measure_on_references(bundle, pipeline).relative_error
-        if (
-            error <= _NARROW_ERROR
-            or not error > _NARROW_RATIO * held_out.measure(bundle, pipeline).relative_error
-        ):
+        is_far = error > _NARROW_ERROR
+        if not (is_far and error > _NARROW_RATIO * held_out.measure(bundle, pipeline).relative_error):
             return data, chain([first], found)
     return data.widened(), search(data.widened())
 
@@ -135,7 +124,7 @@ def _try(
             parts.append(_Part(graph, own, by_site, feeds))
         integers = [each.in_integers(draft) for each in parts]
         for part, each in zip(parts, integers, strict=True):
-            write_model(draft, part.graph, INT8, cpu_form(each), for_cpu=True)
+            write_model(draft, part.graph, INT8, forms.cpu_form(each), for_cpu=True)
         if not (check := held_out.check_files(draft, spec, for_cpu=True)).passed:
             return check
         if not (check := _for_tensorrt(draft, held_out, spec, parts, integers)).passed:
@@ -149,24 +138,20 @@ def _try(
 
 
 def _for_tensorrt(
-    draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part], integers: list[IntegerModel]
+    draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part], integers: list[forms.IntegerModel]
 ) -> Check:
     for part, each in zip(parts, integers, strict=True):
         feeds = progress.track(part.feeds, "Measuring ranges")
-        write_model(draft, part.graph, spec.variant, tensorrt_form(each, feeds))
+        write_model(draft, part.graph, spec.variant, forms.tensorrt_form(each, feeds))
     return held_out.check_files(draft, spec, for_cpu=False)
 
 
 def _add_fallback(draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part]) -> None:
     """It is made now, since a board that turns out to need it lacks the tools."""
-    safe, names = (
-        [each.without_output_projections() for each in parts],
-        [each.graph.onnx(spec.variant) for each in parts],
-    )
-    if (
-        any(len(new.by_site) < len(old.by_site) for new, old in zip(safe, parts, strict=True))
-        and safe[0].by_site
-    ):
+    safe = [each.without_output_projections() for each in parts]
+    names = [each.graph.onnx(spec.variant) for each in parts]
+    differs = any(len(new.by_site) < len(old.by_site) for new, old in zip(safe, parts, strict=True))
+    if differs and safe[0].by_site:
         check = _for_tensorrt(draft, held_out, spec, safe, [each.in_integers(draft) for each in safe])
         if check.passed:
             return
@@ -175,7 +160,7 @@ def _add_fallback(draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_P
         draft.remove(name)
 
 
-def with_merging(integers: IntegerModel, merging: Merging | None) -> IntegerModel:
+def with_merging(integers: forms.IntegerModel, merging: Merging | None) -> forms.IntegerModel:
     """Merged tokens are averages of the ones that were calibrated on, so the same scales serve."""
     return replace(integers, smoothed=merged(integers.smoothed, merging))
 
@@ -219,7 +204,7 @@ def upgrade_int8(draft: Draft) -> None:
     assert before.quantization is not None
     for spec in specs_of(before, INT8):
         for graph in spec.graphs(before):
-            widen_scales(model := files.load(draft.file(graph.onnx(INT8))))
+            forms.widen_scales(model := files.load(draft.file(graph.onnx(INT8))))
             write_model(draft, graph, INT8, model)
         names = [each.onnx(INT8) for each in spec.graphs(before)]
         with checks.open_rounding(draft, spec) as pipeline:
