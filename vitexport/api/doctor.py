@@ -53,9 +53,8 @@ def doctor() -> list[Finding]:
     subjects = [*parts, *filter(_is_installed, modules)]
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_AT_ONCE)) as pool:
         pending = [pool.submit(_diagnose, subject, parts.get(subject, subject)) for subject in subjects]
-        tried = dict(
-            zip(subjects, [each.result() for each in progress.track(pending, "Looking")], strict=True)
-        )
+        found = [each.result() for each in progress.track(pending, "Looking")]
+    tried = dict(zip(subjects, found, strict=True))
 
     system = f"Python {platform.python_version()}, {platform.system()} on {platform.machine()}"
     findings = [Finding("vitexport", "ok", f"{__version__}, {system}"), _jetpack(jetson)]

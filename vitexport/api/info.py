@@ -86,9 +86,7 @@ def info(bundle: StrPath) -> BundleInfo:
     possible = product(BUILDABLE, manifest.graphs)
     built = [(each, graph) for each, graph in possible if opened.locate(graph.engine(each)).is_file()]
     fastest = fastest_engine(opened) if built else None
-    found = [
-        _engine(opened, graph, each, each == fastest and graph.pipeline == "whole") for each, graph in built
-    ]
+    found = [_engine(opened, graph, it, it == fastest and graph.pipeline == "whole") for it, graph in built]
     steps = [*manifest.steps, *(step for _, step in found if step)]
     steps += [step_of("tune", backend="tensorrt")] * any(engine.is_fastest for engine, _ in found)
     engines = [engine for engine, _ in found]

@@ -72,9 +72,7 @@ def inspect(
         for each in models
     ]
     _require_use(subjects, checkpoint is not None, bool(random_weights or size or merge_tokens))
-    depths = [
-        each.manifest.preprocessing.bit_depth if isinstance(each, Bundle) else None for each in subjects
-    ]
+    depths = [it.manifest.preprocessing.bit_depth if isinstance(it, Bundle) else None for it in subjects]
     images, folder = {depth: to_rgb(image, bit_depth=depth) for depth in set(depths)}, Path(output)
     inspection_files.require_free(folder)
     extras.require_exporter()

@@ -38,9 +38,7 @@ def open_pipeline(
     """`open_runner` opens a graph in another way than the back end's own."""
     opening = open_runner or spec.runner_class.open
     with ExitStack() as cleanup:
-        runners = [
-            cleanup.enter_context(opening(bundle, each, spec)) for each in spec.graphs(bundle.manifest)
-        ]
+        runners = [cleanup.enter_context(opening(bundle, it, spec)) for it in spec.graphs(bundle.manifest)]
         cleanup.pop_all()
     return PIPELINES[spec.pipeline](bundle.manifest, spec, runners)
 

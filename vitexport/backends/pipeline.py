@@ -64,9 +64,7 @@ class Pipeline(Closable):
     def by_graph(self) -> list["Pipeline"]:
         """Itself, and where it calls several graphs, one for each of them alone. They share its runners."""
         alone = (self.manifest.model_copy(update={"graphs": (each.graph,)}) for each in self.runners)
-        parts = [
-            Pipeline(manifest, self.spec, [each]) for manifest, each in zip(alone, self.runners, strict=True)
-        ]
+        parts = [Pipeline(own, self.spec, [runner]) for own, runner in zip(alone, self.runners, strict=True)]
         return [self, *parts] if len(parts) > 1 else [self]
 
     def close(self) -> None:

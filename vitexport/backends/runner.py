@@ -140,9 +140,8 @@ class Runner(Closable):
     def _require_shapes(self, shapes: Mapping[str, Sequence[int | None]]) -> None:
         """Those of the file's inputs and outputs, with None for a side that is free."""
         ends = (*self.graph.inputs, *self.graph.outputs)
-        if shapes != {
-            each.name: [None if each.max_batch else each.shape[0], *each.shape[1:]] for each in ends
-        }:
+        wanted = {each.name: [None if each.max_batch else each.shape[0], *each.shape[1:]] for each in ends}
+        if shapes != wanted:
             raise InputError(
                 f"The bundle is damaged: {MANIFEST} does not describe {self.what}.", "Export it again."
             )

@@ -77,9 +77,8 @@ def require_variety(bundle: Bundle, exact: Pipeline, data: CalibrationData) -> N
     first = replace(images, paths=images.paths[:_MOST_FOR_VARIETY])
     for batch in progress.track(first, "Judging the images"):
         outputs = np.concatenate([outputs, task.flat.thin(rows(exact, batch))])
-        if len(outputs) >= min(_FIRST_FOR_VARIETY, len(images.paths)) and (
-            _spread(outputs) >= LEAST_VARIETY * stored or task.tells_apart(outputs)
-        ):
+        has_enough = len(outputs) >= min(_FIRST_FOR_VARIETY, len(images.paths))
+        if has_enough and (_spread(outputs) >= LEAST_VARIETY * stored or task.tells_apart(outputs)):
             return
     alike = "they are nearly the same, and " * data.are_nearly_the_same
     raise InputError(

@@ -117,10 +117,9 @@ def _labels(model: TorchModel, given: GivenLabels, classes: int) -> Labels | Non
         return Labels(tuple(map(str, given)))
     if model.labels and len(model.labels.names) == classes:
         return model.labels
+    ranks = task_class(model.task).ranks_classes
     is_kinetics = classes == class_names.KINETICS_CLASSES and model.preprocessing.frames
-    if not task_class(model.task).ranks_classes or not (
-        classes == class_names.IMAGENET_CLASSES or is_kinetics
-    ):
+    if not (ranks and (classes == class_names.IMAGENET_CLASSES or is_kinetics)):
         return None
     if model.weights.origin in ("checkpoint", "module", "onnx"):
         source = "Kinetics" if is_kinetics else "ImageNet"

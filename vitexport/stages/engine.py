@@ -60,10 +60,8 @@ class EngineJob:
 
     def _first_that_works(self, spec: RunSpec, first: Settings, log: Listener) -> list[EngineManifest]:
         # Weakly typed FP16 is built from fp32.onnx, which knows nothing of `keep_float`.
-        is_typed = self.precision == "fp8" or (
-            self.precision == "fp16" and self.draft.manifest.keep_float.get("fp16")
-        )
-        may_weaken = self.library.has_weak_typing and not is_typed
+        keeps_float = self.precision == "fp16" and self.draft.manifest.keep_float.get("fp16")
+        may_weaken = self.library.has_weak_typing and not (keeps_float or self.precision == "fp8")
         has_file = self._has_fallback_file(spec)
         settings = first = first.model_copy(update={"fallback_file": first.fallback_file and has_file})
         target, failed = self.library.target(self.gpu), list[FailedAttempt]()
@@ -85,10 +83,8 @@ class EngineJob:
         if failed:
             warn(f"It worked with {settings}. The engine may be slower for it: time it with {call('bench')}.")
         for graph, manifest in zip(spec.graphs(self.draft.manifest), manifests, strict=True):
-            self.draft.write_json(
-                graph.engine_record(self.variant),
-                manifest.model_copy(update={"failed_attempts": tuple(failed)}),
-            )
+            record = manifest.model_copy(update={"failed_attempts": tuple(failed)})
+            self.draft.write_json(graph.engine_record(self.variant), record)
         return manifests
 
     def _giving_up(

@@ -63,9 +63,7 @@ def _build_engines(bundle: Bundle, gpu: Gpu, sizes: Sequence[Size | None]) -> li
     variants, built = [*map(Variant, own[1:] or own), *manifest.candidates], []
     for variant in variants:
         try:
-            if missing := [
-                size for size in sizes if not _loads(bundle, RunSpec(variant, "tensorrt", size=size))
-            ]:
+            if missing := [it for it in sizes if not _loads(bundle, RunSpec(variant, "tensorrt", size=it))]:
                 with editing(bundle) as draft:
                     if not variant.form:
                         provide_precision(draft, variant.precision, Conversion())

@@ -85,9 +85,8 @@ def in_batches(samples: Pixels, sizes: range) -> Iterator[Pixels]:
 def check_on_references(bundle: Bundle, pipeline: Pipeline, worst: Worst | None = None) -> Check:
     drift = measure_on_references(bundle, pipeline, worst)
     if (name := lossy_file(bundle.manifest, pipeline.spec)) is None:
-        return to_check(
-            pipeline, stored_reference(bundle.manifest), drift, judge(bundle, pipeline, drift, stored=True)
-        )
+        verdict = judge(bundle, pipeline, drift, stored=True)
+        return to_check(pipeline, stored_reference(bundle.manifest), drift, verdict)
     return check_as_made(bundle.manifest, pipeline, drift, name)
 
 
@@ -101,9 +100,8 @@ def check_as_made(manifest: Manifest, pipeline: Pipeline, drift: Drift, name: st
         least=FP16_ERROR if pipeline.spec.precision == "fp16" else 0.0,
     )
     check = to_check(pipeline, stored_reference(manifest), drift, verdict)
-    return check.model_copy(
-        update={"caveat": caveat(manifest, pipeline.spec.variant, name) if check.passed else None}
-    )
+    narrow = caveat(manifest, pipeline.spec.variant, name) if check.passed else None
+    return check.model_copy(update={"caveat": narrow})
 
 
 def judge(bundle: Bundle, pipeline: Pipeline | RunInfo, drift: Drift, *, stored: bool = False) -> Verdict:

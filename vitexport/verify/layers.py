@@ -65,9 +65,8 @@ def by_layer(bundle: Bundle, specs: list[RunSpec], batches: list[Tensors]) -> li
 
 def _sites(bundle: Bundle, graph: Graph, fp32: ir.Model) -> dict[str, Site]:
     """As they were calibrated, which is before any merging."""
-    return find_sites(
-        files.load_fp32(bundle, graph, bundle.manifest.exact) if bundle.manifest.merging else fp32
-    )
+    exact = files.load_fp32(bundle, graph, bundle.manifest.exact) if bundle.manifest.merging else fp32
+    return find_sites(exact)
 
 
 def _with_reasons(found: Attribution, sites: dict[str, Site], kept: tuple[str, ...]) -> Attribution:

@@ -60,11 +60,8 @@ def open_reference(
     exact = next(found, None) or cleanup.enter_context(open_pipeline(bundle, spec))
     reference = Reference(bundle, name, partial(checks.rows, exact), exact)
     if not (stored := reference.on_built_in_photos).passed:
-        fix = (
-            f"Rebuild it: {bundle.call_to_build('fp32', size=size)}"
-            if spec.on_gpu
-            else "Upgrade ONNX Runtime."
-        )
+        rebuild = f"Rebuild it: {bundle.call_to_build('fp32', size=size)}"
+        fix = rebuild if spec.on_gpu else "Upgrade ONNX Runtime."
         raise GateError(f"{name} drifts from {stored.reference} here: {stored.basis}.", fix)
     return reference
 

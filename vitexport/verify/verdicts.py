@@ -45,9 +45,7 @@ class Verdicts:
     @property
     def outcome(self) -> Outcome:
         """The worst of the stages'. One that could not run is inconclusive."""
-        return worst_of(
-            [*(check.verdict for check in self.checks), "inconclusive" if self.not_run else "pass"]
-        )
+        return worst_of([*(each.verdict for each in self.checks), "inconclusive" if self.not_run else None])
 
 
 def worst_of(outcomes: list[Outcome | None]) -> Outcome:
@@ -152,9 +150,8 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
         kind = evidence.sort(each.sample, each.fingerprint) if is_finite else "new"
         if kind != "duplicate":
             for place, output in each.outputs.items():
-                (calibration if kind == "calibration" else others)[place].add(
-                    each, output, is_similar=kind == "similar"
-                )
+                tallies = calibration if kind == "calibration" else others
+                tallies[place].add(each, output, is_similar=kind == "similar")
             references[kind == "calibration"].add(each, each.wanted)
     has_others = bool(references[0].samples)
     counted, reference = others if has_others else calibration, references[not has_others]

@@ -69,9 +69,8 @@ def build(
     # By default RTX builds for all of its GPUs but Turing, and some of those have no FP8.
     if library.target(gpu).is_rtx_on_turing or (library.name, precision) == (RTX, "fp8"):
         config.num_compute_capabilities = 1
-        if not config.set_compute_capability(
-            library.rtx_target(gpu) if gpu else trt.ComputeCapability.SM120, 0
-        ):
+        generation = library.rtx_target(gpu) if gpu else trt.ComputeCapability.SM120
+        if not config.set_compute_capability(generation, 0):
             raise BuildError(because())
     if len(graph.batches) > 1 and not _add_profiles(builder, config, graph):
         raise BuildError(because())

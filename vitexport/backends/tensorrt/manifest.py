@@ -110,7 +110,7 @@ def own_engines(bundle: Bundle, gpu: Gpu) -> list[Variant]:
 
 def read_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, EngineManifest]:
     """An engine that was built from the bundle's present ONNX file. Its own hash is not yet compared."""
-    path = bundle.locate(graph.engine(variant))
+    path, record = bundle.locate(graph.engine(variant)), bundle.locate(graph.engine_record(variant))
     if not path.exists():
         bundle.require(variant.precision)
         raise InputError(
@@ -118,9 +118,7 @@ def read_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, E
             f"Build it with: {bundle.call_to_build(variant.precision, variant.form, graph.size)}",
         )
     try:
-        manifest = EngineManifest.model_validate_json(
-            bundle.locate(graph.engine_record(variant)).read_bytes()
-        )
+        manifest = EngineManifest.model_validate_json(record.read_bytes())
     except (OSError, ValidationError) as error:
         raise unusable(bundle, graph, variant, "has no readable JSON beside it") from error
     source = bundle.manifest.files.get(graph.onnx(manifest.settings.source(variant)))
