@@ -53,7 +53,7 @@ def test_fp16_scales_are_rewritten_and_keep_their_integers(old_bundle, cli):
     outcome = cli("trt", old_bundle, "--int8")
     assert (outcome.code, "rewritten with FP32 scales" in outcome.err) == (0, True)
     layers = Layers(**json.loads((old_bundle / "engines/int8.json").read_text())["layers"])
-    assert {each.gives for each in layers.product_types if each.graph == "int8"} == {"fp32"}
+    assert {each.gives for each in layers.product_types if each.takes == "int8"} == {"fp32"}
     assert_same(answers(), before, 1e-2)
     assert "is rewritten" not in cli("trt", old_bundle, "--int8").err
     assert cli("check", old_bundle).code == 0
