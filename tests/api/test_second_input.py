@@ -54,6 +54,11 @@ def test_with_no_options_it_gives_its_authors_boxes(file, cli):
     np.testing.assert_allclose([(it["index"], it["score"], *it["box"]) for it in boxes], wanted, atol=0.01)
 
 
+def test_one_changed_setting_leaves_the_others_as_its_authors_have_them(file, tmp_path):
+    steps = vitexport.export(file, mean=0.5, output=tmp_path / "b").manifest.preprocessing
+    assert (steps.mean, steps.std, steps.interpolation) == ((0.5,) * 3, (1,) * 3, "bilinear")
+
+
 def test_the_graph_keeps_its_tensors_names_and_types(ranked):
     (graph,), model = ranked.manifest.graphs, vitexport.load(ranked)
     assert [(each.name, each.dtype) for each in (*graph.inputs, *graph.outputs)] == [

@@ -67,6 +67,15 @@ def test_the_weights_are_stored_once(stem, sized, vit_bundle):
     assert all(files[f"{stem}-{name}.onnx"].check.size == size for name, size in SIZES.items())
 
 
+def test_fast_decoding_must_hold_at_every_size(sized, monkeypatch):
+    def as_photo(image, preprocessing):
+        return [image, image.rotate(180) if preprocessing.size == SIZES["80x48"] else image]
+
+    monkeypatch.setattr("vitexport.verify.decoding._as_photo", as_photo)
+    found = vitexport.check(sized, precision="fp32", decode="fast").fast_decoding["photos"]
+    assert (found.verdict, found.size) == ("fail", SIZES["80x48"])
+
+
 def test_every_size_is_checked_and_timed(sized, cli):
     stages = vitexport.check(sized).stages
     assert [(each.precision, each.size, each.passed) for each in stages] == [
