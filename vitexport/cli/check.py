@@ -91,7 +91,7 @@ def _show_stages(report: "CheckReport") -> None:
     labelled = any(stage.top1 is not None for stage in report.stages)
     metrics = list(report.reference_metrics or ())
     against_labels = ["top-1"] * labelled + [METRICS[each] for each in metrics]
-    header = ["stage", *against_labels, "agreement", "95% interval", "relative error", "verdict", "ran"]
+    header = ["file", *against_labels, "agreement", "95% interval", "relative error", "verdict", "ran"]
     rows = [
         [
             name,
@@ -215,7 +215,7 @@ def bench(
         for stage in report.stages
     ]
     unit, rate = ("clip", "clips/s") if report.frames else ("image", "images/s")
-    header = ["stage", "p50 ms", "p95 ms", "p99 ms", rate, "speed-up", "from files/s", "peak MB", "ran"]
+    header = ["file", "p50 ms", "p95 ms", "p99 ms", rate, "speed-up", "from files/s", "peak MB", "ran"]
     show_table(header, rows + summary.not_run_rows(report.not_run, len(header)), "<>>>>>>><")
     show()
     show(
@@ -247,7 +247,7 @@ def _show_whole_paths(report: "BenchReport") -> None:
         times = *path.steps_ms.values(), path.latency_p50_ms, path.latency_p95_ms
         rows.append([name, *(f"{ms:.2f}" for ms in times), f"{path.results_per_second:.1f}", path.slowest])
     steps = (f"{step} ms" for step in first.steps_ms)
-    header = ["stage", *steps, "latency p50", "p95", "results/s", "slowest step"]
+    header = ["file", *steps, "latency p50", "p95", "results/s", "slowest step"]
     show()
     show(f"From a decoded frame of {first.source} to its result:")
     show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")

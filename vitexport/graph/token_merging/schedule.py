@@ -1,6 +1,6 @@
 """Merging by a schedule: a few blocks each keep the tokens that are important and unlike the others.
 
-Every other token is averaged into the kept one whose key is most like its own. docs/speed.md has the method.
+Every other token is averaged into the kept one whose key is most like its own.
 Shapes are static, and there is no scatter or sort, for TensorRT 10.3.
 """
 
