@@ -12,9 +12,9 @@ from tests.support.folders import snapshot
 from tests.support.graphs import normal
 from vitexport.bundle.reading import Bundle
 from vitexport.bundle.records import Step
+from vitexport.precision.int8 import forms
 from vitexport.precision.int8.forms import tensorrt_form
 from vitexport.stages.calibration import read_calibration, require_variety
-from vitexport.stages.precisions import int8
 
 
 def noise(bundle):
@@ -47,7 +47,7 @@ def test_the_tensorrt_form_has_a_gate_of_its_own(bundle, monkeypatch):
         model.graph[-1].replace_input_with(2, None)
         return model
 
-    monkeypatch.setattr(int8, "tensorrt_form", without_the_heads_bias)
+    monkeypatch.setattr(forms, "tensorrt_form", without_the_heads_bias)
     with pytest.raises(vitexport.GateError, match="misses the budget"):
         vitexport.quantize(bundle)
 

@@ -11,8 +11,8 @@ import vitexport
 from vitexport import InputError, VitexportWarning
 from vitexport.api import tune as tune_module
 from vitexport.bundle.reading import open_bundle
+from vitexport.precision.int8 import forms
 from vitexport.stages import race, tuner
-from vitexport.stages.precisions import int8
 from vitexport.stages.schedules import work
 
 
@@ -203,14 +203,14 @@ def test_quantizing_again_says_that_it_ends_the_tuning(clock, tune):
 
 
 def test_a_winner_whose_tensorrt_file_fails_gives_way(clock, tune, monkeypatch):
-    tensorrt_form = int8.tensorrt_form
+    tensorrt_form = forms.tensorrt_form
 
     def without_the_heads_bias(*arguments):
         model = tensorrt_form(*arguments)
         model.graph[-1].replace_input_with(2, None)
         return model
 
-    monkeypatch.setattr(int8, "tensorrt_form", without_the_heads_bias)
+    monkeypatch.setattr(forms, "tensorrt_form", without_the_heads_bias)
     report = tune(merge=False)
     assert [(point.precision, point.passed) for point in report.tried] == [("fp32", True), ("int8", False)]
     assert report.bundle.manifest.precisions == ["fp32"]

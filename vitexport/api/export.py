@@ -121,8 +121,9 @@ class ExportOptions:
         return {"scores": self.scores, "box_format": self.box_format}
 
     def folder(self) -> Path:
-        usual = names.EXPORTS / Source.of(self.model).folder_name
-        return usual if self.output is None else Path(self.output)
+        if self.output is not None:
+            return Path(self.output)
+        return names.EXPORTS / Source.of(self.model).folder_name
 
     def precisions(self) -> list[Precision]:
         """Those besides FP32. Each is asked for by the option of its name."""

@@ -210,7 +210,9 @@ def test_bench_sets_the_engines_side_by_side(bundle, cli, fake_gpu, monkeypatch)
     vitexport.build_engine(bundle)
     assert f"vitexport trt {bundle.path} --int8" in cli("bench", bundle.path, "--runs", 1).err
     vitexport.build_engine(bundle, precision="int8")
-    monkeypatch.setattr("vitexport.api.bench.time_interleaved", lambda _, runs: [[2.0] * runs, [2.5] * runs])
+    monkeypatch.setattr(
+        "vitexport.verify.timing.time_interleaved", lambda _, runs: [[2.0] * runs, [2.5] * runs]
+    )
     outcome = cli("bench", bundle.path, "--runs", 6)
     assert "INT8 loses to FP16 here: 0.80x" in outcome.out and "jetson_clocks" in outcome.err
     assert "Fake GPU (SM 8.7): power mode 15W; clock 306 of 612 MHz, not locked" in outcome.out

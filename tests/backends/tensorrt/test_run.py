@@ -167,7 +167,7 @@ def test_an_engine_that_does_not_belong_here_gets_the_rebuild_command(fault, bui
             fake_gpu.capability, message = (11, 0), r"SM 8\.7.*SM 11\.0"
         case "file":
             shutil.copy(built.path / "fp16.onnx", engine)
-            message = "is damaged.*built with TensorRT 10.3.0 .* this is TensorRT 10.3.0"
+            message = "is damaged, or is not the engine that was built"
         case "empty":
             engine.write_bytes(b"")
             message = "is damaged"
