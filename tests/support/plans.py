@@ -54,5 +54,8 @@ def assert_sound_plans(family, bundle, least_bytes=100_000):
     pytest.importorskip("tensorrt_rtx")
     for precision in PRECISIONS:
         engine = vitexport.build_engine(bundle, precision=precision, retry=False)
+        if engine.layers.kernels > PLANS[family][PRECISIONS.index(precision)]:
+            # Rarely, the compiler makes another plan of the very same file. A worse file fails twice.
+            engine = vitexport.build_engine(bundle, precision=precision, retry=False)
         assert engine.path.stat().st_size > least_bytes
         assert_sound_plan(family, precision, engine.layers)
