@@ -83,8 +83,8 @@ def test_every_size_is_checked_and_timed(sized, cli):
     ]
     assert "fp16 80x48" in cli("check", sized.path, "--precision", "fp16", "--html", "a.html").out
     timed = vitexport.bench(sized, precision="int8", runs=1).stages
-    assert [(each.size, each.peak_memory_mb > 0) for each in timed] == [
-        (each, True) for each in SIZES.values()
+    assert [(each.size, each.speedup, each.peak_memory_mb > 0) for each in timed] == [
+        (each, 1, True) for each in SIZES.values()
     ]
 
 
@@ -175,6 +175,34 @@ def test_random_weights_are_the_same_at_every_size_and_tokens_merge(cli, photos)
         for name in ("unmerged-64.onnx", "unmerged-48x96.onnx")
     )
     assert len(first) > 10 and len(second - first) == 1, "only the position table differs"
+
+
+def test_a_smaller_size_keeps_the_same_fraction_of_its_tokens(checkpoint, tmp_path):
+    options = {"checkpoint": checkpoint, "merge_schedule": {0: 13}, "min_agreement": 0.5}
+    bundle = vitexport.export(tiny.VIT.name, size=[64, "32x64"], output=tmp_path / "b", **options)
+    kept = [
+        [node.inputs[1].const_value.numpy().item() for node in ir.load(file).graph if node.op_type == "TopK"]
+        for file in (bundle.file("fp32-64.onnx"), bundle.file("fp32-32x64.onnx"))
+    ]
+    assert (bundle.manifest.merging.of_tokens, kept) == (17, [[13], [13 * 9 // 17]])
+
+
+def test_inspect_shows_the_size_that_predict_uses(sized, tmp_path):
+    (found,) = vitexport.inspect(sized, image=IMAGES["80x48"], output=tmp_path / "seen").models
+    assert (found.name, found.picture.shape[:2]) == (f"{sized.path.name}-80x48", SIZES["80x48"])
+    assert found.answer == f"class {vitexport.load(sized).predict(IMAGES['80x48']).top[0]}"
+
+
+def test_a_pack_takes_one_size_however_it_is_written(sized, tmp_path):
+    for size in (64, "64X64", (64, 64)):
+        assert vitexport.pack(sized, "triton", size=size, output=tmp_path).source == "fp32-64.onnx"
+    with pytest.raises(InputError, match="one of 48x80, 64 as `size`"):
+        vitexport.pack(sized, "triton", size=["64", "48x80"], output=tmp_path)
+
+
+def test_samples_of_two_sizes_are_not_one_batch(sized):
+    with vitexport.load(sized) as model, pytest.raises(InputError, match="samples of one size"):
+        model.run(list(map(model.preprocess, IMAGES.values())))
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ FORMS = {
     "pandas, sorted": table(
         [("", "class_id", "class_name"), *((row, *pair) for row, pair in enumerate(SHUFFLED))]
     ),
+    "a pandas Series": table([("", 0), *enumerate(NAMES)]),
     "bullets": "names:\n" + "\n".join(f"  - {name}" for name in NAMES),
     "numbered": "\n".join(f"{index + 1}. {name}" for index, name in SHUFFLED),
     "json list": json.dumps(NAMES, indent=1),
@@ -179,6 +180,7 @@ def test_yaml_values_stay_as_they_are_written(tmp_path):
         ("Class,Class\nid,name\n0,a\n1,b\n2,c\n3,d", "'id' among its indices, as a title or a second header"),
         ("id,name\n0,a, or b\n1,b\n2,c\n3,d", "more cells in the row"),
         ("name,weight,rank\na,x,3\nb,x,0\nc,x,1\nd,x,2", "two orders: see 'rank'"),
+        ("name,priority\na,2\nb,1\nc,3\nd,4", "two orders: see 'priority'"),
         ("id,trainId,name\n0,1,a\n1,0,b\n2,2,c\n3,3,d", "two orders: see 'trainId'"),
         ("class_id,name\n2,a\n,b\n0,c\n1,d", "has '' among"),
         ("category_id,name\n18,a\n1,b\n3,c\n17,d", "gaps, up to 18"),

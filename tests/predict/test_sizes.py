@@ -108,7 +108,7 @@ def test_a_size_that_cannot_run_is_only_that_images_error(sized, fake_gpu, tmp_p
 
 def test_each_size_is_packed_served_and_checked(sized, model, cli, tmp_path):
     refused = cli("pack", sized.path, "--for", "triton")
-    assert (refused.code, "Pass one of 16x32, 32x16 as --graph" in refused.err) == (2, True)
+    assert (refused.code, "Pass one of 16x32, 32x16 as --size" in refused.err) == (2, True)
     with (
         vitexport.serve(sized, port=0) as server,
         triton.InferenceServerClient(Client(server.url).address) as own,

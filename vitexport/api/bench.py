@@ -42,7 +42,7 @@ class Timing(Result):
     """Inference alone, as are the other percentiles and `images_per_second`."""
     images_per_second: float
     speedup: float
-    """Over the first stage."""
+    """Over the first of the same input size."""
     p95_ms: float
     p99_ms: float
     predict_images_per_second: float | None
@@ -127,7 +127,7 @@ def bench(
         conditions = read_conditions() if on_gpu else None
         rates = [_predict_rate(each, files, decode) for each in progress.track(pipelines, "Predicting")]
         whole = {each: _whole_path(each, source, decode, runs) for each in pipelines if source}
-    timings, engines = [], {}
+    timings, engines, firsts = [], {}, dict[Size | None, float]()
     for pipeline, each, rate in zip(progress.track(pipelines, "Measuring memory"), times, rates, strict=True):
         spec, streaming = pipeline.spec, pipeline.spec.streaming
         timings.append(
@@ -137,7 +137,9 @@ def bench(
                 pipeline.how,
                 p50_ms=median(each),
                 images_per_second=1000 * (1 if streaming else batch) / fmean(each),
-                speedup=median(times[0]) / median(each) / (batch if streaming else 1),
+                speedup=firsts.setdefault(spec.size, median(each))
+                / median(each)
+                / (batch if streaming else 1),
                 p95_ms=timing.percentile(each, 95),
                 p99_ms=timing.percentile(each, 99),
                 predict_images_per_second=rate,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
 
+from vitexport.api.options import Sizes, sizes_among
 from vitexport.backends.choice import choose, open_pipeline
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
@@ -46,14 +47,15 @@ def pack(
     name: str | None = None,
     precision: Precision | None = None,
     backend: BackendOption = "auto",
+    size: Sizes | None = None,
     graph: str | None = None,
 ) -> Pack:
     """Write the folder `output/name` for Triton or DeepStream: by default `target/` and the bundle's name.
 
     It holds a verified engine if the bundle has one, and otherwise the ONNX file. Without `precision`, Triton
     gets the most exact, and DeepStream the first of FP16, INT8 and FP32, unless `tune` has chosen an engine.
-    It also holds the reference that `check_pack` needs. `graph` names one of a bundle's several, such as a
-    size, and is added to the name.
+    It also holds the reference that `check_pack` needs. `size` chooses among several sizes, and `graph`
+    names a streaming encoder. Either is added to the name.
     """
     require_choice("target", target, get_args(PackTarget))
     if backend not in _BACKENDS[target]:
@@ -61,7 +63,7 @@ def pack(
             f"{target} is not packed for {backend}.", f"Choose from {', '.join(_BACKENDS[target])}."
         )
     opened = open_bundle(bundle)
-    stem, chosen = model_name(name, opened.path), _graph(opened, graph)
+    stem, chosen = model_name(name, opened.path), _graph(opened, size, graph)
     name, asked = stem + chosen.suffix, (opened, chosen, target, precision, backend)
 
     model = _engine(*asked) or _onnx_file(*asked)
@@ -109,14 +111,14 @@ def pack(
     return Pack(folder, folder / packed.config, model.precision, source, packed.caveats)
 
 
-def _graph(bundle: Bundle, name: str | None) -> Graph:
-    graphs = {each.name: each for each in bundle.manifest.graphs}
-    if name is None and len(bundle.manifest.sizes) == 1:
-        return bundle.manifest.graph
-    if name not in graphs:
-        problem = "has several sizes, and a pack serves one" if name is None else f"has no graph {name!r}"
-        raise InputError(f"{bundle.path} {problem}.", f"Pass one of {', '.join(graphs)} as {opt.graph}.")
-    return graphs[name]
+def _graph(bundle: Bundle, size: Sizes | None, name: str | None) -> Graph:
+    graphs = [each for each in bundle.manifest.graphs if each.size in sizes_among(bundle, size)]
+    found = [each for each in graphs if (each.name == name if name else each.pipeline == "whole")]
+    if len(found) != 1:
+        problem = "has several sizes, and a pack serves one" if found else f"has no graph {name!r}"
+        choices, option = ", ".join(each.name for each in found or graphs), opt.size if found else opt.graph
+        raise InputError(f"{bundle.path} {problem}.", f"Pass one of {choices} as {option}.")
+    return found[0]
 
 
 def _engine(

@@ -106,7 +106,8 @@ class Check(Record, Result):
             return None
         if self.more_images is None:
             return "More images are unlikely to settle it."
-        return f"About {counted(self.more_images, 'more image')} would settle it."
+        images = counted(self.more_images, "more image") + " of those proportions" * bool(self.size)
+        return f"About {images} would settle it."
 
 
 class File(Record):
@@ -157,6 +158,8 @@ class Merging(Record):
     first_block: NonNegativeInt = 0
     schedule: dict[NonNegativeInt, PositiveInt] = {}
     """In place of those two: the blocks that merge, and how many tokens each keeps."""
+    of_tokens: PositiveInt | None = None
+    """How many the first input size starts with. Any other size keeps the same fractions of its own."""
     min_agreement: Fraction
 
     @property

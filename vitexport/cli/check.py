@@ -107,6 +107,8 @@ def _show_stages(report: "CheckReport") -> None:
     ]
     rows += summary.not_run_rows(report.not_run, len(header))
     show_table(header, rows, "<" + ">" * (len(header) - 3) + "<<")
+    if against_labels and report.stages[0].size:
+        show(f"Each row's {against_labels[0]} is over all the images, each at its own size.")
     for name, stage in _named(report).items():
         if stage.verdict != "pass":
             show()
@@ -131,7 +133,7 @@ def _show_changes(stage: "Check") -> None:
 def _show_layers(found: "Attribution") -> None:
     show()
     samples = counted(found.samples, "sample")
-    show(f"{found.file} against fp32.onnx, on {samples} in ONNX Runtime. The most sensitive layer is first.")
+    show(f"{found.file} against FP32, on {samples} in ONNX Runtime. The most sensitive layer is first.")
     rows = []
     for layer in found.layers:
         runs_in = layer.precision + f", kept in float ({layer.why_float})" * layer.left_in_float

@@ -25,15 +25,12 @@ _FIXES = {
 class Packing:
     output: Path | None = options.output("DIR", "Its parent folder. By default, triton or deepstream.")
     name: str | None = option("TEXT", "The model's name there. By default, the bundle's.")
-    precision: Precision | None = option(
-        None, "By default, the most exact for Triton and FP16 for DeepStream."
-    )
+    precision: Precision | None = option(None, "By default, the most exact, but DeepStream gets FP32 last.")
     backend: BackendOption = option(
         None, "auto takes a verified engine, or else the ONNX file.", default="auto"
     )
-    graph: str | None = option(
-        "NAME", "One of several graphs: a size such as 480x640, or spatial.", "--graph", "--size"
-    )
+    size: list[str] | None = option("HxW", "Which of the bundle's several sizes.")
+    graph: str | None = option("NAME", "A streaming encoder in place of the whole model, such as spatial.")
 
 
 def pack(

@@ -156,7 +156,8 @@ def _from_lines(lines: list[str], classes: int) -> list[_Column]:
     if len(rows[0]) == 1 and any(map(_is_title, rows[1])):
         raise _Unclear(f"has the title {lines[0]!r:.60} above its header")
     has_keys = [any(re.fullmatch(f"{_INDEX}|{_WORDNET_ID}", cell) for cell in row) for row in rows]
-    if has_keys[0] or not (any(map(_is_title, rows[0])) or all(has_keys[1:])):
+    # pandas heads a Series with an empty cell and a 0.
+    if (has_keys[0] and rows[0] != ["", "0"]) or not (any(map(_is_title, rows[0])) or all(has_keys[1:])):
         return _columns((), rows)
     if wide := [row for row in rows if len(row) > len(rows[0])]:
         raise _Unclear(f"has more cells in the row {wide[0]!r:.80} than in its header, {lines[0]!r:.60}")
@@ -211,7 +212,7 @@ def _index_column(columns: list[_Column]) -> _Column | None:
     titled = [each for each in numeric if each.is_titled(_INDEX_TITLE)]
     others = [each for each in columns if not each.holds(_WORDNET_ID)]
     if not titled and len(others) == 2:
-        untitled = [each for each in numeric if each.counts_from(0, 1) or each.title in ("", "key")]
+        untitled = [each for each in numeric if each.title in ("", "key")]
         titled = [each for each in untitled if each.counts_from(0)] or untitled
     for column in () if titled else columns:
         wrong = [cell for cell in column.cells if not re.fullmatch(_INDEX, cell)]

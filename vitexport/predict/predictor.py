@@ -15,7 +15,7 @@ from vitexport.backends.board import find_jetson
 from vitexport.backends.pipeline import Batch, Pipeline
 from vitexport.backends.runner import Closable, RunSpec
 from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size
-from vitexport.errors import InputError, opt, warn
+from vitexport.errors import InputError, as_input_error, opt, warn
 from vitexport.media.clips import Views
 from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
@@ -140,7 +140,8 @@ class Predictor(Loaded):
 
         A model's inputs may also be given by name, in a dict. Of several sizes, the samples' own runs.
         """
-        shape = np.shape(batch.get(INPUT, ()) if isinstance(batch, Mapping) else batch)[1:]
+        with as_input_error("These samples are not one batch", "Pass samples of one size."):
+            shape = np.shape(batch.get(INPUT, ()) if isinstance(batch, Mapping) else batch)[1:]
         size = next((each.size for each in self._sizes if each.sample_shape == shape), None)
         outputs = (self._pipeline_at(size) if size else self.pipelines[0]).run(batch)
         return outputs if self.task.manifest.outputs else outputs[OUTPUT]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from PIL import Image
 
-from vitexport.bundle import Bundle, Manifest, Pixels, filled
+from vitexport.bundle import Bundle, Graph, Manifest, Pixels, filled
 from vitexport.errors import InputError, VitexportError, opt, warn
 from vitexport.graph.editing import batch_of
 from vitexport.graph.files import load_fp32
@@ -39,8 +39,9 @@ def inspect_model(
     """`given` is the argument as it came, which may be the module itself."""
     with ExitStack() as cleanup:
         if isinstance(subject, Bundle):
-            model, name = _reopened(subject, cleanup), subject.path.resolve().name
-            preprocessing = subject.manifest.preprocessing
+            manifest = subject.manifest.nearest((image.height, image.width))
+            model, preprocessing = _reopened(subject, manifest.graph, cleanup), manifest.preprocessing
+            name = subject.path.resolve().name + manifest.graph.suffix
         else:
             model = cleanup.enter_context(loading.opened(subject, given))
             name = given if isinstance(given, str) else model.name
@@ -54,7 +55,7 @@ def inspect_model(
         if not seen.maps:
             raise InputError(f"No layer of {name} lies on the image's grid.", "Name a ViT or a CNN.")
         if isinstance(subject, Bundle):
-            manifest, graph = subject.manifest, _merging_graph_of(subject, model)
+            graph = _merging_graph_of(subject, manifest.graph, model)
         else:
             manifest = describing.manifest(model, preprocessing, range(1, 2), seen.output[None], None)
             graph = _with_merging(model, manifest, merge_tokens) if merge_tokens else None
@@ -74,9 +75,9 @@ def inspect_model(
     )
 
 
-def _reopened(bundle: Bundle, cleanup: ExitStack) -> TorchModel:
+def _reopened(bundle: Bundle, graph: Graph, cleanup: ExitStack) -> TorchModel:
     try:
-        return torch_model_of(bundle, cleanup)
+        return torch_model_of(bundle, cleanup, graph.size)
     except VitexportError as error:
         raise InputError(
             f"The PyTorch model of {bundle.path} is not at hand: {error.cause.rstrip('.')}.",
@@ -89,10 +90,10 @@ def _three_depths(layers: dict[str, T]) -> dict[str, T]:
     return {name: layers[name] for name in (*names[:1], *names[len(names) // 2 :][:1], *names[-1:])}
 
 
-def _merging_graph_of(bundle: Bundle, model: TorchModel) -> ir.Model | None:
+def _merging_graph_of(bundle: Bundle, graph: Graph, model: TorchModel) -> ir.Model | None:
     if (merging := bundle.manifest.merging) and not merging.schedule:
         warn(f"{model.name} merges tokens by ToMe, which is not drawn. Export it again to see them.")
-    return load_fp32(bundle) if merging and merging.schedule else None
+    return load_fp32(bundle, graph) if merging and merging.schedule else None
 
 
 def _with_merging(model: TorchModel, manifest: Manifest, tokens: int) -> ir.Model | None:

@@ -7,6 +7,7 @@ from vitexport.backends.runner import RunSpec, specs_of
 from vitexport.bundle import FP32, UNMERGED, Draft, Manifest, Merging
 from vitexport.errors import GateError, InputError, call, opt
 from vitexport.graph.files import load_fp32
+from vitexport.graph.token_merging.analysis import require_blocks
 from vitexport.graph.token_merging.schedule import even_schedule, merge_by_schedule
 from vitexport.stages.conversion import HeldOut
 from vitexport.stages.staging import OUR_FAULT, check_files, write_model
@@ -22,7 +23,7 @@ def merged(model: ir.Model, merging: Merging | None) -> ir.Model:
             "This bundle merges tokens by ToMe, which new files can no longer do. Nothing was written.",
             f"Export it again with the same options: {opt.merge_tokens} now writes a schedule.",
         )
-    merge_by_schedule(copy := model.clone(), merging.schedule)
+    merge_by_schedule(copy := model.clone(), merging.schedule, merging.of_tokens)
     return copy
 
 
@@ -45,8 +46,10 @@ def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
         write_model(draft, graph, UNMERGED, load_fp32(draft, graph))
     for spec in specs_of(draft.manifest, UNMERGED):
         check_files(draft, spec, OUR_FAULT)
-    schedule = merging.schedule or even_schedule(load_fp32(draft), merging.tokens, merging.first_block)
-    draft.update(merging=(merging := Merging(schedule=schedule, min_agreement=merging.min_agreement)))
+    tokens = require_blocks(first := load_fp32(draft))[0].tokens
+    schedule = merging.schedule or even_schedule(first, merging.tokens, merging.first_block)
+    merging = Merging(schedule=schedule, of_tokens=tokens, min_agreement=merging.min_agreement)
+    draft.update(merging=merging)
     for graph in draft.manifest.graphs:
         write_model(draft, graph, FP32, merged(load_fp32(draft, graph, UNMERGED), merging))
     advice = f"Or judge it on your own images with {opt.calib('DIR')}: the built-in ones are few."

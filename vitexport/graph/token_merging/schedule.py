@@ -57,7 +57,7 @@ def even_schedule(model: ir.Model, each: int, first_block: int = 0) -> dict[int,
     return schedule
 
 
-def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
+def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int], of_tokens: int | None = None) -> int:
     """In place. The schedule gives the tokens that each of its blocks keeps. Returns the number of steps."""
     blocks = analysis.require_blocks(model)
     if max(schedule) >= len(blocks):
@@ -66,6 +66,8 @@ def merge_by_schedule(model: ir.Model, schedule: Mapping[int, int]) -> int:
             f"The blocks of {opt.merge_schedule} are from 0 to {len(blocks) - 1}.",
         )
     readout, tokens = analysis.find_readout(model, blocks[min(schedule)]), blocks[0].tokens
+    if of_tokens and of_tokens != tokens:
+        schedule = {at: max(kept * tokens // of_tokens, readout.leading + 1) for at, kept in schedule.items()}
     if not all(readout.leading < kept < tokens for kept in schedule.values()):
         raise InputError(
             f"The model has {tokens} tokens, of which {readout.leading} must stay as they are.",
