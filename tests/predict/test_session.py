@@ -75,7 +75,7 @@ def test_to_dict_is_the_commands_json(vit_bundle, cli, photos):
         name for name in vitexport.__all__ if name[0].isupper() and not name.endswith(("Error", "Warning"))
     ]
     others = {name for name in types if not hasattr(getattr(vitexport, name), "to_dict")}
-    assert others == {"Predictor", "ClusterPredictor", "Session"}
+    assert others == {"Predictor", "ClusterPredictor", "Session", "Detections"}
 
 
 def test_an_embedding_that_is_in_no_file_is_in_the_dict():
