@@ -32,7 +32,7 @@ PAGES = [
 COMMANDS = app.commands()
 NEEDS_HARDWARE = re.compile(r"rtsp://|csi://|/dev/video|--ray|--backend tensorrt|check-pack")
 NEVER_ENDS = "vitexport serve "
-SMALLER = {"--size 384": "--size 48", "480x640": "64", "640x480": "96x64", "3:128,5:80,7:48": "1:15,2:13"}
+SMALLER = {"--size 384": "--size 48", "480x640": "64", "640x480": "96x64", "4:136,6:88,8:72": "1:15,2:13"}
 
 LAYERS = """
 from timm.models import VisionTransformer

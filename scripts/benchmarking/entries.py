@@ -89,7 +89,11 @@ def make_files(model: str, folder: Path, calib: Path, threads: int) -> None:
 
 def export_scheduled(model: str, calib: Path, target: Path) -> None:
     """With merging's default budget, which is wider than the one that `tune` is given."""
-    vitexport.export(model, output=target, int8=True, calib=calib, merge_schedule=SCHEDULE)
+    try:
+        vitexport.export(model, output=target, int8=True, calib=calib, merge_schedule=SCHEDULE)
+    except vitexport.GateError as error:  # It lies at the edge of that budget.
+        print(f"Its row is left out. {error.cause}")
+        target.mkdir()
 
 
 def open_entries(model: str, folder: Path, threads: int) -> list[Entry]:
@@ -164,6 +168,7 @@ def open_entries(model: str, folder: Path, threads: int) -> list[Entry]:
         entries += [
             ours(name, bundle, precision="int8", backend=backend)
             for name, bundle in ((TUNED, "tuned"), (SCHEDULED, "scheduled"))
+            if any((folder / bundle).iterdir())
             for backend in ("cpu", "openvino")
         ]
     return entries
