@@ -18,6 +18,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
+from numbers import Integral
 
 from vitexport.redaction import without_url_passwords
 
@@ -158,6 +159,11 @@ def unwritable(path: object, error: OSError, option: str) -> VitexportError:
     if error.errno in DISK_FULL:
         return MachineError(cause, "Free some disk space.")
     return InputError(cause, f"Choose another place with {Option(option)}.")
+
+
+def require_count(option: Option, count: object, most: int) -> None:
+    if not (isinstance(count, Integral) and 1 <= int(count) <= most):
+        raise InputError(f"{option(count)} is out of range.", f"It is from 1 to {most:,}.")
 
 
 def require_choice(what: str, given: object, choices: Sequence[str]) -> None:

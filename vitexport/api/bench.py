@@ -129,17 +129,15 @@ def bench(
         whole = {each: _whole_path(each, source, decode, runs) for each in pipelines if source}
     timings, engines, firsts = [], {}, dict[Size | None, float]()
     for pipeline, each, rate in zip(progress.track(pipelines, "Measuring memory"), times, rates, strict=True):
-        spec, streaming = pipeline.spec, pipeline.spec.streaming
+        spec, streaming, p50 = pipeline.spec, pipeline.spec.streaming, median(each)
         timings.append(
             Timing(
                 spec.precision,
                 spec.backend,
                 pipeline.how,
-                p50_ms=median(each),
+                p50_ms=p50,
                 images_per_second=1000 * (1 if streaming else batch) / fmean(each),
-                speedup=firsts.setdefault(spec.size, median(each))
-                / median(each)
-                / (batch if streaming else 1),
+                speedup=firsts.setdefault(spec.size, p50) / p50 / (batch if streaming else 1),
                 p95_ms=timing.percentile(each, 95),
                 p99_ms=timing.percentile(each, 99),
                 predict_images_per_second=rate,

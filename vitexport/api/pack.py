@@ -112,7 +112,8 @@ def pack(
 
 
 def _graph(bundle: Bundle, size: Sizes | None, name: str | None) -> Graph:
-    graphs = [each for each in bundle.manifest.graphs if each.size in sizes_among(bundle, size)]
+    sizes = sizes_among(bundle, size)
+    graphs = [each for each in bundle.manifest.graphs if each.size in sizes]
     found = [each for each in graphs if (each.name == name if name else each.pipeline == "whole")]
     if len(found) != 1:
         problem = "has several sizes, and a pack serves one" if found else f"has no graph {name!r}"

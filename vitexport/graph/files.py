@@ -52,7 +52,8 @@ def save(model: ir.Model, path: Path, *, external: bool = False) -> Path:
 def save_sharing(model: ir.Model, path: Path, data: Path, others: Sequence[Path]) -> None:
     """With its weights in `data`, to which only those are added that the `others` have not put there."""
     tensors = (tensor for each in others for _, tensor in _weights(ir.load(each)))
-    offsets = {_digest(each): each.offset for each in tensors if isinstance(each, ir.ExternalTensor)}
+    stored = {each.offset: each for each in tensors if isinstance(each, ir.ExternalTensor)}
+    offsets = {_digest(each): offset for offset, each in stored.items()}
     model, whole = model.clone(), hashlib.sha256()
     with data.open("ab" if others else "wb") as file:
         for value, tensor in _weights(model):

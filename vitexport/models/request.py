@@ -2,13 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from numbers import Integral
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Literal, get_args
 
 from vitexport.bundle import MAX_FRAMES, Size
-from vitexport.errors import InputError, Option, call, opt, require_choice
+from vitexport.errors import InputError, Option, call, opt, require_choice, require_count
 from vitexport.models.registry import MODELS, find_model, image_model_of
 from vitexport.names import MAX_CHANNELS, TASKS, InitMethod, TaskName
 
@@ -122,7 +121,8 @@ class Request:
 
     def _require_fit_for_source(self) -> None:
         kind, channels = self.source.kind, self.channels
-        _require_count(opt.channels, channels, MAX_CHANNELS)
+        if channels is not None:
+            require_count(opt.channels, channels, MAX_CHANNELS)
         if kind == "built-in" and channels not in (None, 3):
             raise InputError(
                 f"{self.source} takes RGB.", "For other channels, name it as timm:NAME or file.py:callable."
@@ -155,8 +155,10 @@ class Request:
         kind = self.source.kind
         is_vivit = kind == "built-in" and MODELS[self.source.name].video is not None
         for option in ("sampled_frames", "frames", "frame_stride"):
-            _require_count(Option(option), count := getattr(self, option), MAX_FRAMES)
-            if count and not is_vivit and (kind in ("built-in", "timm") or option == "sampled_frames"):
+            if (count := getattr(self, option)) is None:
+                continue
+            require_count(Option(option), count, MAX_FRAMES)
+            if not is_vivit and (kind in ("built-in", "timm") or option == "sampled_frames"):
                 raise InputError(f"{Option(option)} does not apply to {self.source}.", _NAME_A_VIVIT)
         if self.frame_stride and not self.frames and kind == "file":
             raise InputError(
@@ -179,11 +181,6 @@ def _existing(name: str) -> Path:
     if not (file := Path(name).expanduser()).is_file():
         raise InputError(f"{file} does not exist.", "Check the path.")
     return file
-
-
-def _require_count(option: Option, count: object, most: int) -> None:
-    if count is not None and not (isinstance(count, Integral) and 1 <= int(count) <= most):
-        raise InputError(f"{option(count)} is out of range.", f"It is from 1 to {most}.")
 
 
 def parse_start(text: str, vivit: Source, checkpoint: Path | None) -> tuple[Source, Path | None]:

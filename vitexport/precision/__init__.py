@@ -1,1 +1,1 @@
-"""What needs data: measured ranges, FP16, and the INT8 preprocessing."""
+"""What needs data: measured ranges, FP16, and the INT8 recipe."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from numbers import Integral, Real
+from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Event
@@ -15,7 +15,7 @@ from vitexport.backends.board import find_jetson
 from vitexport.backends.pipeline import Batch, Pipeline
 from vitexport.backends.runner import Closable, RunSpec
 from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size
-from vitexport.errors import InputError, as_input_error, opt, warn
+from vitexport.errors import InputError, as_input_error, opt, require_count, warn
 from vitexport.media.clips import Views
 from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
@@ -284,9 +284,9 @@ class Predictor(Loaded):
     def _require_fit(self, views: GivenViews, every: int, hop: int | None, duration: float | None) -> None:
         if views is not None and self.task.is_spatial:
             raise InputError(f"Views cannot be averaged for {self.task}.", f"Leave out {opt.views}.")
-        for option, count in ((opt.every, every), (opt.hop, 1 if hop is None else hop)):
-            if not (isinstance(count, Integral) and 1 <= count <= _MOST_APART):
-                raise InputError(f"{option(count)} is out of range.", f"It is from 1 to {_MOST_APART:,}.")
+        require_count(opt.every, every, _MOST_APART)
+        if hop is not None:
+            require_count(opt.hop, hop, _MOST_APART)
         if duration is not None and not duration > 0:
             raise InputError(
                 f"{opt.duration(duration)} leaves nothing.", "Pass the seconds to read, above 0."

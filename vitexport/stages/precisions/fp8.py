@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from vitexport import progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle import Draft, Fp8, Variant
+from vitexport.bundle import Draft, Fp8, Graph, Variant
 from vitexport.errors import GateError, InputError, opt, warn
 from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
@@ -41,14 +41,13 @@ def add(draft: Draft, conversion: Conversion) -> None:
         for spec in specs
         for graph, feeds in range_feeds(draft, spec, data)
     }
+    layers_by_site = {graph: _layers_by_site(draft, graph) for graph in ranges}
     calibration = GraphFeeds(draft.manifest.graph, data.calibration)
     for number, (floats, attention) in enumerate(_attempts(exact, sites, calibration)):
         kept = [name for name in sites if name not in floats]
         attentions = 0
         for graph, found in ranges.items():
-            # Its nodes may be numbered otherwise than the first graph's, but its sites have the same names.
-            own = fp8_sites(load_fp32(draft, graph, draft.manifest.exact))
-            layers = {str(each.node.name) for name in kept if name in own for each in own[name].layers}
+            layers = {each for name in kept for each in layers_by_site[graph].get(name, ())}
             attentions += convert_to_fp8(model := load_fp32(draft, graph), found, layers, attention=attention)
             write_model(draft, graph, Variant("fp8"), model)
         checks = [held_out.check_files(draft, each, for_cpu=False) for each in specs]
@@ -73,6 +72,12 @@ def add(draft: Draft, conversion: Conversion) -> None:
     )
     draft.update(fp8=made)
     record_caveats(draft, "fp8")
+
+
+def _layers_by_site(draft: Draft, graph: Graph) -> dict[str, list[str]]:
+    """A graph's nodes may be numbered otherwise than the first's, but its sites have the same names."""
+    sites = fp8_sites(load_fp32(draft, graph, draft.manifest.exact))
+    return {name: [str(each.node.name) for each in site.layers] for name, site in sites.items()}
 
 
 def _attempts(model: ir.Model, sites: dict[str, Site], feeds: GraphFeeds) -> Iterator[tuple[list[str], bool]]:
