@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from vitexport.api.serve import Server as Server, serve as serve
     from vitexport.api.tune import TuneReport as TuneReport, tune as tune
     from vitexport.bundle.reading import Bundle as Bundle
-    from vitexport.bundle.records import Check as Check
+    from vitexport.bundle.records import AnswerCheck as AnswerCheck, Check as Check
     from vitexport.errors import VitexportError as VitexportError, VitexportWarning as VitexportWarning
     from vitexport.errors import GateError as GateError, InputError as InputError
     from vitexport.errors import MachineError as MachineError
@@ -53,7 +53,7 @@ _PUBLIC = {
     "api.serve": "serve Server",
     "api.tune": "tune TuneReport",
     "bundle.reading": "Bundle",
-    "bundle.records": "Check",
+    "bundle.records": "AnswerCheck Check",
     "errors": "GateError InputError MachineError VitexportError VitexportWarning",
     "predict.predictor": "Predictor Session",
     "stages.frontier": "Point",

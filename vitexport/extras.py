@@ -41,12 +41,16 @@ def require_exporter() -> None:
         require(module, extra="export")
 
 
-def _is_met(requirement: Callable[[], None]) -> bool:
+def _is_met(requirement: Callable[[], object]) -> bool:
     try:
         requirement()
     except MachineError:
         return False
     return True
+
+
+def has_timm() -> bool:
+    return _is_met(partial(require, "timm", extra="timm"))
 
 
 has_onnx_tooling, has_exporter = partial(_is_met, require_onnx_tooling), partial(_is_met, require_exporter)

@@ -53,6 +53,7 @@ BUILT_IN = "built-in"
 """In the place of a folder of calibration images."""
 EXPORTS = Path("exports")
 MANIFEST = "bundle.json"
+ANSWERS = "answers.npz"
 PACK_CHECK = "vitexport-check.json"
 TIMING_CACHE = "engines/timing.cache"
 FASTEST = "engines/fastest.json"

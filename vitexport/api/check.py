@@ -9,7 +9,7 @@ from vitexport import extras
 from vitexport.backends.choice import NotRun, choose
 from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.manifest import built_engines
-from vitexport.bundle import Bundle, Check, StrPath, format_size, open_bundle
+from vitexport.bundle import AnswerCheck, Bundle, Check, StrPath, format_size, open_bundle
 from vitexport.data.calibration import stored_inputs
 from vitexport.data.datasets import Sample, read_dataset
 from vitexport.errors import InputError, opt, require_choice, warn
@@ -17,7 +17,7 @@ from vitexport.names import BackendOption, Medium, Outcome, Precision
 from vitexport.predict.cluster import Cluster, backend_for
 from vitexport.report import check_page, pages
 from vitexport.results import Result
-from vitexport.verify import verdicts
+from vitexport.verify import answers, verdicts
 from vitexport.verify.comparing import LeftOut
 from vitexport.verify.decoding import check_fast_decoding
 
@@ -39,17 +39,19 @@ class CheckReport(Result):
     """With `data`: the files that were no evidence."""
     not_run: list[NotRun] = field(default_factory=list)
     verdict: Outcome = "inconclusive"
-    """The worst of the stages', and of fast decoding's."""
+    """The worst of the stages', the whole answer's and fast decoding's."""
     fast_decoding: dict[Medium, Check] | None = None
     """Where it was asked for."""
     reference_metrics: dict[str, float] | None = None
     """As each stage's `metrics`."""
+    answer: AnswerCheck | None = None
+    """From the file to the final answer, against the model's own library, if it has one."""
 
     @property
     def passed(self) -> bool:
         """Whether every stage ran, and none failed. One that is inconclusive has not failed."""
         checks = (*self.stages, *(self.fast_decoding or {}).values())
-        return not self.not_run and all(each.passed for each in checks)
+        return not self.not_run and all(each.passed for each in (*checks, self.answer) if each)
 
 
 def check(
@@ -107,6 +109,8 @@ def check(
         warn(narrow)
     ran = {(each.variant, each.streaming, each.size) for each in found.checks}
     specs = [each for each in specs if (each.variant, each.streaming, each.size) in ran]
+    if found.answer is None and not cluster:
+        found = replace(found, answer=answers.on_stored_photos(opened, specs))
     decoding = _check_decoding(opened, specs, samples) if decode == "fast" else None
     attributions = peaks = None
     if layers or (html is not None and extras.has_onnx_tooling()):
@@ -135,6 +139,7 @@ def check(
         verdicts.worst_of([found.outcome, *(each.verdict for each in (decoding or {}).values())]),
         decoding,
         found.reference_metrics,
+        found.answer,
     )
 
 

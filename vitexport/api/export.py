@@ -1,8 +1,8 @@
 """`vitexport.export`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import wraps
 from inspect import signature
 from numbers import Integral
@@ -24,6 +24,8 @@ from vitexport.bundle import (
     A_MODULE,
     RANDOM_WEIGHTS,
     Bundle,
+    Draft,
+    Manifest,
     Merging,
     Step,
     StrPath,
@@ -32,15 +34,14 @@ from vitexport.bundle import (
     format_size,
     require_free,
     step_of,
-    warn_untrained,
 )
 from vitexport.data.calibration import calibration_data
 from vitexport.data.datasets import list_images
 from vitexport.data.labels import LabelFile
 from vitexport.data.text import read_prompts
 from vitexport.errors import InputError, opt, require_choice, warn
-from vitexport.media.transforms import Channels, Crop, Overrides
-from vitexport.models.request import Request, Source, parse_start
+from vitexport.media.transforms import NORMALISATIONS, Channels, Crop, Overrides
+from vitexport.models.request import Request, Source, parse_start, parse_transform
 from vitexport.names import BoxFormat, InitMethod, Interpolation, Precision, Scores, TaskName
 from vitexport.stages.conversion import Conversion, HeldOut
 from vitexport.stages.precision import add_precision
@@ -72,6 +73,7 @@ class ExportOptions:
     task: TaskName | None = None
     keep_output: str | int | None = None
     uint8_input: bool = False
+    preprocessing: str | Callable[..., Any] | None = None
     mean: Channels | None = None
     std: Channels | None = None
     crop: Crop | None = None
@@ -96,6 +98,8 @@ class ExportOptions:
     scores: Scores | None = None
     box_format: BoxFormat | None = None
     opset: int | None = None
+    heads: int | None = None
+    epsilon: float | None = None
 
     def request(self) -> Request:
         """Which model to load."""
@@ -110,8 +114,25 @@ class ExportOptions:
             "prompts": None if self.prompts is None else read_prompts(self.prompts),
             "size": next(iter(parse_sizes(self.size)), None),
             "keep_output": None if self.keep_output is None else str(self.keep_output),
+            "transform": None if self.preprocessing in (None, *NORMALISATIONS) else self.transform(),
         }
         return Request(source, **given | parsed)
+
+    def transform(self) -> Source | Callable[..., Any]:
+        given = self.preprocessing
+        return parse_transform(fspath(given) if isinstance(given, PathLike) else given)
+
+    def overrides(self) -> Overrides:
+        named = next((name for name in NORMALISATIONS if name == self.preprocessing), None)
+        images = self.mean, self.std, self.crop, self.interpolation, self.bit_depth, self.channels
+        return Overrides.parse(*images, named)
+
+    def stated(self) -> set[str]:
+        """The settings that these options state."""
+        own = ("size", "task", "labels", "scores", "box_format", "preprocessing", "heads", "epsilon")
+        given = {name for name in own if getattr(self, name) is not None} | {*self.overrides().given}
+        given |= {"task"} if self.features else set()
+        return given | {"preprocessing"} if {"mean", "std"} <= given else given
 
     def settings(self) -> dict[str, str | None]:
         """How the outputs are read, where the model does not say."""
@@ -156,6 +177,8 @@ class ExportOptions:
         given = {name: each for name, each in own.items() if not is_default(name, each)}
         if sizes := list(map(format_size, parse_sizes(self.size))):
             given["size"] = sizes if len(sizes) > 1 else sizes[0]
+        if (transform := self.request().transform) is not None:
+            given["preprocessing"] = str(transform) if isinstance(transform, Source) else A_MODULE
         if self.init_from is not None:
             start = Path(self.init_from)
             given["init_from"] = str(start.absolute() if start.is_file() else Source.of(self.init_from))
@@ -163,17 +186,18 @@ class ExportOptions:
 
     def require_each_used(self) -> None:
         """An option that would do nothing is a mistake."""
-        precisions, fix = self.precisions(), f"Add {opt.int8(True)} or {opt.fp16(True)}, or leave out"
+        precisions = self.precisions()
         has_budget = self.merging() or any(Variant(each).is_quantized for each in precisions)
         if self.min_agreement is not None and not has_budget:
             raise InputError(
                 "Only INT8, FP8 and token merging have a budget.",
                 f"Add {opt.int8(True)}, or leave out {opt.min_agreement}.",
             )
-        if self.calib is not None and not (precisions or self.merging()):
-            raise InputError("FP32 needs no calibration images.", f"{fix} {opt.calib}.")
         if parse_names(self.keep_float) and not precisions:
-            raise InputError("In FP32 every layer is float.", f"{fix} {opt.keep_float}.")
+            raise InputError(
+                "In FP32 every layer is float.",
+                f"Add {opt.int8(True)} or {opt.fp16(True)}, or leave out {opt.keep_float}.",
+            )
 
 
 def is_default(name: str, value: object) -> bool:
@@ -206,9 +230,7 @@ def export(options: ExportOptions) -> Bundle:
     """
     # What can be refused is refused before the slow work.
     request, batches, labels = options.request(), parse_batch(options.batch), options.labels
-    overrides = Overrides.parse(
-        options.mean, options.std, options.crop, options.interpolation, options.bit_depth, options.channels
-    )
+    overrides = options.overrides()
     settings, opset = options.settings(), parse_opset(options.opset, for_fp8=options.fp8)
     given_labels = LabelFile.read(Path(labels)) if isinstance(labels, str | PathLike) else labels
     require_reachable(options.min_agreement)
@@ -219,40 +241,35 @@ def export(options: ExportOptions) -> Bundle:
         list_images(images)
     require_free(folder := options.folder())
     extras.require_exporter()
-    from vitexport.models import loading
-    from vitexport.stages import describing
-    from vitexport.stages.fp32 import add_fp32
-    from vitexport.stages.merging import add_merging, require_mergeable
-    from vitexport.verify.pytorch import run_references
+    from vitexport.stages.exporting import Plan, add_exact_model
+    from vitexport.stages.merging import add_merging
 
     if options.random_weights:
         warn(RANDOM_WEIGHTS)
-    requests = [replace(request, size=each, first_size=sizes[0]) for each in sizes] or [request]
+    plan = Plan(
+        request=request,
+        module=options.model,
+        sizes=sizes,
+        batches=batches,
+        overrides=overrides,
+        uint8_input=options.uint8_input,
+        labels=given_labels,
+        settings=settings,
+        stated=options.stated(),
+        images=images,
+        merges=bool(merging),
+    )
     with ExitStack() as stack:
-        for each in requests:
-            # A further size has the same notes as the first.
-            with (
-                nullcontext() if each is requests[0] else extras.quiet(),
-                loading.opened(each, options.model, batches[0]) as model,
-            ):
-                preprocessing = describing.preprocessing_of(model, overrides, options.uint8_input)
-                inputs, outputs = run_references(model, preprocessing, batches)
-                manifest = describing.manifest(
-                    model, preprocessing, batches, outputs, given_labels, request.keep_output, settings
-                )
-                manifest = describing.as_one_of_several(manifest) if len(requests) > 1 else manifest
-                if each is requests[0]:
-                    warn_untrained(manifest)
-                    if merging:
-                        require_mergeable(manifest)
-                    needs_data = images or options.int8 or options.fp8
-                    data = calibration_data(images, preprocessing, batches[0]) if needs_data else None
-                    manifest = manifest.model_copy(update={"opset": opset}).after(step)
-                    draft = stack.enter_context(creating(folder, manifest))
-                else:
-                    draft.update(graphs=draft.manifest.graphs + manifest.graphs)
-                add_fp32(draft, manifest.graph.size, model, inputs, outputs)
-            del model, inputs, outputs
+        data = None
+
+        def create(manifest: Manifest) -> Draft:
+            nonlocal data
+            if options.int8 or options.fp8 or (images and (merging or options.precisions())):
+                data = calibration_data(images, manifest.preprocessing, batches[0])
+            manifest = manifest.model_copy(update={"opset": opset}).after(step)
+            return stack.enter_context(creating(folder, manifest))
+
+        draft = add_exact_model(plan, create)
         add_decoding_checks(draft, data)
         held_out = None
         if merging:

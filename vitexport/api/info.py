@@ -127,5 +127,7 @@ def _caveats(steps: Sequence[Step]) -> Iterator[str]:
     if first.model == A_MODULE:
         yield f"It was exported from a module. In place of {A_MODULE}, name a function that builds that."
     for name, value in first.options.items():
+        if value == A_MODULE:
+            yield f"In place of {A_MODULE} as the {name}, name the transform that was passed from Python."
         if value == A_FILE:
             yield f"In place of {A_FILE}, name a file with the {name} that bundle.json lists."

@@ -17,11 +17,24 @@ from vitexport.names import Medium, PipelineName, Precision, Scores, TaskName
 from vitexport.targets import OLDEST
 
 FORMAT_VERSION = 4
+METADATA_KEY = "vitexport"
 
 
 def size_key(task: TaskName) -> str:
     """The key of bundle.json that holds the length of a task's one vector."""
     return VECTOR_KEYS.get(task, f"{task}_size")
+
+
+class Description(Record):
+    """What each ONNX file of the whole model says about itself, as JSON in its metadata."""
+
+    task: TaskName
+    preprocessing: Preprocessing
+    postprocessing: records.Postprocessing | None = None
+    scores: Scores
+    classes: PositiveInt | None = None
+    labels: tuple[str, ...] | None = None
+    class_ids: tuple[str, ...] | None = None
 
 
 class Manifest(Record):
@@ -66,6 +79,12 @@ class Manifest(Record):
     """For a ViViT with uniform frame sampling, how many of a clip's frames it embeds."""
     fast_decoding: dict[Medium, Check] = Field(default_factory=dict)
     """How the model's outputs after fast decoding compared with those after exact decoding."""
+    answer: records.AnswerCheck | None = None
+    """None where the source brings no preprocessing of its own to run."""
+    origins: dict[str, str] = Field(default_factory=dict)
+    """Where each setting came from."""
+    transform: str | None = None
+    """The FILE.py:CALLABLE that states the preprocessing."""
     steps: tuple[Step, ...] = ()
     """How it was made, where its release recorded that."""
     files: dict[records.FileName, File] = Field(default_factory=dict)
@@ -153,6 +172,10 @@ class Manifest(Record):
         for spatial in self.graphs_of("streaming")[:1]:
             return Streaming(step_frames=spatial.inputs[0].shape[1], width=spatial.outputs[0].shape[-1])
         return None
+
+    @property
+    def description(self) -> Description:
+        return Description(**{name: getattr(self, name) for name in Description.model_fields})
 
     @property
     def output_size(self) -> int:
@@ -256,6 +279,7 @@ class Manifest(Record):
         needed = {self.at(size).graph.reference for size in self.sizes}
         files = product(self.graphs, variants, (False, True))
         needed |= {graph.onnx(variant, for_cpu=for_cpu) for graph, variant, for_cpu in files}
+        needed |= {names.ANSWERS} if self.answer else set()
         needed |= {each.weights for each in self.files.values() if each.weights}
         int8_parts = {self.graph.onnx(INT8, for_cpu=each) in self.files for each in (False, True)}
         return needed <= set(self.files) and int8_parts == {bool(self.quantization)}

@@ -1,5 +1,6 @@
 """How an image becomes a model's input, as bundle.json records it."""
 
+import math
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
@@ -20,10 +21,18 @@ class Preprocessing(Record):
     squash: Size | None = None
     """Or resize to exactly this, which is by default `size`."""
     letterbox: Literal["centre", "corner"] | None = None
-    """Or resize, keeping the proportions, until it just fits. It is put there, and the rest is black."""
+    """Or resize, keeping the proportions, until it just fits. It is put there, and the rest is padded."""
+    letterbox_rounding: Literal["nearest", "down"] = "nearest"
+    padding: Literal["black", "grey", "mean"] = "black"
+    """Grey is YOLO's 114. The mean is zeros, once it is normalised."""
+    margin: Literal["square", "mirror"] | None = None
+    """Added before resizing: black below or on the right to make a square, or ZoeDepth's mirrored border."""
     crop_rounding: Literal["nearest", "down"] = "nearest"
     """Where an odd margin puts the crop: torchvision rounds to nearest, and transformers down."""
     interpolation: Interpolation
+    antialias: Literal["pillow", "none", "gaussian"] = "pillow"
+    """Pillow widens its filter as it shrinks, OpenCV does not, and scikit-image blurs first."""
+    align_corners: bool = False
     mean: Annotated[tuple[FiniteFloat, ...], Field(min_length=1, max_length=MAX_CHANNELS)]
     """One for each channel, as `std` has."""
     std: tuple[PositiveFloat, ...]
@@ -57,15 +66,42 @@ class Preprocessing(Record):
     def crops(self) -> bool:
         return bool(self.short_side or self.cover) or (self.squash or self.size) != self.size
 
-    def placed(self, image: Size) -> tuple[int, int, int, int]:
-        """The top, left, height and width that an image has in the input. The preprocessing must not crop."""
-        if not self.letterbox:
-            return 0, 0, *self.size
+    @property
+    def marks_padding(self) -> bool:
+        """Whether a pixel is all zeros only where it is padding, so that a graph can make its own mask."""
+        is_a_colour = all(abs(255 * each - round(255 * each)) < 0.01 for each in self.mean)
+        return self.padding == "mean" and not (is_a_colour or self.normalise_in_graph)
+
+    @property
+    def crop_fraction(self) -> float:
+        """How much of the short side is kept."""
+        return min(self.size) / (self.short_side or min(self.cover or self.squash or self.size))
+
+    def extended(self, image: Size) -> list[tuple[int, int]]:
+        """For an image's rows and its columns: the margin before them, and their length with all of it."""
+        if self.margin == "square":
+            return [(0, max(image))] * 2
+        margins = (int(3 * math.sqrt(side / 2)) if self.margin else 0 for side in image)
+        return [(each, side + 2 * each) for each, side in zip(margins, image, strict=True)]
+
+    def boxed(self, image: Size) -> tuple[int, int, int, int]:
+        """The top, left, height and width that an image has in a letterbox."""
         scale = min(side / own for side, own in zip(self.size, image, strict=True))
-        height, width = (max(round(scale * own), 1) for own in image)
+        to_pixel = round if self.letterbox_rounding == "nearest" else math.floor
+        height, width = (max(to_pixel(scale * own), 1) for own in image)
         if self.letterbox == "corner":
             return 0, 0, height, width
         return (self.size[0] - height) // 2, (self.size[1] - width) // 2, height, width
+
+    def placed(self, image: Size) -> tuple[float, float, float, float]:
+        """The top, left, height and width that an image has in the input. The preprocessing must not crop."""
+        if self.letterbox:
+            return self.boxed(image)
+        (top, height), (left, width) = (
+            (side * before / whole, side * own / whole)
+            for side, own, (before, whole) in zip(self.size, image, self.extended(image), strict=True)
+        )
+        return top, left, height, width
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -90,14 +126,19 @@ class Preprocessing(Record):
         resize = f"{'to cover' if self.cover else 'to'} {format_size(box)}"
         if self.short_side:
             resize = f"of the short side to {self.short_side}"
+        padding = "mean-coloured" if self.padding == "mean" else self.padding
         if self.letterbox:
-            resize = f"to fit {format_size(self.size)}, in the {self.letterbox} of a black letterbox"
+            resize = f"to fit {format_size(self.size)}, in the {self.letterbox} of a {padding} letterbox"
+        margin = {"square": "padding to a square, ", "mirror": "a mirrored margin, ", None: ""}[self.margin]
+        kind = {"pillow": "", "none": " without antialiasing", "gaussian": " after a blur"}[self.antialias]
+        kind += " and with aligned corners" * self.align_corners
         crop = f", centre crop to {format_size(self.size)}" * self.crops
         mean, std = (",".join(f"{value:.6g}" for value in values) for values in (self.mean, self.std))
         depth = f"{self.bit_depth}-bit images, " if self.bit_depth else ""
         channels = {1: "grey, ", 3: ""}.get(self.channels, f"{self.channels} channels, ")
         units = " in the files' own units" * self.own_units
-        return f"{depth}{channels}{self.interpolation} resize {resize}{crop}, mean {mean}, std {std}{units}"
+        geometry = f"{margin}{self.interpolation} resize {resize}{kind}{crop}"
+        return f"{depth}{channels}{geometry}, mean {mean}, std {std}{units}"
 
 
 def nearest(sizes: Sequence[Preprocessing], image: Size) -> Preprocessing:

@@ -3,10 +3,10 @@
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import Field, NonNegativeInt, PositiveInt, StringConstraints
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveFloat, PositiveInt, StringConstraints
 
 from vitexport.bundle.variants import Form, Variant
-from vitexport.names import BoxFormat, CpuBackend, InitMethod, Outcome, Precision
+from vitexport.names import BoxFormat, CpuBackend, InitMethod, Interpolation, Outcome, Precision
 from vitexport.phrases import counted
 from vitexport.results import Result
 
@@ -35,6 +35,28 @@ class Start(Record):
     """The parts that it could not fill."""
 
 
+class Training(Record):
+    """What a checkpoint states beside its weights."""
+
+    mean: tuple[FiniteFloat, ...] | None = None
+    std: tuple[PositiveFloat, ...] | None = None
+    crop: Annotated[float, Field(ge=0.25, le=1)] | None = None
+    crop_mode: Literal["center", "squash", "border"] | None = None
+    interpolation: Interpolation | None = None
+    size: Size | None = None
+    classes: tuple[str, ...] | None = None
+    model: str | None = None
+    is_timms: bool = False
+    """Whether timm's script saved it, in which case what it leaves out is that model's default."""
+
+    def normalisation(self, channels: int) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """Its mean and std, if they are an image's. A lone number may as well be a regression target's."""
+        if not (self.mean and self.std and min(self.mean) >= 0 and max(*self.mean, *self.std) <= 1):
+            return None
+        repeats = channels if self.is_timms and len(self.mean) == 1 else 1
+        return (self.mean * repeats, self.std * repeats) if len(self.mean) * repeats == channels else None
+
+
 class Weights(Record):
     origin: Literal["published", "checkpoint", "random", "module", "onnx"]
     source: str | None = None
@@ -43,6 +65,10 @@ class Weights(Record):
     entry: str | None = None
     """Where in the file the tensors were, such as `state_dict_ema`."""
     started_from: Start | None = None
+    heads: PositiveInt | None = None
+    epsilon: PositiveFloat | None = None
+    """This and `heads` are a built-in model's, where the user gave them."""
+    training: Training | None = Field(default=None, exclude=True)
 
 
 class Postprocessing(Record):
@@ -55,9 +81,15 @@ class Postprocessing(Record):
     """Whether the last logit stands for no object."""
     best_class_only: bool = True
     """Otherwise one query may give a box for each of several classes."""
+    top_k: PositiveInt | None = None
+    """How many of those are ranked. By default, as many as there are queries."""
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
     interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     """Of a depth map, to the image's size."""
+    depth_kind: Literal["metric", "relative", "inverse"] | None = None
+    """Metres, distance in no unit, or a map in which larger is nearer. None where nothing states it."""
+    reciprocal: bool = False
+    """Whether the depth is one over the network's map, once that is enlarged."""
     first_label: Literal[0, 1] = 0
     """What class 0 is in a label PNG. ADE20K's keep 0 for pixels that have no class."""
 
@@ -108,6 +140,35 @@ class Check(Record, Result):
             return "More images are unlikely to settle it."
         images = counted(self.more_images, "more image") + " of those proportions" * bool(self.size)
         return f"About {images} would settle it."
+
+
+class AnswerCheck(Record, Result):
+    """How `predict` compared with the model's own library, from the image file to the final answer."""
+
+    library: str
+    how: str
+    """What really ran."""
+    samples: int
+    agreement: float
+    measure: str
+    """What the agreement is a fraction of."""
+    verdict: Outcome | None
+    """None where a difference is meant, and so is only reported."""
+    basis: str
+    chosen: tuple[str, ...] = ()
+    """The settings in which the user departed from the library."""
+    library_top1: float | None = None
+    library_metrics: dict[str, float] | None = None
+    """On labelled data, as a check's `top1` and `metrics`."""
+
+    @property
+    def passed(self) -> bool:
+        return self.verdict != "fail"
+
+    def __str__(self) -> str:
+        return (
+            f"against {self.library} on {counted(self.samples, 'image')}, {self.agreement:.1%} {self.measure}"
+        )
 
 
 class File(Record):

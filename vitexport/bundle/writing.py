@@ -18,7 +18,7 @@ from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle
 from vitexport.bundle.records import Check, File, Record, Step
 from vitexport.bundle.variants import BUILDABLE
 from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, opt, warn
-from vitexport.names import FASTEST, MANIFEST, Precision
+from vitexport.names import ANSWERS, FASTEST, MANIFEST, Precision
 
 _log = logging.getLogger(__name__)
 
@@ -162,7 +162,7 @@ def require_free(folder: Path, graphs: Sequence[Graph] = ()) -> None:
 
 
 def _possible_files(graphs: Sequence[Graph]) -> set[str]:
-    return set().union(*(each.possible_files() for each in graphs))
+    return {ANSWERS}.union(*(each.possible_files() for each in graphs))
 
 
 def _refuse_to_replace(folder: Path, names: Iterable[str]) -> None:

@@ -17,7 +17,7 @@ from vitexport.names import METRICS, Decode
 from vitexport.phrases import counted
 
 if TYPE_CHECKING:
-    from vitexport import BenchReport, Check, CheckReport
+    from vitexport import AnswerCheck, BenchReport, Check, CheckReport
     from vitexport.precision.attribution import Attribution
 
 
@@ -28,7 +28,8 @@ def check(
     running: options.Running,
     bundle: Path | None = options.BUNDLE,
     data: Path | None = option(
-        "DIR|FILE", "A folder or list of images or videos, or COCO's JSON. By default, the built-in photos."
+        "DIR|FILE",
+        "Images or videos: a folder, a list, or COCO's or YOLO's file. By default, built-in photos.",
     ),
     layers: bool = switch("--layers", "Rank the layers by the error that each causes."),
     html: Path | None = option("FILE", "Also write the report as a page that opens offline."),
@@ -59,6 +60,8 @@ def check(
             show(f"On {report.samples} images, {report.reference} has {figures}.")
             show()
         _show_stages(report)
+        if report.answer:
+            _show_answer(report.answer)
         for stage in report.stages:
             _show_changes(stage)
         for found in report.layers or () if layers else ():
@@ -68,12 +71,19 @@ def check(
     if html:
         note(f"Wrote {html}")
     stages, has_data = _named(report), data is not None
-    if report.verdict == "fail":
-        failed = ", ".join(name for name, stage in stages.items() if not stage.passed)
+    if (answer := report.answer) and not answer.passed:
+        complain(
+            f"Error: the bundle does not give the answer of {answer.library} here: {answer.basis}. "
+            "Install the versions of vitexport and Pillow that made it, or export it again."
+        )
+    if failed := ", ".join(name for name, stage in stages.items() if not stage.passed):
         complain(f"Error: too much drift in {failed}. {_fix(report, bundle, has_data=has_data)}.")
     unsettled = [name for name, stage in stages.items() if strict and stage.verdict == "inconclusive"]
     for name in unsettled:
         complain(f"Error: {name} is inconclusive, which --strict refuses. {stages[name].how_to_settle}")
+    if strict and answer and answer.verdict == "inconclusive":
+        unsettled.append("answer")
+        complain("Error: the whole answer is inconclusive, which --strict refuses. Check it in FP32.")
     if not as_json and not report.not_run:
         note(f"Next: {_next_command(report, bundle, has_data=has_data, asked_for_layers=layers)}")
     summary.exit_if_not_run(report.not_run, GateError.exit_code if report.verdict == "fail" else None)
@@ -114,6 +124,16 @@ def _show_stages(report: "CheckReport") -> None:
             show()
             why = stage.how_to_settle or f"The gate rests on {stage.basis}."
             show(f"{name} {'is inconclusive' if stage.passed else 'failed'}. {why}")
+
+
+def _show_answer(check: "AnswerCheck") -> None:
+    show()
+    show(f"The whole answer {'is ' * (check.verdict in (None, 'inconclusive'))}{summary.answer_line(check)}.")
+    figures = {"top-1": check.library_top1} | {
+        METRICS[it]: at for it, at in (check.library_metrics or {}).items()
+    }
+    if scored := [f"{name} {each:.1%}" for name, each in figures.items() if each is not None]:
+        show(f"Against the labels, the library itself has {', '.join(scored)}.")
 
 
 def _show_changes(stage: "Check") -> None:

@@ -65,6 +65,12 @@ def _show(found: "vitexport.BundleInfo", commands: list[str]) -> None:
     if tuned := manifest.tuning:
         show(f"Tuned    {tuned.precision} in {tuned.backend}, at {tuned.speedup:.2f}x the speed of FP32")
     summary.show_model(manifest)
+    settings: dict[str, list[str]] = {}
+    for name, origin in manifest.origins.items():
+        settings.setdefault(origin, []).append(name.replace("_", " "))
+    if settings:
+        show_table(["settings", "from"], [[", ".join(names), it] for it, names in settings.items()], "<<")
+        show()
     summary.explain_checks({each.name: each.check for each in (*found.files, *found.engines) if each.check})
     show_table(["file", *summary.FILE_COLUMNS], [_row(each) for each in found.files], "<>><")
     show()

@@ -100,6 +100,8 @@ class Exporting(Loading):
         "N|HxW", "Such as 384 or 480x640. With several, an image goes to the nearest in proportions."
     )
     entry: str | None = weights("NAME", "Which weights of a checkpoint to load.")
+    heads: int | None = weights("N", "Attention heads, where a built-in model was trained with others.")
+    epsilon: float | None = weights("X", "LayerNorm's epsilon, likewise.")
     batch: str = shapes("N|MIN:MAX", "The batch size, or a range such as 1:8.", default="1")
     labels: Path | None = shapes("FILE", "Class names, as text, CSV or JSON.")
     task: names.TaskName | None = shapes(None, "What the output means. By default, read from the model.")
@@ -111,6 +113,9 @@ class Exporting(Loading):
     channels: int | None = shapes("N", "The input's, from 1 to 16. By default, the model's.")
     opset: int | None = shapes("N", "The ONNX opset, from 17 to 20. By default 20.")
     uint8_input: bool = switch("--uint8-input", "Take NHWC bytes, and normalise them in the graph.", SHAPES)
+    preprocessing: str | None = images(
+        "NAME|FILE.py:CALLABLE", "As in training: imagenet, inception, unit, or your own transform."
+    )
     mean: str | None = images("R,G,B", "Subtracted from pixel values of 0 to 1.")
     std: str | None = images("R,G,B", "What they are then divided by.")
     crop: str | None = images(

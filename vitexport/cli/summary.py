@@ -12,7 +12,7 @@ from vitexport.cli.terminal import complain, explain, note, show, show_table
 if TYPE_CHECKING:
     from vitexport.api.bench import Timing
     from vitexport.backends.choice import NotRun
-    from vitexport.bundle import Bundle, Check, Manifest
+    from vitexport.bundle import AnswerCheck, Bundle, Check, Manifest
 
 VERDICTS = {"pass": "passed", "fail": "FAILED", "inconclusive": "inconclusive", None: "not recorded"}
 FILE_COLUMNS = ("size", "agreement", "verdict")
@@ -70,11 +70,21 @@ def show_model(manifest: "Manifest") -> None:
         sizes = ", ".join(manifest.at(each).graph.name for each in manifest.sizes)
         show(f"Sizes    {sizes}: each image goes to the one nearest its proportions")
     show(f"Output   {task_of(manifest)}{named}")
+    if manifest.answer:
+        show(f"Answer   {answer_line(manifest.answer)}")
+    elif manifest.origins and not manifest.random_weights:
+        show("Answer   only the network is checked, since there is no transform or processor to compare with")
     if manifest.merging:
         show(f"Merging  {manifest.merging}")
     if rewrites := [f"{name} ({count})" for name, count in manifest.rewrites.items() if count]:
         explain(f"Rewrites: {', '.join(rewrites)}.")
     show()
+
+
+def answer_line(check: "AnswerCheck") -> str:
+    if check.verdict == "pass":
+        return f"passed: {check}"
+    return f"{VERDICTS[check.verdict] if check.verdict else 'reported'}: {check} ({check.basis})"
 
 
 def onnx_files(bundle: "Bundle", precision: str = "") -> list[Made]:

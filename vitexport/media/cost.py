@@ -108,6 +108,10 @@ def _by_ffmpeg(file: Encoded, preprocessing: Preprocessing) -> tuple[int, int, i
 
 def _resizing(height: int, width: int, preprocessing: Preprocessing) -> int:
     """Pillow resizes the rows first, and then the columns. Of a long strip, only a part is resized."""
+    if preprocessing.antialias != "pillow":  # It takes a copy, and sums three arrays of floats.
+        between = min(height * preprocessing.size[1], width * preprocessing.size[0])
+        floats = 3 * max(between, math.prod(preprocessing.size))
+        return 2 * preprocessing.channels * (height * width + 2 * floats) + _BYTES_A_LINE * (height + width)
     rows, columns = resized_size((height, width), preprocessing)
     most = LONG_STRIP * max(preprocessing.size)
     pixels = min(columns, most) * (height * min(most / max(rows, 1), 1) + min(rows, most))

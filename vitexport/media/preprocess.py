@@ -9,18 +9,36 @@ from PIL import Image
 from vitexport.bundle import Floats, Pixels, Preprocessing, Size
 from vitexport.errors import InputError
 from vitexport.media.bands import Bands, Picture, by_channel, to_bytes
+from vitexport.media.resizing import resized_in_floats
 
 LONG_STRIP = 16
+_GREY = 114
 
 
 def preprocess(image: Picture, preprocessing: Preprocessing, place: float = 0.5) -> Pixels:
     """An image as a sample or a clip's frame. `place` is the crop's on the long side, from 0 to 1."""
-    fitted = _fit(image, preprocessing, place)
+    if not isinstance(image, Bands):
+        require_rgb("This video", preprocessing)
+    sample = _as_sample(_fit(image, preprocessing, place), preprocessing)
+    if not preprocessing.letterbox:
+        return sample
+    top, left, rows, columns = preprocessing.boxed((image.height, image.width))
+    level = _GREY / 255 * (preprocessing.padding == "grey")
+    colour = preprocessing.mean if preprocessing.padding == "mean" else (level,) * preprocessing.channels
+    pixel = _as_sample(Bands(np.array(colour, np.float32).reshape(-1, 1, 1)), preprocessing)
+    whole = np.empty(preprocessing.sample_shape[-3:], sample.dtype)
+    planes = whole.transpose(2, 0, 1) if preprocessing.normalise_in_graph else whole
+    whole[:] = pixel
+    inside = sample.transpose(2, 0, 1) if preprocessing.normalise_in_graph else sample
+    planes[:, top : top + rows, left : left + columns] = inside
+    return whole
+
+
+def _as_sample(fitted: Picture, preprocessing: Preprocessing) -> Pixels:
     if isinstance(fitted, Bands):
         if not preprocessing.normalise_in_graph:
             return _standardise(fitted.values, preprocessing)
         return to_bytes(np.moveaxis(fitted.values, 0, -1), 1)
-    require_rgb("This video", preprocessing)
     pixels = np.asarray(fitted) if preprocessing.channels == 3 else np.asarray(fitted.convert("L"))[..., None]
     return pixels.copy() if preprocessing.normalise_in_graph else normalise(pixels, preprocessing)
 
@@ -74,16 +92,16 @@ def as_image(sample: Pixels, preprocessing: Preprocessing) -> Image.Image:
 
 
 def _fit(image: Picture, preprocessing: Preprocessing, place: float) -> Picture:
-    height, width = preprocessing.size
+    """A letterbox is still without its padding."""
+    full_height, full_width = full = _before_crop((image.height, image.width), preprocessing)
+    height, width = full if preprocessing.letterbox else preprocessing.size
     resample = filter_of(preprocessing)
-    if preprocessing.letterbox:
-        top, left, rows, columns = preprocessing.placed((image.height, image.width))
-        return image.resize((columns, rows), resample).crop((-left, -top, width - left, height - top))
-    full_height, full_width = resized_size((image.height, image.width), preprocessing)
     to_pixel = round if preprocessing.crop_rounding == "nearest" else math.floor
     spare_width, spare_height = full_width - width, full_height - height
     across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
     left, top = to_pixel(spare_width * across), to_pixel(spare_height * down)
+    if preprocessing.antialias != "pillow":
+        return resized_in_floats(image, full, (top, left), preprocessing)
     if full_height * full_width <= LONG_STRIP * height * width:
         return image.resize((full_width, full_height), resample).crop((left, top, left + width, top + height))
 
@@ -98,18 +116,20 @@ def filter_of(preprocessing: Preprocessing) -> Image.Resampling:
 
 
 def resized_size(size: Size, preprocessing: Preprocessing, *, turned: bool = False) -> Size:
-    """Before the crop. For an image that is stored `turned` on its side, both sizes are as stored.
+    """What an image may be shrunk to in advance. For one stored `turned` on its side, both are as stored."""
+    if preprocessing.antialias != "pillow":  # It needs the very pixels.
+        return size
+    return _before_crop(size[::-1], preprocessing)[::-1] if turned else _before_crop(size, preprocessing)
 
-    The roundings are torchvision's and timm's, with which the weights were evaluated.
-    """
+
+def _before_crop(size: Size, preprocessing: Preprocessing) -> Size:
+    """The roundings are torchvision's and timm's, with which the weights were evaluated."""
     height, width = size
-    if turned:
-        return resized_size((width, height), preprocessing)[::-1]
     if short := preprocessing.short_side:
         return int(short * height / min(size)), int(short * width / min(size))
     if preprocessing.cover:
         shrink = min(height / preprocessing.cover[0], width / preprocessing.cover[1])
         return round(height / shrink), round(width / shrink)
     if preprocessing.letterbox:
-        return preprocessing.placed(size)[2:]
+        return preprocessing.boxed(size)[2:]
     return preprocessing.squash or preprocessing.size

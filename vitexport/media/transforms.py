@@ -1,19 +1,16 @@
 """Making a preprocessing from the figures that libraries and users give."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import product
 from statistics import fmean
 from typing import Literal, cast, get_args
 
 import numpy as np
-from PIL import Image
 
-from vitexport.bundle import Floats, Preprocessing, Size
+from vitexport.bundle import Preprocessing, Size
 from vitexport.errors import InputError, Option, opt, require_choice
-from vitexport.media.preprocess import preprocess
 from vitexport.names import MAX_CHANNELS, Interpolation
 from vitexport.phrases import counted
 
@@ -25,6 +22,12 @@ Crop = float | Whole | str
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 HALF = (0.5, 0.5, 0.5)
+NORMALISATIONS = {
+    "imagenet": (IMAGENET_MEAN, IMAGENET_STD),
+    "inception": (HALF, HALF),
+    "unit": ((0.0,) * 3, (1.0,) * 3),
+}
+"""The mean and the std of each name that `preprocessing` takes."""
 _SMALLEST_CROP = 0.25
 _LARGEST_STD = 2
 
@@ -47,8 +50,9 @@ def resized(preprocessing: Preprocessing, size: Size) -> Preprocessing:
     """The same preprocessing for another size: it keeps the same fraction of the image."""
     if size == preprocessing.size:
         return preprocessing
-    outer = preprocessing.short_side or min(preprocessing.cover or preprocessing.squash or preprocessing.size)
-    fraction, result = min(preprocessing.size) / outer, preprocessing.model_copy(update={"size": size})
+    fraction, result = preprocessing.crop_fraction, preprocessing.model_copy(update={"size": size})
+    if preprocessing.margin == "square" and size[0] != size[1]:
+        return uncropped(result, "letterbox-corner")
     if preprocessing.short_side or preprocessing.cover:
         return _with_crop(result, fraction)
     return result.model_copy(update={"squash": preprocessing.squash and before_crop(size, fraction)})
@@ -58,7 +62,7 @@ def _with_crop(preprocessing: Preprocessing, crop: float | None) -> Preprocessin
     box = before_crop(preprocessing.size, crop) if crop else None
     square = box is not None and box[0] == box[1]
     fit = {"short_side": box[0] if box and square else None, "cover": None if square else box, "squash": None}
-    return preprocessing.model_copy(update=fit | {"letterbox": None})
+    return preprocessing.model_copy(update=fit | {"letterbox": None, "margin": None})
 
 
 def uncropped(preprocessing: Preprocessing, how: Whole = "squash") -> Preprocessing:
@@ -74,6 +78,11 @@ def with_channels(preprocessing: Preprocessing, count: int) -> Preprocessing:
     return preprocessing.model_copy(update={"mean": mean, "std": std})
 
 
+def likeliest_normalisation(preprocessing: Preprocessing) -> str:
+    own = fmean(preprocessing.std)
+    return min(NORMALISATIONS, key=lambda name: abs(fmean(NORMALISATIONS[name][1]) - own))
+
+
 @dataclass(frozen=True)
 class Overrides:
     """The user's changes to the preprocessing that the model's source states."""
@@ -84,6 +93,8 @@ class Overrides:
     interpolation: Interpolation | None = None
     bit_depth: int | None = None
     own_units: bool = False
+    normalisation: str | None = None
+    """A key of `NORMALISATIONS`."""
 
     @classmethod
     def parse(
@@ -94,6 +105,7 @@ class Overrides:
         interpolation: Interpolation | None,
         bit_depth: int | None = None,
         channels: int | None = None,
+        normalisation: str | None = None,
     ) -> "Overrides":
         if interpolation is not None:
             require_choice("interpolation", interpolation, get_args(Interpolation))
@@ -112,14 +124,20 @@ class Overrides:
             raise InputError(
                 f"{opt.bit_depth(bit_depth)} is not from 8 to 32.", "Pass 12 for values up to 4,095."
             )
-        return cls(means, stds, _crop(crop), interpolation, bit_depth and int(bit_depth), own_units)
+        bit_depth = bit_depth and int(bit_depth)
+        return cls(means, stds, _crop(crop), interpolation, bit_depth, own_units, normalisation)
 
     def apply(self, preprocessing: Preprocessing) -> Preprocessing:
         if isinstance(self.crop, str):
             preprocessing = uncropped(preprocessing, self.crop)
         elif self.crop:
             preprocessing = _with_crop(preprocessing, self.crop)
-        given = {name: value for name, value in vars(self).items() if value and name != "crop"}
+        if self.normalisation:
+            named = dict(zip(("mean", "std"), NORMALISATIONS[self.normalisation], strict=True))
+            preprocessing = with_channels(preprocessing.model_copy(update=named), preprocessing.channels)
+        if self.interpolation not in (None, preprocessing.interpolation) and not preprocessing.margin:
+            preprocessing = preprocessing.model_copy(update={"antialias": "pillow", "align_corners": False})
+        given = {name: it for name, it in vars(self).items() if it and name in Preprocessing.model_fields}
         for name in given.keys() & {"mean", "std"}:
             if len(given[name]) not in (1, preprocessing.channels):
                 raise InputError(
@@ -131,9 +149,10 @@ class Overrides:
         return preprocessing.model_copy(update=given)
 
     @property
-    def left_open(self) -> list[str]:
-        names = (name for name, value in vars(self).items() if value is None and name != "bit_depth")
-        return [str(Option(name)) for name in names]
+    def given(self) -> list[str]:
+        """Of the mean, the std, the crop and the interpolation."""
+        own = [name for name in ("mean", "std", "crop", "interpolation") if getattr(self, name)]
+        return list(dict.fromkeys(["mean", "std"] * bool(self.normalisation) + own))
 
 
 def _by_channel(option: str, given: Channels | None) -> ByChannel | None:
@@ -165,51 +184,3 @@ def _crop(given: Crop | None) -> float | Whole | None:
         "Pass the fraction of the short side to keep, such as 0.875 for 224 of 256. "
         "For no crop, pass squash, letterbox or letterbox-corner.",
     )
-
-
-Transform = Callable[[Image.Image], Floats]
-"""From an image to 3, height, width."""
-
-# Between them their margins are odd and even, so that crop roundings differ.
-_TEST_SIZES = ((256, 343), (389, 257), (300, 401), (575, 767), (240, 331), (413, 300))
-
-
-@dataclass(frozen=True)
-class Match:
-    preprocessing: Preprocessing
-    bgr: bool
-    error: float
-    """The mean difference on random pixels, in grey levels of 255."""
-
-
-def match_transform(transform: Transform, sides: Iterable[int]) -> Match:
-    """`sides` are the lengths that the transform may resize to before it crops."""
-    black, white, red = (transform(Image.new("RGB", (256, 256), name)) for name in ("black", "white", "red"))
-    size: Size = black.shape[1:]
-    low, high, reddened = (flat[:, size[0] // 2, size[1] // 2].astype(float) for flat in (black, white, red))
-    bgr = bool(reddened[2] - low[2] > reddened[0] - low[0])
-    order = slice(None, None, -1 if bgr else 1)
-    std, mean = (1 / (high - low))[order], (-low / (high - low))[order]
-    colours = {"mean": tuple(mean.round(6) + 0.0), "std": tuple(np.round(std, 6 + 3 * int(std.max() < 0.1)))}
-
-    random = np.random.default_rng(0)
-    images = [Image.fromarray(random.integers(0, 256, (*sides, 3), np.uint8)) for sides in _TEST_SIZES]
-    wanted = [transform(image)[order] for image in images]
-
-    def error(preprocessing: Preprocessing, count: int) -> float:
-        if any(result.shape != black.shape for result in wanted):
-            return np.inf  # It keeps each image's own proportions.
-        pairs = zip(images[:count], wanted, strict=False)
-        differences = [np.abs(preprocess(each, preprocessing) - result) for each, result in pairs]
-        return float(np.mean(np.mean(differences, axis=(2, 3)) * std * 255))
-
-    larger = sorted({side for side in sides if max(size) <= side <= 4 * max(size)} | {max(size)})
-    fits = [{}, *({"short_side": side} for side in larger), *({"squash": (side, side)} for side in larger)]
-    common = {"size": size, "short_side": None, **colours}
-    choices = [
-        Preprocessing.model_validate(common | fit | {"interpolation": kind, "crop_rounding": rounding})
-        for fit, rounding, kind in product(fits, ("down", "nearest"), get_args(Interpolation))
-    ]
-    promising = sorted(choices, key=lambda preprocessing: error(preprocessing, 1))[:4]
-    best = min(promising, key=lambda preprocessing: error(preprocessing, len(images)))
-    return Match(best, bgr, error(best, len(images)))

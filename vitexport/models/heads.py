@@ -22,7 +22,7 @@ from vitexport.models.outputs import (
     with_batch,
 )
 from vitexport.models.request import Request
-from vitexport.models.torch_model import TorchModel
+from vitexport.models.torch_model import Doubt, TorchModel
 from vitexport.names import INPUT, TASKS, TaskName
 from vitexport.phrases import first_few
 from vitexport.tasks import task_class
@@ -42,9 +42,11 @@ def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchM
     is_bare, task = isinstance(model.module, BareAdapter), request.task or model.task
     if is_bare or task_class(task).needs:
         adapter = model.module if isinstance(model.module, BareAdapter) else BareAdapter(model.module)
+        if task == "segment":
+            adapter.undo_argmax(example)
         tensors = adapter.all_outputs(example)
-        if not (request.task or request.keep_output or task_class(task).needs):
-            task = next((it for it in _fitting(tensors, example) if task_class(it).is_unmistakable), task)
+        if not (request.task or request.keep_output or task_class(task).needs or model.has_unknown_head):
+            model, task = _task_from_names(model, tensors, example)
         if task_class(task).needs:
             return _with_named_outputs(model, task, tensors, example, request)
         has_other_head = model.has_unknown_head or task_class(model.task).needs
@@ -69,13 +71,24 @@ def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchM
         if request.keep_output is None and model.module.chosen not in seen.read:
             _remove_head(model, seen, output)
         model = replace(model, task="embed")
-    elif request.task:
-        model = replace(model, task=request.task)
+    elif request.task or model.is_task_stated:
+        model = replace(model, task=request.task or model.task)
     else:
         model = _task_from_output(model, seen, output)
     if seen.idle:
         warn(f"These layers take no part in the model's output, and are left out: {first_few(seen.idle)}.")
     return replace(model, labels=None) if model.task == "embed" else model
+
+
+def _task_from_names(model: TorchModel, tensors: Tensors, example: Tensor) -> tuple[TorchModel, TaskName]:
+    """Shapes alone only suggest it: four classes look like a box."""
+    shapes = _shapes(_named(tensors), tensors, example)
+    for task in TASKS:
+        if (telling := task_class(task).telling_names) and (chosen := task_class(task).choose(shapes)):
+            if any(re.search(telling, name) for name in chosen.values()):
+                return replace(model, origins={**model.origins, "task": "the outputs' names"}), task
+            return model.doubting(Doubt(f"what {listed(tensors)} are", {"task": task})), task
+    return model, model.task
 
 
 def _task_from_config(model: TorchModel, seen: ForwardPass, output: Tensor) -> TorchModel:
@@ -100,17 +113,15 @@ def _task_from_output(model: TorchModel, seen: ForwardPass, output: Tensor) -> T
             f"or else {opt.task('classify')} or {opt.task('regress')}."
         )
         return replace(model, task="embed")
-    if width == 1 and not model.multi_label:
-        warn(
-            f"The model's one output is taken for a class's. If it is a quantity, pass {opt.task('regress')}."
-        )
-    elif model.weights.origin == "onnx":
+    settled_by = ("labels", "scores")
+    if width == 1 and not (model.multi_label or (model.upstream and model.upstream.answer)):
+        what = f"whether the model's one output is a class's, or a quantity for {opt.task('regress')}"
+        return model.doubting(Doubt(what, {"task": "classify"}, settled_by))
+    if model.weights.origin == "onnx":
         warn(f"The file's output is taken for classes. If it is an embedding, pass {opt.features(True)}.")
-    elif model.remove_head is None and not any(result.shape[1] == width for _, result in seen.linear):
-        warn(
-            "The model ends in no linear layer. "
-            f"If it gives embeddings and not classes, pass {opt.features(True)}."
-        )
+    elif not (model.remove_head or any(result.shape[1] == width for _, result in seen.linear)):
+        what = f"whether this model, which ends in no linear layer, gives classes or {opt.features(True)}"
+        return model.doubting(Doubt(what, {"task": "classify"}, settled_by))
     return model
 
 
@@ -180,11 +191,17 @@ def _with_named_outputs(
         )
     if len(chosen) > _MOST_OUTPUTS:
         raise InputError(f"{model.name} has {len(chosen)} outputs.", f"Return at most {_MOST_OUTPUTS}.")
-    if (left := [name for name in places if name not in chosen.values()]) and not model.stated:
+    is_its_library = bool(model.stated) and request.source.kind != "onnx"
+    if (left := [name for name in places if name not in chosen.values()]) and not is_its_library:
         warn(f"These outputs are left out: {first_few(left)}.")
     adapter = model.module if isinstance(model.module, BareAdapter) else BareAdapter(model.module)
     adapter.named = {role: places[name] for role, name in chosen.items()}
     outputs = tuple(_output(role, at, tensors[at], example) for role, at in adapter.named.items())
+    if task == "segment" and outputs[0].dtype == "int64" and tensors[adapter.named["logits"]].max() > 1:
+        raise InputError(
+            f"{model.name} gives each pixel's class, and not as the argmax of any logits.",
+            f"Return the logits. Or pass {opt.task('raw')}.",
+        )
     stated = model.stated if task == model.task else {}
     return replace(model, module=adapter, task=task, outputs=outputs, stated=stated, encoders=None)
 

@@ -14,19 +14,22 @@ from vitexport import progress
 from vitexport.bundle import Manifest, Size, format_size, sha256
 from vitexport.errors import InputError, opt
 from vitexport.extras import quiet
+from vitexport.media.transforms import resized
 from vitexport.models import heads
 from vitexport.models.checkpoints import peft_adapters, trust
 from vitexport.models.random_weights import copy_weights, make_checkable
 from vitexport.models.registry import MODELS
-from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request, Source
+from vitexport.models.request import NEEDS_A_TEXT_TOWER, Request, Source, parse_transform
 from vitexport.models.sources import (
     built_in,
     built_in_video,
+    from_checkpoint,
     from_module,
     from_onnx,
     from_timm,
     from_transformers,
 )
+from vitexport.models.sources.from_transform import OwnTransform
 from vitexport.models.torch_model import TorchModel
 from vitexport.tasks import task_class
 
@@ -43,8 +46,13 @@ def opened(request: Request, module: object = None, batch: int = 1) -> Iterator[
         yield _prepared(request, module, batch)
 
 
-def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> TorchModel:
-    """The model behind a bundle. This downloads nothing, and runs only code that was run before."""
+def reopen(
+    manifest: Manifest, cleanup: ExitStack, size: Size | None = None, *, as_upstream: bool = False
+) -> TorchModel:
+    """The model behind a bundle. This downloads nothing, and runs only code that was run before.
+
+    `as_upstream` gives it at its own size, and with any transform of the user's.
+    """
     weights, fix = manifest.weights, "Export it again."
     if manifest.was_a_module:
         raise InputError("it was passed as a module", fix)
@@ -73,7 +81,12 @@ def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> 
         init_from=Source.parse(started.model) if started else None,
         init=started.method if started else None,
         first_size=manifest.graph.size,
+        heads=weights.heads,
+        epsilon=weights.epsilon,
     )
+    if as_upstream:
+        transform = parse_transform(manifest.transform) if manifest.transform else None
+        asked = replace(asked, size=None, transform=transform)
     if (request := trust.with_earlier_consent(asked)) is None:
         raise InputError(f"{source.name} has changed, or you have not exported it on this machine", fix)
     with warnings.catch_warnings():
@@ -83,11 +96,13 @@ def reopen(manifest: Manifest, cleanup: ExitStack, size: Size | None = None) -> 
 
 def _prepared(request: Request, module: object, batch: int) -> TorchModel:
     with progress.task("Loading the model"):
-        model = _load(request, module)
+        own = OwnTransform.of(request.transform) if request.transform else None
+        model = from_checkpoint.as_trained(_load(own.request(request) if own else request, module), request)
+        model = own.applied_to(model) if own else model
         if request.prompts and not model.prompts:
             raise InputError(f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", "Name one as hf:REPO, or leave it out.")
         if request.source.kind != "built-in":
-            _require_size(model, batch, gives_rows=not task_class(request.task or model.task).needs)
+            model = _at_a_size_that_works(model, request, batch)
             if request.random_weights:
                 make_checkable(model)
         random = torch.Generator().manual_seed(0)
@@ -122,8 +137,9 @@ def _load(request: Request, module: object) -> TorchModel:
             return from_module.load(module, request)
 
 
-def _require_size(model: TorchModel, batch: int, *, gives_rows: bool) -> None:
+def _at_a_size_that_works(model: TorchModel, request: Request, batch: int) -> TorchModel:
     """Where the model fails at its size, the error names the nearest sizes at which it does not."""
+    gives_rows = not task_class(request.task or model.task).needs
 
     def failure(size: Size) -> InputError | None:
         images = np.zeros((batch, *model.preprocessing.normalised_shape[:-2], *size), np.float32)
@@ -138,7 +154,10 @@ def _require_size(model: TorchModel, batch: int, *, gives_rows: bool) -> None:
 
     height, width = size = model.preprocessing.size
     if (error := failure(size)) is None:
-        return
+        return model
+    # Such as EoMT, whose processor keeps proportions though its model takes only squares.
+    if not request.size and (own := [each for each in model.sizes[1:] if not failure(each)]):
+        return replace(model, preprocessing=resized(model.preprocessing, own[0]), sizes=tuple(own))
     steps = product(_USUAL_PATCHES, (0, 1))
     rounded = {((height // patch + up) * patch, (width // patch + up) * patch) for patch, up in steps}
     candidates = (rounded | {(side, side) for side in _USUAL_SIZES}) - {size}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ Place = tuple[object, ...]
 """The keys and positions that lead to one tensor in what a module returns."""
 Call = Callable[[Any, Tensor], Any]
 _DEEPEST = 6
+_ARGMAX = (torch.argmax, Tensor.argmax, torch.max, Tensor.max)
 
 
 class Intercept(TorchFunctionMode):
@@ -61,6 +63,28 @@ class BareAdapter(Adapter):
             return tuple(_widened(with_batch(tensors[place], images)) for place in self.named.values())
         vectors = vectors_among(tensors, images)
         return vectors.get(self.chosen, next(iter(vectors.values()), output))
+
+    def undo_argmax(self, example: Tensor) -> None:
+        """If a result is each pixel's best class, the module gives the classes' logits from now on."""
+        call, module = self._call, self.get_submodule(WRAPPED)
+
+        def with_logits(wrapped: Any, images: Tensor) -> tuple[Any, list[Tensor]]:
+            seen = []
+
+            def watch(function: Callable[..., Any], arguments: Any, keywords: Any) -> Any:
+                if function in _ARGMAX and arguments and arguments[0].ndim == 4:
+                    seen.append(arguments[0])
+                return function(*arguments, **keywords)
+
+            with Intercept(watch):
+                return call(wrapped, images), seen
+
+        with torch.no_grad():
+            output, seen = with_logits(module, example.clone())
+        results = [each.flatten().long() for each in tensors_in(output).values()]
+        for place, logits in enumerate(seen):
+            if any(torch.equal(logits.argmax(1).flatten(), each) for each in results):
+                self._call = partial(lambda at, wrapped, images: with_logits(wrapped, images)[1][at], place)
 
     def find_frame_axis(self, clips: Tensor) -> None:
         """A bundle's clips have frames before colours. Modules built on Conv3d often want them after."""

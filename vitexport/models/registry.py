@@ -77,6 +77,12 @@ class ModelSpec:
     video: Video | None = None
 
     @property
+    def possible_heads(self) -> list[int]:
+        """Each of at least 8 channels. Ghost's attention needs an even number."""
+        counts = range(1, self.width // 8 + 1)
+        return [it for it in counts if not self.width % it and not (self.backbone == "ghost" and it % 2)]
+
+    @property
     def patches(self) -> int:
         return (self.size // self.stride) ** 2
 

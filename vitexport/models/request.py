@@ -1,14 +1,16 @@
 """What the user asks to have exported. This file imports no torch, so that a mistake is refused at once."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from vitexport.bundle import MAX_FRAMES, Size
 from vitexport.errors import InputError, Option, call, opt, require_choice, require_count
-from vitexport.models.registry import MODELS, find_model, image_model_of
+from vitexport.media.transforms import NORMALISATIONS
+from vitexport.models.registry import MODELS, ModelSpec, find_model, image_model_of
 from vitexport.names import MAX_CHANNELS, TASKS, InitMethod, TaskName
 
 Kind = Literal["built-in", "timm", "hf", "file", "module", "onnx"]
@@ -104,6 +106,10 @@ class Request:
     prompts: tuple[str, ...] | None = None
     first_size: Size | None = None
     """Of a bundle of several sizes. Random weights are made at that one, so that all share them."""
+    transform: Source | Callable[..., Any] | None = None
+    """The user's own, which then states the preprocessing."""
+    heads: int | None = None
+    epsilon: float | None = None
 
     def __post_init__(self) -> None:
         self._settle_task()
@@ -127,6 +133,8 @@ class Request:
             raise InputError(
                 f"{self.source} takes RGB.", "For other channels, name it as timm:NAME or file.py:callable."
             )
+        if self.heads is not None or self.epsilon is not None:
+            self._require_fit_for_blocks()
         if kind == "onnx" and (self.checkpoint or self.random_weights or self.frames):
             raise InputError(
                 "An ONNX file brings its own weights, and is taken for a model of images.",
@@ -141,6 +149,26 @@ class Request:
             raise InputError(
                 f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", f"Name one as hf:REPO, without {opt.features}."
             )
+
+    def _require_fit_for_blocks(self) -> None:
+        spec = MODELS.get(self.source.name)
+        if self.source.kind != "built-in" or spec is None or spec.video or not self.checkpoint:
+            raise InputError(
+                f"{opt.heads} and {opt.epsilon} describe a checkpoint of a built-in image model.",
+                "Leave them out: any other model has its own.",
+            )
+        if self.heads is not None and self.heads not in spec.possible_heads:
+            raise InputError(
+                f"{spec.name} cannot have {self.heads} heads.",
+                f"Choose from {', '.join(map(str, spec.possible_heads))}.",
+            )
+        if self.epsilon is not None and not 0 < self.epsilon <= 0.01:
+            raise InputError(
+                f"{opt.epsilon(self.epsilon)} is not above 0 and at most 0.01.", "Pass 1e-5, say."
+            )
+
+    def with_heads(self, spec: ModelSpec) -> ModelSpec:
+        return replace(spec, heads=self.heads or spec.heads)
 
     def _settle_task(self) -> None:
         if self.task is not None:
@@ -174,13 +202,30 @@ class Request:
     @property
     def runs_code(self) -> bool:
         """Whether loading the model runs code that is neither ours nor an installed library's."""
-        return self.source.kind == "file" or self.trust_checkpoint or self.trust_remote_code
+        return bool(self.code_files) or self.trust_checkpoint or self.trust_remote_code
+
+    @property
+    def code_files(self) -> list[Path]:
+        sources = (each for each in (self.source, self.transform) if isinstance(each, Source))
+        return [Path(each.name) for each in sources if each.kind == "file"]
 
 
 def _existing(name: str) -> Path:
     if not (file := Path(name).expanduser()).is_file():
         raise InputError(f"{file} does not exist.", "Check the path.")
     return file
+
+
+def parse_transform(given: object) -> Source | Callable[..., Any]:
+    """`preprocessing`, where it is none of the names."""
+    if callable(given):
+        return given
+    if isinstance(given, str) and (found := re.fullmatch(r"(.*\.py):([^:]+)", given, re.DOTALL)):
+        return Source("file", str(_existing(found[1]).resolve()), found[2])
+    raise InputError(
+        f"There is no preprocessing {given!r}.",
+        f"Choose from {', '.join(NORMALISATIONS)}, or name your own transform as FILE.py:CALLABLE.",
+    )
 
 
 def parse_start(text: str, vivit: Source, checkpoint: Path | None) -> tuple[Source, Path | None]:

@@ -5,20 +5,23 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from vitexport.bundle import Floats, Preprocessing, Size, TensorSpec, Weights
+from vitexport.bundle import Floats, Preprocessing, Size, TensorSpec, Weights, format_size
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, first_line, opt
+from vitexport.media.transforms import likeliest_normalisation
 from vitexport.models.outputs import Place, accepts, listed, tensors_in
+from vitexport.models.upstream import Upstream
 from vitexport.names import MAX_CHANNELS, TaskName
 from vitexport.tasks.rows import joined
 
+DEFAULT = "vitexport's default"
 _NOT_THE_USERS = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<")
 
 
@@ -33,6 +36,21 @@ class Encoders:
 
 
 @dataclass(frozen=True)
+class Doubt:
+    """Something that decides the results, and that nothing states. An export stops until an option does."""
+
+    what: str
+    """It follows "Nothing states"."""
+    likeliest: Mapping[str, Any]
+    """Options of `export`. The first one settles it."""
+    also_settled_by: tuple[str, ...] = ()
+
+    @property
+    def option(self) -> str:
+        return next(iter(self.likeliest))
+
+
+@dataclass(frozen=True)
 class TorchModel:
     name: str
     module: nn.Module
@@ -40,10 +58,15 @@ class TorchModel:
     preprocessing: Preprocessing
     labels: Labels | None = None
     task: TaskName = "classify"
-    assumed: str | None = None
-    """Why the preprocessing is only an assumption, if it is one."""
-    authors_preprocessing: Preprocessing | None = None
-    """In place of that assumption, unless the user's own mean and std show that it was trained otherwise."""
+    origin: str = DEFAULT
+    """What states its settings."""
+    origins: Mapping[str, str] = field(default_factory=dict)
+    """For each setting that something else states."""
+    doubts: tuple[Doubt, ...] = ()
+    upstream: Upstream | None = None
+    sizes: tuple[Size, ...] = ()
+    """Those of its upstream, for images of different proportions. None if it leaves each at its own size."""
+    is_task_stated: bool = False
     multi_label: bool = False
     sampled_frames: int | None = None
     encoders: Encoders | None = None
@@ -60,6 +83,26 @@ class TorchModel:
     stated: Mapping[str, Any] = field(default_factory=dict)
     """How its library reads the outputs."""
     prompts: tuple[str, ...] | None = None
+
+    def doubting(self, doubt: Doubt) -> "TorchModel":
+        return replace(self, doubts=(*self.without_doubt(doubt.option).doubts, doubt))
+
+    def doubting_preprocessing(self, whose: str) -> "TorchModel":
+        likeliest = {"preprocessing": likeliest_normalisation(self.preprocessing)}
+        return replace(self, upstream=None).doubting(Doubt(f"the preprocessing of {whose}", likeliest))
+
+    def with_likeliest(self, **options: Any) -> "TorchModel":
+        """For a doubt that it has already."""
+        doubts = (replace(it, likeliest=options) if it.option in options else it for it in self.doubts)
+        return replace(self, doubts=tuple(doubts))
+
+    def without_doubt(self, option: str) -> "TorchModel":
+        return replace(self, doubts=tuple(each for each in self.doubts if each.option != option))
+
+    def with_upstream(self, upstream: Upstream, sizes: tuple[Size, ...]) -> "TorchModel":
+        model = replace(self, upstream=upstream, sizes=sizes)
+        what = f"the input size, since {upstream.name} leaves each image at its own"
+        return model if sizes else model.doubting(Doubt(what, {"size": format_size(self.preprocessing.size)}))
 
     def call(self, batch: Floats) -> dict[Place, torch.Tensor]:
         """Whatever the module gives."""

@@ -1,15 +1,16 @@
 """What a new bundle says about its model: the source's own facts, and the user's options over them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from vitexport import __version__
 from vitexport.bundle import MODEL, Floats, Graph, Manifest, Preprocessing, TensorSpec, format_size
 from vitexport.data.labels import LabelFile, Labels, require_count
-from vitexport.errors import InputError, Option, opt, warn
+from vitexport.errors import GateError, InputError, Option, opt, warn
 from vitexport.media.transforms import Overrides, uncropped
 from vitexport.models import class_names
-from vitexport.models.torch_model import TorchModel
+from vitexport.models.torch_model import DEFAULT, TorchModel
 from vitexport.names import OUTPUT
 from vitexport.tasks import task_class
 
@@ -17,23 +18,57 @@ GivenLabels = LabelFile | Sequence[str] | None
 
 
 def preprocessing_of(model: TorchModel, overrides: Overrides, uint8_input: bool) -> Preprocessing:
-    task, preprocessing = task_class(model.task), model.preprocessing
-    if model.authors_preprocessing and not (overrides.mean and overrides.std):
-        preprocessing = model.authors_preprocessing
-    if preprocessing.crops and task.is_spatial:
-        preprocessing = uncropped(preprocessing)
-    preprocessing = overrides.apply(preprocessing).model_copy(update={"normalise_in_graph": uint8_input})
+    task, own, upstream = task_class(model.task), model.preprocessing, model.upstream
+    own = uncropped(own) if own.crops and task.is_spatial and not upstream else own
+    preprocessing = overrides.apply(own).model_copy(update={"normalise_in_graph": uint8_input})
     if task.is_spatial and (preprocessing.crops or preprocessing.frames):
+        whose = f" {upstream.name} crops it." if upstream and own.crops else ""
         raise InputError(
-            f"{opt.task(model.task)} covers the whole of one image, so it takes no crop and no clips.",
+            f"{opt.task(model.task)} covers the whole of one image, so it takes no crop and no clips.{whose}",
             f"Pass {opt.crop('squash')} or {opt.crop('letterbox')}, and leave out {opt.frames}.",
         )
     if uint8_input and preprocessing.takes_bands:
         raise InputError(f"{opt.uint8_input} is for 8-bit grey or RGB.", "Leave it out.")
-    if model.assumed and overrides.left_open and model.weights.origin != "random":
-        options = ", ".join(overrides.left_open)
-        warn(f"Assumed for {model.assumed}: {preprocessing}. If it was trained otherwise, pass {options}.")
+    if own.marks_padding and not preprocessing.marks_padding:
+        raise InputError(
+            f"{model.name} is padded with its mean colour, which must be one that bytes cannot hold.",
+            f"Leave out {opt.uint8_input if uint8_input else opt.mean}.",
+        )
+    if upstream and not (upstream.is_matched or overrides.crop or model.weights.origin == "random"):
+        raise GateError(
+            f"The preprocessing differs: {upstream.name} resizes, crops or pads in a way that vitexport "
+            f"lacks. The nearest is: {preprocessing}.",
+            f"To choose your own, and see what that costs, pass {opt.crop}, such as {opt.crop('squash')}.",
+        )
     return preprocessing
+
+
+def departures(model: TorchModel, overrides: Overrides, settings: Mapping[str, str | None]) -> list[str]:
+    """The settings, other than the size, in which the user's options differ from the model's library."""
+    own, is_matched = model.preprocessing, model.upstream is None or model.upstream.is_matched
+    alone = {
+        "normalisation": replace(overrides, crop=None, interpolation=None, bit_depth=None),
+        "crop": Overrides(crop=overrides.crop),
+        "interpolation": Overrides(interpolation=overrides.interpolation),
+    }
+    found = [name for name, each in alone.items() if str(each.apply(own)) != str(own)]
+    usual = {"scores": "sigmoid" if model.multi_label else "softmax", **model.stated}
+    found += [name for name, each in settings.items() if each and each != usual.get(name)]
+    return list(dict.fromkeys(found + ["crop"] * (not is_matched)))
+
+
+def origins(model: TorchModel, manifest: Manifest, given: Collection[str]) -> dict[str, str]:
+    """`given` are the settings that the user's options state."""
+    task, own = task_class(manifest.task), dict(model.origins)
+    own.setdefault("task", "the model's last layer" if model.origin == DEFAULT else "the model")
+    if manifest.labels and not (model.labels and model.labels.names == manifest.labels):
+        own["labels"] = "the number of classes"
+    if "scores" not in model.stated and not model.multi_label:
+        own["scores"] = "the model's last layer" if manifest.scores == "given" else DEFAULT
+    names = ["size", "crop", "interpolation", "mean", "std", "task", *["labels"] * bool(manifest.labels)]
+    return {
+        it: "your options" if it in given else own.get(it, model.origin) for it in (*names, *task.settings)
+    }
 
 
 def manifest(

@@ -14,10 +14,21 @@ from vitexport import progress
 from vitexport.backends.choice import Opener, open_pipeline
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.runner import Feeds, RunSpec, specs_of
-from vitexport.bundle import FP32, Bundle, Draft, Graph, Tensors, Variant, creating, weights_name
+from vitexport.bundle import (
+    FP32,
+    METADATA_KEY,
+    Bundle,
+    Draft,
+    Graph,
+    Tensors,
+    Variant,
+    creating,
+    weights_name,
+)
 from vitexport.data.calibration import CalibrationData
 from vitexport.graph import files, opsets
 from vitexport.graph.tensorrt_support import respell_attributes
+from vitexport.names import ANSWERS
 from vitexport.verify.checks import check_on_references, enforce, in_batches
 
 OUR_FAULT = "This is a fault in the exporter or in vitexport: please report it."
@@ -30,6 +41,9 @@ def write_model(
     """The graphs of several sizes share a file of weights, so they are written in the manifest's order."""
     model, name = opsets.lowered(model, draft.manifest.opset), graph.onnx(variant, for_cpu=for_cpu)
     respell_attributes(model)
+    if graph.pipeline == "whole":
+        description = draft.manifest.at(graph.size).description
+        model.metadata_props[METADATA_KEY] = description.model_dump_json()
     if graph.size:
         earlier = takewhile(lambda each: each != graph, draft.manifest.graphs)
         names = (each.onnx(variant, for_cpu=for_cpu) for each in earlier)
@@ -53,8 +67,8 @@ def check_files(draft: Draft, spec: RunSpec, fix: str, open_with: Opener = open_
 def exact_copy(bundle: Bundle, folder: Path) -> Bundle:
     """As it was first exported, with nothing lossy."""
     with creating(folder, bundle.manifest.without_lossy_files()) as draft:
-        for size in bundle.manifest.sizes:
-            name = bundle.manifest.at(size).graph.reference
+        references = [bundle.manifest.at(size).graph.reference for size in bundle.manifest.sizes]
+        for name in references + [ANSWERS] * bool(bundle.manifest.answer):
             shutil.copyfile(bundle.file(name), draft.stage(name))
             draft.record(name)
         for graph in bundle.manifest.graphs:

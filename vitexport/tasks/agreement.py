@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -31,6 +31,15 @@ class Tally:
         agreed = (got.argmax(axis=1) == wanted.argmax(axis=1)) & np.asarray(valid, bool)
         count, of_clear, of_both = (int(each.sum()) for each in (agreed, clear, agreed & clear))
         return Tally(self.agreed + count, self.clear + of_clear, self.clear_agreed + of_both)
+
+
+class Likeness(NamedTuple):
+    """Of two final answers for one image."""
+
+    is_same: bool
+    """But for rounding."""
+    agreed: float
+    of: float = 1
 
 
 def is_clear(scores: Rows, lead: float) -> NDArray[np.bool_]:

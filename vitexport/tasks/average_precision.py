@@ -58,6 +58,15 @@ def _iou(first: Array, second: Array) -> Array:
     return np.where(np.isclose(first[:, None], second, atol=1e-3).all(axis=2), 1, overlaps)
 
 
+def in_common(first: Detections, second: Detections) -> int:
+    """How many boxes of the first each have one of the second to themselves, of their class."""
+    overlaps, count = _iou(first.boxes, second.boxes) * (first.classes[:, None] == second.classes), 0
+    for row in overlaps:
+        if row.max(initial=0) >= _OVERLAP:
+            overlaps[:, row.argmax()], count = 0, count + 1
+    return count
+
+
 class CocoScorer(Scorer):
     def __init__(self) -> None:
         require("pycocotools.cocoeval", extra="coco")

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.bundle import Floats, Tensors
+from vitexport.bundle import Array, Floats, Tensors
 from vitexport.names import OUTPUT, Scores
-from vitexport.tasks.agreement import Agreement, Rows, Tally, is_clear
+from vitexport.tasks.agreement import Agreement, Likeness, Rows, Tally, is_clear
 from vitexport.tasks.prediction import Prediction, Score
-from vitexport.tasks.task import Task
+from vitexport.tasks.task import SAME, Task
 
 CLEAR_LEAD = math.log(2)
 """A top class this far ahead in logits is twice as likely as the next."""
 _TYPICAL_LEAD = 4
 """With less, easy images would count. With more, the estimate would be as erratic as the count itself."""
 _CONTENDERS = 8
+RANKED = 10
+"""The classes of an answer. The better half are compared, so that a tie at the end does not matter."""
 
 
 def as_logits(outputs: Rows, probabilities: bool) -> Rows:
@@ -75,6 +77,7 @@ class Classify(Task):
     ranks_classes = has_smoothed_disagreement = True
     truth = "classes"
     settings = ("scores",)
+    measure = "of the top classes are the same"
     columns = ("rank", "index", "label", "score")
     threshold: float = 0
 
@@ -89,6 +92,18 @@ class Classify(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return TopClass(anchors, probabilities=self.manifest.scores == "given")
+
+    def answer(self, prediction: Prediction) -> Array:
+        return np.array([(each.index, each.score) for each in prediction.top[:RANKED]])
+
+    def likeness(self, ours: Array, theirs: Array) -> Likeness:
+        scores = dict(ours.tolist())
+        found = [(scores.get(index, ours[-1, 1]), score) for index, score in theirs[: RANKED // 2]]
+        is_same = all(math.isclose(*each, rel_tol=SAME, abs_tol=1e-4) for each in found)
+        return Likeness(is_same, ours[0, 0] == theirs[0, 0])
+
+    def accuracy(self, prediction: Prediction, truth: int) -> float:
+        return float(prediction.top[0].index == truth)
 
     def captions(self, prediction: Prediction) -> list[str]:
         return list(map(str, prediction.top)) or ["no class over the threshold"]

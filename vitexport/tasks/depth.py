@@ -7,14 +7,22 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image, ImageOps
 
-from vitexport.bundle import Floats, Size, Tensors
-from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Rows, Tally
+from vitexport.bundle import Array, Floats, Size, Tensors
+from vitexport.tasks.agreement import LEAST_SPREAD, Agreement, Likeness, Rows, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.regress import TOLERANCE
 from vitexport.tasks.resampling import resampled, taps_for, working_bytes
-from vitexport.tasks.task import Shapes, Task, likeliest
+from vitexport.tasks.task import SAME, Shapes, Task, likeliest, thinned
 
 _SHOWN_PERCENTILES = (1, 99)
+_KINDS = {
+    "metric": ", in metres",
+    "relative": ", in which larger is farther",
+    "inverse": ", in which larger is nearer",
+    None: "",
+}
+_INVERSE_RANGE = (1e-4, 1e4)
+"""Depth Pro's."""
 
 
 class ClosePixels(Agreement):
@@ -33,11 +41,13 @@ class ClosePixels(Agreement):
 class Depth(Task):
     needs = "a map of shape (batch, height, width)"
     is_spatial, has_labels = True, False
+    measure = "of the pixels are within a quarter of the map's spread"
     suffix = ".depth.npy"
     columns = ("min", "max", "file")
 
     def __str__(self) -> str:
-        return "a depth map of {} x {}".format(*self.flat.outputs[0].shape[-2:])
+        height, width = self.flat.outputs[0].shape[-2:]
+        return f"a depth map of {height} x {width}{_KINDS[self.postprocessing.depth_kind]}"
 
     @classmethod
     def choose(cls, shapes: Shapes) -> dict[str, str] | None:
@@ -50,7 +60,10 @@ class Depth(Task):
         values = outputs["depth"].reshape(self.flat.outputs[0].shape[-2:])
         kind = self.postprocessing.interpolation
         taps = taps_for(values.shape, into.size, self.manifest.preprocessing, kind)
-        return replace(into, depth=resampled(values, *taps))
+        depth = resampled(values, *taps)
+        if self.postprocessing.reciprocal:
+            np.reciprocal(depth.clip(*_INVERSE_RANGE, out=depth), out=depth)
+        return replace(into, depth=depth)
 
     def result_bytes(self, size: Size, *, saved: bool) -> int:
         whole, widened = 4 * size[0] * size[1], 4 * self.flat.outputs[0].shape[-2] * size[1]
@@ -60,6 +73,13 @@ class Depth(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return ClosePixels(anchors)
+
+    def answer(self, prediction: Prediction) -> Array:
+        return thinned(np.asarray(prediction.depth))
+
+    def likeness(self, ours: Array, theirs: Array) -> Likeness:
+        errors = np.abs(ours - theirs) / max(theirs.std(), LEAST_SPREAD * np.abs(theirs).max(), 1e-30)
+        return Likeness(bool((errors <= SAME).mean() >= 0.99), float((errors <= TOLERANCE).mean()))
 
     def captions(self, prediction: Prediction) -> list[str]:
         depth = prediction.depth

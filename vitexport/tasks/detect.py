@@ -12,25 +12,29 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from vitexport.bundle import Array, Floats, Manifest, Postprocessing, Tensors, TensorSpec
-from vitexport.errors import InputError, Option, opt, warn
+from vitexport.errors import InputError, opt
 from vitexport.names import TaskName
 from vitexport.tasks import drawing
-from vitexport.tasks.agreement import Agreement, Rows, Scorer
-from vitexport.tasks.average_precision import CocoScorer
+from vitexport.tasks.agreement import Agreement, Likeness, Rows, Scorer
+from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, in_common
 from vitexport.tasks.classify import as_scores
 from vitexport.tasks.prediction import Detections, Prediction
 from vitexport.tasks.rows import RowFormat
 from vitexport.tasks.same_boxes import SameBoxes
-from vitexport.tasks.task import Fields, Shapes, Task, likeliest
+from vitexport.tasks.task import SAME, Fields, Shapes, Task, likeliest
 
 _LARGEST_FRACTION = 4
 """No box reaches so far beyond the image, so larger numbers are pixels."""
+_SAME_CORNER, _BEST = 0.005, 10
+"""Of the image's longer side, for so many of an answer's boxes."""
 _RANKED = ("labels", "boxes", "scores")
 
 
 class Detect(Task):
     needs = "logits of shape (batch, queries, classes) and boxes of shape (batch, queries, 4)"
-    is_unmistakable = is_spatial = True
+    telling_names = "box|^dets$"
+    needs_settings = is_spatial = True
+    measure = "of the boxes are the same"
     needs_varied_outputs = False  # Most queries find nothing in any image.
     settings, truth = ("scores", "box_format"), "boxes"
     columns = ("index", "label", "score", "x0", "y0", "x1", "y1")
@@ -82,7 +86,8 @@ class Detect(Task):
         if self.postprocessing.best_class_only:
             queries, classes = np.arange(len(scores)), scores.argmax(axis=1)
         else:
-            best = np.argpartition(-scores.ravel(), len(scores) - 1)[: len(scores)]
+            count = min(self.postprocessing.top_k or len(scores), scores.size)
+            best = np.argpartition(-scores.ravel(), count - 1)[:count]
             queries, classes = np.divmod(np.sort(best), scores.shape[1])
         if self.postprocessing.box_format == "cxcywh":
             boxes = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
@@ -101,6 +106,31 @@ class Detect(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return SameBoxes(anchors, self)
+
+    def answer(self, prediction: Prediction) -> Array:
+        """A row for each box, whatever its score: the class, the score, and the corners as fractions."""
+        assert prediction.detections is not None and prediction.size
+        found = prediction.detections[:MOST_DETECTIONS]
+        return np.column_stack([found.classes, found.scores, found.boxes / max(prediction.size)])
+
+    def likeness(self, ours: Array, theirs: Array) -> Likeness:
+        """The best boxes must be the same even where none is confident. One of them may have met a tie."""
+        limits = np.array([0, SAME, *(_SAME_CORNER,) * 4])
+        are_same = (np.abs(ours[:, None] - theirs) <= limits).all(axis=2)
+        missed = max((~each[:_BEST].any(axis=1)).sum() for each in (are_same, are_same.T))
+        first, second = (
+            _as_detections(it[it[:, 1] > self.postprocessing.threshold]) for it in (ours, theirs)
+        )
+        is_same = bool(missed <= min(len(theirs), _BEST) // _BEST)
+        return Likeness(is_same, in_common(first, second), max(len(first), len(second)))
+
+    def accuracy(self, prediction: Prediction, truth: Sequence[Mapping[str, Any]]) -> float | None:
+        """How many of the objects are among as many of its best boxes."""
+        rows = np.array([(each["category_id"], 1, *each["bbox"]) for each in truth if not each["iscrowd"]])
+        if not len(rows) or prediction.detections is None:
+            return None
+        rows[:, 4:] += rows[:, 2:4]
+        return in_common(prediction.detections[: len(rows)], _as_detections(rows)) / len(rows)
 
     def scorer(self) -> Scorer:
         return CocoScorer()
@@ -133,8 +163,12 @@ class Detect(Task):
         return image
 
 
+def _as_detections(rows: Array) -> Detections:
+    return Detections(rows[:, 0], rows[:, 1], rows[:, 2:], rows[:, 0])
+
+
 def _of_queries(found: Tensors, stated: Mapping[str, Any]) -> Fields:
-    """What is not stated is read from the values of the logits and boxes."""
+    """The values of the logits and boxes suggest what is not stated."""
     logits, boxes = found.values()
     columns, are_scores = logits.shape[2], logits.min() >= 0 and logits.max() <= 1
     looks_empty = columns > 1 and (logits.argmax(2) == columns - 1).mean() > 0.5
@@ -143,8 +177,6 @@ def _of_queries(found: Tensors, stated: Mapping[str, Any]) -> Fields:
         "box_format": "xyxy" if (boxes[..., 2:] >= boxes[..., :2]).all() else "cxcywh",
         "boxes_in_pixels": bool(np.abs(boxes).max() > _LARGEST_FRACTION),
     } | dict(stated)
-    if assumed := [Option(each)(settings[each]) for each in Detect.settings if each not in stated]:
-        warn(f"Assumed from the detector's outputs: {' and '.join(assumed)}. Pass others if that is wrong.")
     scores = settings["scores"]
     sums_to_one = scores == "softmax" or (scores == "given" and np.allclose(logits.sum(2), 1, atol=1e-3))
     no_object = bool(sums_to_one) and columns > 1

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.bundle import Floats, Tensors
+from vitexport.bundle import Array, Floats, Tensors
 from vitexport.names import OUTPUT
-from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
+from vitexport.tasks.agreement import Agreement, Likeness, Rows, Scorer, Tally
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
@@ -79,6 +79,7 @@ class NeighbourVote(Scorer):
 class Embed(Task):
     has_labels = can_be_drawn = False
     truth = "groups"
+    measure = "is the mean cosine"
     columns = ("row",)
 
     def __str__(self) -> str:
@@ -89,6 +90,9 @@ class Embed(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return NearestNeighbour(anchors)
+
+    def likeness(self, ours: Array, theirs: Array) -> Likeness:
+        return super().likeness(ours, theirs)._replace(agreed=float(np.dot(*_unit([ours, theirs]))))
 
     def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
         return [(prediction.row,)]

@@ -1,26 +1,15 @@
-"""From a map over the model's input to the pixels of the original image.
-
-The numbers are those of PyTorch's `interpolate` without `align_corners`, which the models' libraries use.
-Pillow's differ: its cubic is another, and it blurs whatever it shrinks.
-"""
+"""From a map over the model's input to the pixels of the original image, as PyTorch's `interpolate` does."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from vitexport.bundle import Array, Floats, Preprocessing, Size
+from vitexport.bundle import Floats, Preprocessing, Size
+from vitexport.taps import Taps
 
 Filter = Literal["bilinear", "bicubic"]
-_CUBIC = -0.75
 _PIXELS_AT_ONCE = 1 << 18
-
-
-class Taps(NamedTuple):
-    """Along one axis. Each has a row for each tap of the filter, and a column for each pixel."""
-
-    cells: Array
-    weights: Floats
 
 
 def taps_for(
@@ -31,7 +20,8 @@ def taps_for(
 
     def along(axis: int, start: float) -> Taps:
         in_input = (np.arange(image[axis]) + 0.5) * lengths[axis] / image[axis] + start
-        return _taps(in_input * grid[axis] / preprocessing.size[axis] - 0.5, grid[axis], kind)
+        places = in_input * grid[axis] / preprocessing.size[axis] - 0.5
+        return Taps.at(places, cubic=kind == "bicubic").clamped(grid[axis])
 
     return along(0, top), along(1, left)
 
@@ -48,19 +38,9 @@ def working_bytes(size: Size) -> int:
 
 
 def resampled(values: Floats, down: Taps, across: Taps) -> Floats:
-    wide = np.asarray(sum(values[:, cells] * weights for cells, weights in zip(*across, strict=True)))
+    wide = across.along(values, 1)
     whole = np.empty(size := (down.cells.shape[1], wide.shape[1]), wide.dtype)
     for band in bands_of(size):
         terms = (wide[cells[band]] * weights[band, None] for cells, weights in zip(*down, strict=True))
         whole[band] = sum(terms)
     return whole
-
-
-def _taps(places: Array, count: int, kind: Filter) -> Taps:
-    cells = np.floor(places) + np.array((0, 1) if kind == "bilinear" else (-1, 0, 1, 2))[:, None]
-    far = np.abs(cells - places)
-    weights = 1 - far
-    if kind == "bicubic":
-        inner = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far * far + 1
-        weights = np.where(far <= 1, inner, _CUBIC * (((far - 5) * far + 8) * far - 4))
-    return Taps(cells.clip(0, count - 1).astype(np.intp), weights.astype(np.float32))

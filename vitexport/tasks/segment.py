@@ -11,11 +11,12 @@ from PIL import Image
 from vitexport.bundle import Array, Floats, Size, Tensors, TensorSpec
 from vitexport.errors import InputError, opt
 from vitexport.names import OUTPUT, TaskName
-from vitexport.tasks.agreement import Agreement, Rows, Scorer, Tally
+from vitexport.taps import Taps
+from vitexport.tasks.agreement import Agreement, Likeness, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
 from vitexport.tasks.prediction import Area, Prediction
-from vitexport.tasks.resampling import Taps, bands_of, taps_for, working_bytes
-from vitexport.tasks.task import Fields, Shapes, Task, likeliest
+from vitexport.tasks.resampling import bands_of, taps_for, working_bytes
+from vitexport.tasks.task import Fields, Shapes, Task, likeliest, thinned
 
 RARE = 1e-3
 """Of the pixels. A class with fewer has a handful, whose IoU would sway the mean by chance."""
@@ -78,6 +79,7 @@ class SameMask(Agreement):
 class Segment(Task):
     needs = "logits of shape (batch, classes, height, width)"
     is_spatial = True
+    measure = "of the pixels have the same class"
     truth, suffix = "masks", ".mask.png"
     columns = ("index", "label", "area", "file")
 
@@ -126,6 +128,16 @@ class Segment(Task):
 
     def agreement(self, anchors: Floats | None) -> Agreement:
         return SameMask(anchors, self)
+
+    def answer(self, prediction: Prediction) -> Array:
+        return thinned(np.asarray(prediction.mask))
+
+    def likeness(self, ours: Array, theirs: Array) -> Likeness:
+        agreed = float((ours == theirs).mean())
+        return Likeness(agreed >= 0.995, agreed)
+
+    def accuracy(self, prediction: Prediction, truth: Array) -> float | None:
+        return float((np.asarray(prediction.mask) == truth)[truth >= 0].mean()) if truth.max() >= 0 else None
 
     def scorer(self) -> Scorer:
         return Overlaps(len(self.labels))

@@ -9,11 +9,11 @@ from typing import Any, BinaryIO, Literal
 import numpy as np
 from PIL import Image
 
-from vitexport.bundle import Floats, Manifest, Postprocessing, Size, Tensors, TensorSpec, size_key
+from vitexport.bundle import Array, Floats, Manifest, Postprocessing, Size, Tensors, TensorSpec, size_key
 from vitexport.errors import InputError
 from vitexport.names import TaskName
 from vitexport.tasks import drawing
-from vitexport.tasks.agreement import Agreement, Scorer
+from vitexport.tasks.agreement import Agreement, Likeness, Scorer
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.rows import RowFormat, with_stride
 
@@ -23,13 +23,20 @@ Fields = dict[str, Any]
 """Some of a manifest's, and its graph's `outputs` without the batch."""
 
 
+SAME = 0.02
+"""How far apart two answers may be: of a score, or of the spread of a map or a vector."""
+_KEPT_SIDE, _KEPT_VALUES = 96, 1 << 14
+
+
 class Task(ABC):
     needs: str | None = None
     """The outputs that it takes, in words. None for one vector."""
-    is_unmistakable = False
-    """Whether a module that has such outputs is taken for this task unasked."""
+    telling_names: str | None = None
+    """A pattern. A module that has such outputs states this task by naming one of them so."""
     settings: tuple[str, ...] = ()
     """The options of `export` that say how its outputs are read."""
+    needs_settings = False
+    """Whether those must be stated, since they have no default."""
     has_labels = True
     ranks_classes = False
     """Whether the largest output is the prediction, which a server can then find by itself."""
@@ -45,6 +52,8 @@ class Task(ABC):
     columns: tuple[str, ...] = ()
     """Of its results in a table."""
     has_smoothed_disagreement = False
+    measure = "of the values are the same"
+    """What two final answers agree in."""
     needs_varied_outputs = True
     """Whether calibration images on which the outputs hardly differ are refused."""
 
@@ -96,6 +105,20 @@ class Task(ABC):
     @abstractmethod
     def agreement(self, anchors: Floats | None) -> Agreement: ...
 
+    def answer(self, prediction: Prediction) -> Array:
+        """So little of a prediction that a bundle can store it for several images."""
+        found = prediction.outputs or {"": np.array(prediction.values or prediction.embedding)}
+        return np.concatenate([each.ravel()[:: each.size // _KEPT_VALUES | 1] for each in found.values()])
+
+    def likeness(self, ours: Array, theirs: Array) -> Likeness:
+        """Of two such answers."""
+        is_close = np.abs(ours - theirs) <= SAME * (np.abs(theirs) + np.abs(theirs).mean()) / 2
+        return Likeness(bool(is_close.mean() >= 0.99), float(is_close.mean()))
+
+    def accuracy(self, prediction: Prediction, truth: Any) -> float | None:
+        """From 0 to 1, for one labelled image. None if that shows nothing."""
+        return None
+
     def scorer(self) -> Scorer | None:
         return None
 
@@ -143,6 +166,11 @@ class Task(ABC):
     def tells_apart(self, outputs: Floats) -> bool:
         """Whether these outputs clearly differ in meaning, however little they differ in size."""
         return False
+
+
+def thinned(values: Array) -> Array:
+    """Evenly spaced pixels of a map."""
+    return values[..., :: values.shape[-2] // _KEPT_SIDE + 1, :: values.shape[-1] // _KEPT_SIDE + 1]
 
 
 def likeliest(fitting: Sequence[str], *usual: str) -> str | None:

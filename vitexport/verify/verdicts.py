@@ -13,7 +13,7 @@ import numpy as np
 from vitexport import progress
 from vitexport.backends.choice import NotRun, open_each
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle import Bundle, Check, Floats, Manifest, Size, reopen_bundle
+from vitexport.bundle import AnswerCheck, Bundle, Check, Floats, Manifest, Size, reopen_bundle
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, warn
@@ -23,6 +23,7 @@ from vitexport.tasks import task_of
 from vitexport.tasks.agreement import Scorer
 from vitexport.tasks.prediction import Prediction
 from vitexport.verify import checks
+from vitexport.verify.answers_on_data import AnswersOnData
 from vitexport.verify.changes import Changes, best_class
 from vitexport.verify.comparing import Compared, Comparer, Evidence, LeftOut, Setup, open_faithful
 from vitexport.verify.drift import Worst
@@ -41,11 +42,13 @@ class Verdicts:
     reference_top1: float | None = None
     left_out: LeftOut | None = None
     reference_metrics: dict[str, float] | None = None
+    answer: AnswerCheck | None = None
 
     @property
     def outcome(self) -> Outcome:
         """The worst of the stages'. One that could not run is inconclusive."""
-        return worst_of([*(each.verdict for each in self.checks), "inconclusive" if self.not_run else None])
+        outcomes = [each.verdict for each in (*self.checks, self.answer) if each]
+        return worst_of([*outcomes, "inconclusive" if self.not_run else None])
 
 
 def worst_of(outcomes: list[Outcome | None]) -> Outcome:
@@ -64,7 +67,8 @@ def on_built_in_photos(bundle: Bundle, specs: list[RunSpec]) -> Verdicts:
 def on_images(bundle: Bundle, specs: list[RunSpec], samples: list[Sample]) -> Verdicts:
     with ExitStack() as cleanup:
         comparer = Comparer(bundle, specs, cleanup, pytorch=True)
-        return _judge(bundle, comparer.setup, comparer.compare(progress.track(samples, "Checking")))
+        results = comparer.compare(progress.track(samples, "Checking"))
+        return _judge(bundle, comparer.setup, results, AnswersOnData.open(bundle, cleanup))
 
 
 def on_cluster(cluster: Cluster, bundle: Bundle, specs: list[RunSpec], samples: list[Sample]) -> Verdicts:
@@ -139,7 +143,7 @@ def _tallies(bundle: Bundle, setup: Setup) -> list[_Tally]:
     return [_Tally(bundle, spec.size, accuracies[replace(spec, size=None)]) for spec, _ in setup.stages]
 
 
-def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
+def _judge(bundle: Bundle, setup: Setup, results: Results, answers: AnswersOnData | None = None) -> Verdicts:
     manifest = bundle.manifest
     evidence = Evidence(manifest, has_int8=any(each.spec.precision == "int8" for each in setup.stages))
     others, calibration = _tallies(bundle, setup), _tallies(bundle, setup)
@@ -153,6 +157,8 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
                 tallies = calibration if kind == "calibration" else others
                 tallies[place].add(each, output, is_similar=kind == "similar")
             references[kind == "calibration"].add(each, each.wanted)
+            if answers and kind != "calibration":
+                answers.add(each)
     has_others = bool(references[0].samples)
     counted, reference = others if has_others else calibration, references[not has_others]
     evidence.note(has_others)
@@ -166,9 +172,14 @@ def _judge(bundle: Bundle, setup: Setup, results: Results) -> Verdicts:
     if reference.top1() == 0 and not manifest.random_weights:
         warn("Not one image gets its class. Are the data's classes in the order of the model's outputs?")
     worst, top1, metrics = [counted[place].worst for place in places], reference.top1(), reference.metrics()
-    return Verdicts(
-        reference.samples, setup.reference, found, worst, setup.not_run, top1, evidence.left_out, metrics
+    about = (
+        setup.not_run,
+        top1,
+        evidence.left_out,
+        metrics,
+        answers.check(setup.reference) if answers else None,
     )
+    return Verdicts(reference.samples, setup.reference, found, worst, *about)
 
 
 def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_others: bool) -> Check:

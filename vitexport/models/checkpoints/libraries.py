@@ -36,6 +36,11 @@ class Library:
     gelu: Literal["none", "tanh"] = "none"
     """The approximation."""
 
+    @property
+    def has_several_recipes(self) -> bool:
+        """Google's ViTs, DeiT, DINO and MAE all have the same tensors under its key names."""
+        return self.name in (TIMM.name, TRANSFORMERS.name)
+
     def preprocessing(self, size: Size) -> Preprocessing:
         return make_preprocessing(size, self.crop, self.interpolation, self.mean, self.std)
 

@@ -17,8 +17,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from vitexport.bundle import Training
 from vitexport.errors import InputError, first_line, opt
 from vitexport.extras import quiet
+from vitexport.models.checkpoints.training import training_of
 from vitexport.models.checkpoints.wrappers import plain_keys
 
 Tensors = dict[str, torch.Tensor]
@@ -41,8 +43,7 @@ class Checkpoint:
     tensors: Tensors
     entry: str | None
     other_entries: list[str]
-    architecture: str | None
-    """The model's name, which timm's training script saves."""
+    training: Training
 
 
 def read_checkpoint(
@@ -65,9 +66,8 @@ def read_checkpoint(
     entry = entry or next(iter(entries), None)
     if not (tensors := _tensors(content if entry is None else parts[entry])):
         raise InputError(f"{name} holds no weights.", "Save them with torch.save(model.state_dict(), FILE).")
-    architecture = parts.get("arch")
     others = [other for other in entries if other != entry]
-    return Checkpoint(tensors, entry, others, architecture if isinstance(architecture, str) else None)
+    return Checkpoint(tensors, entry, others, training_of(content))
 
 
 def _parts(content: object, depth: int = 2) -> dict[str, object]:

@@ -32,9 +32,15 @@ def open_checkpoint(request: Request) -> tuple[Checkpoint, Weights]:
         # A mask may hold minus infinity, and a counter is no float.
         if tensor.is_floating_point() and not (tensor < torch.inf).all():
             raise InputError(f"{key} in {path} holds NaN or infinity.", "Use a checkpoint from before that.")
-    source = str(path.absolute())
-    weights = Weights(origin="checkpoint", source=source, sha256=sha256(path), entry=checkpoint.entry)
-    return checkpoint, weights
+    return checkpoint, Weights(
+        origin="checkpoint",
+        source=str(path.absolute()),
+        sha256=sha256(path),
+        entry=checkpoint.entry,
+        heads=request.heads,
+        epsilon=request.epsilon,
+        training=checkpoint.training,
+    )
 
 
 def mismatches(wanted: Mapping[str, Tensor], tensors: Tensors) -> list[str]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from vitexport.bundle import sha256
 from vitexport.models.checkpoints.download import cache_folder
-from vitexport.models.request import Request
+from vitexport.models.request import Request, Source
 
 
 def remember(request: Request) -> None:
@@ -19,6 +19,8 @@ def remember(request: Request) -> None:
         with suppress(OSError):  # Without it `check` compares with fp32.onnx, and says so.
             (record := _record(request)).parent.mkdir(parents=True, exist_ok=True)
             record.touch()
+    if request.transform:  # The model alone is loaded without it.
+        remember(replace(request, transform=None))
 
 
 def with_earlier_consent(request: Request) -> Request | None:
@@ -33,10 +35,12 @@ def with_earlier_consent(request: Request) -> Request | None:
 
 def _record(request: Request) -> Path:
     source = request.source
-    files = [Path(source.name)] if source.kind == "file" else []
+    files, names = request.code_files, [str(source)]
+    if isinstance(request.transform, Source):
+        names.append(str(request.transform))
     if request.trust_remote_code and Path(source.name).is_absolute():
         files += sorted(Path(source.name).glob("*.py"))
     if request.trust_checkpoint and request.checkpoint:
         files.append(request.checkpoint)
-    consent = (str(source), request.trust_checkpoint, request.trust_remote_code, *map(sha256, files))
+    consent = (*names, request.trust_checkpoint, request.trust_remote_code, *map(sha256, files))
     return cache_folder() / "trusted" / hashlib.sha256(ascii(consent).encode()).hexdigest()

@@ -17,7 +17,10 @@ from vitexport.models.checkpoints import download, libraries, state
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.registry import MODELS, ModelSpec, image_model_of, sibling_releases
 from vitexport.models.request import Request
+from vitexport.models.sources import from_timm
 from vitexport.models.torch_model import TorchModel, seeded
+
+PUBLISHED = "the model's published recipe"
 
 
 def build(spec: ModelSpec, classes: int, epsilon: float) -> Encoder:
@@ -49,7 +52,7 @@ def with_published_weights(
     path = download.fetch(spec.weights, offline=request.offline)
     model = from_checkpoint(replace(request, checkpoint=path), spec)
     origin = {"origin": "published", "source": download.url_of(spec.weights)}
-    return replace(model, weights=model.weights.model_copy(update=origin), assumed=None)
+    return replace(model, weights=model.weights.model_copy(update=origin), doubts=(), origin=PUBLISHED)
 
 
 def require_whole_tokens(spec: ModelSpec, size: Size | None) -> None:
@@ -80,23 +83,30 @@ def _release_named(spec: ModelSpec, path: Path) -> ModelSpec:
 def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     checkpoint, weights = state.open_checkpoint(request)
     library, tensors = libraries.recognise(state.without_losses(checkpoint.tensors))
-    trained, module = skeleton(spec, tensors, library, request.features)
+    library = libraries.for_model(library, skeleton(spec, tensors, library)[0])
+    own = replace(library, epsilon=request.epsilon or library.epsilon)
+    trained, module = skeleton(request.with_heads(spec), tensors, own, request.features)
     if found := state.mismatches(module.state_dict(), tensors):
         raise state.mismatch_error(request.checkpoint, spec.name, found, _what_would_fit(tensors))
     module.load_state_dict(tensors, assign=True)
 
     # Shapes do not show the number of heads, so ResNeXt's weights would load into the plain model.
-    saved_as = MODELS.get((checkpoint.architecture or "").lower(), spec)
-    if (saved_as.width, saved_as.depth) == (spec.width, spec.depth) and saved_as.heads != spec.heads:
+    saved_as = MODELS.get((checkpoint.training.model or "").lower(), spec)
+    if (saved_as.width, saved_as.depth) == (spec.width, spec.depth) and saved_as.heads != trained.heads:
         raise InputError(
             f"{request.checkpoint} was trained as {saved_as.name}, with {saved_as.heads} heads.",
             "Use that name.",
         )
+    model = _finish(request, trained, module, library, weights)
     cifar = MODELS.get(f"{spec.name}_cifar{len(tensors.get('head.bias', ()))}")
     if cifar and checkpoint.entry == "net":
-        warn(f"This looks like the work of the authors' CIFAR script. If so, name the model {cifar.name}.")
-    model = _finish(request, trained, module, libraries.for_model(library, trained), weights)
-    return replace(model, assumed=f"a checkpoint with {library.name}'s key names")
+        whose = f"this checkpoint, which may be from the authors' CIFAR script (if so, name {cifar.name})"
+        return model.doubting_preprocessing(whose)
+    if not library.has_several_recipes:
+        return model
+    whose = f"this checkpoint: ViTs with {library.name}'s key names are trained in several ways"
+    model = replace(model, origin=f"{library.name}'s default").doubting_preprocessing(whose)
+    return from_timm.as_its_script_trained(model)
 
 
 def skeleton(
@@ -155,4 +165,6 @@ def _finish(
     is_cifar = spec.dataset != "imagenet" and getattr(module.head, "out_features", 0) == spec.classes
     labels = class_names.of(spec.dataset) if is_cifar else None
     preprocessing = library.preprocessing((height, width))
-    return TorchModel(spec.name, module, weights, preprocessing, labels, request.task or "classify")
+    origins = {"size": "the position table"} if weights.origin == "checkpoint" else {}
+    task = request.task or "classify"
+    return TorchModel(spec.name, module, weights, preprocessing, labels, task, PUBLISHED, origins)

@@ -126,7 +126,7 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     _resize_tables(module, trained_spec, trained, video, size)
     # Whatever the key names: transformers' ViViT is a port of scenic's.
     preprocessing = libraries.SCENIC.preprocessing(size)
-    model = TorchModel(spec.name, module, weights, preprocessing, assumed="a ViViT checkpoint")
+    model = TorchModel(spec.name, module, weights, preprocessing, origin=built_in.PUBLISHED)
     return _for_clips(model, video, request.task or "classify")
 
 
@@ -197,7 +197,7 @@ def image_request(request: Request) -> Request:
     """For the ViT. A plain one needs no remote code."""
     assert request.init_from is not None
     unset: dict[str, Any] = dict.fromkeys(("frames", "frame_stride", "sampled_frames", "init_from", "init"))
-    return replace(request, source=request.init_from, trust_remote_code=False, **unset)
+    return replace(request, source=request.init_from, trust_remote_code=False, transform=None, **unset)
 
 
 def start(vit: TorchModel, request: Request) -> TorchModel:
@@ -212,7 +212,7 @@ def start(vit: TorchModel, request: Request) -> TorchModel:
         module = _filled(spec, video, tensors, library, method)
     started = Start(model=vit.name, method=method, untrained=_UNTRAINED[video.factorisation])
     weights = vit.weights.model_copy(update={"started_from": started})
-    model = replace(vit, name=spec.name, module=module, weights=weights)
+    model = replace(vit, name=spec.name, module=module, weights=weights, upstream=None)
     return _for_clips(model, video, vit.task)
 
 

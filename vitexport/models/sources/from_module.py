@@ -23,7 +23,7 @@ from vitexport.models.request import Request
 from vitexport.models.sources import from_timm, transformers_modules
 from vitexport.models.torch_model import TorchModel, channels_of, seeded, users_line
 
-_DEFAULT_SIZE = 224
+_DEFAULT_SIZE = (224, 224)
 _PACKAGE = "_vitexport_user"
 """The file's folder, as a package, so that `from .layers import` works too."""
 
@@ -40,7 +40,7 @@ def load(module: object, request: Request) -> TorchModel:
 
 
 def describe(module: nn.Module, weights: Weights, request: Request) -> TorchModel:
-    """One from timm or transformers is known by its settings. Of another we can only assume."""
+    """One from timm or transformers is known by its settings. Another states nothing."""
     name, module = str(request.source), peft_adapters.unwrapped(module).cpu().float().eval()
     packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
     has_settings = getattr(module, "pretrained_cfg", None) and hasattr(module, "reset_classifier")
@@ -49,7 +49,8 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
     if "transformers" in packages and hasattr(module, "config"):
         return transformers_modules.describe(name, module, weights, request)
     library = libraries.TORCHVISION if "torchvision" in packages else libraries.T2T
-    preprocessing = library.preprocessing(request.size or _declared_size(module))
+    declared = _declared_size(module)
+    preprocessing = library.preprocessing(request.size or declared or _DEFAULT_SIZE)
     channels = request.channels or channels_of(module, preprocessing.size, request.frames)
     preprocessing = with_channels(preprocessing, channels)
     adapter = BareAdapter(module)
@@ -57,10 +58,12 @@ def describe(module: nn.Module, weights: Weights, request: Request) -> TorchMode
         clip = {"frames": request.frames, "frame_stride": request.frame_stride or 1}
         preprocessing = preprocessing.model_copy(update=clip)
         adapter.find_frame_axis(torch.zeros(1, *preprocessing.normalised_shape))
-    return TorchModel(name, adapter, weights, preprocessing, assumed="a bare module")
+    origins = {"size": "the module"} if declared else {}
+    model = TorchModel(name, adapter, weights, preprocessing, origins=origins)
+    return model.doubting_preprocessing("a bare module")
 
 
-def _declared_size(module: Any) -> Size:
+def _declared_size(module: Any) -> Size | None:
     owners = (module, getattr(module, "patch_embed", None))
     sizes = (getattr(owner, name, None) for owner in owners for name in ("image_size", "img_size"))
     match next(filter(None, sizes), None):
@@ -68,7 +71,7 @@ def _declared_size(module: Any) -> Size:
             return side, side
         case (int(height), int(width)):
             return height, width
-    return _DEFAULT_SIZE, _DEFAULT_SIZE
+    return None
 
 
 def load_file(request: Request) -> TorchModel:
@@ -109,17 +112,21 @@ def importable(file: Path) -> Iterator[None]:
                 del sys.modules[name]
 
 
-def _make(file: Path, name: str) -> nn.Module:
-    with _running(f"Importing {file}"):
+def attribute_of(file: Path, name: str) -> Any:
+    with running(f"Importing {file}"):
         script = _import(file)
     try:
-        made = reduce(getattr, name.split("."), script)
+        return reduce(getattr, name.split("."), script)
     except AttributeError:
         own = [key for key, it in vars(script).items() if getattr(it, "__module__", "") == script.__name__]
         listing = ", ".join(own) or "no function or class"
         raise InputError(f"{file} has no {name}.", f"It has {listing}.") from None
+
+
+def _make(file: Path, name: str) -> nn.Module:
+    made = attribute_of(file, name)
     if callable(made) and not isinstance(made, nn.Module):
-        with _running(f"Calling {name}()"):
+        with running(f"Calling {name}()"):
             made = made()
     if not isinstance(made, nn.Module):
         raise InputError(
@@ -139,7 +146,7 @@ def _import(file: Path) -> ModuleType:
 
 
 @contextmanager
-def _running(step: str) -> Iterator[None]:
+def running(step: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:

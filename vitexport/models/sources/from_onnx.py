@@ -17,11 +17,12 @@ from torch import Tensor, nn
 from vitexport.bundle import Graph, Size, TensorSpec, Weights, format_size, sha256
 from vitexport.errors import InputError, as_input_error, first_line, opt
 from vitexport.extras import quiet, require
-from vitexport.media.transforms import make_preprocessing, with_channels
+from vitexport.media.transforms import with_channels
 from vitexport.models import tracing
 from vitexport.models.checkpoints import libraries
 from vitexport.models.outputs import WRAPPED, BareAdapter
 from vitexport.models.request import Request
+from vitexport.models.sources import onnx_metadata
 from vitexport.models.torch_model import TorchModel
 from vitexport.names import INPUT, MAX_CHANNELS
 from vitexport.targets import OLDEST
@@ -36,9 +37,12 @@ _QUANTIZED = re.compile("Quantize|Integer|QLinear|NBits")
 class OnnxFile(nn.Module):
     """As a module, so that its outputs are chosen as any other's are."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, wants_logits: bool = False) -> None:
+        """With `wants_logits`, a map of classes is replaced by what it is the argmax of."""
         super().__init__()
         self.path, model = path, _read(path)
+        self.metadata = dict(model.metadata_props)
+        self._is_cut = wants_logits and _cut_argmax(model.graph)
         _require_plain_fp32(model, path)
         inputs = [each for each in model.graph.inputs if not each.is_initializer()]
         images = [each for each in inputs if each.name not in (_MASK, _SIZES)]
@@ -52,7 +56,12 @@ class OnnxFile(nn.Module):
         sides = [side if isinstance(side, int) and side > 0 else None for side in images[0].shape or ()]
         self.channels_last = _may_be_channels(sides[3]) and not _may_be_channels(sides[1])
         self.sides = [sides[axis] for axis in ((0, 3, 1, 2) if self.channels_last else range(4))]
-        self._session = _session(path)
+        cut = self._is_cut and ir.to_proto(ir.external_data.load_to_model(model)).SerializeToString()
+        self._session = _session(path, cut or str(path))
+
+    @property
+    def output_shapes(self) -> dict[str, tuple[Any, ...]]:
+        return {each.name: tuple(each.shape) for each in self._session.get_outputs()}
 
     def forward(self, images: Tensor, boxes_in: Size | None = None) -> dict[str, Tensor]:
         """Boxes are in the pixels of that height and width, which by default are the images' own."""
@@ -71,6 +80,9 @@ class OnnxFile(nn.Module):
     def graph(self, shape: Sequence[int], max_batch: int | None, outputs: dict[str, TensorSpec]) -> ir.Model:
         """With the input and outputs of a traced model. `outputs` are by their names in the file."""
         model = _in_our_opset(ir.external_data.load_to_model(_read(self.path)), self.path)
+        if self._is_cut:
+            _cut_argmax(model.graph)
+        model.metadata_props.clear()  # It describes the file that this is made from.
         graph, batch = model.graph, "batch" if max_batch else shape[0]
         tape, own = ir.tape.Tape(), {each.name: each for each in graph.outputs}
         results = [_as_result(tape, own[name], each, batch) for name, each in outputs.items()]
@@ -121,9 +133,10 @@ class OnnxFile(nn.Module):
 
 
 def load(request: Request) -> TorchModel:
-    module = OnnxFile(path := Path(request.source.name))
+    module = OnnxFile(path := Path(request.source.name), wants_logits=request.task == "segment")
     _, channels, height, width = module.sides
-    size: Size = (height or 224, width or 224) if request.size is None else request.size
+    usual = onnx_metadata.size_in(module.metadata, path) or (224, 224)
+    size: Size = request.size or (height or usual[0], width or usual[1])
     fixed, channels = (height or size[0], width or size[1]), channels or request.channels or 3
     if fixed != size or request.channels not in (None, channels):
         own = f"{format_size(fixed)} in {channels} channels"
@@ -132,22 +145,23 @@ def load(request: Request) -> TorchModel:
         raise InputError(f"{path} takes {channels} channels.", f"The most is {MAX_CHANNELS}.")
     preprocessing = with_channels(libraries.T2T.preprocessing(size), channels)
     weights = Weights(origin="onnx", source=str(path), sha256=sha256(path))
-    model = TorchModel(str(path), BareAdapter(module), weights, preprocessing, assumed="an ONNX file")
-    return model if module.sizes is None else _as_rt_detr(model, module)
+    origins = {"size": "the file's input"} if height and width else {}
+    model = TorchModel(str(path), BareAdapter(module), weights, preprocessing, origins=origins)
+    model = model.doubting_preprocessing("an ONNX file")
+    model = model if module.sizes is None else _as_rt_detr(model, module)
+    return onnx_metadata.as_described(model, module.metadata, module.output_shapes, request)
 
 
 def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
     """It is given its own input's size, so its boxes are mapped to the image as any other detector's are."""
-    height, width = size = model.preprocessing.size
+    height, width = model.preprocessing.size
     sizes = TensorSpec(name=_SIZES, dtype="int64", shape=(2,), default=(width, height))
-    # Its authors stretch the image, and only scale its values to 0 to 1.
-    preprocessing = with_channels(
-        make_preprocessing(size, None, "bilinear", (0.0,), (1.0,)), model.preprocessing.channels
+    # That is RT-DETR's and D-FINE's, but DEIMv2's files look the same and are normalised.
+    model = replace(model, other_inputs=(sizes,)).with_likeliest(
+        preprocessing="unit", interpolation="bilinear"
     )
-    model = replace(model, authors_preprocessing=preprocessing, other_inputs=(sizes,))
-    images = torch.rand(
-        file.sides[0] or 1, *preprocessing.normalised_shape, generator=torch.Generator().manual_seed(0)
-    )
+    shape = (file.sides[0] or 1, *model.preprocessing.normalised_shape)
+    images = torch.rand(shape, generator=torch.Generator().manual_seed(0))
     found = replace(model, module=file).call(images.numpy())
     if not {("labels",), ("boxes",), ("scores",)} <= found.keys():
         return model
@@ -157,8 +171,23 @@ def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
             f"The boxes of {file.path} do not scale with {_SIZES} as a width and a height.",
             "Export it without its postprocessor, so that it gives logits and boxes.",
         )
-    stated = {"classes": file.classes, "box_format": "xyxy", "boxes_in_pixels": True}
-    return replace(model, task="detect", stated=stated)
+    stated = {"classes": file.classes, "scores": "given", "box_format": "xyxy", "boxes_in_pixels": True}
+    origins = {**model.origins, **dict.fromkeys(("task", *stated), "RT-DETR's output names")}
+    return replace(model, task="detect", stated=stated, origins=origins)
+
+
+def _cut_argmax(graph: ir.Graph) -> bool:
+    """Whether an output was the best class of each pixel, and now is the classes' logits."""
+    for place, output in enumerate(graph.outputs):
+        node = output.producer()
+        while node and node.op_type in ("Cast", "Identity", "Squeeze", "Unsqueeze") and node.inputs[0]:
+            node = node.inputs[0].producer()
+        if node and node.op_type == "ArgMax" and node.attributes.get_int("axis") in (1, -3):
+            graph.append(logits := ir.node("Identity", node.inputs[:1]))
+            logits.outputs[0].name, logits.outputs[0].dtype = f"{output.name}_logits", ir.DataType.FLOAT
+            graph.outputs[place] = logits.outputs[0]
+            return True
+    return False
 
 
 def _class_count(graph: ir.Graph) -> int | None:
@@ -245,7 +274,7 @@ def _require_plain_fp32(model: ir.Model, path: Path) -> None:
         )
 
 
-def _session(path: Path) -> Any:
+def _session(path: Path, content: str | bytes) -> Any:
     """Without its optimizer, so that the reference is the file as it is written."""
     ort = require("onnxruntime", extra="export")
     options = ort.SessionOptions()
@@ -253,7 +282,7 @@ def _session(path: Path) -> Any:
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     fix = "Check that any file of weights lies beside it, or upgrade onnxruntime."
     with as_input_error(f"ONNX Runtime cannot load {path}", fix):
-        return ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
 def _in_our_opset(model: ir.Model, path: Path) -> ir.Model:

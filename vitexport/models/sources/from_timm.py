@@ -3,16 +3,18 @@
 import difflib
 import math
 import re
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
+from PIL import Image
 from torch import Tensor, nn
 
-from vitexport.bundle import Preprocessing, Size, Weights, format_size, sha256
+from vitexport.bundle import Floats, Preprocessing, Size, Training, Weights, format_size, sha256
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, as_input_error, first_line, opt, warn
-from vitexport.extras import require
+from vitexport.extras import has_timm, require
 from vitexport.media.transforms import before_crop, make_preprocessing, with_channels
 from vitexport.models.checkpoints import download, peft_adapters, state
 from vitexport.models.checkpoints.reading import Tensors
@@ -20,7 +22,11 @@ from vitexport.models.outputs import BareAdapter
 from vitexport.models.registry import HubRepository
 from vitexport.models.request import ADAPTER_CONFIG, Request
 from vitexport.models.torch_model import TorchModel, channels_of, seeded
+from vitexport.models.upstream import Upstream
 from vitexport.names import MAX_CHANNELS, Interpolation
+from vitexport.tasks import task_class
+
+_INTERPOLATIONS = get_args(Interpolation)
 
 
 def load(request: Request, name: str) -> TorchModel:
@@ -28,7 +34,7 @@ def load(request: Request, name: str) -> TorchModel:
     create = partial(_create, name, request.size, in_chans=request.channels)
     if request.checkpoint:
         checkpoint, weights = state.open_checkpoint(request)
-        module = _from_tensors(name, checkpoint.tensors, request)
+        module = _from_tensors(name, checkpoint.tensors, request, checkpoint.training.size)
     elif request.random_weights:
         module, weights = create(), Weights(origin="random")
     else:
@@ -100,7 +106,7 @@ def _create(name: str, size: Size | None, **options: Any) -> Any:
         ) from error
 
 
-def _from_tensors(name: str, tensors: Tensors, request: Request) -> nn.Module:
+def _from_tensors(name: str, tensors: Tensors, request: Request, stated: Size | None) -> nn.Module:
     """The classes are read from the head, and the size it was trained at from the position table."""
     module = _create(name, None)
     tensors = state.under_names(module.state_dict(), tensors)
@@ -113,10 +119,10 @@ def _from_tensors(name: str, tensors: Tensors, request: Request) -> nn.Module:
     classes = len(head) if head is not None else 0 if request.features else module.num_classes
     if not channels and stem is not None and stem.ndim == 4 and stem.shape[1] <= MAX_CHANNELS:
         channels = stem.shape[1]
-    trained = _trained_size(module, tensors, request.size)
+    trained = _trained_size(module, tensors, stated or request.size)
     module = _create(name, trained, num_classes=classes, in_chans=channels)
     state.load_strictly(module, tensors, request)
-    if request.size and trained != request.size:
+    if request.size and trained != request.size and hasattr(module, "patch_embed"):
         own = format_size(_own_size(module))
         if not hasattr(module, "set_input_size"):
             raise InputError(
@@ -149,27 +155,64 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     embeds = is_stock and (is_headless or is_tower)
     if request.size and hasattr(module, "set_input_size") and request.size != _own_size(module):
         module.set_input_size(img_size=request.size)
-    preprocessing = _preprocessing(module, request.size)
+    training = weights.training or Training()
+    size = request.size or _own_size(module, training.size)
+    settings = _settings(module.pretrained_cfg, training, size)
+    preprocessing = _preprocessing(settings)
     channels = request.channels or channels_of(module.eval(), preprocessing.size)
     is_published = weights.origin == "published"
     labels = None if embeds else _labels(module, is_published)
-    assumed = None if is_published else f"timm's {module.pretrained_cfg.get('architecture', 'model')}"
 
     def remove_head() -> None:
         module.reset_classifier(0)
         module.eval()
 
-    return TorchModel(
+    architecture = module.pretrained_cfg.get("architecture", "model")
+    model = TorchModel(
         name,
         BareAdapter(module),
         weights,
         with_channels(preprocessing, channels),
         labels,
         "embed" if embeds else "classify",
-        assumed,
+        f"timm's settings for {_saved_by_timm(training) or architecture}",
+        {"size": "the checkpoint"} if training.size else {},
         may_embed=is_headless,
         remove_head=remove_head if classifier and is_stock else None,
     )
+    if _is_of_another(training, architecture):
+        return model.doubting_preprocessing(f"this checkpoint, which was trained as {training.model}")
+    if channels != 3 or (request.task and task_class(request.task).is_spatial):
+        return model
+    return model.with_upstream(_upstream(settings), (size,))
+
+
+def as_its_script_trained(model: TorchModel) -> TorchModel:
+    """For a built-in ViT. timm's script leaves out each setting that is its model's default."""
+    training = model.weights.training or Training()
+    if training.is_timms and has_timm() and (trained_as := _saved_by_timm(training)):
+        settings = _settings({}, training, model.preprocessing.size)
+        model = replace(
+            model, preprocessing=_preprocessing(settings), origin=f"timm's settings for {trained_as}"
+        )
+        return model.without_doubt("preprocessing").with_upstream(
+            _upstream(settings), (model.preprocessing.size,)
+        )
+    return model
+
+
+def _saved_by_timm(training: Training) -> str | None:
+    import timm
+
+    return training.model if training.is_timms and training.model and timm.is_model(training.model) else None
+
+
+def _is_of_another(training: Training, architecture: str) -> bool:
+    """DeiT's script, say, names a timm model but has a preprocessing of its own."""
+    import timm
+
+    name = (training.model or "").partition(".")[0]
+    return not training.is_timms and name != architecture and timm.is_model(name)
 
 
 def _is_timms(module: nn.Module) -> bool:
@@ -185,28 +228,50 @@ def _classifier(module: Any) -> list[nn.Module]:
     return list(found) if isinstance(found, tuple | list) else [found]
 
 
-def _own_size(module: Any) -> Size:
+def _own_size(module: Any, trained: Size | None = None) -> Size:
     """A module made with img_size keeps the published size in its settings."""
     size = getattr(getattr(module, "patch_embed", None), "img_size", None)
     published = module.pretrained_cfg.get("input_size", (224, 224))
-    return size if isinstance(size, tuple) else (published[-2], published[-1])
+    return size if isinstance(size, tuple) else trained or (published[-2], published[-1])
 
 
-def _preprocessing(module: Any, size: Size | None) -> Preprocessing:
-    from timm.data import resolve_model_data_config  # type: ignore[attr-defined]
+def _settings(published: dict[str, Any], training: Training, size: Size) -> dict[str, Any]:
+    """As timm's own scripts resolve them."""
+    import timm
+    from timm.data import resolve_data_config  # type: ignore[attr-defined]
 
-    settings = resolve_model_data_config(module)
-    size, crop, mode = size or _own_size(module), settings["crop_pct"], settings["crop_mode"]
-    known = settings["interpolation"] in get_args(Interpolation)
-    if mode == "border" or not known:
-        warn(f"timm resizes for this model in a way that we lack ({mode}, {settings['interpolation']}).")
-    interpolation: Interpolation = settings["interpolation"] if known else "bicubic"
+    if trained_as := _saved_by_timm(training):
+        own = timm.get_pretrained_cfg(trained_as) or timm.get_pretrained_cfg(trained_as.partition(".")[0])
+        published = own.to_dict() if own else published
+    stated: dict[str, Any] = {"input_size": (3, *size), "crop_pct": training.crop}
+    stated |= {"crop_mode": training.crop_mode, "interpolation": training.interpolation}
+    settings = resolve_data_config(stated, {"crop_pct": 0.875, **published})
+    if normalisation := training.normalisation(3):
+        settings["mean"], settings["std"] = normalisation
+    return settings
+
+
+def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
+    size, crop, mode = settings["input_size"][1:], settings["crop_pct"], settings["crop_mode"]
+    interpolation: Any = settings["interpolation"] if settings["interpolation"] in _INTERPOLATIONS else "bicubic"
     made = make_preprocessing(
         size, None if mode == "squash" else crop, interpolation, settings["mean"], settings["std"]
     )
     if mode == "squash" and crop < 1:
         return made.model_copy(update={"squash": before_crop(size, crop)})
     return made
+
+
+def _upstream(settings: dict[str, Any]) -> Upstream:
+    from timm.data import create_transform  # type: ignore[attr-defined]
+
+    own: Any = create_transform(**settings)
+
+    def transform(image: Image.Image) -> Floats:
+        return own(image).numpy()
+
+    is_matched = settings["crop_mode"] != "border" and settings["interpolation"] in _INTERPOLATIONS
+    return Upstream("timm's transform", transform, is_matched=is_matched)
 
 
 def _is_image_tower(module: Any, head: nn.Module) -> bool:

@@ -2,22 +2,32 @@
 
 import inspect
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from vitexport.bundle import Preprocessing, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, opt, warn
-from vitexport.media.transforms import HALF
+from vitexport.media.matching import ROUNDING
 from vitexport.models.architectures.vivit import resize_positions
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.sources import zero_shot
 from vitexport.models.sources.built_in_video import require_whole_tubelets
-from vitexport.models.sources.transformers_processors import pair, preprocessing_of, saved_processor
-from vitexport.models.torch_model import TorchModel
+from vitexport.models.sources.transformers_answers import Answerer, accepted
+from vitexport.models.sources.transformers_processors import (
+    match_of,
+    pair,
+    preprocessing_of,
+    saved_processor,
+    transform_of,
+)
+from vitexport.models.torch_model import Doubt, TorchModel
+from vitexport.models.upstream import Upstream
 from vitexport.names import TaskName
 from vitexport.tasks import task_class
 
@@ -34,7 +44,10 @@ _HEADS: dict[str, tuple[TaskName, dict[str, Any]]] = {
     r"(\w+Detr\w*|RTDetr\w*|DFine|Deim\w*)ForObjectDetection": ("detect", _SIGMOID),
     "Owl(ViT|v2)ForObjectDetection": ("detect", {**_SIGMOID, "best_class_only": True, "threshold": 0.1}),
     r"\w+ForSemanticSegmentation": ("segment", {"first_label": 0}),
-    "(DPT|DepthAnything|GLPN)ForDepthEstimation": ("depth", {"interpolation": "bicubic"}),
+    "(DPT|DepthAnything)ForDepthEstimation": ("depth", {"interpolation": "bicubic", "depth_kind": "inverse"}),
+    "(GLPN|ZoeDepth)ForDepthEstimation": ("depth", {"interpolation": "bicubic", "depth_kind": "metric"}),
+    "DepthProForDepthEstimation": ("depth", {"reciprocal": True, "depth_kind": "relative"}),
+    "Tipsv2DptForDepthEstimation": ("depth", {}),
 }
 """Each head's task, and how its own post-processing reads the outputs."""
 
@@ -46,8 +59,13 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     is_stock = str(getattr(module.forward, "__module__", "")).startswith("transformers.")
     architecture = module.forward.__qualname__.partition(".")[0] if is_stock else ""
     processor, has_other_head = saved_processor(module, request), bool(OTHER_HEADS.search(architecture))
-    task, stated = _head_of(architecture, processor) or (None, {})
-    preprocessing, bgr, assumed = preprocessing_of(processor, vision, request, at_one_size=has_other_head)
+    task, stated = _head_of(architecture, processor, module.config) or (None, {})
+    channels = request.channels or getattr(vision, "num_channels", None) or 3
+    match = match_of(processor, channels)
+    preprocessing, bgr = (
+        preprocessing_of(processor, match, vision, channels, request.size),
+        bool(match and match.bgr),
+    )
     preprocessing = _for_clips(name, module, preprocessing, request)
     native = pair(getattr(vision, "image_size", None))
     classifies = any(_CLASSIFIES.search(kind.__name__) for kind in type(module).__mro__)
@@ -75,31 +93,71 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         )
     # CLIP and SigLIP take this among their keyword arguments.
     can_stretch = "interpolate_pos_encoding" in takes or re.search("clip|siglip", vision.model_type)
-    options = {"interpolate_pos_encoding": True} if can_stretch and preprocessing.size != native else {}
+
+    def options(pixels: Tensor) -> dict[str, Any]:
+        return {"interpolate_pos_encoding": True} if can_stretch and pixels.shape[-2:] != native else {}
+
+    is_masked = "pixel_mask" in takes and preprocessing.marks_padding
     keeps_all = bool(request.task and task_class(request.task).needs)
     embeds = method != "forward" or (is_stock and not (classifies or has_other_head or by_prompts))
 
     def call(wrapped: Any, images: Tensor) -> Any:
         pixels, function = images.flip(-3) if bgr else images, getattr(wrapped, method)
         if by_prompts:
-            return by_prompts(wrapped, pixels, **options)
-        output = function(pixel_values=pixels, **options) if "pixel_values" in takes else function(pixels)
+            return by_prompts.call(wrapped, pixels, **options(pixels))
+        inputs = {"pixel_values": pixels, **options(pixels)}
+        if is_masked:
+            inputs["pixel_mask"] = (pixels.abs().amax(1) > 0).long()
+        output = function(**inputs) if "pixel_values" in takes else function(pixels)
+        if getattr(output, "field_of_view", None) is not None:  # It scales Depth Pro's map to 1 / metres.
+            half = torch.deg2rad(output.field_of_view)[:, None, None] / 2
+            return {"predicted_depth": output.predicted_depth * 2 * half.tan()}
         is_encoded = isinstance(output, ModelOutput) and set(output) <= _OF_AN_ENCODER
         return _embedding(output) if (embeds or is_encoded) and not keeps_all else output
 
-    return TorchModel(
+    original: Any = by_prompts.original if by_prompts else module
+
+    def network(inputs: dict[str, Any]) -> Any:
+        pixels = inputs["pixel_values"]
+        if preprocessing.frames:
+            pixels = pixels.reshape(1, 1, *pixels.shape[-3:]).expand(1, preprocessing.frames, -1, -1, -1)
+        return original(**accepted(module.forward, inputs) | {"pixel_values": pixels}, **options(pixels))
+
+    model = TorchModel(
         name,
         BareAdapter(module, call),
         weights,
         preprocessing,
         Labels(request.prompts) if request.prompts else _labels(module.config),
         task or ("embed" if embeds else "classify"),
-        assumed,
+        "its saved processor",
+        dict.fromkeys(("task", "labels", "scores", "box_format"), "its configuration"),
         may_embed=not (classifies or by_prompts),
         has_unknown_head=has_other_head and not task,
         stated=stated | ({"scores": "sigmoid"} if by_prompts and hasattr(module, "logit_bias") else {}),
         prompts=request.prompts,
     )
+    if processor is None:
+        model = replace(model, origin="transformers' default")
+        return model.doubting_preprocessing("a model without a saved image processor")
+    if match is None:
+        is_stated = np.size(getattr(processor, "image_mean", None) or ()) == channels
+        return model if is_stated else model.doubting_preprocessing(f"a model of {channels} channels")
+    is_whole = is_stock and not request.keep_output and original is not None and not embeds
+    upstream = Upstream(
+        f"transformers' {type(processor).__name__.removesuffix('Pil')}",
+        transform_of(processor, bgr=bgr),
+        Answerer(processor, network, module.config, bgr) if is_whole else None,
+        match.error <= ROUNDING,
+    )
+    model = model.with_upstream(upstream, match.sizes)
+    if np.allclose((preprocessing.mean, preprocessing.std), _NORMALISED_TWICE, atol=1e-3):
+        what = (
+            "whether it was trained on ViViT's own pixels of -1 to 1, or through this processor, "
+            f"which normalises twice ({opt.mean(0.75)} and {opt.std(0.25)})"
+        )
+        return model.doubting(Doubt(what, {"preprocessing": "inception"}))
+    return model
 
 
 def _embedding(output: Any) -> Tensor:
@@ -129,7 +187,7 @@ def _for_clips(name: str, module: Any, preprocessing: Preprocessing, request: Re
     frames, stride = request.frames or config.num_frames, request.frame_stride
     if config.model_type == "vivit":
         _resize_vivit(module.base_model.embeddings, config, frames, preprocessing)
-        preprocessing, stride = _as_vivit_was_trained(preprocessing), stride or _VIVIT_STRIDE
+        stride = stride or _VIVIT_STRIDE
     elif frames != config.num_frames:
         raise InputError(
             f"{name} takes clips of {config.num_frames} frames, and only a ViViT can be given others.",
@@ -138,16 +196,6 @@ def _for_clips(name: str, module: Any, preprocessing: Preprocessing, request: Re
     elif stride is None:
         warn(f"{name} does not say how far apart its frames are. Without {opt.frame_stride} it gets all.")
     return preprocessing.model_copy(update={"frames": frames, "frame_stride": stride or 1})
-
-
-def _as_vivit_was_trained(preprocessing: Preprocessing) -> Preprocessing:
-    if not np.allclose((preprocessing.mean, preprocessing.std), _NORMALISED_TWICE, atol=1e-3):
-        return preprocessing
-    warn(
-        "Its processor normalises twice, to pixels from -3 to 1. ViViT's own -1 to 1 is used. "
-        f"If you fine-tuned through that processor, pass {opt.mean(0.75)} and {opt.std(0.25)}."
-    )
-    return preprocessing.model_copy(update={"mean": HALF, "std": HALF})
 
 
 def _resize_vivit(embeddings: Any, config: Any, frames: int, preprocessing: Preprocessing) -> None:
@@ -165,9 +213,18 @@ def _resize_vivit(embeddings: Any, config: Any, frames: int, preprocessing: Prep
     config.image_size = embeddings.image_size = embeddings.patch_embeddings.image_size = preprocessing.size
 
 
-def _head_of(architecture: str, processor: Any) -> tuple[TaskName, dict[str, Any]] | None:
-    for pattern, (task, stated) in _HEADS.items():
+def _head_of(architecture: str, processor: Any, config: Any) -> tuple[TaskName, dict[str, Any]] | None:
+    for pattern, (task, usual) in _HEADS.items():
         if re.fullmatch(pattern, architecture):
-            reduces = "first_label" in stated and getattr(processor, "do_reduce_labels", False)
-            return task, stated | ({"first_label": 1} if reduces else {})
+            return task, usual | _configured(task, processor, config)
     return None
+
+
+def _configured(task: TaskName, processor: Any, config: Any) -> dict[str, Any]:
+    if task == "segment":
+        return {"first_label": int(bool(getattr(processor, "do_reduce_labels", False)))}
+    if getattr(config, "depth_estimation_type", None) == "metric" or getattr(config, "use_fov_model", False):
+        return {"depth_kind": "metric"}
+    post_process = getattr(processor, "post_process_object_detection", None)
+    top_k = post_process and inspect.signature(post_process).parameters.get("top_k")
+    return {"top_k": top_k.default} if top_k else {}

@@ -1,7 +1,7 @@
 """What a transformers model's saved image processor does, as a preprocessing."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from logging import CRITICAL
 from pathlib import Path
@@ -11,72 +11,54 @@ import numpy as np
 from PIL import Image
 
 from vitexport.bundle import Floats, Preprocessing, Size
-from vitexport.errors import InputError, VitexportError, first_line, opt, warn
-from vitexport.media.transforms import make_preprocessing, match_transform, resized, uncropped, with_channels
+from vitexport.errors import InputError, VitexportError, first_line, opt
+from vitexport.media.matching import Match, Transform, match_transform
+from vitexport.media.transforms import make_preprocessing, resized, with_channels
 from vitexport.models.checkpoints import libraries
 from vitexport.models.request import Request
 
-_PLAIN = {"do_pad": False, "keep_aspect_ratio": False, "ensure_multiple_of": 1, "do_center_crop": False}
-_STRIDE, _TEST_SIDE = 32, 128
+
+def match_of(processor: Any, channels: int) -> Match | None:
+    """None for one that takes no plain RGB image: some also want boxes, points or a trimap."""
+    if processor is None or channels != 3:
+        return None
+    try:
+        return match_transform(transform_of(processor))
+    except (TypeError, ValueError, KeyError):
+        return None
+
+
+def transform_of(processor: Any, *, bgr: bool = False) -> Transform:
+    return partial(_processed, processor, -1 if bgr else 1)
+
+
+def _processed(processor: Any, order: int, image: Image.Image) -> Floats:
+    """Out of its batch and, from a video processor, out of its clip."""
+    values: Floats = processor(image, return_tensors="pt")["pixel_values"].float().numpy()
+    if values.ndim < 4 or values.size != 3 * values.shape[-2] * values.shape[-1]:
+        raise InputError(
+            f"{type(processor).__name__} cuts an image into patches or tiles, and a bundle takes it whole.",
+            "Name a model of one fixed resolution. For SigLIP 2, that is one without NaFlex.",
+        )
+    return values.reshape(values.shape[-3:])[::order]
 
 
 def preprocessing_of(
-    processor: Any, vision: Any, request: Request, *, at_one_size: bool
-) -> tuple[Preprocessing, bool, str | None]:
-    """The preprocessing, whether the model takes BGR, and why the preprocessing is only assumed, if it is."""
-    channels = request.channels or getattr(vision, "num_channels", None) or 3
-    size = request.size or pair(getattr(vision, "image_size", None)) or (224, 224)
+    processor: Any, match: Match | None, vision: Any, channels: int, size: Size | None
+) -> Preprocessing:
+    backbone = getattr(vision, "backbone_config", None)
+    configured = pair(getattr(vision, "image_size", None) or getattr(backbone, "image_size", None))
+    if match:
+        return resized(match.preprocessing, size or next(iter(match.sizes), configured or (480, 640)))
     if processor is None:
         library = libraries.SCENIC if vision.model_type == "vivit" else libraries.TRANSFORMERS
-        preprocessing = with_channels(library.preprocessing(size), channels)
-        return preprocessing, False, "a model without a saved image processor"
+        return with_channels(library.preprocessing(size or configured or (224, 224)), channels)
     settings = processor.to_dict()
-    if at_one_size and channels == 3:
-        with suppress(TypeError, ValueError):  # Some also want boxes, points or a trimap.
-            return *_at_one_size(processor, settings, request), None
-    if at_one_size or channels != 3:
-        stated = (settings.get(name) or 0.5 for name in ("image_mean", "image_std"))
-        mean, std = (tuple(np.resize(each, channels).tolist()) for each in stated)
-        assumed = "a processor that takes no plain RGB image"
-        return make_preprocessing(size, None, "bilinear", mean, std), False, assumed
-    lengths = [side for side in dict(settings.get("size") or {}).values() if isinstance(side, int)]
-    fractions = (1, settings.get("crop_pct") or 1, 224 / 256)
-    short_sides = (int(side / fraction) for side in lengths for fraction in fractions)
-    match = match_transform(partial(_processed, processor), short_sides)
-    if match.error > 1:
-        name = type(processor).__name__
-        warn(f"{name} does something that we lack. The nearest is used: {match.preprocessing}.")
-    return resized(match.preprocessing, request.size or match.preprocessing.size), match.bgr, None
-
-
-def _at_one_size(processor: Any, settings: dict[str, Any], request: Request) -> tuple[Preprocessing, bool]:
-    """An engine has one shape, so a processor that keeps each image's proportions is made to stretch it."""
-    own = {name: side for name, side in dict(settings.get("size") or {}).items() if side}
-    height, width = size = request.size or _usual_size(own, settings.get("ensure_multiple_of") or 1)
-    options: dict[str, Any] = {name: plain for name, plain in _PLAIN.items() if settings.get(name)}
-    options["size"] = {"height": _TEST_SIDE, "width": _TEST_SIDE}
-    match = match_transform(partial(_processed, processor, **options), ())
-    pads = settings.get("do_pad") and ("max_height" in own or type(processor).__name__.startswith("Owlv2"))
-    if not (request.size or own.keys() & {"height", "max_height"}):
-        warn(f"Every image is stretched to {height}x{width}. Pass {opt.size} in your camera's proportions.")
-    preprocessing = match.preprocessing.model_copy(update={"size": size})
-    return uncropped(preprocessing, "letterbox-corner" if pads else "squash"), match.bgr
-
-
-def _usual_size(own: dict[str, int], multiple: int) -> Size:
-    """Where only the short side is given, that of a 4:3 landscape."""
-    if "shortest_edge" in own:
-        sides, multiple = (own["shortest_edge"], own["shortest_edge"] * 4 / 3), _STRIDE
-    else:
-        sides = tuple(own.get(name) or own.get(f"max_{name}", 224) for name in ("height", "width"))  # type: ignore[assignment]
-    height, width = (max(round(side / multiple), 1) * multiple for side in sides)
-    return height, width
-
-
-def _processed(processor: Any, image: Image.Image, **options: Any) -> Floats:
-    """Out of its batch and, from a video processor, out of its clip."""
-    values: Floats = np.asarray(processor(image, return_tensors="np", **options)["pixel_values"])
-    return values.reshape(-1, *values.shape[-3:])[0]
+    sides = [dict(settings.get("size") or {}).get(name) for name in ("height", "width")]
+    size = size or (pair(sides) if all(sides) else configured) or (224, 224)
+    stated = (settings.get(name) or 0.5 for name in ("image_mean", "image_std"))
+    mean, std = (tuple(np.resize(each, channels).tolist()) for each in stated)
+    return make_preprocessing(size, None, "bilinear", mean, std)
 
 
 def saved_at(module: Any, request: Request) -> tuple[str, dict[str, Any]]:

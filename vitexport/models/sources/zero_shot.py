@@ -1,6 +1,8 @@
 """`prompts`: the text tower runs once, and what it gives becomes a head. The board needs no tokenizer."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,25 +20,51 @@ def detects_by_text(module: Any) -> bool:
     return hasattr(module, "class_predictor") and hasattr(module, "image_embedder")
 
 
-def with_prompts(module: Any, request: Request) -> Callable[..., Any]:
-    """In place, the module gains the head and loses its text tower. Returns how to call it on pixels."""
+@dataclass(frozen=True)
+class ZeroShot:
+    call: Callable[..., Any]
+    """The module with its new head, on pixels."""
+    original: Callable[..., Any] | None
+    """The model as it was, on pixels and those prompts. None where they are too many to run at once."""
+
+
+def with_prompts(module: Any, request: Request) -> ZeroShot:
+    """In place, the module gains the head and loses its text tower."""
     towers = next((each for each in module.modules() if hasattr(each, "get_text_features")), None)
     is_known = detects_by_text(module) or (towers is module and hasattr(module, "logit_scale"))
     if towers is None or not is_known:
         raise InputError(
             f"{opt.prompts} {NEEDS_A_TEXT_TOWER}", f"Leave it out for this {type(module).__name__}."
         )
+    batches, tower = (
+        list(_token_batches(module, request)),
+        (towers.text_model, getattr(towers, "text_projection", None)),
+    )
     with torch.no_grad():
-        parts = (towers.get_text_features(**each) for each in _token_batches(module, request))
-        texts = torch.cat(list(map(_pooled, parts)))
-        texts, towers.text_model, towers.text_projection = functional.normalize(texts), None, None
+        texts = functional.normalize(torch.cat([_pooled(towers.get_text_features(**it)) for it in batches]))
+        towers.text_model = towers.text_projection = None
         if detects_by_text(module):
             module.register_buffer("prompts", texts)
-            return _detect
-        module.head = nn.Linear(*texts.shape[::-1])
-        module.head.weight.copy_(module.logit_scale.exp() * texts)
-        module.head.bias.fill_(float(getattr(module, "logit_bias", 0)))
-    return _classify
+        else:
+            module.head = nn.Linear(*texts.shape[::-1])
+            module.head.weight.copy_(module.logit_scale.exp() * texts)
+            module.head.bias.fill_(float(getattr(module, "logit_bias", 0)))
+    tokens = {name: torch.cat([each[name] for each in batches]) for name in batches[0]}
+    encode, encoded = tower[0].forward, list[Any]()
+
+    def encoded_once(*arguments: Any, **keywords: Any) -> Any:
+        encoded[:] = encoded or [encode(*arguments, **keywords)]
+        return copy(encoded[0])
+
+    def original(**inputs: Any) -> Any:
+        towers.text_model, towers.text_projection = tower
+        tower[0].forward = encoded_once
+        try:
+            return module(**inputs, **tokens)
+        finally:
+            towers.text_model = towers.text_projection = None
+
+    return ZeroShot(_detect if detects_by_text(module) else _classify, None if batches[4:] else original)
 
 
 def _classify(module: Any, pixels: Tensor, **options: Any) -> Tensor:

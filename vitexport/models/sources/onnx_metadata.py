@@ -1,0 +1,111 @@
+"""What an ONNX file says about itself: in our metadata, RF-DETR's or Ultralytics', or in its output names."""
+
+import ast
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, PositiveFloat
+
+from vitexport.bundle import METADATA_KEY, Description, Size
+from vitexport.data.labels import Labels
+from vitexport.errors import InputError, as_input_error, opt
+from vitexport.media.transforms import make_preprocessing, resized, uncropped
+from vitexport.models.request import Request
+from vitexport.models.torch_model import TorchModel
+
+Metadata = Mapping[str, str]
+Shapes = Mapping[str, tuple[int, ...]]
+
+_RF_DETR = "rfdetr_inference"
+_OF_RF_DETR = {"scores": "sigmoid", "box_format": "cxcywh", "boxes_in_pixels": False}
+
+
+class _RfDetr(BaseModel):
+    schema_version: Literal[1] = 1
+    task: str
+    means: tuple[float, ...]
+    stds: tuple[PositiveFloat, ...]
+    resize_antialias: bool = False
+    class_names: list[str] = []
+    class_id_to_name: dict[int, str] = {}
+    num_select: int = 0
+
+
+def size_in(metadata: Metadata, path: object) -> Size | None:
+    """For a file that leaves its sides free."""
+    with _reading(path):
+        if not _is_ultralytics(metadata):
+            return None
+        sides = ast.literal_eval(metadata["imgsz"])
+        height, width = (sides, sides) if isinstance(sides, int) else map(int, sides)
+        return height, width
+
+
+def as_described(model: TorchModel, metadata: Metadata, outputs: Shapes, request: Request) -> TorchModel:
+    if {"dets", "labels"} <= outputs.keys() and outputs["dets"][-1:] == (4,):
+        origins = {**model.origins, **dict.fromkeys(("task", *_OF_RF_DETR), "RF-DETR's output names")}
+        model = replace(model, task="detect", stated=_OF_RF_DETR, origins=origins)
+        model = model.with_likeliest(preprocessing="imagenet", interpolation="bilinear")
+    with _reading(model.name):
+        if METADATA_KEY in metadata:
+            model, origin = _ours(model, metadata[METADATA_KEY]), "the file's vitexport metadata"
+        elif _RF_DETR in metadata:
+            model, origin = _rf_detr(model, metadata[_RF_DETR], outputs), "the file's RF-DETR metadata"
+        elif _is_ultralytics(metadata):
+            model, origin = _ultralytics(model, metadata, request), "the file's Ultralytics metadata"
+        else:
+            return model
+    origins = {"size": model.origins.get("size", origin), "task": origin}
+    return replace(model.without_doubt("preprocessing"), origin=origin, origins=origins, is_task_stated=True)
+
+
+def _reading(path: object) -> Any:
+    return as_input_error(f"The metadata of {path} cannot be read", "Export it again, or upgrade vitexport.")
+
+
+def _ours(model: TorchModel, text: str) -> TorchModel:
+    own = Description.model_validate_json(text)
+    stated = own.postprocessing.model_dump() if own.postprocessing else {}
+    stated |= {"scores": own.scores, "classes": own.classes} if own.task in ("classify", "detect") else {}
+    return replace(
+        model,
+        preprocessing=resized(own.preprocessing, model.preprocessing.size),
+        task=own.task,
+        labels=Labels(own.labels, own.class_ids) if own.labels else None,
+        stated=stated,
+    )
+
+
+def _rf_detr(model: TorchModel, text: str, outputs: Shapes) -> TorchModel:
+    own = _RfDetr.model_validate_json(text)
+    preprocessing = make_preprocessing(model.preprocessing.size, None, "bilinear", own.means, own.stds)
+    preprocessing = preprocessing.model_copy(update={} if own.resize_antialias else {"antialias": "none"})
+    if model.task != "detect":
+        return replace(model, preprocessing=preprocessing, task="raw")
+    # Its head has a column for each id, whether or not a class has that id.
+    names = own.class_id_to_name or dict(enumerate(own.class_names))
+    labels = Labels(tuple(names.get(index, "N/A") for index in range(outputs["labels"][-1])))
+    stated = {**model.stated, "top_k": own.num_select or None}
+    return replace(model, preprocessing=preprocessing, labels=labels, stated=stated)
+
+
+def _is_ultralytics(metadata: Metadata) -> bool:
+    return {"task", "names", "imgsz"} <= metadata.keys()
+
+
+def _ultralytics(model: TorchModel, metadata: Metadata, request: Request) -> TorchModel:
+    names, count = ast.literal_eval(metadata["names"]), model.preprocessing.channels
+    unit = make_preprocessing(model.preprocessing.size, 1.0, "bilinear", (0.0,) * count, (1.0,) * count)
+    if metadata["task"] == "classify":
+        labels = Labels(tuple(str(names[index]) for index in range(len(names))))
+        return replace(model, preprocessing=unit, labels=labels)
+    if request.task != "raw":
+        raise InputError(
+            f"{model.name} is Ultralytics' model for the task {metadata['task']}, "
+            "whose outputs vitexport does not decode.",
+            f"To keep them as they are, with its own preprocessing, pass {opt.task('raw')}.",
+        )
+    is_stretched = "RTDETR" in metadata.get("head", "") or "rtdetr" in metadata.get("description", "").lower()
+    whole = uncropped(unit, "squash" if is_stretched else "letterbox")
+    return replace(model, preprocessing=whole.model_copy(update={"antialias": "none", "padding": "grey"}))

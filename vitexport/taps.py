@@ -1,0 +1,50 @@
+"""Interpolation along one axis, as PyTorch and OpenCV do it. Pillow's cubic is another, and it blurs."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CUBIC = -0.75
+_SIGMAS = 4
+"""Where SciPy cuts a Gaussian off."""
+
+
+class Taps(NamedTuple):
+    """Each has a row for each tap of the filter, and a column for each pixel of the result."""
+
+    cells: NDArray[Any]
+    weights: NDArray[np.float32]
+
+    @classmethod
+    def at(cls, places: NDArray[Any], *, cubic: bool) -> "Taps":
+        """Its cells may lie beyond the edges."""
+        cells = np.floor(places) + np.array((-1, 0, 1, 2) if cubic else (0, 1))[:, None]
+        far = np.abs(cells - places)
+        weights = 1 - far
+        if cubic:
+            inner = ((_CUBIC + 2) * far - (_CUBIC + 3)) * far * far + 1
+            weights = np.where(far <= 1, inner, _CUBIC * (((far - 5) * far + 8) * far - 4))
+        return cls(cells.astype(np.intp), weights.astype(np.float32))
+
+    def clamped(self, count: int) -> "Taps":
+        return Taps(self.cells.clip(0, count - 1), self.weights)
+
+    def mirrored(self, count: int) -> "Taps":
+        """About the first and the last cell."""
+        last = count - 1
+        return Taps(last - np.abs(self.cells % max(2 * last, 1) - last), self.weights)
+
+    def after_gaussian(self, sigma: float) -> "Taps":
+        """For linear taps, whose two cells are neighbours."""
+        if (radius := int(_SIGMAS * sigma + 0.5)) < 1:
+            return self
+        kernel = np.exp(-0.5 * np.square(np.arange(-radius, radius + 1) / sigma))
+        shifted = np.array([np.append(kernel, 0), np.append(0, kernel)]) / kernel.sum()
+        cells = self.cells[0] + np.arange(-radius, radius + 2)[:, None]
+        return Taps(cells, (shifted.T @ self.weights).astype(np.float32))
+
+    def along(self, values: NDArray[Any], axis: int) -> NDArray[np.float32]:
+        shape = (-1, *(1,) * (values.ndim - 1 - axis))
+        terms = (values.take(cells, axis) * each.reshape(shape) for cells, each in zip(*self, strict=True))
+        return np.asarray(sum(terms))

@@ -1,0 +1,242 @@
+"""The gate from the image file to the final answer: `predict` against the model's own library."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from vitexport import progress
+from vitexport.backends.choice import open_pipeline
+from vitexport.backends.runner import RunSpec
+from vitexport.bundle import (
+    AnswerCheck,
+    Array,
+    Bundle,
+    Floats,
+    Manifest,
+    Pixels,
+    Preprocessing,
+    Size,
+    format_size,
+)
+from vitexport.errors import InputError
+from vitexport.extras import quiet
+from vitexport.media.matching import ROUNDING, grey_levels
+from vitexport.media.preprocess import normalise
+from vitexport.names import ANSWERS, Outcome
+from vitexport.predict.predictor import Predictor
+from vitexport.tasks import task_of
+from vitexport.tasks.classify import RANKED
+from vitexport.tasks.prediction import Prediction
+from vitexport.tasks.task import Task, thinned
+
+if TYPE_CHECKING:
+    from vitexport.models.torch_model import TorchModel
+
+_EXACT = 0.01
+"""In grey levels. Inputs that are closer than this are the same."""
+_FIELDS = ("file", "shape", "input", "answer")
+
+
+class Answer(NamedTuple):
+    """One side's way with one image, as far as a bundle stores it."""
+
+    shape: Array
+    input: Floats
+    """Some of its pixels."""
+    answer: Array
+
+    @classmethod
+    def of(cls, pixels: Floats, prediction: Prediction, task: Task) -> "Answer":
+        return cls(np.array(pixels.shape), thinned(pixels), task.answer(prediction))
+
+
+@dataclass
+class Comparison:
+    manifest: Manifest
+    library: str
+    chosen: tuple[str, ...]
+    samples: int = 0
+    agreed: float = 0
+    possible: float = 0
+    differences: list[str] = field(default_factory=list)
+    """For each image on which no difference is meant and there is one: in which step."""
+
+    def count(self, ours: Answer, theirs: Answer) -> bool:
+        """Whether the two answers are the same."""
+        likeness = task_of(self.manifest).likeness(ours.answer, theirs.answer)
+        self.samples += 1
+        self.agreed, self.possible = self.agreed + likeness.agreed, self.possible + likeness.of
+        return likeness.is_same
+
+    @property
+    def fault(self) -> str | None:
+        """A near tie inside some models may fall the other way on a few images."""
+        spared = task_of(self.manifest).agreement(None).tied_fraction * self.samples
+        count = len(self.differences)
+        return f"on {count} of the images, {self.differences[0]}" if count > spared else None
+
+    def check(self, how: str, *, is_exact: bool = True, is_meant: str | None = None) -> AnswerCheck:
+        verdict: Outcome | None = "pass"
+        basis = "the same input and the same answer, but for rounding"
+        if self.fault:
+            verdict, basis = "fail", self.fault
+        elif self.chosen:
+            verdict, basis = None, f"you chose another {' and '.join(self.chosen)}"
+        elif is_meant:
+            verdict, basis = None, is_meant
+        elif not is_exact:
+            verdict, basis = "inconclusive", "the same input, and answers that its rounding may explain"
+        return AnswerCheck(
+            library=self.library,
+            how=how,
+            samples=self.samples,
+            agreement=min(self.agreed / self.possible, 1) if self.possible else 1,
+            measure=task_of(self.manifest).measure,
+            verdict=verdict,
+            basis=basis,
+            chosen=self.chosen,
+        )
+
+
+class Library:
+    """A model with its upstream, asked about images."""
+
+    def __init__(self, model: "TorchModel", manifest: Manifest) -> None:
+        assert model.upstream is not None
+        self._model, self._upstream, self._manifest = model, model.upstream, manifest
+        self._task = task_of(manifest)
+
+    def ask(self, image: Image.Image) -> tuple[Answer, Prediction] | None:
+        """None where the library itself cannot take an image of that shape."""
+        pixels = self._upstream.transform(image)
+        prediction = self._own(image, None) or self._decoded(image, pixels)
+        return (Answer.of(pixels, prediction, self._task), prediction) if prediction else None
+
+    def on_our_input(self, image: Image.Image, pixels: Floats) -> Prediction | None:
+        """Its own network and post-processing, if it has any."""
+        return self._own(image, pixels)
+
+    def _own(self, image: Image.Image, pixels: Floats | None) -> Prediction | None:
+        from vitexport.models.upstream import Input
+
+        preprocessing = self._manifest.nearest((image.height, image.width)).preprocessing
+        given = None if pixels is None else Input(pixels, preprocessing)
+        # As EoMT's does on all but squares. The answer is then taken from its input alone, where that fits.
+        with suppress(RuntimeError, ValueError, IndexError, TypeError), quiet():
+            return self._upstream.answer and self._upstream.answer(image, self._manifest.task, given)
+        return None
+
+    def _decoded(self, image: Image.Image, pixels: Floats) -> Prediction | None:
+        """For a library that stops at the network's outputs."""
+        sized = self._manifest.nearest((image.height, image.width))
+        if sized.outputs and pixels.shape[1:] != sized.preprocessing.size:
+            return None
+        clip = (frames,) if (frames := sized.preprocessing.frames) else ()
+        try:
+            tensors = self._model.call(np.broadcast_to(pixels, (sized.input.shape[0], *clip, *pixels.shape)))
+        except InputError:
+            return None
+        pairs = zip(sized.graph.outputs, tensors.values(), strict=True)
+        into = Prediction(None, [], size=(image.height, image.width))
+        return task_of(sized).for_scoring().decode({it.name: at[0].numpy() for it, at in pairs}, into, RANKED)
+
+
+def as_files(images: Iterable[Image.Image], shapes: Sequence[Size]) -> Iterator[bytes]:
+    """Each image, cut to the next of those shapes, as a JPEG."""
+    for image, (height, width) in zip(images, cycle(shapes), strict=False):
+        ImageOps.fit(image, (width, height)).save(file := io.BytesIO(), "JPEG", quality=85)
+        yield file.getvalue()
+
+
+def predict(predictor: Predictor, file: bytes) -> tuple[Answer, Floats]:
+    """With all of its input."""
+    task = predictor.task
+    threshold = None if task.threshold is None else 0
+    prediction = predictor.predict(file, top=RANKED, threshold=threshold, decode="exact")
+    pixels = as_normalised(predictor.preprocess(file), task.manifest.preprocessing)
+    return Answer.of(pixels, prediction, task), pixels
+
+
+def as_normalised(sample: Pixels, preprocessing: Preprocessing) -> Floats:
+    """Of a clip, one frame."""
+    frame = sample[0] if preprocessing.frames else sample
+    return normalise(frame, preprocessing) if preprocessing.normalise_in_graph else frame
+
+
+def open_predictor(bundle: Bundle, specs: Sequence[RunSpec], cleanup: ExitStack) -> Predictor:
+    return Predictor([cleanup.enter_context(open_pipeline(bundle, each)) for each in specs], bundle)
+
+
+def are_identical(ours: Answer, theirs: Answer, preprocessing: Preprocessing) -> bool:
+    """Of two inputs that do not differ."""
+    return grey_levels(ours.input, theirs.input, preprocessing) < _EXACT
+
+
+def input_difference(ours: Answer, theirs: Answer, preprocessing: Preprocessing) -> str | None:
+    """Which step of the preprocessing differs, by more than rounding."""
+    if not np.array_equal(ours.shape, theirs.shape):
+        sizes = (format_size(tuple(each.shape[1:])) for each in (theirs, ours))
+        return "the resizing differs: its input is {}, and the bundle's is {}".format(*sizes)
+    if (levels := grey_levels(ours.input, theirs.input, preprocessing)) <= ROUNDING:
+        return None
+    scaled = []
+    for own, other in zip(ours.input, theirs.input, strict=True):
+        slope = own.std() / max(other.std(), 1e-30)
+        scaled.append((other - other.mean()) * slope + own.mean())
+    is_affine = grey_levels(ours.input, np.array(scaled), preprocessing) <= ROUNDING
+    step = "normalisation" if is_affine else "resizing, cropping or padding"
+    return f"the {step} differs, by {levels:.1f} grey levels"
+
+
+def store(path: Path, stored: Sequence[tuple[bytes, Answer]]) -> None:
+    rows: list[Any] = [(np.frombuffer(file, np.uint8), *answer) for file, answer in stored]
+    named = {f"{name}_{at}": it for at, row in enumerate(rows) for name, it in zip(_FIELDS, row, strict=True)}
+    np.savez_compressed(path, **named)
+
+
+def on_stored_photos(bundle: Bundle, specs: Sequence[RunSpec]) -> AnswerCheck | None:
+    """Against what the library gave when the bundle was made, with the most exact of those files."""
+    manifest = bundle.manifest
+    if (made := manifest.answer) is None:
+        return None
+    whole = [each for each in specs if not each.streaming]
+    if whole[0].variant.precision == "fp32" and whole[0].backend != "tensorrt":
+        whole = [replace(each, variant=manifest.exact) for each in whole]
+    best = list({each.size: each for each in reversed(whole)}.values())[::-1]
+    comparison, is_exact = Comparison(manifest, made.library, made.chosen), True
+    with np.load(bundle.file(ANSWERS), allow_pickle=False) as stored, ExitStack() as cleanup:
+        predictor = open_predictor(bundle, best, cleanup)
+        for at in progress.track(range(len(stored) // len(_FIELDS)), "Checking the whole answer"):
+            file, *rest = (stored[f"{name}_{at}"] for name in _FIELDS)
+            if manifest.nearest(Image.open(io.BytesIO(file)).size[::-1]).graph.size not in _sizes(best):
+                continue
+            ours, theirs = predict(predictor, file.tobytes())[0], Answer(*rest)
+            is_same = comparison.count(ours, theirs)
+            if made.chosen:
+                continue
+            if step := input_difference(ours, theirs, manifest.preprocessing):
+                comparison.differences.append(step)
+            elif (
+                not is_same
+                and _is_exact(best, manifest)
+                and are_identical(ours, theirs, manifest.preprocessing)
+            ):
+                comparison.differences.append("the inputs are the same, and the answers are not")
+            elif not is_same:  # That precision has a gate of its own.
+                is_exact = False
+        return comparison.check(predictor.how, is_exact=is_exact) if comparison.samples else None
+
+
+def _sizes(specs: Sequence[RunSpec]) -> set[Size | None]:
+    return {each.size for each in specs}
+
+
+def _is_exact(specs: Sequence[RunSpec], manifest: Manifest) -> bool:
+    return all(each.variant == manifest.exact for each in specs)

@@ -1,0 +1,97 @@
+"""The whole answer on the user's images, where the model's library is at hand."""
+
+from contextlib import ExitStack
+
+from vitexport import extras
+from vitexport.bundle import AnswerCheck, Bundle
+from vitexport.errors import VitexportError, warn
+from vitexport.media.bands import as_rgb
+from vitexport.media.preprocess import preprocess
+from vitexport.media.sources import read_clip
+from vitexport.tasks import task_of
+from vitexport.tasks.agreement import Scorer
+from vitexport.tasks.classify import RANKED
+from vitexport.tasks.prediction import Prediction
+from vitexport.verify import answers
+from vitexport.verify.answers import Answer, Comparison, Library
+from vitexport.verify.comparing import Compared
+
+
+class AnswersOnData:
+    def __init__(
+        self, bundle: Bundle, library: Library, made: AnswerCheck, *, keeps_proportions: bool
+    ) -> None:
+        self._manifest, self._library = bundle.manifest, library
+        self._comparison = Comparison(bundle.manifest, made.library, made.chosen)
+        self._keeps_proportions, self._stretched = keeps_proportions, 0
+        self._scorer: Scorer | None = None
+        self._right: list[bool] = []
+
+    @classmethod
+    def open(cls, bundle: Bundle, cleanup: ExitStack) -> "AnswersOnData | None":
+        manifest = bundle.manifest
+        # A library's transform is for one image, and says nothing of how a clip is chosen.
+        if (made := manifest.answer) is None or manifest.preprocessing.frames:
+            return None
+        reason = "the [export] extra is not installed"
+        if extras.has_exporter():
+            from vitexport.models.loading import reopen
+
+            try:
+                model = reopen(manifest, cleanup, as_upstream=True)
+                if model.upstream and model.upstream.name == made.library:
+                    return cls(
+                        bundle, Library(model, manifest), made, keeps_proportions=len(model.sizes) != 1
+                    )
+                reason = "it was passed from Python"
+            except VitexportError as error:
+                reason = error.cause.rstrip(".")
+        warn(
+            f"Only the stored photos' answers are compared: {made.library} is not at hand ({reason})."
+        )
+        return None
+
+    def add(self, compared: Compared) -> None:
+        sized, comparison = self._manifest.at(compared.input_size), self._comparison
+        task, preprocessing = task_of(sized).for_scoring(), sized.preprocessing
+        image = as_rgb(read_clip(compared.sample.path, preprocessing)[0])
+        if (found := self._library.ask(image)) is None:
+            return
+        theirs, prediction = found
+        self._score(prediction, compared)
+        pixels = answers.as_normalised(preprocess(image, preprocessing), preprocessing)
+        decoded = task.decode(
+            task.flat.split(compared.wanted), Prediction(None, [], size=compared.size), RANKED
+        )
+        is_same = comparison.count(ours := Answer.of(pixels, decoded, task), theirs)
+        if self._keeps_proportions and tuple(theirs.shape) != pixels.shape:
+            self._stretched += 1
+        elif comparison.chosen:
+            return
+        elif step := answers.input_difference(ours, theirs, preprocessing):
+            comparison.differences.append(f"{step} for {compared.sample.path}")
+        elif not is_same and answers.are_identical(ours, theirs, preprocessing):
+            comparison.differences.append(
+                f"the answers differ for the same input, as for {compared.sample.path}"
+            )
+
+    def _score(self, prediction: Prediction, compared: Compared) -> None:
+        task = task_of(self._manifest)
+        if compared.truth is None:
+            return
+        if task.ranks_classes:
+            self._right.append(prediction.top[0].index == compared.truth)
+        elif scorer := self._scorer or task.scorer():
+            scorer.add(prediction, compared.truth)
+            self._scorer = scorer
+
+    def check(self, reference: str) -> AnswerCheck | None:
+        if not self._comparison.samples:
+            return None
+        meant = f"{self._stretched} of the images are stretched to the bundle's nearest size"
+        check = self._comparison.check(
+            f"the bundle's steps around {reference}", is_meant=meant * bool(self._stretched)
+        )
+        top1 = sum(self._right) / len(self._right) if self._right else None
+        metrics = self._scorer and self._scorer.metrics()
+        return check.model_copy(update={"library_top1": top1, "library_metrics": metrics or None})
