@@ -70,6 +70,7 @@ FORMS = {
     "no-break spaces": "\n".join(NAMES).replace(" ", "\N{NO-BREAK SPACE}"),
     "an empty column": table([("id", "", "name"), *((index, "", name) for index, name in SHUFFLED)]),
     "three columns": table([("Nr", "Name", "Colour"), *((*row, "red") for row in SHUFFLED)], ";"),
+    "cvat": "# label:color_rgb:parts:actions\n" + "\n".join(f"{name}:128,0,0::" for name in NAMES),
     "yolo's list": f"path: ../data\nnc: 4\nnames: {list(NAMES)!r}",
     "yaml": "names:\n" + "\n".join(f"  {index}: {name}" for index, name in SHUFFLED),
 }
@@ -174,7 +175,6 @@ def test_yaml_values_stay_as_they_are_written(tmp_path):
         ("id,name\n0,a\n1,\n2,c\n3,d", "no name for the class in row 2"),
         ("0;a;red\n1;b;red\n2;c;red\n3;d;red", "which column has the names"),
         ("Nr;Tier;Farbe\n0;a;red\n1;b;red\n2;c;red\n3;d;red", "which column has the names"),
-        ("# label:color_rgb:parts:actions\n" + "a:0,0,0::\nb:128,0,0::\n" * 2, "which column has the names"),
         ("Our animals,\nid,name\n0,a\n1,b\n2,c\n3,d", "the title 'Our animals,' above"),
         ("Our animals\na\nb\nc\nd", "from 'Our animals' to 'd'.* no title"),
         ("Class,Class\nid,name\n0,a\n1,b\n2,c\n3,d", "'id' among its indices, as a title or a second header"),

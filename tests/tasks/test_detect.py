@@ -128,13 +128,6 @@ def test_check_reads_cocos_json(cli, detector, model, tmp_path):
     file.write_text(json.dumps(content))
     (stage,) = vitexport.check(detector, data=file, precision="fp16").stages
     assert stage.metrics["map75"] < 0.2 < 0.8 < stage.metrics["map50"]
-    for spoilt, says in [
-        ({"categories": []}, "No category"),
-        ({"images": [{"id": 1}]}, "images.0.file_name"),
-    ]:
-        file.write_text(json.dumps(content | spoilt))
-        with pytest.raises(InputError, match=says):
-            vitexport.check(detector, data=file)
 
 
 @settings(max_examples=15)

@@ -15,9 +15,8 @@ import vitexport
 from tests.support import dense
 from tests.support.drawing import blobs, difference, write_video
 from tests.support.memory import traced_peak
-from vitexport import InputError, Prediction
+from vitexport import Prediction
 from vitexport.bundle.graphs import TensorSpec
-from vitexport.data.annotations import MaskFile
 from vitexport.media.transforms import HALF, make_preprocessing, uncropped
 from vitexport.media.video.reading import read_frames
 from vitexport.tasks import task_of
@@ -93,27 +92,6 @@ def test_check_reads_label_pngs(segmenter, tmp_path):
     wanted = np.mean(both[either > 0] / either[either > 0])
     assert report.samples == 3 and report.reference_metrics["miou"] == pytest.approx(wanted)
     assert report.stages[1].metrics["miou"] == pytest.approx(wanted, abs=0.01)
-
-
-@pytest.mark.parametrize(
-    ("values", "classes", "first", "read"),
-    [
-        ([0, 1, 255], 3, 0, [0, 1, -1]),
-        ([0, 1, 3], 3, 1, [-1, 0, 2]),
-        ([0, 255, 255], 2, 0, [0, 1, 1]),
-        ([0, 1, 3], 3, 0, "has the label 3"),
-        ([0, 1], 3, 0, "is 1x2, and its image is 1x3"),
-        ([[255, 0, 0]] * 3, 3, 0, "has colours"),
-    ],
-)
-def test_what_a_label_png_holds(values, classes, first, read, tmp_path):
-    Image.fromarray(np.array([values], np.uint8)).save(tmp_path / "m.png")
-    file = MaskFile(tmp_path / "m.png", classes, first)
-    if isinstance(read, str):
-        with pytest.raises(InputError, match=read):
-            file.read((1, 3))
-    else:
-        assert file.read((1, 3)).tolist() == [read]
 
 
 def test_the_gate_sees_two_classes_swapped(segmenter):

@@ -1,53 +1,47 @@
-"""Images or videos to check on, with their classes, boxes or masks: a folder, a list or COCO's JSON."""
+"""Images or videos, with their classes, boxes or masks, from whichever form a data set has."""
 
-import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from vitexport.bundle import Manifest, Size
-from vitexport.data.annotations import IMAGES, MaskFile, Objects, find_masks, masks_beside, read_coco
+from vitexport.data import coco, yolo
 from vitexport.data.folders import ALL_KINDS, find_files
-from vitexport.data.text import DELIMITERS, column_name, lines_of, plain_name, read_text, rows_of
+from vitexport.data.layouts import IMAGES, Split, images_of_split, labels_beside
+from vitexport.data.lists import Listed, read_list
+from vitexport.data.masks import MaskFile, find_masks
+from vitexport.data.text import plain_name
 from vitexport.errors import InputError, opt
 from vitexport.extras import require
-from vitexport.media.kinds import kind_by_name, kind_of
 from vitexport.media.video.reading import is_video
 from vitexport.tasks import task_of
-
-_CLASS_COLUMNS = (
-    *("label", "class", "class name", "category", "target"),
-    *("class id", "label id", "category id", "wnid", "synset"),
-)
-_NOT_CLASSES = ("", "id", "index", "fold", "split", "set", "subset", "width", "height")
-_PATH_AND_CLASS = re.compile(r'"?(.+?\.\w{2,5})"?\s+(?!.*\.[a-zA-Z]\w{1,4}"?$)"?(.+?)"?')
-"""Parted by spaces, which either may hold. What ends in a suffix is all path."""
-_FIX = "Under at most one header, write each row as a path with its suffix, and any class: dogs/1.jpg,207"
-
-
-class Listed(NamedTuple):
-    path: Path
-    class_name: str | None
 
 
 @dataclass(frozen=True)
 class Sample:
     path: Path
     label: int | None
-    objects: Objects | None = None
+    objects: coco.Objects | yolo.Objects | None = None
     mask: MaskFile | None = None
 
     def truth(self, size: Size) -> Any:
-        """What it is labelled with, if anything. `size` is its image's."""
-        return self.mask.read(size) if self.mask else self.label if self.objects is None else self.objects
+        """What it is labelled with, if anything. `size` is its upright image's."""
+        annotation = self.mask or self.objects
+        return annotation.read(size) if annotation else self.label
 
 
-def list_images(place: Path, for_clips: bool = False) -> list[Listed]:
-    """Videos too. Of a folder that has both, a model gets the kind that it takes."""
+def list_images(place: Path, for_clips: bool = False, *, split: Split = "train") -> list[Listed]:
+    """Videos too. Of a folder that has both, a model gets the kind that it takes.
+
+    Of a data set with splits it gives the training images, so that none is calibrated on and then measured.
+    """
+    if coco.is_coco(place):
+        return [Listed(path, None) for path in coco.list_images(place)]
+    if paths := images_of_split(place, split):
+        return [Listed(path, None) for path in paths]
     if place.is_file():
-        return _read_list(place)
-    if masks_beside(place):
+        return read_list(place)
+    if labels_beside(place):
         place /= IMAGES
     paths = find_files(place, ALL_KINDS)
     fitting = [path for path in paths if is_video(path) == for_clips]
@@ -57,18 +51,21 @@ def list_images(place: Path, for_clips: bool = False) -> list[Listed]:
     ]
 
 
-def read_dataset(place: Path, manifest: Manifest) -> list[Sample]:
+def read_dataset(place: Path, manifest: Manifest, *, split: Split = "val") -> list[Sample]:
     """A class is named by WordNet id, label or index. Labels that the task has no use for are ignored."""
     truth = task_of(manifest).truth
-    if truth == "boxes" and place.suffix.lower() == ".json":
+    if truth == "boxes" and coco.is_coco(place):
         require("pycocotools", extra="coco")
-        found = read_coco(place, manifest.class_names, has_names=manifest.labels is not None)
-        return [Sample(path, None, objects) for path, objects in found]
-    if truth == "masks" and (masks := find_masks(place)):
+        return [Sample(each.image, None, each) for each in coco.read_objects(place, manifest)]
+    listed = list_images(place, bool(manifest.preprocessing.frames), split=split)
+    paths = [image.path for image in listed]
+    if truth == "boxes" and (objects := yolo.read_objects(place, paths, manifest, split)):
+        require("pycocotools", extra="coco")
+        return [Sample(path, None, each) for path, each in zip(paths, objects, strict=True)]
+    if truth == "masks" and (masks := find_masks(place, paths)):
         first = manifest.postprocessing.first_label if manifest.postprocessing else 0
         classes = len(manifest.class_names)
         return [Sample(path, None, mask=MaskFile(mask, classes, first)) for path, mask in masks.items()]
-    listed = list_images(place, bool(manifest.preprocessing.frames))
     names = [image.class_name for image in listed]
     if truth == "groups" and None not in names:
         groups = {name: index for index, name in enumerate(dict.fromkeys(names))}
@@ -118,65 +115,3 @@ def _find_class(name: str, classes: dict[str, list[int]], place: Path, manifest:
         else "This bundle has no labels: "
         f"export with {opt.labels('FILE')}, or name each class by its {indices}.",
     )
-
-
-def _read_list(file: Path) -> list[Listed]:
-    """Paths are relative to the list's folder, or else to the current one."""
-    if file.suffix.lower() == ".json" or kind_of(file) in ("image", "video", "array"):
-        raise InputError(f"{file} is not a list of images.", "Name a folder, or a text or CSV file of paths.")
-    rows = _rows(lines_of(read_text(file)), file)
-    header = rows.pop(0) if rows and _path_column(rows[0], file) is None else []
-    if not rows:
-        raise InputError(f"{file} lists no images.", _FIX)
-    at = _path_column(rows[0], file) or 0
-    class_at = _class_column(header, at, file) if header[1:] else at - 1 if at else 1
-    listed = []
-    for row in rows:
-        if _path_column(row[at : at + 1], file) is None:
-            raise InputError(f"This row of {file} names no image: {','.join(row):.80}.", _FIX)
-        name = row[class_at] if class_at is not None and class_at < len(row) else None
-        listed.append(Listed(_locate(row[at], file), name or None))
-    return listed
-
-
-def _rows(lines: list[str], file: Path) -> list[list[str]]:
-    """A path may hold commas too, so a row of a table has a path in one cell, and is no path itself."""
-    start = lines[:2]
-    if start and not os.path.exists(_locate(start[-1], file)):  # noqa: PTH110 (it never raises)
-        for delimiter in DELIMITERS:
-            has_path = _path_column(rows_of(start, delimiter)[-1], file) is not None
-            if has_path and all(delimiter in line for line in start):
-                return rows_of(lines, delimiter)
-    return [_parted_by_spaces(line, file) for line in lines]
-
-
-def _parted_by_spaces(line: str, file: Path) -> list[str]:
-    """Where the path has no suffix, it ends where it names a file."""
-    if pair := _PATH_AND_CLASS.fullmatch(line):
-        return list(pair.groups())
-    gaps = re.finditer(r"\s+", line)
-    rows = [[line.strip('"')], *([line[: gap.start()], line[gap.end() :]] for gap in gaps)]
-    return next((row for row in rows if _path_column(row[:1], file) == 0), rows[0])
-
-
-def _path_column(row: list[str], file: Path) -> int | None:
-    """By its name, so that a missing file is reported, or else by what is in the file."""
-    are_paths = (kind_by_name(cell) or (cell and kind_of(_locate(cell, file))) for cell in row)
-    return next((at for at, is_path in enumerate(are_paths) if is_path), None)
-
-
-def _class_column(header: list[str], path_at: int, file: Path) -> int | None:
-    titles = list(map(column_name, header))
-    named = [titles.index(title) for title in _CLASS_COLUMNS if title in titles]
-    others = [at for at, title in enumerate(titles) if at != path_at and title not in _NOT_CLASSES]
-    if len(others) > 1 and not named:
-        raise InputError(
-            f"The header of {file} does not say which column is the class.", "Name that column 'label'."
-        )
-    return next(iter(named or others), None)
-
-
-def _locate(name: str, file: Path) -> Path:
-    spellings = dict.fromkeys((name, name.replace("\\", "/")))
-    places = [base / os.path.expanduser(each) for base in (file.parent, Path()) for each in spellings]  # noqa: PTH111
-    return next(filter(os.path.exists, places), places[0])

@@ -17,6 +17,10 @@ ALL_KINDS: tuple[Kind, ...] = ("image", "video")
 _MAX_NAMED = 5
 
 
+class AnnotationError(InputError):
+    """An image's labels do not fit it. The others' may be wrong unnoticed, so it is not merely left out."""
+
+
 def find_files(folder: Path, kinds: tuple[Kind, ...] = ("image",)) -> list[Path]:
     """Matching files at any depth, in order. Hidden files, such as macOS's `._x.jpg`, are passed over."""
     if not folder.is_dir():
@@ -57,12 +61,21 @@ def _walk(folder: Path, above: frozenset[str]) -> Iterator[Path]:
             yield path  # A broken link is for the reader to report. A pipe or a device would block it.
 
 
+def find_moved(name: str, folder: Path, fewest_parts: int = 1) -> Path | None:
+    """For a path that may be another machine's: the longest end of it that is in the folder."""
+    parts = Path(name.replace("\\", "/")).parts
+    ends = (parts[start:] for start in range(max(len(parts) - fewest_parts, 0) + 1))
+    return next(filter(os.path.exists, (folder.joinpath(*end) for end in ends)), None)
+
+
 def readable(items: Iterable[T], read: Callable[[T], R]) -> Iterator[tuple[T, R]]:
     """Each with what was read. The rest are named at the end, or are an error if they are all."""
     causes, any_read = [], False
     for item in items:
         try:
             result = read(item)
+        except AnnotationError:
+            raise
         except InputError as error:
             causes.append(str(error))
             continue

@@ -1,17 +1,14 @@
 """Class names from text, CSV, JSON or YAML. Each form becomes a table, and one rule reads all tables."""
 
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vitexport.data.text import DELIMITERS, column_name, lines_of, read_text, rows_of
+from vitexport.data.text import DELIMITERS, column_name, document_of, lines_of, read_text, rows_of
 from vitexport.errors import InputError, warn
-from vitexport.extras import require
 
 _INDEX, _WORDNET_ID = r"[0-9]{1,9}(?:\.0+)?", r"n[0-9]{8}"
 """pandas writes the integers of a column that once had a gap as 2.0."""
@@ -34,6 +31,8 @@ _NUMBERED = (
     rf"[\[(]?(?P<key>[0-9]+|{_WORDNET_ID})(?:[.)\]]? +(?:[-:=>]+ +)?|[:=] *)(?!to \d)(?P<name>.+)",
     r"(?!\d+ )(?P<name>.+?)(?: +(?:[-:=>]+ +)?|[:=] *)(?P<key>[0-9]+)",
 )
+_CVAT_ROW = r"(.+?):(?:\d+,\d+,\d+)?:[^:]*:[^:]*"
+"""In its labelmap.txt: a name, a colour, parts and actions."""
 _FIX = "Give it a name on each line, or two columns under the header id,name."
 
 
@@ -88,7 +87,7 @@ class LabelFile:
         is_structured = self.path.suffix.lower() in (".json", ".yaml", ".yml")
         try:
             if is_structured or re.search(_STRUCTURED, "\n".join(lines), re.MULTILINE):
-                return _labels(_from_document(_loaded(self.text)), classes, self.path)
+                return _labels(_from_document(document_of(self.text, self.path, _FIX)), classes, self.path)
             return _labels(_from_lines(lines, classes), classes, self.path)
         except _Unclear as error:
             raise InputError(f"{self.path} {error}.", _FIX) from error
@@ -101,17 +100,6 @@ def require_count(names: Sequence[str], classes: int, where: object) -> None:
             f"{where} has {len(names):,} labels, and the model has {classes:,} classes.{span}",
             "Give one for each class, in the order of the model's outputs, with no title or total.",
         )
-
-
-def _loaded(text: str) -> Any:
-    """Every value stays text, so that a class called `no` or `007` keeps its name."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text, parse_int=str, parse_float=str)
-    yaml = require("yaml", extra="export")
-    try:
-        return yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise _Unclear(f"is neither JSON nor YAML: {' '.join(str(error).split()):.200}") from error
 
 
 def _from_document(content: Any, titles: Sequence[str] = ()) -> list[_Column]:
@@ -140,6 +128,9 @@ def _from_document(content: Any, titles: Sequence[str] = ()) -> list[_Column]:
 
 
 def _from_lines(lines: list[str], classes: int) -> list[_Column]:
+    cvat = [found[1] for line in lines if (found := re.fullmatch(_CVAT_ROW, line))]
+    if cvat and len(cvat) == len(lines) and "," in "".join(lines):
+        return [_Column("name", cvat)]
     for delimiter in DELIMITERS:
         # A comma and a space, as in "tench, Tinca tinca", are part of a name, unless beside a number.
         mark = r',(?! )|(^n?\d+|"), |, \d+$' if delimiter == "," else re.escape(delimiter)

@@ -6,11 +6,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from vitexport.bundle import StrPath
 from vitexport.errors import InputError, first_line
+from vitexport.extras import require
 
 MAX_BYTES = 256 << 20
 DELIMITERS = "\t;,|"
@@ -33,6 +36,18 @@ def read_text(path: Path) -> str:
     if re.search(r"[\x00-\x08]", text):
         raise InputError(f"{path} is not a text file.", fix)
     return text
+
+
+def document_of(text: str, path: Path, fix: str) -> Any:
+    """JSON or YAML. Every value stays text, so that a class called `no` or `007` keeps its name."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text, parse_int=str, parse_float=str)
+    yaml = require("yaml", extra="export")
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        reason = " ".join(str(error).split())
+        raise InputError(f"{path} is neither JSON nor YAML: {reason:.200}.", fix) from error
 
 
 def lines_of(text: str) -> list[str]:
