@@ -122,7 +122,7 @@ class Categories:
         }
 
     def _few(self, ids: Sequence[int]) -> str:
-        return first_few([f"{self.names[key]!r} (id {key})" if self.names[key] else str(key) for key in ids])
+        return first_few([f"{self.names[it]!r} (id {it})" if self.names[it] else f"id {it}" for it in ids])
 
 
 def _spelling(name: str) -> str:

@@ -174,8 +174,12 @@ def _is_title(cell: str) -> bool:
 
 def _columns(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> list[_Column]:
     """Without the empty ones."""
-    columns = zip_longest(titles, zip_longest(*rows, fillvalue=""), fillvalue="")
-    return [_Column(title, cells) for title, cells in columns if any(cells)]
+    pairs = zip_longest(titles, zip_longest(*rows, fillvalue=""), fillvalue="")
+    columns = [_Column(title, cells) for title, cells in pairs]
+    named = [each for each in columns if each.is_titled("|".join(_NAME_TITLES))]
+    if named and not any(any(each.cells) for each in named):  # Another column would stand in for it.
+        raise _Unclear(f"has nothing in its column {named[0].title!r}")
+    return [each for each in columns if any(each.cells)]
 
 
 def _labels(columns: list[_Column], classes: int, path: Path) -> Labels:
