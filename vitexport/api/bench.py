@@ -112,7 +112,7 @@ def bench(
         raise InputError(f"{opened.path} takes batches of {takes}.", f"Export it with {opt.batch(wider)}.")
     batch = batch or sizes[0]
     preprocessing = opened.manifest.preprocessing
-    listed = list_images(Path(data), bool(preprocessing.frames)) if data is not None else ()
+    listed = list_images(Path(data), bool(preprocessing.frames), split="val") if data is not None else ()
     paths = [each.path for each in listed] or built_in_photos()
     good, decode_ms, preprocess_ms = _time_reading(paths, runs, preprocessing, fast)
 

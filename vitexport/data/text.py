@@ -42,7 +42,7 @@ def document_of(text: str, path: Path, fix: str) -> Any:
     """JSON or YAML. Every value stays text, so that a class called `no` or `007` keeps its name."""
     with suppress(ValueError, RecursionError):
         return json.loads(text, parse_int=str, parse_float=str)
-    yaml = require("yaml", extra="export")
+    yaml = require("yaml", extra="coco")
     try:
         return yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:

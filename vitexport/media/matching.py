@@ -1,7 +1,9 @@
 """Finding the preprocessing that does what someone else's transform does, by watching it work."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any, get_args
 
@@ -20,6 +22,8 @@ SHAPES: tuple[Size, ...] = ((480, 640), (720, 480), (576, 1024), (500, 500))
 """Wide, tall, a video's and square. From 16:9 to 9:16, no image is more than 23% from one of them."""
 ROUNDING = 0.5
 """In grey levels, on average. A resize in floats and the same one in bytes differ by about 0.3."""
+EXACT = 0.01
+_RISE = 224
 # Between them their margins are odd and even, so that roundings differ.
 _TEST_SIZES = ((256, 343), (389, 257), (300, 401), (575, 767), (240, 331), (413, 300))
 _FILTERS: tuple[Fields, ...] = (
@@ -70,60 +74,57 @@ def match_transform(transform: Transform) -> Match:
         return float(np.mean([grey_levels(preprocess(image, it), each, it) for image, each, it in trios]))
 
     is_fixed = all(each.shape[1:] == plain.size for each in wanted)
-    fits = list(_fits(plain.size, _whole_size(transform, order, plain)) if is_fixed else [{}])
+    fits: Callable[[], Iterable[Fields]] = partial(_fits, transform, order, plain) if is_fixed else list
     best: tuple[float, Fields] = np.inf, {}
-    for fields in _by_promise(fits, lambda each: error(each, 1)):
-        if (best := min(best, (error(fields, len(images)), fields), key=lambda each: each[0]))[0] < 0.01:
+    for fields in _by_promise(fits, partial(error, count=1)):
+        if (best := min(best, (error(fields, len(images)), fields), key=lambda each: each[0]))[0] < EXACT:
             break
     sizes = (plain.size,) if is_fixed else _sizes(transform)
     return Match(plain.model_copy(update=best[1]), sizes, order.step < 0, best[0])
 
 
-def _by_promise(fits: list[Fields], error: Callable[[Fields], float]) -> Iterator[Fields]:
+def _by_promise(fits: Callable[[], Iterable[Fields]], error: Callable[[Fields], float]) -> Iterator[Fields]:
     """The few that do best on one image. One that is exact there comes at once, since most are."""
+
+    def candidates() -> Iterator[Fields]:
+        yield from _FILTERS[:2]
+        likely = sorted([{}, *fits()], key=error)[:4]
+        yield from (fit | each for fit, each in product(likely, _FILTERS))
+        in_floats = (each for each in _FILTERS if "antialias" in each)
+        yield from (each | {"margin": margin} for each, margin in product(in_floats, ("mirror", "square")))
+
     tried = []
-    likely = sorted(fits, key=error)[:4] if fits[1:] else fits
-    for fields in [*(fit | each for fit, each in product(likely, _FILTERS)), *_with_margins()]:
+    for fields in candidates():
         tried.append((error(fields), fields))
-        if tried[-1][0] < 0.01:
+        if tried[-1][0] < EXACT:
             yield fields
     yield from (fields for _, fields in sorted(tried, key=lambda each: each[0])[:4])
 
 
-def _with_margins() -> Iterator[Fields]:
-    in_floats = (each for each in _FILTERS if "antialias" in each)
-    return (each | {"margin": margin} for each, margin in product(in_floats, ("mirror", "square")))
-
-
-def _fits(size: Size, whole: Size) -> Iterator[Fields]:
-    """The ways to that size from an image that is first resized to about `whole`."""
-    yield {}
-    if whole[0] < size[0] - 1 or whole[1] < size[1] - 1 or abs(whole[1] / whole[0] - 4 / 3) < 0.05:
-        ways = product(("corner", "centre"), ("mean", "black", "grey"), ("nearest", "down"))
-        for way in ways if whole[0] <= size[0] + 1 and whole[1] <= size[1] + 1 else ():
-            yield dict(zip(("letterbox", "padding", "letterbox_rounding"), way, strict=True))
+def _fits(transform: Transform, order: slice, plain: Preprocessing) -> Iterator[Fields]:
+    """The letterboxes, and the crops that suit the size which it is seen to resize to."""
+    for way in product(("corner", "centre"), ("mean", "black", "grey"), ("nearest", "down")):
+        yield dict(zip(("letterbox", "padding", "letterbox_rounding"), way, strict=True))
+    size, whole = plain.size, [_resized_length(transform, order, plain, axis) for axis in (0, 1)]
     for rounding, more in product(("down", "nearest"), (0, -1, 1)):
-        height, width = whole[0] + more, whole[1] + more
-        in_proportion = round(height * size[1] / size[0])
+        if (height := whole[0] + more) < size[0]:
+            continue
+        in_proportion = height * size[1] / size[0]
+        widths = sorted({max(each, size[1]) for each in (math.floor(in_proportion), math.ceil(in_proportion))})
         crops: list[Fields] = [{"short_side": height}] * (height >= max(size))
-        if size[0] != size[1] and height >= size[0]:
-            crops += [{"cover": (height, max(in_proportion + each, size[1]))} for each in (0, -1)]
-        if height >= size[0] and width >= size[1] and (height, width) != size:
-            crops += [{"squash": (height, each)} for each in {width, max(in_proportion, size[1])}]
+        crops += [{"cover": (height, each)} for each in widths if size[0] != size[1]]
+        crops += [{"squash": (height, each)} for each in (*widths, whole[1] + more) if each >= size[1]]
         yield from (each | {"crop_rounding": rounding} for each in crops)
 
 
-def _whole_size(transform: Transform, order: slice, plain: Preprocessing) -> Size:
-    """What a wide image is resized to before any crop or padding, from the slope of a grey ramp."""
-
-    def length(axis: int) -> int:
-        ramp = np.rint(255 * (np.indices(SHAPES[0])[axis] + 0.5) / SHAPES[0][axis]).astype(np.uint8)
-        levels = transform(Image.fromarray(ramp).convert("RGB"))[order][0] * plain.std[0] * 255
-        line = np.moveaxis(levels, axis, 0)[:, plain.size[1 - axis] // 2]
-        middle = line[len(line) * 3 // 10 : len(line) * 6 // 10 + 1]
-        return round(255 / max(np.polyfit(np.arange(len(middle)), middle, 1)[0], 1 / 32))
-
-    return max(length(0), 1), max(length(1), 1)
+def _resized_length(transform: Transform, order: slice, plain: Preprocessing, axis: int) -> int:
+    """Of a wide image before any crop, from the slope of a grey ramp."""
+    places = np.indices(SHAPES[0]) + 0.5
+    # It also rises a little the other way, so that roundings average out.
+    ramp = _RISE * places[axis] / SHAPES[0][axis] + (255 - _RISE) * places[1 - axis] / SHAPES[0][1 - axis]
+    levels = transform(Image.fromarray(np.rint(ramp).astype(np.uint8)).convert("RGB"))[order][0]
+    line = 255 * plain.std[0] * levels.mean(axis=1 - axis, dtype=float)[2:-2]
+    return round(_RISE / max(np.polyfit(np.arange(len(line)), line, 1)[0], _RISE / (4 * plain.size[axis])))
 
 
 def _sizes(transform: Transform) -> tuple[Size, ...]:

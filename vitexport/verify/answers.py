@@ -27,7 +27,7 @@ from vitexport.bundle import (
 )
 from vitexport.errors import InputError
 from vitexport.extras import quiet
-from vitexport.media.matching import ROUNDING, grey_levels
+from vitexport.media.matching import EXACT, ROUNDING, grey_levels
 from vitexport.media.preprocess import normalise
 from vitexport.names import ANSWERS, Outcome
 from vitexport.predict.predictor import Predictor
@@ -39,8 +39,6 @@ from vitexport.tasks.task import Task, thinned
 if TYPE_CHECKING:
     from vitexport.models.torch_model import TorchModel
 
-_EXACT = 0.01
-"""In grey levels. Inputs that are closer than this are the same."""
 _FIELDS = ("file", "shape", "input", "answer")
 
 
@@ -176,7 +174,7 @@ def open_predictor(bundle: Bundle, specs: Sequence[RunSpec], cleanup: ExitStack)
 
 def are_identical(ours: Answer, theirs: Answer, preprocessing: Preprocessing) -> bool:
     """Of two inputs that do not differ."""
-    return grey_levels(ours.input, theirs.input, preprocessing) < _EXACT
+    return grey_levels(ours.input, theirs.input, preprocessing) < EXACT
 
 
 def input_difference(ours: Answer, theirs: Answer, preprocessing: Preprocessing) -> str | None:

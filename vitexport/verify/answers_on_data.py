@@ -46,9 +46,7 @@ class AnswersOnData:
                 reason = "it was passed from Python"
             except VitexportError as error:
                 reason = error.cause.rstrip(".")
-        warn(
-            f"Only the stored photos' answers are compared: {made.library} is not at hand ({reason})."
-        )
+        warn(f"Only the stored photos' answers are compared: {made.library} is not at hand ({reason}).")
         return None
 
     def add(self, compared: Compared) -> None:

@@ -253,7 +253,9 @@ def _settings(published: dict[str, Any], training: Training, size: Size) -> dict
 
 def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
     size, crop, mode = settings["input_size"][1:], settings["crop_pct"], settings["crop_mode"]
-    interpolation: Any = settings["interpolation"] if settings["interpolation"] in _INTERPOLATIONS else "bicubic"
+    interpolation: Any = (
+        settings["interpolation"] if settings["interpolation"] in _INTERPOLATIONS else "bicubic"
+    )
     made = make_preprocessing(
         size, None if mode == "squash" else crop, interpolation, settings["mean"], settings["std"]
     )

@@ -75,7 +75,7 @@ def _classify(module: Any, pixels: Tensor, **options: Any) -> Tensor:
 def _detect(module: Any, pixels: Tensor, **options: Any) -> dict[str, Tensor]:
     maps = module.image_embedder(pixel_values=pixels, **options)[0]
     tokens = maps.flatten(1, 2)
-    logits = module.class_predictor(tokens, module.prompts)[0]
+    logits = module.class_predictor(tokens, module.prompts[None])[0]
     return {"logits": logits, "pred_boxes": module.box_predictor(tokens, maps, **options)}
 
 
