@@ -110,7 +110,9 @@ def _fits(transform: Transform, order: slice, plain: Preprocessing) -> Iterator[
         if (height := whole[0] + more) < size[0]:
             continue
         in_proportion = height * size[1] / size[0]
-        widths = sorted({max(each, size[1]) for each in (math.floor(in_proportion), math.ceil(in_proportion))})
+        widths = sorted(
+            {max(each, size[1]) for each in (math.floor(in_proportion), math.ceil(in_proportion))}
+        )
         crops: list[Fields] = [{"short_side": height}] * (height >= max(size))
         crops += [{"cover": (height, each)} for each in widths if size[0] != size[1]]
         crops += [{"squash": (height, each)} for each in (*widths, whole[1] + more) if each >= size[1]]

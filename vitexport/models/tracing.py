@@ -128,9 +128,12 @@ def _constant_resizes(module: nn.Module, shapes: Sequence[Sides]) -> list[Tensor
     runs: list[list[Tensor]] = []
     random = torch.Generator().manual_seed(0)
     for shape in shapes:
+        images = torch.randn(*shape, generator=random)
+        if runs:  # As if it were padded, so that a mask of the padding is seen to vary.
+            images[..., shape[-1] // 2 :] = 0
         runs.append([])
         with torch.no_grad(), _resizing([], runs[-1]):
-            module(torch.randn(*shape, generator=random))
+            module(images)
         if not runs[-1]:
             return []
     return [first if torch.equal(first, second) else None for first, second in zip(*runs, strict=False)]
