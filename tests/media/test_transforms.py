@@ -3,17 +3,23 @@
 import numpy as np
 import pytest
 import timm
+import torch
 import transformers
+from hypothesis import given, settings, strategies as st
 from PIL import Image
 from torchvision.models import ViT_B_16_Weights, ViT_L_16_Weights
+from torchvision.transforms import v2
 
 from tests.support.drawing import difference
 from vitexport import InputError
+from vitexport.bundle import Training
+from vitexport.media.matching import ROUNDING, SHAPES, match_transform
 from vitexport.media.preprocess import preprocess
-from vitexport.media.transforms import Overrides, match_transform, resized
+from vitexport.media.transforms import Overrides, resized
 from vitexport.models.checkpoints import libraries
 from vitexport.models.registry import MODELS
 from vitexport.models.sources import from_timm
+from vitexport.models.sources.transformers_processors import match_of, transform_of
 
 STRIPES = [
     Image.fromarray((np.indices((height, width, 3)).sum(axis=0) % 3 * 127).astype(np.uint8))
@@ -26,21 +32,28 @@ def assert_matches(preprocessing, transform):
         assert difference(preprocess(image, preprocessing), transform(image)).max() < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("name", "size"),
-    [
-        ("resnet50.a1_in1k", None),
-        ("resnet50.a1_in1k", (224, 320)),
-        ("vit_base_patch16_384", None),
-        ("mobilevit_xxs", (160, 160)),
-        ("convnext_base.fb_in22k_ft_in1k_384", None),
-        ("volo_d1_224", None),
-    ],
-)
-def test_timm(name, size):
-    module = type("Module", (), {"pretrained_cfg": timm.get_pretrained_cfg(name).to_dict()})
-    settings = timm.data.resolve_model_data_config(module, {"input_size": size and (3, *size)})
-    assert_matches(from_timm._preprocessing(module, size), timm.data.create_transform(**settings))
+def test_every_recipe_that_timm_publishes():
+    recipes = {}
+    for name in timm.list_pretrained():
+        own = timm.get_pretrained_cfg(name).to_dict()
+        geometry = (own[key] for key in ("input_size", "crop_pct", "crop_mode", "interpolation"))
+        recipes[tuple(geometry)] = recipes[str((own["mean"], own["std"]))] = own
+    assert len(recipes) > 100
+    for own in recipes.values():
+        ours = from_timm._settings(own, Training(), own["input_size"][1:])
+        assert from_timm._upstream(ours).is_matched == (own["crop_mode"] != "border")
+        if own["crop_mode"] != "border":
+            theirs = timm.data.create_transform(**timm.data.resolve_data_config({}, own))
+            assert (
+                difference(preprocess(STRIPES[1], from_timm._preprocessing(ours)), theirs(STRIPES[1])).max()
+                < 1e-4
+            )
+
+
+def test_timm_at_another_size():
+    own = timm.get_pretrained_cfg("resnet50.a1_in1k").to_dict()
+    theirs = timm.data.create_transform(**timm.data.resolve_data_config({"input_size": (3, 224, 320)}, own))
+    assert_matches(from_timm._preprocessing(from_timm._settings(own, Training(), (224, 320))), theirs)
 
 
 @pytest.mark.parametrize(
@@ -58,24 +71,67 @@ def test_torchvision(name, size, weights):
     )
 
 
-@pytest.mark.parametrize("family", ["ViT", "DeiT", "CLIP", "Siglip", "ConvNext", "Levit", "MobileViT"])
-def test_transformers(family):
-    sized = {"MobileViT": {"size": {"shortest_edge": 288}}, "ConvNext": {"size": {"shortest_edge": 224}}}
-    processor = getattr(transformers, f"{family}ImageProcessorPil")(**sized.get(family, {}))
+SQUARE = {"size": {"height": 96, "width": 96}}
+BOXED = {"pad_size": {"height": 96, "width": 96}, "do_pad": True}
 
-    def transform(image):
-        return processor(image, return_tensors="np")["pixel_values"][0]
 
-    match = match_transform(transform, (224, 256, 288))
+@pytest.mark.parametrize(
+    ("family", "options", "words"),
+    [
+        ("ViT", {}, "bilinear resize to 224, mean"),
+        ("DeiT", {}, "to 256, centre crop to 224"),
+        ("CLIP", {}, "short side to 224"),
+        ("ConvNext", {"size": {"shortest_edge": 224}}, "short side to 256"),
+        ("PoolFormer", {}, "short side to 248"),
+        ("MobileViT", {"size": {"shortest_edge": 288}}, "short side to 288"),
+        ("Detr", {"size": {"max_height": 96, "max_width": 96}, **BOXED}, "corner of a mean-coloured"),
+        ("Sam", {"size": {"longest_edge": 96}, **BOXED}, "corner of a mean-coloured"),
+        ("Owlv2", SQUARE, "padding to a square, bilinear resize to 96 after a blur"),
+        ("ZoeDepth", SQUARE | {"keep_aspect_ratio": False}, "mirrored margin"),
+        ("DepthPro", SQUARE, "without antialiasing"),
+    ],
+)
+def test_transformers(family, options, words):
+    name = f"{family}ImageProcessor"
+    processor = (getattr(transformers, f"{name}Pil", None) or getattr(transformers, name))(**options)
+    match = match_of(processor, 3)
     assert (match.bgr, match.error < 0.01) == (family == "MobileViT", True)
-    assert_matches(match.preprocessing, lambda image: transform(image)[:: -1 if match.bgr else 1])
+    assert words in str(match.preprocessing)
+    for image in STRIPES:
+        wanted = transform_of(processor, bgr=match.bgr)(image)
+        assert difference(preprocess(image, match.preprocessing), wanted).max() < 1e-3
+
+
+def test_a_processor_that_keeps_proportions_gets_its_own_size_for_each_shape():
+    detr = transformers.DetrImageProcessorPil(size={"shortest_edge": 96, "longest_edge": 160})
+    assert match_of(detr, 3).sizes == ((96, 128), (144, 96), (90, 160), (96, 96))
+    assert match_of(transformers.DPTImageProcessorPil(do_resize=False), 3).sizes == ()
+    proportions = np.geomspace(9 / 16, 16 / 9, 200)[:, None] / [height / width for height, width in SHAPES]
+    assert np.maximum(proportions, 1 / proportions).min(axis=1).max() < 1.23
+
+
+@settings(max_examples=12)
+@given(
+    st.integers(24, 150),
+    st.integers(0, 30),
+    st.sampled_from(["short side", "squash"]),
+    st.sampled_from([v2.InterpolationMode.BILINEAR, v2.InterpolationMode.BICUBIC]),
+    st.booleans(),
+)
+def test_any_resize_and_crop_of_torchvision_is_found(side, more, how, kind, antialias):
+    resize = v2.Resize(side + more if how == "short side" else (side + more,) * 2, kind, antialias=antialias)
+    floats = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    steps = [resize, v2.CenterCrop(side), *floats] if antialias else [*floats, resize, v2.CenterCrop(side)]
+    transform = v2.Compose([*steps, v2.Normalize((0.1, 0.5, 0.9), (0.3, 0.2, 0.6))])
+    match = match_transform(lambda image: transform(image).numpy())
+    assert difference(preprocess(STRIPES[0], match.preprocessing), transform(STRIPES[0])).max() < 1e-2
 
 
 def test_a_transform_that_we_lack_is_not_passed_off_as_matched():
-    def letterbox(image):
+    def turned(image):
         return np.asarray(image.rotate(10).resize((64, 64)), np.float32).transpose(2, 0, 1) / 255
 
-    assert match_transform(letterbox, [64]).error > 1
+    assert match_transform(turned).error > 2 * ROUNDING
 
 
 def test_another_size_keeps_the_same_fraction():

@@ -2,7 +2,9 @@
 
 import string
 from functools import partial
+from inspect import signature
 
+import numpy as np
 import torch
 import transformers as hf
 
@@ -27,6 +29,8 @@ REAL_TIME = QUERIES | {
 STAGES = {"embedding_size": 8, "hidden_sizes": [8, 16, 24, 32], "depths": [1] * 4, "layer_type": "basic"}
 NECK = {"neck_hidden_sizes": [8, 16, 24, 32], "fusion_hidden_size": 16}
 SQUARE = {"height": 64, "width": 64}
+PROMPTS = ("a cat", "a big, red bus", "sky")
+THRESHOLD = 0.2
 
 
 def hgnet():
@@ -92,29 +96,93 @@ FAMILIES = {
 }
 
 
-def saved(name, folder):
-    """The model and its image processor. Libraries start from weights with which all images give the same."""
-    (processing, settings), kind = FAMILIES[name], getattr(hf, name)
-    torch.manual_seed(0)
-    model = kind(kind.config_class(**settings())).eval()
+def saved(name, folder, processing=None, **changes):
+    """The model and its image processor, to which `processing` gives other settings."""
+    (family, settings), kind = FAMILIES[name], getattr(hf, name)
     sizes = {"size": {"shortest_edge": 64}, "crop_size": SQUARE} if name == "CLIPModel" else {"size": SQUARE}
-    processor = getattr(hf, f"{processing}ImageProcessorPil")(**sizes)
+    processor = getattr(hf, f"{family}ImageProcessorPil")(**sizes | (processing or {}))
+    return save(kind, kind.config_class(**settings() | changes), processor, folder)
+
+
+def save(kind, config, processor, folder):
+    """Libraries start from weights with which all images give the same."""
+    torch.manual_seed(0)
+    model = kind(config).eval()
     with torch.no_grad():
         for key, weight in model.named_parameters():
             if weight.ndim > 1 and key.endswith("weight"):
                 weight.normal_(0, weight[0].numel() ** -0.5)
             elif weight.ndim:
                 weight += 0.1 * torch.randn_like(weight)
-    if not hasattr(model.config, "text_config"):
-        pixels = processor([blobs(seed) for seed in range(4)], return_tensors="pt")["pixel_values"]
-        standardise_layers(model, lambda: model(pixels))
-    if name.startswith("Segformer"):  # Or one class wins everywhere.
-        model.decode_head.classifier.bias.data -= model(pixels).logits.detach().mean((0, 2, 3))
+    if hasattr(config, "text_config"):
+        tokenizer().save_pretrained(folder)
+    elif "pixel_values" in (inputs := inputs_of(model, processor, [blobs(seed) for seed in range(4)])):
+        standardise_layers(model, lambda: model(**inputs))
+    if kind.__name__ == "SegformerForSemanticSegmentation":  # Or one class wins everywhere.
+        model.decode_head.classifier.bias.data -= model(**inputs).logits.detach().mean((0, 2, 3))
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    if hasattr(model.config, "text_config"):
-        tokenizer().save_pretrained(folder)
     return model, processor
+
+
+def inputs_of(model, processor, images):
+    frames = getattr(model.config, "num_frames", None)
+    inputs = processor([[each] * frames for each in images] if frames else images, return_tensors="pt")
+    return {name: each for name, each in inputs.items() if name in signature(model.forward).parameters}
+
+
+def options_of(model):
+    return {"prompts": PROMPTS} if hasattr(model.config, "text_config") and not _classifies(model) else {}
+
+
+def _classifies(model):
+    return "Classification" in type(model).__name__
+
+
+def library_result(model, processor, image):
+    """Written apart from the gate's own way to ask, so that each checks the other."""
+    inputs, size = inputs_of(model, processor, [image]), [image.size[::-1]]
+    if options_of(model):
+        inputs |= tokenizer()(list(PROMPTS), padding="max_length", max_length=32, return_tensors="pt")
+    with torch.no_grad():
+        outputs, name = model(**inputs), type(model).__name__
+    if "Detection" in name:
+        return processor.post_process_object_detection(outputs, THRESHOLD, size)[0]
+    if "Segmentation" in name:
+        return processor.post_process_semantic_segmentation(outputs, size)[0].numpy()
+    if "Depth" in name:
+        return processor.post_process_depth_estimation(outputs, size)[0]["predicted_depth"].numpy()
+    if not (options_of(model) or _classifies(model)):
+        pooled = outputs.get("pooler_output")
+        return (outputs[0][:, 0] if pooled is None else pooled).flatten().numpy()
+    logits = (outputs.logits_per_image if options_of(model) else outputs.logits)[0]
+    return (logits.sigmoid() if options_of(model) and "Siglip" in name else logits.softmax(0)).numpy()
+
+
+def assert_same(predictor, model, processor, image, slack=1):
+    """`slack` is for a processor that rounds its pixels otherwise."""
+    ours = predictor.predict(image, threshold=THRESHOLD if predictor.task.truth == "boxes" else None)
+    assert_alike(ours, library_result(model, processor, image), slack)
+
+
+def assert_alike(ours, theirs, slack=1):
+    if ours.boxes is not None:
+        rows = np.column_stack([theirs[name] for name in ("labels", "scores", "boxes")])
+        own = np.array([(each.index, each.score, *each.box) for each in ours.boxes])
+        assert len(own) == len(rows) > 0
+        limits = np.array([0, 1e-4, *[5e-4 * max(ours.size)] * 4]) * slack
+        assert (np.abs(own[:, None] - rows) <= limits).all(axis=2).any(axis=0).all()
+    elif ours.mask is not None:
+        assert (ours.mask.shape, len(np.unique(theirs)) > 1) == (theirs.shape, True)
+        assert (ours.mask != theirs).mean() <= 2e-4 * slack  # Exact ties between two classes.
+    elif ours.depth is not None:
+        np.testing.assert_allclose(ours.depth, theirs, atol=1e-3 * theirs.std() * slack)
+        assert theirs.std() > 1e-3 * theirs.mean()
+    elif ours.embedding is not None:
+        np.testing.assert_allclose(ours.embedding, theirs, atol=1e-3 * theirs.std() * slack)
+    else:
+        scores = [each.score for each in sorted(ours.top, key=lambda each: each.index)]
+        np.testing.assert_allclose(scores, theirs, atol=1e-4 * slack)
 
 
 def tokenizer():

@@ -1,7 +1,5 @@
 """Each of transformers' families gives what its own post-processing does, upright and on its side."""
 
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
@@ -9,6 +7,7 @@ import torch
 import vitexport
 from tests.support import families
 from tests.support.drawing import blobs
+from tests.support.families import PROMPTS, THRESHOLD, assert_alike, library_result, options_of
 from tests.support.loading import opened
 from vitexport import InputError, Prediction
 from vitexport.media.preprocess import preprocess
@@ -17,48 +16,6 @@ from vitexport.stages import describing
 from vitexport.tasks import task_of
 
 IMAGES = blobs(1, (150, 90)), blobs(2, (70, 130))
-PROMPTS = ("a cat", "a big, red bus", "sky")
-THRESHOLD = 0.2
-
-
-def options_of(model):
-    return {"prompts": PROMPTS} if hasattr(model.config, "text_config") else {}
-
-
-def library_result(model, processor, image):
-    inputs, size = dict(processor(image, return_tensors="pt")), [image.size[::-1]]
-    if options_of(model):
-        inputs |= families.tokenizer()(
-            list(PROMPTS), padding="max_length", max_length=32, return_tensors="pt"
-        )
-    with torch.no_grad():
-        outputs, name = model(**inputs), type(model).__name__
-    if "Detection" in name:
-        return processor.post_process_object_detection(outputs, THRESHOLD, size)[0]
-    if "Segmentation" in name:
-        return processor.post_process_semantic_segmentation(outputs, size)[0].numpy()
-    if "Depth" in name:
-        return processor.post_process_depth_estimation(outputs, size)[0]["predicted_depth"].numpy()
-    logits = outputs.logits_per_image[0]
-    return (logits.sigmoid() if "Siglip" in name else logits.softmax(0)).numpy()
-
-
-def assert_same(ours, theirs):
-    if ours.boxes is not None:
-        order = theirs["scores"].argsort(descending=True, stable=True)
-        assert [each.index for each in ours.boxes] == theirs["labels"][order].tolist() != []
-        np.testing.assert_allclose([each.score for each in ours.boxes], theirs["scores"][order], atol=1e-4)
-        np.testing.assert_allclose([each.box for each in ours.boxes], theirs["boxes"][order], atol=0.05)
-    elif ours.mask is not None:
-        assert (ours.mask.shape, len(np.unique(theirs)) > 1) == (theirs.shape, True)
-        assert (ours.mask != theirs).sum() <= 2  # Exact ties between two classes.
-    elif ours.depth is not None:
-        np.testing.assert_allclose(ours.depth, theirs, atol=1e-3 * theirs.std())
-        assert theirs.std() > 0.01
-    else:
-        assert {each.label: each.score for each in ours.top} == pytest.approx(
-            dict(zip(PROMPTS, theirs, strict=True)), abs=1e-4
-        )
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -72,7 +29,7 @@ def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     assert np.abs(rows[0] - rows[1]).mean() > 0.02 * np.abs(rows).mean()
     for image, row in zip(IMAGES, rows, strict=True):
         ours = task.decode(task.flat.split(row), Prediction(None, [], size=image.size[::-1]), 5)
-        assert_same(ours, library_result(model, processor, image))
+        assert_alike(ours, library_result(model, processor, image))
 
 
 @pytest.mark.full_size
@@ -81,9 +38,8 @@ def test_it_goes_the_whole_way(name, tmp_path, photos):
     model, processor = families.saved(name, tmp_path / "model")
     options = {"fp16": True, "int8": True, "calib": photos, "min_agreement": 0.8} | options_of(model)
     bundle = vitexport.export(f"hf:{tmp_path / 'model'}", output=tmp_path / "bundle", **options)
-    predict = partial(vitexport.load(bundle).predict, threshold=THRESHOLD if "Detection" in name else None)
     for image in IMAGES:
-        assert_same(predict(image), library_result(model, processor, image))
+        families.assert_same(vitexport.load(bundle), model, processor, image)
     assert bundle.manifest.not_in_tensorrt == ()
     report = vitexport.check(bundle, data=photos, precision="fp16", html=tmp_path / "page.html")
     assert (report.reference, report.passed) == ("PyTorch", True)

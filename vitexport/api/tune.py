@@ -121,7 +121,7 @@ def tune(
 
     with tempfile.TemporaryDirectory(prefix="vitexport-", ignore_cleanup_errors=True) as scratch:
         place = Path(scratch, "base")
-        base = exact_copy(source, place) if source else export(model, output=place, **options)
+        base = exact_copy(source, place) if source else export(model, output=place, calib=calib, **options)
         with creating(folder, base.manifest):
             pass  # A folder that cannot be written is refused now, and not after the search.
 

@@ -96,7 +96,7 @@ def _fit(image: Picture, preprocessing: Preprocessing, place: float) -> Picture:
     full_height, full_width = full = _before_crop((image.height, image.width), preprocessing)
     height, width = full if preprocessing.letterbox else preprocessing.size
     resample = filter_of(preprocessing)
-    to_pixel = round if preprocessing.crop_rounding == "nearest" else math.floor
+    to_pixel = _as_torchvision if preprocessing.crop_rounding == "nearest" else math.floor
     spare_width, spare_height = full_width - width, full_height - height
     across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
     left, top = to_pixel(spare_width * across), to_pixel(spare_height * down)
@@ -109,6 +109,11 @@ def _fit(image: Picture, preprocessing: Preprocessing, place: float) -> Picture:
     x, y = image.width / full_width, image.height / full_height
     kept = (left * x, top * y, min((left + width) * x, image.width), min((top + height) * y, image.height))
     return image.resize((width, height), resample, kept)
+
+
+def _as_torchvision(margin: float) -> int:
+    """A crop that is larger than the image is padded, with the odd pixel last."""
+    return round(margin) if margin > 0 else math.ceil(margin)
 
 
 def filter_of(preprocessing: Preprocessing) -> Image.Resampling:

@@ -38,6 +38,7 @@ CPPFLAGS += -I"$(DEEPSTREAM)/sources/includes" -I"$(CUDA)/include"
 def contents(model: Model) -> Contents:
     manifest, preprocessing, takes = model.manifest, model.manifest.preprocessing, model.manifest.input
     _require_feedable(model)
+    is_padded = bool(preprocessing.letterbox or preprocessing.margin)
     settings: dict[str, object] = {
         "gie-unique-id": 1,
         "process-mode": 1,
@@ -46,7 +47,7 @@ def contents(model: Model) -> Contents:
         "model-color-format": _COLOUR_FORMATS[preprocessing.channels],
         "net-scale-factor": f"{1 / (255 * harmonic_mean(preprocessing.std)):.10f}",
         "offsets": ";".join(f"{255 * mean:.6g}" for mean in preprocessing.mean),
-        "maintain-aspect-ratio": int(bool(preprocessing.letterbox)),
+        "maintain-aspect-ratio": int(is_padded),
         "scaling-compute-hw": 1,
         "scaling-filter": _GPU_FILTERS[preprocessing.interpolation],
         "output-tensor-meta": 1,
@@ -54,7 +55,7 @@ def contents(model: Model) -> Contents:
     }
     files: dict[str, str | Path] = {each.name: each for each in model.files}
     task, labels, groups = task_of(manifest), [each.replace(";", ",") for each in model.labels], []
-    if preprocessing.letterbox:
+    if is_padded:
         settings["symmetric-padding"] = int(preprocessing.letterbox == "centre")
     if task.ranks_classes:
         settings |= {"network-type": _CLASSIFIER, "labelfile-path": LABELS, "classifier-threshold": 0}
@@ -92,6 +93,11 @@ def _require_feedable(model: Model) -> None:
         )
     if preprocessing.takes_bands:
         raise InputError("nvinfer gives a model 8-bit grey or RGB, and this one takes neither.", use_triton)
+    if preprocessing.margin == "mirror" or (preprocessing.letterbox and preprocessing.padding != "black"):
+        raise InputError(
+            "nvinfer pads only with black, and this model was trained with another padding.",
+            f"Export it with {opt.crop('squash')}, which reports what that costs. Or {use_triton.lower()}",
+        )
     if takes.shape[0] > 1:
         raise InputError(
             f"nvinfer may send a single frame, and this model takes at least {takes.shape[0]}.",
@@ -149,7 +155,7 @@ def _preprocessing_caveats(preprocessing: Preprocessing) -> list[str]:
             f"Crop before it, with nvvideoconvert's src-crop: "
             f"for 1920x1080, {_crop(preprocessing, 1080, 1920)}."
         )
-    caveats.append("nvinfer does not resize with Pillow's antialiased filter, so fine detail will differ.")
+    caveats.append("nvinfer resizes with a filter of its own, so fine detail will differ.")
     return caveats
 
 

@@ -55,7 +55,7 @@ class Plan:
             about = self.batches, outputs, self.labels, self.request.keep_output, settings
             return describing.manifest(model, preprocessing, *about)
 
-        return Subject(model, manifest({}), self.opened, manifest), inputs, outputs
+        return Subject(model, self.opened, manifest, {*self.stated, *model.stated}), inputs, outputs
 
 
 def add_exact_model(plan: Plan, create: Callable[[Manifest], Draft]) -> Draft:

@@ -24,7 +24,8 @@ def require_settled(subject: Subject, given: Collection[str], images: Path | Non
     if doubts:
         likeliest = {name: it for each in doubts for name, it in each.likeliest.items() if name not in given}
         raise _unstated(doubts, likeliest | dict(better), trials, manifest)
-    if trials and better:
+    # Where all is wrong, as with labels in another order, any change can seem a gain.
+    if trials and better and (trials.accuracy(better) >= 0.5 or not trials.is_near_chance()):
         raise GateError(
             f"Other settings do far better than those that are stated. {trials.table('as stated')}",
             f"Pass {spelled(better)}, or check how the model was trained.",

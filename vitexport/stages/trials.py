@@ -1,9 +1,10 @@
 """Trying other settings on labelled images: to suggest what is unstated, and to catch what is misstated."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, get_args
@@ -21,7 +22,7 @@ from vitexport.media.transforms import NORMALISATIONS, Overrides
 from vitexport.models.registry import MODELS
 from vitexport.models.torch_model import TorchModel
 from vitexport.names import BoxFormat
-from vitexport.tasks import task_of
+from vitexport.tasks import task_class, task_of
 from vitexport.tasks.prediction import Prediction
 from vitexport.verify.intervals import interval
 from vitexport.verify.pytorch import run_in_pytorch
@@ -44,10 +45,24 @@ class Subject:
     """What is being exported, and how to get it with other options."""
 
     model: TorchModel
-    manifest: Manifest
     reopen: Callable[..., AbstractContextManager[TorchModel]]
     redescribe: Callable[[Options], Manifest]
     """With other settings for its outputs."""
+    stated: Collection[str]
+    """The settings that the user or the source states."""
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """A detector's unstated scores are the likeliest of those that its labels allow."""
+        is_open = task_class(self.model.task).needs_settings and "scores" not in self.stated
+        others = ({"scores": each} for each in ("softmax", "sigmoid") if is_open and not self.fits({}))
+        return self.redescribe(next(filter(self.fits, others), {}))
+
+    def fits(self, options: Options) -> bool:
+        """A sigmoid has one class more than a softmax, so the labels may rule one of them out."""
+        with suppress(InputError), quiet():
+            return bool(self.redescribe(options))
+        return False
 
 
 class Trials:
@@ -87,7 +102,10 @@ class Trials:
                 for at in progress.track(missing, f"Trying {spelled(options) or 'the settings'}"):
                     self._outputs[key, at] = self._run(model, preprocessing, self._samples[at])
         with quiet():
-            manifest = subject.redescribe(options).model_copy(update={"preprocessing": preprocessing})
+            scores = {"scores": subject.manifest.scores} if self._truth == "boxes" else {}
+            manifest = subject.redescribe(scores | dict(options)).model_copy(
+                update={"preprocessing": preprocessing}
+            )
         task, found = task_of(manifest).for_scoring(), {}
         for at in places:
             with suppress(InputError):
@@ -149,8 +167,8 @@ class Trials:
             yield "heads", [each for each in usual if each != (manifest.weights.heads or spec.heads)]
         if task.needs_settings:
             yield "box_format", [it for it in get_args(BoxFormat) if it != task.postprocessing.box_format]
-            if manifest.scores != "given":
-                yield "scores", [each for each in ("softmax", "sigmoid") if each != manifest.scores]
+            others = {"softmax", "sigmoid"} - {manifest.scores} if manifest.scores != "given" else ()
+            yield "scores", [each for each in others if self._subject.fits({"scores": each})]
         crops = ("squash", "letterbox") if task.is_spatial else (0.875, 1.0, "squash")
         for name, values in (("preprocessing", () if own.takes_bands else NORMALISATIONS), ("crop", crops)):
             yield name, [each for each in values if str(_preprocessing(own, {name: each})) != str(own)]

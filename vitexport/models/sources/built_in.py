@@ -92,7 +92,11 @@ def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
 
     # Shapes do not show the number of heads, so ResNeXt's weights would load into the plain model.
     saved_as = MODELS.get((checkpoint.training.model or "").lower(), spec)
-    if (saved_as.width, saved_as.depth) == (spec.width, spec.depth) and saved_as.heads != trained.heads:
+    if (
+        (saved_as.width, saved_as.depth) == (spec.width, spec.depth)
+        and not request.heads
+        and saved_as.heads != spec.heads
+    ):
         raise InputError(
             f"{request.checkpoint} was trained as {saved_as.name}, with {saved_as.heads} heads.",
             "Use that name.",

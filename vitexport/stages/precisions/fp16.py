@@ -1,8 +1,10 @@
 """The float model to checked FP16 files."""
 
+import numpy as np
+
 from vitexport import progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle import Bundle, Draft, Form, Variant
+from vitexport.bundle import Bundle, Draft, Form, Size, Variant
 from vitexport.data.calibration import CalibrationData
 from vitexport.errors import InputError, opt, warn
 from vitexport.graph.files import load_fp32
@@ -11,7 +13,11 @@ from vitexport.precision.fp16 import convert_to_fp16
 from vitexport.stages.calibration import recorded_calibration
 from vitexport.stages.conversion import Conversion
 from vitexport.stages.staging import check_files, range_feeds, write_model
+from vitexport.tasks import task_of
 from vitexport.verify.checks import open_rounding
+
+_HARDLY = 0.02
+"""FP16 rounds by 1 part in 2,000, so a few roundings then come to the gate's whole limit."""
 
 
 def add(draft: Draft, conversion: Conversion, form: Form | None = None) -> None:
@@ -25,8 +31,19 @@ def add(draft: Draft, conversion: Conversion, form: Form | None = None) -> None:
             convert_to_fp16(model, progress.track(feeds, "Measuring ranges"), kept)
             write_model(draft, graph, spec.variant, model)
             del model, kept
-        fix = f"This model needs more precision than FP16 has: use FP32, or {opt.keep_float}."
-        check_files(draft, spec, fix, open_rounding)
+        check_files(draft, spec, _cause_of_drift(draft, spec.size), open_rounding)
+
+
+def _cause_of_drift(bundle: Bundle, size: Size | None) -> str:
+    """Error is measured against how much the outputs vary, so where they hardly do, any rounding is large."""
+    outputs = task_of(bundle.manifest.at(size)).flat.thinned.split(bundle.references(size)[1]).values()
+    spreads = (np.sqrt(each.var(axis=0).mean() / np.square(each).mean()) for each in outputs if each.any())
+    if (spread := min(spreads, default=0)) < _HARDLY:
+        return (
+            f"Its outputs hardly vary between the built-in photos, by {spread:.1e} of their size, which is "
+            "little more than FP16's rounding. Check that it is trained, and its preprocessing. Or use FP32."
+        )
+    return f"This model needs more precision than FP16 has: use FP32, or {opt.keep_float}."
 
 
 def _recorded_images(bundle: Bundle) -> CalibrationData | None:

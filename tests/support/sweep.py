@@ -1,0 +1,172 @@
+"""Every vision model in transformers' own lists, cut down, with the processor that it is published with."""
+
+import re
+
+import transformers as hf
+from transformers.models.auto import image_processing_auto, modeling_auto
+
+from tests.support import families
+from tests.support.families import LAYERS, NECK, QUERIES, REAL_TIME, SQUARE, STAGES, TEXT, VISION
+
+_LISTS = (
+    *("IMAGE_CLASSIFICATION", "VIDEO_CLASSIFICATION", "ZERO_SHOT_IMAGE_CLASSIFICATION", "OBJECT_DETECTION"),
+    *("ZERO_SHOT_OBJECT_DETECTION", "SEMANTIC_SEGMENTATION", "UNIVERSAL_SEGMENTATION", "DEPTH_ESTIMATION"),
+)
+_PROCESSORS = {
+    "d_fine": "RTDetr",
+    "rt_detr_v2": "RTDetr",
+    "dab-detr": "ConditionalDetr",
+    "dinov2_with_registers": "Bit",
+    "dinov3_convnext": "DINOv3ViT",
+    "hgnet_v2": "RTDetr",
+}
+"""For those that transformers' own table leaves out."""
+NOT_TRIED = "Dinat|TimmWrapper|PPOCR|Sapiens2|Cohere2|Llama4|Mllama|ShieldGemma"
+"""They need another package, or have no whole default configuration, or are part of a language model."""
+PROPORTIONS = {"size": {"shortest_edge": 96, "longest_edge": 160}}
+_CROP = {"size": {"shortest_edge": 72}, "crop_size": SQUARE}
+
+
+def _models():
+    """By class, its type. A family's backbone is listed only if it has none of those heads."""
+    found = {}
+    for listed in (*_LISTS, "IMAGE"):
+        known = set(found.values())
+        for kind, names in getattr(modeling_auto, f"MODEL_FOR_{listed}_MAPPING_NAMES").items():
+            if _processor_name(kind) and not (listed == "IMAGE" and kind in known):
+                found |= dict.fromkeys([names] if isinstance(names, str) else names, kind)
+    return {name: kind for name, kind in found.items() if not re.match(NOT_TRIED, name)}
+
+
+def _processor_name(kind):
+    if kind in _PROCESSORS:
+        return f"{_PROCESSORS[kind]}ImageProcessor"
+    names = image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES.get(kind, {})
+    return next(iter(names.values()), "").removesuffix("Pil")
+
+
+MODELS = _models()
+
+
+def _resnet(*stages):
+    return {"backbone_config": hf.ResNetConfig(**STAGES, out_indices=list(stages))}
+
+
+def _depth_pro():
+    tower = VISION | {"model_type": "dinov2", "image_size": 32, "patch_size": 8, "num_hidden_layers": 2}
+    return {
+        "patch_size": 32,
+        "fusion_hidden_size": 16,
+        "intermediate_hook_ids": [1, 0],
+        "intermediate_feature_dims": [16, 16],
+        "scaled_images_ratios": [0.5, 1.0],
+        "scaled_images_overlap_ratios": [0.0, 0.25],
+        "scaled_images_feature_dims": [16, 16],
+        "use_fov_model": True,
+        **dict.fromkeys(("image_model_config", "patch_model_config", "fov_model_config"), tower),
+    }
+
+
+def _zoe():
+    bins = [{"n_bins": 8, "min_depth": 0.001, "max_depth": 10.0}]
+    widths = {"bottleneck_features": 16, "num_relative_features": 8, "bin_embedding_dim": 8}
+    return NECK | widths | {"backbone_config": families.dino(), "bin_configurations": bins}
+
+
+_KEPT = {"size": SQUARE, "keep_aspect_ratio": True, "ensure_multiple_of": 16}
+_BEIT = VISION | {"out_indices": [1, 2, 3, 4], "use_auxiliary_head": False, "pool_scales": [1, 2]}
+_PERCEIVER = {
+    "num_latents": 16,
+    "d_latents": 32,
+    "num_self_attends_per_block": 1,
+    "num_cross_attention_heads": 1,
+}
+_TIPS = {"backbone_config": VISION | {"model_type": "tipsv2_vision_model", "out_indices": [1, 2, 3, 4]}}
+_TIPS["backbone_config"] |= {"reshape_hidden_states": False}
+_OWN = {
+    "CvtForImageClassification": (lambda: {"depth": [1, 1, 3]}, None),
+    "Data2VecVisionForImageClassification": (lambda: VISION, {"size": SQUARE}),
+    "ImageGPTForImageClassification": (
+        lambda: {"n_layer": 1, "n_embd": 32},
+        {"clusters": [[0, 0, 0], [1, 1, 1]]},
+    ),
+    "PerceiverForImageClassificationFourier": (lambda: _PERCEIVER | {"d_model": 261}, None),
+    "PerceiverForImageClassificationConvProcessing": (lambda: _PERCEIVER | {"d_model": 322}, None),
+    "GroundingDinoForObjectDetection": (
+        lambda: {"encoder_layers": 1, "decoder_layers": 2, "text_config": TEXT},
+        PROPORTIONS,
+    ),
+    "MMGroundingDinoForObjectDetection": (
+        lambda: {"encoder_layers": 1, "decoder_layers": 2, "text_config": TEXT},
+        PROPORTIONS,
+    ),
+    "Tipsv2DptForSemanticSegmentation": (lambda: NECK | _TIPS, {"size": SQUARE}),
+    "Tipsv2DptForDepthEstimation": (lambda: NECK | _TIPS, {"size": SQUARE}),
+    "CHMv2ForDepthEstimation": (
+        lambda: {
+            "backbone_config": hf.DINOv3ViTConfig(
+                **VISION, out_indices=[1, 2, 3, 4], reshape_hidden_states=True, return_class_token=True
+            )
+        },
+        None,
+    ),
+    "EomtForUniversalSegmentation": (
+        lambda: VISION | {"image_size": 128, "num_blocks": 1},
+        {"size": {"shortest_edge": 128, "longest_edge": 128}},
+    ),
+    "ConditionalDetrForObjectDetection": (lambda: QUERIES | _resnet(4), PROPORTIONS),
+    "DabDetrForObjectDetection": (lambda: QUERIES | _resnet(4) | {"hidden_size": 32}, PROPORTIONS),
+    "DeformableDetrForObjectDetection": (lambda: QUERIES | _resnet(2, 3, 4), PROPORTIONS),
+    "DetrForObjectDetection": (None, PROPORTIONS),
+    "DetrForSegmentation": (
+        lambda: QUERIES | _resnet(1, 2, 3, 4) | {"d_model": 256, "encoder_attention_heads": 8},
+        PROPORTIONS,
+    ),
+    "TableTransformerForObjectDetection": (lambda: QUERIES | _resnet(4), PROPORTIONS),
+    "YolosForObjectDetection": (None, PROPORTIONS),
+    "RTDetrV2ForObjectDetection": (families.FAMILIES["RTDetrForObjectDetection"][1], {"size": SQUARE}),
+    "Deimv2ForObjectDetection": (lambda: REAL_TIME | {"backbone_config": families.hgnet()}, {"size": SQUARE}),
+    "LwDetrForObjectDetection": (None, {"size": {"height": 256, "width": 256}}),
+    "RfDetrForObjectDetection": (None, {"size": {"height": 448, "width": 448}}),
+    "Owlv2ForObjectDetection": (families.towers, {"size": SQUARE}),
+    "BeitForSemanticSegmentation": (lambda: _BEIT, {"size": SQUARE}),
+    "Data2VecVisionForSemanticSegmentation": (lambda: _BEIT, {"size": SQUARE}),
+    "DepthAnythingForDepthEstimation": (None, _KEPT),
+    "PromptDepthAnythingForDepthEstimation": (families.FAMILIES["DepthAnythingForDepthEstimation"][1], _KEPT),
+    "DepthProForDepthEstimation": (_depth_pro, {"size": SQUARE}),
+    "ZoeDepthForDepthEstimation": (_zoe, _KEPT),
+    "DonutSwinForImageClassification": (None, {"size": {"height": 224, "width": 224}}),
+    "TextNetForImageClassification": (None, {"size": {"shortest_edge": 64}}),
+    "CLIPModel": (None, _CROP),
+    "MetaClip2Model": (families.towers, _CROP),
+}
+"""Those that do not shrink by rule: their settings, and their processor's."""
+
+
+def _shrunk(config):
+    """To few layers. The widths stay, since they cost little time and must suit one another."""
+    for name, value in list(vars(config).items()):
+        if isinstance(value, hf.PreTrainedConfig):
+            if name == "text_config":
+                vars(value).update({key: TEXT[key] for key in TEXT.keys() - LAYERS.keys()})
+            _shrunk(value)
+        elif name in ("depths", "depth", "num_block_repeats") and isinstance(value, list | tuple):
+            setattr(config, name, [1] * len(value))
+        elif name in ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_self_attends_per_block"):
+            is_tapped = getattr(config, "out_indices", None) and len(config.out_indices) > 1
+            setattr(config, name, value if is_tapped else min(value, 1))
+        elif name == "num_frames":
+            config.num_frames = 2
+    return config
+
+
+def saved(name, folder):
+    """The model and its processor."""
+    kind, (settings, options) = getattr(hf, name), _OWN.get(name, (None, None))
+    if name in families.FAMILIES:
+        settings, options = families.FAMILIES[name][1], options or {"size": SQUARE}
+    config = kind.config_class(**settings()) if settings else _shrunk(kind.config_class())
+    config.num_labels = 5
+    processing = _processor_name(MODELS[name])
+    processing = getattr(hf, f"{processing}Pil", None) or getattr(hf, processing)
+    return families.save(kind, config, processing(**options or {}), folder)
