@@ -110,16 +110,20 @@ def save(kind, config, processor, folder):
     model = kind(config).eval()
     with torch.no_grad():
         for key, weight in model.named_parameters():
-            if weight.ndim > 1 and key.endswith("weight"):
+            if weight.ndim > 1 and weight.numel() and key.endswith("weight"):
                 weight.normal_(0, weight[0].numel() ** -0.5)
             elif weight.ndim:
                 weight += 0.1 * torch.randn_like(weight)
+    shape = (80, 80) if "Eomt" in kind.__name__ else (96, 80)
     if hasattr(config, "text_config"):
         tokenizer().save_pretrained(folder)
-    elif "pixel_values" in (inputs := inputs_of(model, processor, [blobs(seed) for seed in range(4)])):
+    elif "pixel_values" in (inputs := inputs_of(model, processor, [blobs(seed, shape) for seed in range(4)])):
         standardise_layers(model, lambda: model(**inputs))
     if kind.__name__ == "SegformerForSemanticSegmentation":  # Or one class wins everywhere.
         model.decode_head.classifier.bias.data -= model(**inputs).logits.detach().mean((0, 2, 3))
+    if "DepthPro" in kind.__name__:  # Or half of its map is one over nothing.
+        model.head.layers[-2].bias.data += 3
+        model.fov_model.head.layers[-1].bias.data += 60
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     return model, processor

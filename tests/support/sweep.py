@@ -21,7 +21,7 @@ _PROCESSORS = {
     "hgnet_v2": "RTDetr",
 }
 """For those that transformers' own table leaves out."""
-NOT_TRIED = "Dinat|TimmWrapper|PPOCR|Sapiens2|Cohere2|Llama4|Mllama|ShieldGemma"
+NOT_TRIED = "Dinat|TimmWrapper|PPOCR|PPDocLayoutV2|OneFormer|Sapiens2|Cohere2|Llama4|Mllama|ShieldGemma"
 """They need another package, or have no whole default configuration, or are part of a language model."""
 PROPORTIONS = {"size": {"shortest_edge": 96, "longest_edge": 160}}
 _CROP = {"size": {"shortest_edge": 72}, "crop_size": SQUARE}
@@ -73,6 +73,17 @@ def _zoe():
     return NECK | widths | {"backbone_config": families.dino(), "bin_configurations": bins}
 
 
+def _windowed(kind, **more):
+    backbone = (
+        VISION | {"model_type": kind, "image_size": 128, "num_windows": 4, "out_indices": [2, 4]} | more
+    )
+    heads = {"decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2, "decoder_ffn_dim": 64}
+    return {"backbone_config": backbone, "d_model": 32, "decoder_layers": 2, "num_queries": 20, **heads}
+
+
+_AS_PUBLISHED = {"size": {"shortest_edge": 288}}
+_LARGER = {"size": {"height": 128, "width": 128}}
+_EOMT = {"size": {"shortest_edge": 128, "longest_edge": 128}}
 _KEPT = {"size": SQUARE, "keep_aspect_ratio": True, "ensure_multiple_of": 16}
 _BEIT = VISION | {"out_indices": [1, 2, 3, 4], "use_auxiliary_head": False, "pool_scales": [1, 2]}
 _PERCEIVER = {
@@ -84,7 +95,7 @@ _PERCEIVER = {
 _TIPS = {"backbone_config": VISION | {"model_type": "tipsv2_vision_model", "out_indices": [1, 2, 3, 4]}}
 _TIPS["backbone_config"] |= {"reshape_hidden_states": False}
 _OWN = {
-    "CvtForImageClassification": (lambda: {"depth": [1, 1, 3]}, None),
+    "CvtForImageClassification": (lambda: {"depth": [1, 2, 3]}, None),
     "Data2VecVisionForImageClassification": (lambda: VISION, {"size": SQUARE}),
     "ImageGPTForImageClassification": (
         lambda: {"n_layer": 1, "n_embd": 32},
@@ -112,7 +123,7 @@ _OWN = {
     ),
     "EomtForUniversalSegmentation": (
         lambda: VISION | {"image_size": 128, "num_blocks": 1},
-        {"size": {"shortest_edge": 128, "longest_edge": 128}},
+        _EOMT,
     ),
     "ConditionalDetrForObjectDetection": (lambda: QUERIES | _resnet(4), PROPORTIONS),
     "DabDetrForObjectDetection": (lambda: QUERIES | _resnet(4) | {"hidden_size": 32}, PROPORTIONS),
@@ -126,8 +137,16 @@ _OWN = {
     "YolosForObjectDetection": (None, PROPORTIONS),
     "RTDetrV2ForObjectDetection": (families.FAMILIES["RTDetrForObjectDetection"][1], {"size": SQUARE}),
     "Deimv2ForObjectDetection": (lambda: REAL_TIME | {"backbone_config": families.hgnet()}, {"size": SQUARE}),
-    "LwDetrForObjectDetection": (None, {"size": {"height": 256, "width": 256}}),
-    "RfDetrForObjectDetection": (None, {"size": {"height": 448, "width": 448}}),
+    "LwDetrForObjectDetection": (lambda: _windowed("lw_detr_vit", window_block_indices=[0]), _LARGER),
+    "RfDetrForObjectDetection": (lambda: _windowed("rf_detr_dinov2"), _LARGER),
+    "BeitForImageClassification": (lambda: VISION, {"size": SQUARE}),
+    "MobileViTForImageClassification": (None, _AS_PUBLISHED),
+    "MobileViTV2ForImageClassification": (None, _AS_PUBLISHED),
+    "MobileViTForSemanticSegmentation": (None, _AS_PUBLISHED),
+    "MobileViTV2ForSemanticSegmentation": (None, _AS_PUBLISHED),
+    "Mask2FormerForUniversalSegmentation": (None, PROPORTIONS),
+    "MaskFormerForInstanceSegmentation": (None, PROPORTIONS),
+    "EomtDinov3ForUniversalSegmentation": (lambda: VISION | {"image_size": 128, "num_blocks": 1}, _EOMT),
     "Owlv2ForObjectDetection": (families.towers, {"size": SQUARE}),
     "BeitForSemanticSegmentation": (lambda: _BEIT, {"size": SQUARE}),
     "Data2VecVisionForSemanticSegmentation": (lambda: _BEIT, {"size": SQUARE}),
@@ -153,8 +172,9 @@ def _shrunk(config):
         elif name in ("depths", "depth", "num_block_repeats") and isinstance(value, list | tuple):
             setattr(config, name, [1] * len(value))
         elif name in ("num_hidden_layers", "encoder_layers", "decoder_layers", "num_self_attends_per_block"):
-            is_tapped = getattr(config, "out_indices", None) and len(config.out_indices) > 1
-            setattr(config, name, value if is_tapped else min(value, 1))
+            if len(getattr(config, "out_indices", None) or ()) <= 1:
+                setattr(config, name, 1)
+                vars(config).update(dict.fromkeys(vars(config).keys() & {"_out_features", "_out_indices"}))
         elif name == "num_frames":
             config.num_frames = 2
     return config

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+import transformers as hf
 
 import vitexport
-from tests.support import families
+from tests.support import families, sweep
 from tests.support.drawing import blobs
 from tests.support.families import PROMPTS, THRESHOLD, assert_alike, library_result, options_of
 from tests.support.loading import opened
@@ -18,13 +19,17 @@ from vitexport.tasks import task_of
 IMAGES = blobs(1, (150, 90)), blobs(2, (70, 130))
 
 
+def decoding(loaded):
+    """Its task, and PyTorch's outputs for the images."""
+    preprocessing = describing.preprocessing_of(loaded, Overrides(), uint8_input=False)
+    rows = loaded.run(np.stack([preprocess(image, preprocessing) for image in IMAGES]))
+    return task_of(describing.manifest(loaded, preprocessing, range(1, 2), rows, None)), rows
+
+
 @pytest.mark.parametrize("name", families.FAMILIES)
 def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     model, processor = families.saved(name, tmp_path)
-    loaded = opened(f"hf:{tmp_path}", **options_of(model))
-    preprocessing = describing.preprocessing_of(loaded, Overrides(), uint8_input=False)
-    rows = loaded.run(np.stack([preprocess(image, preprocessing) for image in IMAGES]))
-    task = task_of(describing.manifest(loaded, preprocessing, range(1, 2), rows, None))
+    task, rows = decoding(opened(f"hf:{tmp_path}", **options_of(model)))
     task = task.with_threshold(THRESHOLD if "Detection" in name else None)
     assert np.abs(rows[0] - rows[1]).mean() > 0.02 * np.abs(rows).mean()
     for image, row in zip(IMAGES, rows, strict=True):
@@ -66,3 +71,56 @@ def test_a_checkpoint_may_have_other_classes_than_its_repository(name, tmp_path)
     torch.save(type(model)(model.config).state_dict(), tmp_path / "best.pth")
     (logits, *_) = opened(f"hf:{tmp_path}", checkpoint=tmp_path / "best.pth").outputs
     assert logits.shape in ((20, 3), (2, 16, 16))
+
+
+def test_depth_pro_gives_metres_by_its_field_of_view(tmp_path):
+    model, processor = sweep.saved("DepthProForDepthEstimation", tmp_path)
+    task, rows = decoding(opened(f"hf:{tmp_path}"))
+    ours = task.decode(task.flat.split(rows[0]), Prediction(None, [], size=IMAGES[0].size[::-1]), 1)
+    assert_alike(ours, library_result(model, processor, IMAGES[0]))
+    assert str(task).endswith("in metres")
+
+
+@pytest.mark.parametrize(("kind", "words"), [("relative", "larger is nearer"), ("metric", "in metres")])
+def test_a_bundle_says_which_kind_of_depth_it_gives(kind, words, tmp_path):
+    families.saved("DepthAnythingForDepthEstimation", tmp_path, depth_estimation_type=kind)
+    assert str(decoding(opened(f"hf:{tmp_path}"))[0]).endswith(words)
+
+
+def test_a_padded_detr_makes_its_own_mask(tmp_path):
+    padded = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
+    model, processor = families.saved("DetrForObjectDetection", tmp_path, padded, decoder_layers=1)
+    bundle = vitexport.export(f"hf:{tmp_path}", output=tmp_path / "b")
+    assert bundle.manifest.answer.verdict == "pass"
+    wide, inputs = blobs(1, (192, 96)), processor(blobs(1, (192, 96)), return_tensors="pt")
+    with torch.no_grad():
+        masked, unmasked = model(**inputs), model(inputs["pixel_values"])
+    assert (masked.logits - unmasked.logits).abs().max() > 0.01
+    theirs = processor.post_process_object_detection(masked, THRESHOLD, [(192, 192)])[0]
+    assert_alike(vitexport.load(bundle).predict(wide, threshold=THRESHOLD), theirs)
+    with pytest.raises(InputError, match="pads only with black"):
+        vitexport.pack(bundle, "deepstream", output=tmp_path / "pack")
+    with pytest.raises(InputError, match="Leave out `uint8_input`"):
+        vitexport.export(f"hf:{tmp_path}", uint8_input=True, output=tmp_path / "c")
+
+
+def test_the_sizes_are_the_processors_or_else_the_users(tmp_path):
+    families.saved("DetrForObjectDetection", tmp_path / "detr", sweep.PROPORTIONS)
+    assert opened(f"hf:{tmp_path / 'detr'}").sizes == ((96, 128), (144, 96), (90, 160), (96, 96))
+    families.saved("DPTForDepthEstimation", tmp_path / "dpt")
+    hf.DPTImageProcessorPil(do_resize=False).save_pretrained(tmp_path / "dpt")
+    with pytest.raises(InputError, match=r"leaves each image at its own.*size='64'"):
+        vitexport.export(f"hf:{tmp_path / 'dpt'}", output=tmp_path / "b")
+
+
+def test_a_head_that_is_not_decoded_keeps_its_configured_size_and_gets_no_task(tmp_path):
+    sweep.saved("EomtForUniversalSegmentation", tmp_path / "eomt")
+    assert opened(f"hf:{tmp_path / 'eomt'}", task="raw").sizes == ((128, 128),)
+    backbone = hf.VitPoseBackboneConfig(**families.LAYERS, out_indices=[4])
+    hf.VitPoseForPoseEstimation(hf.VitPoseConfig(backbone_config=backbone)).save_pretrained(tmp_path)
+    hf.VitPoseImageProcessorPil().save_pretrained(tmp_path)
+    assert opened(f"hf:{tmp_path}", task="raw").preprocessing.size == (256, 192)
+    # Three classes and no object look like a box.
+    config = hf.EomtConfig(**families.VISION, num_blocks=1, num_queries=21, num_labels=3)
+    with pytest.raises(InputError, match="fits no task by itself"):
+        opened(hf.EomtForUniversalSegmentation(config))

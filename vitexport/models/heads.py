@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +31,7 @@ from vitexport.tasks.task import Shapes
 _PROJECTION = re.compile(r"(proj|embed)[^.]*$")
 Tensors = Mapping[Place, Tensor]
 
-_MOST_OUTPUTS = 64
+_MOST_OUTPUTS, _MOST_LISTED = 64, 4
 
 
 def resolve_task(model: TorchModel, example: Tensor, request: Request) -> TorchModel:
@@ -167,9 +167,10 @@ def _without_task(name: object, tensors: Tensors, example: Tensor) -> InputError
         return InputError(
             f"{name} gives no tensor.", "It must return tensors, alone or in a tuple or a dict."
         )
+    shown = listed(dict(islice(tensors.items(), _MOST_LISTED))) + " and more" * (len(tensors) > _MOST_LISTED)
     others = [f"{opt.task(each)}" for each in _fitting(tensors, example) if each != "raw"]
     return InputError(
-        f"{name} gives {listed(tensors)}, which fits no task by itself.",
+        f"{name} gives {shown}, which fits no task by itself.",
         keep_all() + f" Its shapes also allow {' or '.join(others)}." * bool(others),
     )
 

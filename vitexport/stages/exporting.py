@@ -8,6 +8,7 @@ from typing import Any
 
 from vitexport.bundle import Draft, Floats, Manifest, Pixels, Size, warn_untrained
 from vitexport.data.datasets import list_images
+from vitexport.errors import InputError
 from vitexport.extras import quiet
 from vitexport.media.transforms import Overrides
 from vitexport.models import loading
@@ -84,7 +85,10 @@ def add_exact_model(plan: Plan, create: Callable[[Manifest], Draft]) -> Draft:
     if is_gated:
         with ExitStack() as cleanup:
             with quiet():
-                model = cleanup.enter_context(plan.opened(size=None))
+                try:
+                    model = cleanup.enter_context(plan.opened(size=None))
+                except InputError:  # It works only at the size that the user has given.
+                    model = cleanup.enter_context(plan.opened())
             is_own = not (plan.sizes and model.sizes) or set(plan.sizes) == set(model.sizes)
             _add_answer_check(plan, draft, model, ["size"] * (not is_own) + departures)
     return draft

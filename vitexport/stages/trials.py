@@ -169,7 +169,8 @@ class Trials:
             yield "box_format", [it for it in get_args(BoxFormat) if it != task.postprocessing.box_format]
             others = {"softmax", "sigmoid"} - {manifest.scores} if manifest.scores != "given" else ()
             yield "scores", [each for each in others if self._subject.fits({"scores": each})]
-        crops = ("squash", "letterbox") if task.is_spatial else (0.875, 1.0, "squash")
+        crops: Sequence[object] = ("squash", "letterbox") if task.is_spatial else (0.875, 1.0, "squash")
+        crops = () if self._subject.model.sizes[1:] else crops  # Only the first of its sizes runs here.
         for name, values in (("preprocessing", () if own.takes_bands else NORMALISATIONS), ("crop", crops)):
             yield name, [each for each in values if str(_preprocessing(own, {name: each})) != str(own)]
         if has_blocks:

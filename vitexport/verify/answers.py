@@ -27,6 +27,7 @@ from vitexport.bundle import (
 )
 from vitexport.errors import InputError
 from vitexport.extras import quiet
+from vitexport.media.images import to_rgb
 from vitexport.media.matching import EXACT, ROUNDING, grey_levels
 from vitexport.media.preprocess import normalise
 from vitexport.names import ANSWERS, Outcome
@@ -38,6 +39,7 @@ from vitexport.tasks.task import Task, thinned
 
 if TYPE_CHECKING:
     from vitexport.models.torch_model import TorchModel
+    from vitexport.models.upstream import Input
 
 _FIELDS = ("file", "shape", "input", "answer")
 
@@ -80,7 +82,7 @@ class Comparison:
         count = len(self.differences)
         return f"on {count} of the images, {self.differences[0]}" if count > spared else None
 
-    def check(self, how: str, *, is_exact: bool = True, is_meant: str | None = None) -> AnswerCheck:
+    def check(self, how: str, *, is_settled: bool = True, is_meant: str | None = None) -> AnswerCheck:
         verdict: Outcome | None = "pass"
         basis = "the same input and the same answer, but for rounding"
         if self.fault:
@@ -89,8 +91,11 @@ class Comparison:
             verdict, basis = None, f"you chose another {' and '.join(self.chosen)}"
         elif is_meant:
             verdict, basis = None, is_meant
-        elif not is_exact:
-            verdict, basis = "inconclusive", "the same input, and answers that its rounding may explain"
+        elif not is_settled:
+            verdict, basis = (
+                "inconclusive",
+                "the same input, and answers whose difference rounding may explain",
+            )
         return AnswerCheck(
             library=self.library,
             how=how,
@@ -114,36 +119,41 @@ class Library:
     def ask(self, image: Image.Image) -> tuple[Answer, Prediction] | None:
         """None where the library itself cannot take an image of that shape."""
         pixels = self._upstream.transform(image)
-        prediction = self._own(image, None) or self._decoded(image, pixels)
-        return (Answer.of(pixels, prediction, self._task), prediction) if prediction else None
+        with _unless_it_fails():
+            if prediction := self._own(image, None) or self._decoded(image, pixels):
+                return Answer.of(pixels, prediction, self._task), prediction
+        return None
 
     def on_our_input(self, image: Image.Image, pixels: Floats) -> Prediction | None:
         """Its own network and post-processing, if it has any."""
-        return self._own(image, pixels)
-
-    def _own(self, image: Image.Image, pixels: Floats | None) -> Prediction | None:
         from vitexport.models.upstream import Input
 
-        preprocessing = self._manifest.nearest((image.height, image.width)).preprocessing
-        given = None if pixels is None else Input(pixels, preprocessing)
-        # As EoMT's does on all but squares. The answer is then taken from its input alone, where that fits.
-        with suppress(RuntimeError, ValueError, IndexError, TypeError), quiet():
-            return self._upstream.answer and self._upstream.answer(image, self._manifest.task, given)
+        with _unless_it_fails():
+            return self._own(image, Input(pixels, self._sized(image).preprocessing))
         return None
+
+    def _sized(self, image: Image.Image) -> Manifest:
+        return self._manifest.nearest((image.height, image.width))
+
+    def _own(self, image: Image.Image, given: "Input | None") -> Prediction | None:
+        with quiet():
+            return self._upstream.answer(image, self._manifest.task, given) if self._upstream.answer else None
 
     def _decoded(self, image: Image.Image, pixels: Floats) -> Prediction | None:
         """For a library that stops at the network's outputs."""
-        sized = self._manifest.nearest((image.height, image.width))
+        sized = self._sized(image)
         if sized.outputs and pixels.shape[1:] != sized.preprocessing.size:
             return None
         clip = (frames,) if (frames := sized.preprocessing.frames) else ()
-        try:
-            tensors = self._model.call(np.broadcast_to(pixels, (sized.input.shape[0], *clip, *pixels.shape)))
-        except InputError:
-            return None
+        tensors = self._model.call(np.broadcast_to(pixels, (sized.input.shape[0], *clip, *pixels.shape)))
         pairs = zip(sized.graph.outputs, tensors.values(), strict=True)
         into = Prediction(None, [], size=(image.height, image.width))
         return task_of(sized).for_scoring().decode({it.name: at[0].numpy() for it, at in pairs}, into, RANKED)
+
+
+def _unless_it_fails() -> suppress:
+    """As EoMT does on all but squares. Such an image then counts for nothing."""
+    return suppress(InputError, RuntimeError, ValueError, IndexError, TypeError)
 
 
 def as_files(images: Iterable[Image.Image], shapes: Sequence[Size]) -> Iterator[bytes]:
@@ -201,40 +211,33 @@ def store(path: Path, stored: Sequence[tuple[bytes, Answer]]) -> None:
 
 def on_stored_photos(bundle: Bundle, specs: Sequence[RunSpec]) -> AnswerCheck | None:
     """Against what the library gave when the bundle was made, with the most exact of those files."""
-    manifest = bundle.manifest
+    manifest, preprocessing = bundle.manifest, bundle.manifest.preprocessing
+    best = {size: _most_exact(specs, size, manifest) for size in dict.fromkeys(it.size for it in specs)}
     if (made := manifest.answer) is None:
         return None
-    whole = [each for each in specs if not each.streaming]
-    if whole[0].variant.precision == "fp32" and whole[0].backend != "tensorrt":
-        whole = [replace(each, variant=manifest.exact) for each in whole]
-    best = list({each.size: each for each in reversed(whole)}.values())[::-1]
-    comparison, is_exact = Comparison(manifest, made.library, made.chosen), True
+    is_exact = all(each.variant == manifest.exact for each in best.values())
+    comparison, is_settled = Comparison(manifest, made.library, made.chosen), True
     with np.load(bundle.file(ANSWERS), allow_pickle=False) as stored, ExitStack() as cleanup:
-        predictor = open_predictor(bundle, best, cleanup)
+        predictor = open_predictor(bundle, list(best.values()), cleanup)
         for at in progress.track(range(len(stored) // len(_FIELDS)), "Checking the whole answer"):
             file, *rest = (stored[f"{name}_{at}"] for name in _FIELDS)
-            if manifest.nearest(Image.open(io.BytesIO(file)).size[::-1]).graph.size not in _sizes(best):
+            if manifest.nearest(to_rgb(file.tobytes()).size[::-1]).graph.size not in best:
                 continue
             ours, theirs = predict(predictor, file.tobytes())[0], Answer(*rest)
             is_same = comparison.count(ours, theirs)
             if made.chosen:
                 continue
-            if step := input_difference(ours, theirs, manifest.preprocessing):
+            if step := input_difference(ours, theirs, preprocessing):
                 comparison.differences.append(step)
-            elif (
-                not is_same
-                and _is_exact(best, manifest)
-                and are_identical(ours, theirs, manifest.preprocessing)
-            ):
+            elif not is_same and is_exact and are_identical(ours, theirs, preprocessing):
                 comparison.differences.append("the inputs are the same, and the answers are not")
-            elif not is_same:  # That precision has a gate of its own.
-                is_exact = False
-        return comparison.check(predictor.how, is_exact=is_exact) if comparison.samples else None
+            elif not is_same:  # A lossy precision has a gate of its own.
+                is_settled = False
+        return comparison.check(predictor.how, is_settled=is_settled) if comparison.samples else None
 
 
-def _sizes(specs: Sequence[RunSpec]) -> set[Size | None]:
-    return {each.size for each in specs}
-
-
-def _is_exact(specs: Sequence[RunSpec], manifest: Manifest) -> bool:
-    return all(each.variant == manifest.exact for each in specs)
+def _most_exact(specs: Sequence[RunSpec], size: Size | None, manifest: Manifest) -> RunSpec:
+    """They come with the most exact first. Merging is left out where it can be."""
+    first = next(each for each in specs if each.size == size)
+    can_be_exact = first.precision == "fp32" and first.backend != "tensorrt"
+    return replace(first, variant=manifest.exact) if can_be_exact else first

@@ -47,6 +47,8 @@ def _values(places: list[Mapping[Any, Any]], field: str) -> Iterator[Any]:
         if field in ("mean", "std") and hasattr(value, "flatten") and value.ndim:
             value = value.flatten()
         value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, set):  # It has no order.
+            continue
         if field == "size":
             value = (value, value) if isinstance(value, int) else _last_two(value)
         yield _in_order(value) if field == "classes" and isinstance(value, Mapping) else value

@@ -21,7 +21,7 @@ def as_trained(model: TorchModel, request: Request) -> TorchModel:
     if training.size and not request.size and request.source.kind == "file":
         preprocessing, stated = resized(preprocessing, training.size), [*stated, "size"]
     if str(preprocessing) != str(model.preprocessing):
-        model = replace(model, preprocessing=preprocessing, upstream=None, sizes=())
+        model = replace(model, preprocessing=preprocessing, upstream=None)
     if training.classes:
         model, stated = replace(model, labels=Labels(training.classes)), [*stated, "labels"]
     model = model.without_doubt("preprocessing") if "mean" in stated else model
@@ -35,7 +35,9 @@ def trained_preprocessing(own: Preprocessing, training: Training) -> tuple[Prepr
         stated["mean"], stated["std"] = normalisation
     overrides = Overrides(**stated)
     preprocessing = overrides.apply(own)
-    if training.crop_mode == "squash" and (crop := training.crop or own.crop_fraction):
+    squashes_by_default = training.is_timms and not (training.crop_mode or own.short_side or own.cover)
+    if training.crop_mode == "squash" or squashes_by_default:
+        crop = training.crop or own.crop_fraction
         squash = before_crop(own.size, crop) if crop < 1 else None
         preprocessing = uncropped(preprocessing).model_copy(update={"squash": squash})
     return preprocessing, overrides.given
