@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from tests.support import families, scenic, tiny
 from vitexport.cli import app
@@ -109,6 +110,8 @@ def desk(mirror, monkeypatch, photos, videos, tmp_path):
         mirror.files[spec.weights.file] = content.getvalue()
     mirror.files[tiny.VIVITS["encoder"].weights.file] = scenic.checkpoint(scenic.parameters("encoder"))
     tiny.transformers_model("Dinov2Model").save_pretrained(tmp_path / "facebook/dinov2-small")
+    processor = transformers.BitImageProcessorPil(size={"shortest_edge": 72}, crop_size=64)
+    processor.save_pretrained(tmp_path / "facebook/dinov2-small")
     families.saved("DetrForObjectDetection", tmp_path / "facebook/detr-resnet-50")
     torch.save(tiny.module(vit, classes=10).state_dict(), tmp_path / "best.pth")
     (tmp_path / "classes.txt").write_text("\n".join("abcdefghij"))

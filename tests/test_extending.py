@@ -80,7 +80,7 @@ def run(command):
 
 torch.manual_seed(0)
 module = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 4, 4), torch.nn.Conv2d(16, 2, 4), torch.nn.Flatten())
-bundle = vitexport.export(module, size=16, task="total", output="b")
+bundle = vitexport.export(module, size=16, task="total", preprocessing="imagenet", output="b")
 (image := PIL.Image.new("RGB", (16, 16))).save("a.png")
 wanted = module(torch.tensor(vitexport.load("b").preprocess(image)[None])).sum().item()
 print(json.dumps({

@@ -41,8 +41,12 @@ def targets(root: Path, model: str, threads: int) -> Iterator[Target]:
     """The segmenter and the depth model are two layers: it is their full-size maps that take the memory."""
     exports = {
         "ViT-Tiny": partial(vitexport.export, model, batch="1:8"),
-        "A segmenter": partial(vitexport.export, _mapper(19), task="segment", size=256),
-        "A depth model": partial(vitexport.export, _mapper(1), task="depth", size=256),
+        "A segmenter": partial(
+            vitexport.export, _mapper(19), task="segment", size=256, preprocessing="imagenet"
+        ),
+        "A depth model": partial(
+            vitexport.export, _mapper(1), task="depth", size=256, preprocessing="imagenet"
+        ),
     }
     for title, export in exports.items():
         if not (root / title).exists():

@@ -57,7 +57,8 @@ def _long_video(root: Path, threads: int) -> Target:
     """The model is small, so that its own memory hides no growth."""
     (root / "small.py").write_text(_SMALL_MODEL)
     folder = root / "small"
-    measured("onnx", f"{root / 'small.py'}:model", "--frames", 32, "--size", 64, "-o", folder)
+    options = ("--frames", 32, "--size", 64, "--preprocessing", "imagenet")
+    measured("onnx", f"{root / 'small.py'}:model", *options, "-o", folder)
     minute, hour = (
         measured("predict", folder, _write_video(folder / "long.mp4", seconds), "--threads", threads)[1]
         for seconds in (60, 3600)

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from vitexport import GateError, InputError
 from vitexport.graph import files, optimize
 from vitexport.graph.layers import Linear
 from vitexport.precision import fp16
+
+export = partial(vitexport.export, preprocessing="imagenet")
 
 
 def own_module(scale=1.0):
@@ -36,7 +39,7 @@ def test_the_bundle_holds_the_fixed_files_each_with_its_check(vit_bundle):
 
 def test_a_module_is_exported_in_evaluation_mode_and_left_as_it_was(tmp_path, capfd):
     module = own_module().train()
-    bundle = vitexport.export(module, output=tmp_path, int8=True)
+    bundle = export(module, output=tmp_path, int8=True)
     assert module.training
     inputs = bundle.references()[0]
     assert_same(vitexport.load(bundle).run(inputs), in_torch(module.eval(), inputs))
@@ -49,7 +52,7 @@ def test_exporting_again_drops_what_is_stale_and_keeps_what_is_the_users(bundle,
     for name in ("notes.txt", "mine.onnx", "engines/mine.engine"):
         (bundle.path / name).write_text("mine")
     with pytest.warns(vitexport.VitexportWarning, match=r"Deleted engines/fp32\.engine.* Build again with"):
-        vitexport.export(own_module(), output=bundle.path)
+        export(own_module(), output=bundle.path)
     assert set(snapshot(bundle.path)) == {
         *("bundle.json", "fp32.onnx", "reference.npz", "engines", "engines/timing.cache"),
         *("notes.txt", "mine.onnx", "engines/mine.engine"),
@@ -65,24 +68,21 @@ def test_a_wrong_rewrite_is_caught_and_the_earlier_bundle_stays(bundle, monkeypa
     monkeypatch.setattr(optimize, "GROUPS", (*optimize.GROUPS, (spoil_a_weight,)))
     before = snapshot(bundle.path)
     with pytest.raises(GateError, match=r"fp32\.onnx.* drifts from PyTorch"):
-        vitexport.export(own_module(), output=bundle.path)
+        export(own_module(), output=bundle.path)
     assert snapshot(bundle.path) == before
 
 
 def test_an_overflow_that_the_rules_missed_is_caught(tmp_path, monkeypatch):
-    assert vitexport.export(own_module(scale=1e6), output=tmp_path, fp16=True).manifest.precisions == [
-        "fp32",
-        "fp16",
-    ]
+    assert export(own_module(scale=1e6), output=tmp_path, fp16=True).manifest.precisions == ["fp32", "fp16"]
     monkeypatch.setattr(fp16, "fragile_nodes", lambda model, _: fp16.by_construction(model))
     with pytest.raises(GateError, match=r"fp16\.onnx.* drifts"):
-        vitexport.export(own_module(scale=1e6), output=tmp_path, fp16=True)
+        export(own_module(scale=1e6), output=tmp_path, fp16=True)
 
 
 def test_weights_too_large_for_one_file_lie_beside_it_and_move_with_it(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(files, "EXTERNAL_ABOVE_BYTES", 300_000)
-        first = vitexport.export(own_module(), output=tmp_path / "here", fp16=True)
+        first = export(own_module(), output=tmp_path / "here", fp16=True)
         assert {name for name in snapshot(first.path) if name.endswith(".data")} == {"fp32.onnx.data"}
         moved = shutil.move(first.path, tmp_path / "there")
         vitexport.quantize(moved)
@@ -91,8 +91,12 @@ def test_weights_too_large_for_one_file_lie_beside_it_and_move_with_it(tmp_path,
     with pytest.raises(InputError, match=r"fp32\.onnx\.data is missing"):
         vitexport.load(moved)
     assert np.isfinite(vitexport.load(moved, precision="fp16").run(np.zeros((1, 3, 224, 224)))).all()
-    vitexport.export(own_module(), output=moved)
+    export(own_module(), output=moved)
     assert sorted(snapshot(moved)) == ["bundle.json", "fp32.onnx", "reference.npz"]
+
+
+def with_head(body):
+    return Function(lambda m, x: m.head(body(x)), head=nn.Linear(3, 4))
 
 
 @pytest.mark.parametrize(
@@ -100,17 +104,17 @@ def test_weights_too_large_for_one_file_lie_beside_it_and_move_with_it(tmp_path,
     [
         (nn.Identity(), "fits no task"),
         (nn.Linear(3, 3), "fails on an input of shape"),
-        (Function(lambda m, x: x.flatten(1)[:, :4] * (1 if x.sum() > 0 else 2)), "cannot be traced"),
+        (with_head(lambda x: x.flatten(1)[:, :3] * (1 if x.sum() > 0 else 2)), "cannot be traced"),
         (Function(lambda m, x: x.half() @ x), r"at line \d+ of test_export.py: .* take any \.cuda"),
         (Function(lambda m, x: nn.functional.dropout(x.mean(1).mean(1))), "two outputs for one image"),
-        (Function(lambda m, x: x.bfloat16().mean((2, 3)).float()), "computes in bfloat16"),
+        (with_head(lambda x: x.bfloat16().mean((2, 3)).float()), "computes in bfloat16"),
         (Function(lambda m, x: x.reshape(-1, 3072)), "It works with `size` 32\\."),
         (42, "is not a model"),
     ],
 )
 def test_what_cannot_be_exported_says_why(model, message, tmp_path, capsys):
     with pytest.raises(InputError, match=message):
-        vitexport.export(model, output=tmp_path / "new")
+        export(model, output=tmp_path / "new")
     assert snapshot(tmp_path) == {}
     assert capsys.readouterr() == ("", "")
 

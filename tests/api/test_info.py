@@ -41,6 +41,7 @@ def test_its_commands_make_the_same_bundle_from_another_folder(cli, tmp_path, mo
         "labels": "it's $a.txt",
         "size": (8, 12),
         "batch": (1, 2),
+        "preprocessing": "imagenet",
         "mean": np.array([0.1, 0.2, 0.3]),
         "crop": 0.8,
     }

@@ -30,7 +30,7 @@ def file(made_once):
 
 @pytest.fixture(scope="module")
 def ranked(made_once, file, photos):
-    options = {"fp16": True, "int8": True, "calib": photos, "min_agreement": 0.9}
+    options = {"fp16": True, "int8": True, "calib": photos, "min_agreement": 0.9, **dense.AS_RT_DETR}
     return open_bundle(made_once("ranked", lambda folder: vitexport.export(file, output=folder, **options)))
 
 
@@ -45,9 +45,11 @@ def table(prediction):
     return [(each.index, each.score, *each.box) for each in prediction.boxes]
 
 
-def test_with_no_options_it_gives_its_authors_boxes(file, cli):
+def test_with_the_options_that_the_stop_names_it_gives_its_authors_boxes(file, cli):
     IMAGE.save("a.png")
-    assert "up to 20 boxes of 4 classes" in cli("onnx", file, "-o", "b").out
+    stop, options = cli("onnx", file, "-o", "b"), "--preprocessing unit --interpolation bilinear"
+    assert (stop.code, options in stop.err) == (2, True)
+    assert "up to 20 boxes of 4 classes" in cli("onnx", file, "-o", "b", *options.split()).out
     boxes = json.loads(cli("predict", "b", "a.png", "--json", "--decode", "exact").out)["boxes"]
     wanted = as_its_authors_run_it(file, IMAGE)
     assert len(wanted) > 2
@@ -55,7 +57,7 @@ def test_with_no_options_it_gives_its_authors_boxes(file, cli):
 
 
 def test_one_changed_setting_leaves_the_others_as_its_authors_have_them(file, tmp_path):
-    steps = vitexport.export(file, mean=0.5, output=tmp_path / "b").manifest.preprocessing
+    steps = vitexport.export(file, mean=0.5, output=tmp_path / "b", **dense.AS_RT_DETR).manifest.preprocessing
     assert (steps.mean, steps.std, steps.interpolation) == ((0.5,) * 3, (1,) * 3, "bilinear")
 
 
@@ -107,7 +109,7 @@ def test_the_gate_ignores_the_order_but_not_the_labels(ranked):
 
 
 def test_an_engine_is_given_both_inputs_in_every_batch(file, fake_gpu, tmp_path):
-    bundle = vitexport.export(file, batch="1:3", crop="letterbox", output=tmp_path / "b")
+    bundle = vitexport.export(file, batch="1:3", crop="letterbox", output=tmp_path / "b", **dense.AS_RT_DETR)
     assert vitexport.build_engine(bundle, precision="fp32").verified
     images = [blobs(seed, (50 + 20 * seed, 70)) for seed in range(11)]
     wanted = vitexport.load(bundle, backend="cpu").predict(images, threshold=0.4)
@@ -140,5 +142,6 @@ def test_a_file_that_only_looks_like_it_is_refused(change, says, tmp_path):
             return change(super().forward, images, sizes)
 
     torch.manual_seed(0)
+    file = Other(dense.Detector(), 20).write(tmp_path / "a.onnx")
     with pytest.raises(InputError, match=says):
-        vitexport.export(Other(dense.Detector(), 20).write(tmp_path / "a.onnx"), output=tmp_path / "b")
+        vitexport.export(file, output=tmp_path / "b", **dense.AS_RT_DETR)

@@ -36,7 +36,9 @@ def sized(made_once, checkpoint, photos):
             calls, collect = [], search.collect
             patch.setattr(search, "collect", lambda *given: calls.append(1) or collect(*given))
             options = {"checkpoint": checkpoint, "calib": photos, "fp16": True, "int8": True}
-            vitexport.export(tiny.VIT.name, size=list(SIZES), output=folder, **options)
+            vitexport.export(
+                tiny.VIT.name, size=list(SIZES), output=folder, preprocessing="inception", **options
+            )
         assert len(calls) == 1, "it is calibrated once"
 
     return open_bundle(made_once("sized", export))
@@ -151,12 +153,12 @@ def test_other_weights_give_a_graph_another_hash(tmp_path):
     for change in (0, 1):
         with torch.no_grad():
             (module := dense.Detector()).trunk.mix.weight[0, 0] += change
-        bundle = vitexport.export(module, size=[(16, 24), (24, 16)], output=tmp_path)
+        bundle = vitexport.export(module, size=[(16, 24), (24, 16)], output=tmp_path, **dense.AS_DETR)
         hashes.add(bundle.manifest.files["fp32-24x16.onnx"].sha256)
     assert len(hashes) == 2
     found = vitexport.load(bundle).predict(Image.new("RGB", (30, 50)), threshold=0)
     assert (len(found.boxes), found.size) == (6, (50, 30))
-    single = vitexport.export(module, size=16, output=tmp_path)
+    single = vitexport.export(module, size=16, output=tmp_path, **dense.AS_DETR)
     assert set(snapshot(tmp_path)) == {"bundle.json", *single.manifest.files}
 
 
@@ -178,7 +180,12 @@ def test_random_weights_are_the_same_at_every_size_and_tokens_merge(cli, photos)
 
 
 def test_a_smaller_size_keeps_the_same_fraction_of_its_tokens(checkpoint, tmp_path):
-    options = {"checkpoint": checkpoint, "merge_schedule": {0: 13}, "min_agreement": 0.5}
+    options = {
+        "checkpoint": checkpoint,
+        "preprocessing": "inception",
+        "merge_schedule": {0: 13},
+        "min_agreement": 0.5,
+    }
     bundle = vitexport.export(tiny.VIT.name, size=[64, "32x64"], output=tmp_path / "b", **options)
     kept = [
         [node.inputs[1].const_value.numpy().item() for node in ir.load(file).graph if node.op_type == "TopK"]

@@ -48,7 +48,8 @@ def fixed(tmp_path_factory):
     module = Function(forward, embed=nn.Conv2d(3, 32, 8, 8), mlp=nn.Linear(32, 256), head=nn.Linear(256, 5))
     folder = tmp_path_factory.mktemp("fixed")
     calib = write_folder(folder / "images", 37)
-    return vitexport.export(module, output=folder / "b", batch=8, size=32, fp16=True, int8=True, calib=calib)
+    options = {"batch": 8, "size": 32, "preprocessing": "imagenet", "fp16": True, "int8": True}
+    return vitexport.export(module, output=folder / "b", calib=calib, **options)
 
 
 @pytest.mark.parametrize("file", ["fp32", "fp16", "int8", "int8 for TensorRT"])
@@ -146,8 +147,9 @@ def test_ten_times_the_calibration_images_take_no_more_memory(vit_bundle, tmp_pa
     ],
 )
 def test_a_module_that_cannot_take_a_range_leaves_no_file(forward, message, tmp_path):
+    options = {"size": 32, "batch": (1, 8), "preprocessing": "imagenet", "task": "classify"}
     with pytest.raises(InputError, match=message):
-        vitexport.export(Function(lambda m, x: forward(x)), output=tmp_path / "b", size=32, batch=(1, 8))
+        vitexport.export(Function(lambda m, x: forward(x)), output=tmp_path / "b", **options)
     assert not (tmp_path / "b").exists()
 
 
@@ -173,7 +175,7 @@ def test_wrong_options(options, message, tmp_path):
 def test_an_operator_that_tensorrt_lacks_is_named_at_export(tmp_path):
     module = Function(lambda m, x: m.pool(x).flatten(1), pool=nn.MaxPool2d(3, 8, dilation=2))
     with pytest.warns(VitexportWarning, match=r"TensorRT 10.3 lacks MaxPool with dilations=2,2 \(in pool\)"):
-        bundle = vitexport.export(module, output=tmp_path, size=16)
+        bundle = vitexport.export(module, output=tmp_path, size=16, preprocessing="imagenet", task="classify")
     inputs = bundle.references()[0]
     assert_same(vitexport.load(bundle).run(inputs), in_torch(module, inputs))
     if pytest.importorskip("tensorrt_rtx"):

@@ -13,7 +13,7 @@ from tests.support import scenic, tiny
 from tests.support.drawing import blobs, write_video
 from tests.support.graphs import Function, assert_same, in_torch, normal, operators
 from tests.support.plans import assert_sound_plans
-from vitexport import InputError, VitexportWarning
+from vitexport import InputError
 from vitexport.graph import files
 
 
@@ -43,6 +43,7 @@ def test_from_a_scenic_file_to_engines(kind, videos, tmp_path):
 def test_a_start_from_an_image_model_says_what_is_untrained(cli, videos, tmp_path):
     torch.save(tiny.module(tiny.VIT, classes=2).state_dict(), tmp_path / "vit.pth")
     options = ("--init-from", "vit.pth", "--frames", 4, "--sampled-frames", 2, "--batch", "1:2", "--int8")
+    options += ("--preprocessing", "inception")
     assert cli("onnx", "tiny_vivit_self-attention", *options, "--uint8-input", "-o", "b").code == 0
     started = json.loads((tmp_path / "b/bundle.json").read_text())["weights"]["started_from"]
     assert started["untrained"] == ["temporal attention", "pooled head"]
@@ -61,15 +62,16 @@ def test_transformers_vivit_gets_the_normalisation_that_it_was_trained_with(tmp_
     processor = VivitImageProcessor(size={"shortest_edge": 72}, crop_size={"height": 64, "width": 64})
     theirs.save_pretrained(tmp_path / "hf")
     processor.save_pretrained(tmp_path / "hf")
-    with pytest.warns(VitexportWarning, match="normalises twice"):
-        bundle = vitexport.export(f"hf:{tmp_path / 'hf'}", output=tmp_path / "bundle")
+    with pytest.raises(InputError, match="normalises twice"):
+        vitexport.export(f"hf:{tmp_path / 'hf'}", output=tmp_path / "bundle")
+    bundle = vitexport.export(f"hf:{tmp_path / 'hf'}", output=tmp_path / "bundle", preprocessing="inception")
 
     model = vitexport.load(bundle)
     as_trained = processor(frames, do_normalize=False, return_tensors="pt")["pixel_values"]
     assert np.abs(model.preprocess(np.stack(frames)) - as_trained[0].numpy()).max() < 1e-5
     assert np.abs(model.run(as_trained.numpy()) - theirs(as_trained).logits.detach().numpy()).max() < 1e-4
     by_default = processor(frames, return_tensors="np")["pixel_values"]
-    assert_same(by_default, ((as_trained.numpy() + 1) / 2 - 0.75) / 0.25)  # The note's --mean and --std.
+    assert_same(by_default, ((as_trained.numpy() + 1) / 2 - 0.75) / 0.25)  # The error's --mean and --std.
     counts = bundle.manifest.rewrites
     assert (counts["tubelets_to_conv"], counts["fuse_tanh_gelus"]) == (1, 2)
     assert operators(files.load(bundle.file("fp32.onnx")))["Tanh"] == 0
@@ -86,7 +88,8 @@ def test_a_module_that_takes_colours_before_frames(tmp_path):
     module = Function(
         lambda m, x: m.head(m.conv(x).relu().mean((2, 3, 4))), conv=nn.Conv3d(3, 8, 3), head=nn.Linear(8, 5)
     )
-    model = vitexport.load(vitexport.export(module, output=tmp_path / "b", frames=4, frame_stride=3, size=16))
+    options = {"frames": 4, "frame_stride": 3, "size": 16, "preprocessing": "imagenet"}
+    model = vitexport.load(vitexport.export(module, output=tmp_path / "b", **options))
     clips = normal(2, 4, 3, 16, 16)
     assert_same(model.run(clips), in_torch(module, clips.swapaxes(1, 2)))
     video = write_video(tmp_path / "a.mp4", [blobs(seed) for seed in range(10)])

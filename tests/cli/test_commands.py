@@ -96,7 +96,7 @@ def test_random_weights_are_named_wherever_the_bundle_is_used(t2t_bundle, photos
         ("onnx t2t_vit_7 --checkpoint absent.pth", "absent.pth does not exist"),
         ("onnx t2t_vit_7 --checkpoint a --random-weights", "contradict"),
         ("onnx t2t_vit_7 --int8 --calib empty", "no images or videos in empty"),
-        ("onnx t2t_vit_7 --calib empty", "Add --int8"),
+        ("onnx t2t_vit_7 --calib empty", "no images or videos in empty"),
         ("onnx t2t_vit_7 --merge-from 3", "Add --merge-tokens"),
         ("onnx t2t_vit_7 --min-agreement 0.9", "Add --int8"),
         ("onnx t2t_vit_7 --merge-tokens 4 --min-agreement 97", "between 0 and 1"),

@@ -232,6 +232,8 @@ def test_cubic_sampling_has_no_name_in_opset_20_so_the_files_are_in_19(tmp_path,
         return functional.grid_sample(x, grid, "bicubic", align_corners=False).flatten(1)
 
     with pytest.warns(VitexportWarning, match="in opset 19: .* GridSample with mode=cubic"):
-        bundle = vitexport.export(Function(forward), size=16, task="embed", output=tmp_path)
+        bundle = vitexport.export(
+            Function(forward), size=16, task="embed", preprocessing="imagenet", output=tmp_path
+        )
     assert (bundle.manifest.opset, respelled(bundle.file("fp32.onnx"))) == (19, None)
     assert vitexport.build_engine(bundle, precision="fp32", retry=False).verified

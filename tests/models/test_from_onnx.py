@@ -32,7 +32,7 @@ def test_an_old_classifier_is_rewritten_lowered_and_checked_against_its_file(cli
     file = written(tmp_path / "old.onnx", tiny.module(tiny.VIT, classes=10), example, **names)
     assert "Make one of it: vitexport onnx old.onnx" in cli("check", "old.onnx").err
     assert "Name it as the model" in cli("onnx", tiny.VIT.name, "--checkpoint", "old.onnx").err
-    assert cli("onnx", "old.onnx", "--fp16", "--batch", "1:2").code == 0
+    assert cli("onnx", "old.onnx", "--preprocessing", "imagenet", "--fp16", "--batch", "1:2").code == 0
     model, made = (
         vitexport.load("exports/old"),
         vitexport.quantize("exports/old", calib=photos, min_agreement=0.9).manifest,
@@ -57,7 +57,13 @@ def test_with_a_batch_range_the_shapes_are_known_and_int8_finds_its_layers(photo
     file = written(
         tmp_path / "old.onnx", tiny.module(tiny.VIT, classes=10), torch.zeros(2, 3, 64, 64), **free
     )
-    options = {"batch": "1:3", "int8": True, "calib": photos, "min_agreement": 0.9}
+    options = {
+        "preprocessing": "imagenet",
+        "batch": "1:3",
+        "int8": True,
+        "calib": photos,
+        "min_agreement": 0.9,
+    }
     bundle = vitexport.export(file, output=tmp_path / "bundle", **options)
     assert "Shape" not in {node.op_type for node in onnx.load(bundle.file("fp32.onnx")).graph.node[20:]}
     assert "blocks.0.mlp.fc1" in bundle.manifest.quantization.int8_layers
@@ -74,7 +80,8 @@ def test_a_detector_with_channels_last_a_mask_free_sides_and_weights_beside_it(t
         tmp_path / "a.onnx", Other(), *examples, input_names=list(free), dynamic_axes=free, opset_version=20
     )
     onnx.save(onnx.load(file), file, save_as_external_data=True, location="a.data")
-    model = vitexport.load(vitexport.export(file, size=dense.SIZE, output=tmp_path / "bundle"))
+    options = {"size": dense.SIZE, "task": "detect", **dense.AS_DETR}
+    model = vitexport.load(vitexport.export(file, output=tmp_path / "bundle", **options))
     sample = model.preprocess(blobs(1))[None]
     for ours, theirs in zip(
         model.run(sample).values(), dense.Detector()(torch.tensor(sample)).values(), strict=True

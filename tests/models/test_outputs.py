@@ -137,7 +137,7 @@ def test_one_output_is_exported_on_purpose_and_checked_again(cli, tmp_path):
         "from tests.models.test_outputs import ending_in\n"
         "net = ending_in(lambda p: {'logits': p.logits, 'aux': {'age': p.age}})"
     )
-    command = ("onnx", "net.py:net", "--size", 8, "-o", "b")
+    command = ("onnx", "net.py:net", "--size", 8, "--preprocessing", "imagenet", "-o", "b")
     refusal = cli(*command)
     assert (refusal.code, (tmp_path / "b").exists()) == (2, False)
     assert "pass --keep-output logits or --keep-output aux.age." in refusal.err

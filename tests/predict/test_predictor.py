@@ -97,7 +97,12 @@ def test_the_runtime_needs_neither_torch_nor_onnx(bundle, photos, tmp_path):
 @pytest.mark.parametrize(("width", "ending"), [(4, nn.Softmax(1)), (3, nn.Sigmoid()), (1, nn.Flatten(0))])
 def test_scores_of_a_model_with_its_own_ending_or_one_output(width, ending, tmp_path):
     module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, width), ending)
-    model = vitexport.load(vitexport.export(module, output=tmp_path, size=16))
+    options = {"output": tmp_path, "size": 16, "preprocessing": "imagenet"}
+    if width == 1:
+        with pytest.raises(InputError, match="one output is a class's, or a quantity for `task='regress'`"):
+            vitexport.export(module, **options)
+        options["task"] = "classify"
+    model = vitexport.load(vitexport.export(module, **options))
     output = module(torch.from_numpy(model.preprocess(blobs(0))[None]))
     wanted = output.max() if width > 1 else output.sigmoid()
     assert model.predict(blobs(0)).top[0].score == pytest.approx(wanted.item(), abs=1e-5)

@@ -32,7 +32,9 @@ def sized(tmp_path_factory):
     """It scores the same image differently at each size."""
     module = nn.Sequential(nn.Flatten(), nn.Linear(3 * 16 * 32, 4))
     folder = tmp_path_factory.mktemp("sizes") / "two"
-    return vitexport.export(module, output=folder, size=["16x32", "32x16"], batch="1:4")
+    return vitexport.export(
+        module, output=folder, size=["16x32", "32x16"], batch="1:4", preprocessing="imagenet"
+    )
 
 
 @pytest.fixture(scope="module")

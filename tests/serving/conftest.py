@@ -11,6 +11,7 @@ def rt_detr(made_once):
 
     def export(folder):
         folder.mkdir()
-        vitexport.export(dense.rt_detr_like().write(folder / "a.onnx"), output=folder / "bundle", batch="1:2")
+        file = dense.rt_detr_like().write(folder / "a.onnx")
+        vitexport.export(file, output=folder / "bundle", batch="1:2", **dense.AS_RT_DETR)
 
     return open_bundle(made_once("served rt-detr", export) / "bundle")

@@ -120,7 +120,7 @@ class Sampler(nn.Module):
 
 
 def test_a_model_samples_as_it_should_from_new_and_earlier_bundles(tmp_path, fake_gpu, monkeypatch):
-    bundle = vitexport.export(Sampler(), size=16, output=tmp_path / "bundle")
+    bundle = vitexport.export(Sampler(), size=16, preprocessing="imagenet", output=tmp_path / "bundle")
     with monkeypatch.context() as patch:
         patch.setattr(build, "respelled", lambda path: None)
         assert vitexport.build_engine(bundle, precision="fp32", retry=False).verified

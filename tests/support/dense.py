@@ -4,6 +4,10 @@ import torch
 from torch import nn
 
 SIZE = (32, 48)
+AS_DETR = {"preprocessing": "imagenet", "scores": "softmax", "box_format": "cxcywh"}
+"""The options that state how `Detector` is fed and read."""
+AS_RT_DETR = {"preprocessing": "unit", "interpolation": "bilinear"}
+"""Those for a file that `Ranking` wrote."""
 
 
 class Trunk(nn.Module):

@@ -1,5 +1,6 @@
 """The fixtures of every test but those of `-m gpu`, which must run without PyTorch."""
 
+import gc
 import shutil
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -11,7 +12,7 @@ import torch
 from filelock import FileLock
 from hypothesis import settings
 from torch._export import utils as export_utils
-from torch.onnx._internal.exporter import _registration
+from torch.onnx._internal.exporter import _registration, _schemas
 
 import vitexport
 from tests.support import dense, drawing, fakes, tiny
@@ -61,8 +62,17 @@ def _parsing_and_listing_operators_once():
     while_unchanged = cache(lambda namespace, operators: collect(namespace))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(source, "get_torchlib_ops", cache(source.get_torchlib_ops))
+        patch.setattr(_schemas, "op_signature_from_function", cache(_schemas.op_signature_from_function))
         patch.setattr(export_utils, collect.__name__, lambda each: while_unchanged(each, tuple(each)))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sparing_the_collector():
+    """It would walk all that PyTorch and transformers hold, about once in every export."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -152,7 +162,7 @@ def t2t_bundle(exported_once):
 @pytest.fixture(scope="session")
 def vit_bundle(made_once, exported_once, photos):
     checkpoint = made_once("best.pth", partial(torch.save, tiny.module(tiny.VIT, classes=10).state_dict()))
-    return exported_once("vit", tiny.VIT, checkpoint=checkpoint, calib=photos)
+    return exported_once("vit", tiny.VIT, checkpoint=checkpoint, preprocessing="inception", calib=photos)
 
 
 @pytest.fixture(scope="session")
@@ -172,7 +182,8 @@ def dense_bundle(made_once):
 
     def export(name, make, **options):
         def write(folder):
-            vitexport.export(make(), size=dense.SIZE, output=folder / "bundle", **options)
+            stated = {"preprocessing": "imagenet"} | options
+            vitexport.export(make(), size=dense.SIZE, output=folder / "bundle", **stated)
 
         return open_bundle(made_once(name, write) / "bundle")
 
@@ -182,6 +193,7 @@ def dense_bundle(made_once):
 @pytest.fixture(scope="session")
 def detector(dense_bundle, photos):
     options = {"labels": ["cat", "dog; big", "<bus>"], "crop": "letterbox", "batch": "1:2", "opset": 17}
+    options |= dense.AS_DETR
     return dense_bundle(
         "detector", dense.Detector, fp16=True, int8=True, calib=photos, min_agreement=0.9, **options
     )

@@ -198,8 +198,7 @@ def test_an_engine_gives_every_output(detector, model, fake_gpu, tmp_path):
 )
 def test_a_bare_modules_conventions_are_read_from_its_outputs(logits, boxes, read_as):
     outputs = TensorSpec(name="logits", shape=(1, 3)), TensorSpec(name="boxes", shape=(1, 4))
-    with pytest.warns(match="Assumed from the detector's outputs"):
-        found = Detect.describe("detect", outputs, np.array([logits + boxes]), {})
+    found = Detect.describe("detect", outputs, np.array([logits + boxes]), {})
     steps = found["postprocessing"]
     assert (
         found["scores"],
@@ -212,6 +211,12 @@ def test_a_bare_modules_conventions_are_read_from_its_outputs(logits, boxes, rea
         "detect", outputs, np.array([logits + boxes]), {"scores": "sigmoid", "box_format": "cxcywh"}
     )
     assert (told["classes"], told["postprocessing"].box_format) == (3, "cxcywh")
+
+
+def test_what_is_read_from_its_outputs_is_only_suggested(tmp_path):
+    with pytest.raises(InputError, match="how its logits become scores; or the format of its boxes") as stop:
+        vitexport.export(dense.Detector(), size=dense.SIZE, preprocessing="imagenet", output=tmp_path)
+    assert "`scores='softmax'` `box_format='cxcywh'`" in stop.value.fix
 
 
 def test_a_tuple_is_a_detector_in_either_order():
@@ -230,7 +235,7 @@ def test_a_tuple_is_a_detector_in_either_order():
 )
 def test_nothing_may_be_cropped_or_merged_away(options, says, tmp_path):
     with pytest.raises(InputError, match=says):
-        vitexport.export(dense.Detector(), size=dense.SIZE, output=tmp_path, **options)
+        vitexport.export(dense.Detector(), size=dense.SIZE, output=tmp_path, **dense.AS_DETR, **options)
 
 
 def test_a_task_without_scores_takes_no_threshold(segmenter):

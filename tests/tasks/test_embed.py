@@ -20,6 +20,7 @@ def embedder(vit_bundle, photos, tmp_path_factory):
         tiny.VIT.name,
         output=tmp_path_factory.mktemp("embedder"),
         checkpoint=vit_bundle.manifest.weights.source,
+        preprocessing="inception",
         features=True,
         fp16=True,
         int8=True,

@@ -67,7 +67,9 @@ def test_a_model_without_a_task_is_told_its_outputs(module, options, says):
 
 def test_integers_that_float32_would_round_stay_exact(tmp_path):
     module = Function(lambda m, x: (x.mean((2, 3)), (x.amax((2, 3)) > -9).long() + 2**25))
-    model = vitexport.load(vitexport.export(module, size=dense.SIZE, task="raw", output=tmp_path))
+    model = vitexport.load(
+        vitexport.export(module, size=dense.SIZE, task="raw", output=tmp_path, preprocessing="imagenet")
+    )
     found = model.predict(blobs(1)).outputs["output_1"]
     assert (found.dtype, found.tolist()) == (np.int64, [2**25 + 1] * 3)
 

@@ -115,7 +115,7 @@ def test_scores_are_the_pipelines(problem, names, tmp_path):
     output = model.run(preprocess(IMAGE, model.preprocessing)[None])[0]
     top = task_of(manifest).decode({"logits": output}, Prediction(None, []), 5).top
     assert {each.label: each.score for each in top} == pytest.approx(from_the_pipeline(tmp_path), abs=1e-5)
-    assert ("`task='regress'`" in notes) == (len(names) == 1)
+    assert (notes, model.doubts) == ("", ()), "the pipeline's reading settles even a lone output"
 
 
 @pytest.mark.parametrize("problem", ["regression", "multi_label_classification"])

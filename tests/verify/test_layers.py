@@ -108,7 +108,8 @@ def test_a_chain_of_integer_convolutions(tmp_path):
     module = Function(
         lambda m, x: m.head(m.body(x).mean((2, 3))), body=nn.Sequential(*convolutions), head=nn.Linear(32, 5)
     )
-    bundle = vitexport.export(module, output=tmp_path / "b", size=16, int8=True, min_agreement=0.9)
+    options = {"size": 16, "preprocessing": "imagenet", "int8": True, "min_agreement": 0.9}
+    bundle = vitexport.export(module, output=tmp_path / "b", **options)
     assert max(each.own_error for each in ranking(bundle, "int8").layers) < 0.05
     spoil(bundle, "int8-cpu.onnx", "body.6", ["QLinearConv"], 4, 2)
     assert ranking(bundle, "int8").layers[0].name == "body.6"
@@ -122,6 +123,7 @@ def test_layers_that_share_an_input_have_their_own_rows_and_are_kept_together(tm
         return m.part.out(m.part.a(x := x.flatten(1, 2)) * m.part.b(x)).mean(1)
 
     options = {"size": 32, "int8": True, "min_agreement": 0.8, "keep_float": "part.a"}
+    options |= {"preprocessing": "imagenet", "task": "classify"}
     bundle = vitexport.export(Function(forward, part=parts), output=tmp_path / "b", **options)
     reasons = {each.name: each.why_float for each in ranking(bundle, "int8").layers}
     assert reasons == {"part.a": "named", "part.b": "named", "part.out": None}

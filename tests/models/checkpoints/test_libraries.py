@@ -9,6 +9,7 @@ import timm
 import torch
 import torchvision
 
+import vitexport
 from tests.support import tiny
 from tests.support.graphs import assert_same, in_torch, normal
 from vitexport import InputError, VitexportWarning
@@ -99,8 +100,9 @@ def test_a_cifar_release_has_its_own_preprocessing_and_labels(shallow_releases, 
             == "bilinear resize to 224, mean 0.4914,0.4822,0.4465, std 0.2023,0.1994,0.201"
         )
         assert (len(model.labels.names), model.labels.names[1]) == (100, "aquarium fish")
-    with pytest.warns(VitexportWarning, match="t2t_vit_14_cifar100"):
-        assert loaded(shallow_releases["t2t_vit_14"], {"net": weights}, tmp_path).labels is None
+    assert loaded(shallow_releases["t2t_vit_14"], {"net": weights}, tmp_path).labels is None
+    with pytest.raises(InputError, match=r"CIFAR script .* name t2t_vit_14_cifar100"):
+        vitexport.export("t2t_vit_14", checkpoint=tmp_path / "weights", output=tmp_path / "b")
 
 
 def test_size_384_takes_the_release_of_that_size(shallow_releases, mirror, tmp_path):

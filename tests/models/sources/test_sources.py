@@ -81,7 +81,8 @@ def test_image_towers_at_another_size(name, output, tmp_path):
     theirs, x = tiny.transformers_model(name), normal(1, 3, 96, 96)
     theirs.save_pretrained(tmp_path)
     model = opened(f"hf:{tmp_path}", size=(96, 96))
-    assert model.task == "embed" and "without a saved image processor" in model.assumed
+    (doubt,) = model.doubts
+    assert model.task == "embed" and "without a saved image processor" in doubt.what
     assert_same(
         model.run(x), theirs(torch.from_numpy(x), interpolate_pos_encoding=True)[output].detach().numpy()
     )
@@ -183,14 +184,14 @@ def test_a_file_imports_what_is_beside_it_and_leaves_nothing_behind(cli, tmp_pat
     path = list(sys.path)
     for width in (4, 6):
         file = project(tmp_path / str(width), width)
-        outcome = cli("onnx", f"{file}:Net", "--mean", "0.5", "--crop", "squash", "--size", "32x48")
+        command = ("onnx", f"{file}:Net", "--mean", "0.5", "--crop", "squash", "--size", "32x48")
+        outcome = cli(*command, "--preprocessing", "imagenet")
         assert outcome.code == 0, outcome.err
         assert f"{width} classes" in outcome.out and "chatter" not in outcome.out
-    assumed = "bicubic resize to 32x48, mean 0.5,0.5,0.5, std 0.229,0.224,0.225."
-    assert (
-        f"Assumed for a bare module: {assumed} If it was trained otherwise, pass --std, --interp"
-        in outcome.err
-    )
+    assert "bicubic resize to 32x48, mean 0.5,0.5,0.5, std 0.229,0.224,0.225" in outcome.out
+    stop = cli(*command)
+    assert (stop.code, "Nothing states the preprocessing of a bare module" in stop.err) == (2, True)
+    assert "--preprocessing imagenet" in stop.err and "--mean with --std" in stop.err
     assert (sys.path, "parts" in sys.modules, list(tmp_path.rglob("*.pyc"))) == (path, False, [])
 
 
@@ -198,7 +199,8 @@ def test_check_runs_a_file_again_only_for_the_user_who_exported_it(tmp_path, mon
     file, data = project(tmp_path / "project", 4), write_folder(tmp_path / "data", 2)
     weights = {"module.fc.weight": torch.randn(4, 3), "module.fc.bias": torch.randn(4)}
     torch.save(weights, tmp_path / "w")
-    bundle = vitexport.export(f"{file}:Net", output=tmp_path / "b", checkpoint=tmp_path / "w", size=32)
+    options = {"checkpoint": tmp_path / "w", "size": 32, "preprocessing": "imagenet"}
+    bundle = vitexport.export(f"{file}:Net", output=tmp_path / "b", **options)
     inputs, logits = bundle.references()
     assert_same(
         logits,

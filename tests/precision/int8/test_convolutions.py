@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -73,8 +75,11 @@ def residual_network():
     return Function(forward, stem=nn.Conv2d(3, 32, 4, 4), block=block, head=nn.Linear(32, 10))
 
 
+export = partial(vitexport.export, size=32, preprocessing="imagenet")
+
+
 def test_a_convolutional_model_gets_integer_convolutions(tmp_path):
-    bundle = vitexport.export(residual_network(), output=tmp_path / "b", size=32, int8=True)
+    bundle = export(residual_network(), output=tmp_path / "b", int8=True)
     made = bundle.manifest.quantization
     inside, others = 64 * 32 * 16 * (1 + 9), 64 * 32 * 48 + 320
     assert (made.int8_layers, made.int8_share) == (
@@ -94,7 +99,7 @@ def test_a_convolutional_model_gets_integer_convolutions(tmp_path):
 
 def test_convolutions_too_large_for_one_file_go_through_every_stage(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "EXTERNAL_ABOVE_BYTES", 2000)
-    bundle = vitexport.export(residual_network(), output=tmp_path, size=32, fp16=True, int8=True)
+    bundle = export(residual_network(), output=tmp_path, fp16=True, int8=True)
     assert len(list(tmp_path.glob("*.onnx.data"))) == 4
     assert vitexport.check(bundle).passed
     pytest.importorskip("tensorrt_rtx")
@@ -107,6 +112,6 @@ def test_where_int8_gains_little_or_nothing_it_says_so(tmp_path):
 
     torch.manual_seed(0)
     with pytest.raises(InputError, match="INT8 would gain nothing"):
-        vitexport.export(network(), output=tmp_path, size=32, int8=True)
+        export(network(), output=tmp_path, task="classify", int8=True)
     with pytest.warns(VitexportWarning, match="Only 25% of the multiply-adds are INT8: it gains little"):
-        vitexport.export(network(nn.Conv2d(64, 64, 1)), output=tmp_path, size=32, int8=True)
+        export(network(nn.Conv2d(64, 64, 1)), output=tmp_path, task="classify", int8=True)
