@@ -171,6 +171,14 @@ def test_one_output_may_be_a_class_or_a_quantity(settled):
     assert settled(module, **stated, labels=["defect"]).scores == "sigmoid"
 
 
+def test_an_onnx_file_is_a_classifier_only_if_it_ends_in_one(settled, tmp_path):
+    pooled = Returning(dense.Trunk(), lambda tokens: tokens.mean(1))
+    with pytest.raises(InputError, match=r"ends in no linear layer.*task='classify'"):
+        settled(as_onnx(pooled, tmp_path / "a.onnx", ["output"]), preprocessing="unit")
+    file = as_onnx(nn.Sequential(pooled, nn.Linear(32, 3)), tmp_path / "a.onnx", ["output"])
+    assert settled(file, preprocessing="unit").classes == 3
+
+
 def test_rf_detrs_metadata_and_output_names(settled, tmp_path):
     module = Returning(dense.Detector(), lambda outputs: (outputs["pred_boxes"], outputs["pred_logits"]))
     file = as_onnx(module, tmp_path / "a.onnx", ["dets", "labels"])

@@ -117,9 +117,8 @@ def _task_from_output(model: TorchModel, seen: ForwardPass, output: Tensor) -> T
     if width == 1 and not (model.multi_label or (model.upstream and model.upstream.answer)):
         what = f"whether the model's one output is a class's, or a quantity for {opt.task('regress')}"
         return model.doubting(Doubt(what, {"task": "classify"}, settled_by))
-    if model.weights.origin == "onnx":
-        warn(f"The file's output is taken for classes. If it is an embedding, pass {opt.features(True)}.")
-    elif not (model.remove_head or any(result.shape[1] == width for _, result in seen.linear)):
+    is_linear = model.ends_in_linear or any(result.shape[1] == width for _, result in seen.linear)
+    if not (model.remove_head or is_linear):
         what = f"whether this model, which ends in no linear layer, gives classes or {opt.features(True)}"
         return model.doubting(Doubt(what, {"task": "classify"}, settled_by))
     return model

@@ -67,6 +67,8 @@ class TorchModel:
     sizes: tuple[Size, ...] = ()
     """Those of its upstream, for images of different proportions. None if it leaves each at its own size."""
     is_task_stated: bool = False
+    ends_in_linear: bool = False
+    """Of a file, whose layers cannot be watched as they run."""
     multi_label: bool = False
     sampled_frames: int | None = None
     encoders: Encoders | None = None

@@ -24,7 +24,7 @@ from vitexport.models.outputs import WRAPPED, BareAdapter
 from vitexport.models.request import Request
 from vitexport.models.sources import onnx_metadata
 from vitexport.models.torch_model import TorchModel
-from vitexport.names import INPUT, MAX_CHANNELS
+from vitexport.names import INPUT, MAX_CHANNELS, OUTPUT
 from vitexport.targets import OLDEST
 
 _MASK = "pixel_mask"
@@ -53,6 +53,7 @@ class OnnxFile(nn.Module):
         self.mask = next((each for each in inputs if each.name == _MASK), None)
         self.sizes = next((each for each in inputs if each.name == _SIZES), None)
         self.classes = _class_count(model.graph)
+        self.ends_in_linear = any(map(_is_of_a_classifier, model.graph.outputs))
         sides = [side if isinstance(side, int) and side > 0 else None for side in images[0].shape or ()]
         self.channels_last = _may_be_channels(sides[3]) and not _may_be_channels(sides[1])
         self.sides = [sides[axis] for axis in ((0, 3, 1, 2) if self.channels_last else range(4))]
@@ -147,7 +148,7 @@ def load(request: Request) -> TorchModel:
     weights = Weights(origin="onnx", source=str(path), sha256=sha256(path))
     origins = {"size": "the file's input"} if height and width else {}
     model = TorchModel(str(path), BareAdapter(module), weights, preprocessing, origins=origins)
-    model = model.doubting_preprocessing("an ONNX file")
+    model = replace(model, ends_in_linear=module.ends_in_linear).doubting_preprocessing("an ONNX file")
     model = model if module.sizes is None else _as_rt_detr(model, module)
     return onnx_metadata.as_described(model, module.metadata, module.output_shapes, request)
 
@@ -176,12 +177,27 @@ def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
     return replace(model, task="detect", stated=stated, origins=origins)
 
 
+def _made_by(value: ir.Value | None, *past: str) -> ir.Node | None:
+    """The node that computes it, before any that only pass it on."""
+    node = value.producer() if value else None
+    is_passed_on = node and node.op_type in ("Cast", "Identity", "Squeeze", "Unsqueeze", *past)
+    return _made_by(node.inputs[0], *past) if node and is_passed_on else node
+
+
+def _is_of_a_classifier(output: ir.Value) -> bool:
+    """A projection to an embedding has no bias."""
+    if (node := _made_by(output, "Reshape", "Flatten")) is None or output.name == OUTPUT:
+        return node is not None
+    if node.op_type == "Add":
+        return any(it and it.op_type == "MatMul" for it in map(_made_by, node.inputs))
+    has_bias = node.op_type in ("Gemm", "Conv") and len(node.inputs) > 2
+    return has_bias or node.op_type in ("Softmax", "LogSoftmax", "Sigmoid")
+
+
 def _cut_argmax(graph: ir.Graph) -> bool:
     """Whether an output was the best class of each pixel, and now is the classes' logits."""
     for place, output in enumerate(graph.outputs):
-        node = output.producer()
-        while node and node.op_type in ("Cast", "Identity", "Squeeze", "Unsqueeze") and node.inputs[0]:
-            node = node.inputs[0].producer()
+        node = _made_by(output)
         if node and node.op_type == "ArgMax" and node.attributes.get_int("axis") in (1, -3):
             graph.append(logits := ir.node("Identity", node.inputs[:1]))
             logits.outputs[0].name, logits.outputs[0].dtype = f"{output.name}_logits", ir.DataType.FLOAT

@@ -104,7 +104,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
     def call(wrapped: Any, images: Tensor) -> Any:
         pixels, function = images.flip(-3) if bgr else images, getattr(wrapped, method)
         if by_prompts:
-            return by_prompts.call(wrapped, pixels, **options(pixels))
+            return by_prompts.forward(wrapped, pixels, **options(pixels))
         inputs = {"pixel_values": pixels, **options(pixels)}
         if is_masked:
             inputs["pixel_mask"] = (pixels.abs().amax(1) > 0).long()

@@ -22,7 +22,7 @@ def detects_by_text(module: Any) -> bool:
 
 @dataclass(frozen=True)
 class ZeroShot:
-    call: Callable[..., Any]
+    forward: Callable[..., Any]
     """The module with its new head, on pixels."""
     original: Callable[..., Any] | None
     """The model as it was, on pixels and those prompts. None where they are too many to run at once."""
