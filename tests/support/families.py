@@ -159,7 +159,7 @@ def library_result(model, processor, image):
     if not (options_of(model) or _classifies(model)):
         pooled = outputs.get("pooler_output")
         return (outputs[0][:, 0] if pooled is None else pooled).flatten().numpy()
-    logits = (outputs.logits_per_image if options_of(model) else outputs.logits)[0]
+    logits = (outputs.logits_per_image if options_of(model) else outputs[0])[0]
     return (logits.sigmoid() if options_of(model) and "Siglip" in name else logits.softmax(0)).numpy()
 
 

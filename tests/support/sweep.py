@@ -21,8 +21,8 @@ _PROCESSORS = {
     "hgnet_v2": "RTDetr",
 }
 """For those that transformers' own table leaves out."""
-NOT_TRIED = "Dinat|TimmWrapper|PPOCR|PPDocLayoutV2|OneFormer|Sapiens2|Cohere2|Llama4|Mllama|ShieldGemma"
-"""They need another package, or have no whole default configuration, or are part of a language model."""
+NOT_TRIED = "Dinat|TimmWrapper|PPOCR|PPDocLayoutV2|Perceiver.*(Fourier|Conv)|OneFormer|Sapiens2|Cohere2|Llama4|Mllama|ShieldGemma"
+"""They need another package or other inputs, have no whole configuration, or cannot be made small."""
 PROPORTIONS = {"size": {"shortest_edge": 96, "longest_edge": 160}}
 _CROP = {"size": {"shortest_edge": 72}, "crop_size": SQUARE}
 
@@ -82,6 +82,7 @@ def _windowed(kind, **more):
 
 
 _AS_PUBLISHED = {"size": {"shortest_edge": 288}}
+_EFFICIENT = {"width_coefficient": 0.25, "depth_coefficient": 0.2, "hidden_dim": 320}
 _LARGER = {"size": {"height": 128, "width": 128}}
 _EOMT = {"size": {"shortest_edge": 128, "longest_edge": 128}}
 _KEPT = {"size": SQUARE, "keep_aspect_ratio": True, "ensure_multiple_of": 16}
@@ -95,14 +96,17 @@ _PERCEIVER = {
 _TIPS = {"backbone_config": VISION | {"model_type": "tipsv2_vision_model", "out_indices": [1, 2, 3, 4]}}
 _TIPS["backbone_config"] |= {"reshape_hidden_states": False}
 _OWN = {
+    "EfficientNetForImageClassification": (lambda: _EFFICIENT, {"size": SQUARE}),
+    "PerceiverForImageClassificationLearned": (
+        lambda: _PERCEIVER | {"d_model": 512, "image_size": 64},
+        {"size": SQUARE},
+    ),
     "CvtForImageClassification": (lambda: {"depth": [1, 2, 3]}, None),
     "Data2VecVisionForImageClassification": (lambda: VISION, {"size": SQUARE}),
     "ImageGPTForImageClassification": (
         lambda: {"n_layer": 1, "n_embd": 32},
         {"clusters": [[0, 0, 0], [1, 1, 1]]},
     ),
-    "PerceiverForImageClassificationFourier": (lambda: _PERCEIVER | {"d_model": 261}, None),
-    "PerceiverForImageClassificationConvProcessing": (lambda: _PERCEIVER | {"d_model": 322}, None),
     "GroundingDinoForObjectDetection": (
         lambda: {"encoder_layers": 1, "decoder_layers": 2, "text_config": TEXT},
         PROPORTIONS,
@@ -137,7 +141,10 @@ _OWN = {
     "YolosForObjectDetection": (None, PROPORTIONS),
     "RTDetrV2ForObjectDetection": (families.FAMILIES["RTDetrForObjectDetection"][1], {"size": SQUARE}),
     "Deimv2ForObjectDetection": (lambda: REAL_TIME | {"backbone_config": families.hgnet()}, {"size": SQUARE}),
-    "LwDetrForObjectDetection": (lambda: _windowed("lw_detr_vit", window_block_indices=[0]), _LARGER),
+    "LwDetrForObjectDetection": (
+        lambda: _windowed("lw_detr_vit", window_block_indices=[0]) | {"projector_scale_factors": [1.0]},
+        _LARGER,
+    ),
     "RfDetrForObjectDetection": (lambda: _windowed("rf_detr_dinov2"), _LARGER),
     "BeitForImageClassification": (lambda: VISION, {"size": SQUARE}),
     "MobileViTForImageClassification": (None, _AS_PUBLISHED),

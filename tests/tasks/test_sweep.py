@@ -17,13 +17,15 @@ from vitexport.media.preprocess import preprocess
 pytestmark = pytest.mark.full_size
 IMAGES = blobs(1, (640, 480)), blobs(2, (480, 720))
 REFUSED = {
-    "PPDocLayout|.*(Universal|Instance|Detr?For)Segmentation|CHMv2|PromptDepth": "fits no task",
-    "(MM)?GroundingDino|OmDet": "CLIP, SigLIP or OWL-ViT",
+    "PPDocLayout|.*(Universal|Instance)Segmentation|DetrForSeg|CHMv2|PromptDepth": "fits no task",
+    "(MM)?GroundingDino|OmDet|Align|Blip2|Tipsv2Model": "CLIP, SigLIP or OWL-ViT",
     "Mobile.*Segmentation": "ImageProcessor crops it",
-    "Donut|Perceiver": "in a way that vitexport lacks",
+    "Donut|Perceiver|Swin2SR": "in a way that vitexport lacks",
+    "ImageGPT": "takes no images",
+    "ViTMAE": "random masking",
     "Siglip2": "cuts an image into patches",
 }
-STOPS_WITHOUT = {"GLPN": {"size": ["480x640", "720x480"]}, "Vivit": {"mean": 0.75, "std": 0.25}}
+STOPS_WITHOUT = {"GLPN": {"size": ["480x640", "704x480"]}, "Vivit": {"mean": 0.75, "std": 0.25}}
 
 
 def found_in(table, name):

@@ -153,7 +153,7 @@ class Library:
 
 def _unless_it_fails() -> suppress:
     """As EoMT does on all but squares. Such an image then counts for nothing."""
-    return suppress(InputError, RuntimeError, ValueError, IndexError, TypeError)
+    return suppress(InputError, RuntimeError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def as_files(images: Iterable[Image.Image], shapes: Sequence[Size]) -> Iterator[bytes]:

@@ -77,8 +77,8 @@ class Answerer:
 
     def _of_vector(self, outputs: Any, task: TaskName, into: Prediction) -> Prediction:
         """As its pipelines score a classifier."""
-        logits = getattr(outputs, "logits_per_image", None)
-        is_zero_shot, logits = logits is not None, (outputs.logits if logits is None else logits)[0]
+        is_zero_shot = "logits_per_image" in outputs
+        logits = outputs.get("logits_per_image" if is_zero_shot else "logits", outputs[0])[0]
         if task == "regress":
             return replace(into, values=logits.tolist())
         is_multi_label = getattr(self.config, "problem_type", None) == "multi_label_classification"

@@ -167,18 +167,21 @@ def _embedding(output: Any) -> Tensor:
         if getattr(output, name, None) is not None:
             return getattr(output, name).flatten(1)
     tokens = output[0]
+    if tokens.ndim == 2:  # PP-LCNet's logits have a hidden state's name.
+        return tokens
     return tokens[:, 0] if tokens.ndim == 3 else tokens.flatten(2).mean(2)
 
 
 def _labels(config: Any) -> Labels | None:
-    names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+    names = tuple(str(name) for _, name in sorted((config.id2label or {}).items()))
     return None if all(re.fullmatch(r"LABEL_\d+", name) for name in names) else Labels(names)
 
 
 def _for_clips(name: str, module: Any, preprocessing: Preprocessing, request: Request) -> Preprocessing:
     """For its clips. A ViViT is changed in place to take the frames and the size asked for."""
     config = module.config
-    if not getattr(config, "num_frames", None):
+    # One config serves Perceiver's models of images and of video.
+    if not getattr(config, "num_frames", None) or "ForImage" in type(module).__name__:
         if request.frames or request.frame_stride:
             raise InputError(
                 f"{name} is not a video model.", f"Leave out {opt.frames} and {opt.frame_stride}."
