@@ -52,11 +52,19 @@ class HeldOut:
         return checks.measure(pipeline, inputs, self._exact[key], drift)
 
     def judge(self, bundle: Bundle, pipeline: Pipeline) -> Check:
-        """The smoothed disagreement of a model that merges is taken over more views of each image."""
+        """A smoothed disagreement is taken over more views of each image.
+
+        A detector is slow, so it is spared those if it fails without them, as most of a search's do.
+        """
         budget = checks.budget(bundle.manifest, self.budget.min_agreement, pipeline.merging)
         drift, sized = self.measure(bundle, pipeline, with_more_views=budget.is_smoothed), pipeline.manifest
         reference = sized.graph.onnx(bundle.manifest.exact) if self.data else checks.stored_reference(sized)
-        return checks.to_check(pipeline, reference, drift, budget.judge_new(drift))
+        verdict = budget.judge_new(drift)
+        if verdict.passed and budget.distrusts(drift):
+            has_more = self.data and self.data.held_out.with_more_views() != self.data.held_out
+            more = self.measure(bundle, pipeline, with_more_views=True) if has_more else drift
+            verdict = budget.confirm(verdict, more)
+        return checks.to_check(pipeline, reference, drift, verdict)
 
     def check_files(self, draft: Draft, spec: RunSpec, *, for_cpu: bool) -> Check:
         """It is the very files that would be kept that run. A pass is recorded with them."""

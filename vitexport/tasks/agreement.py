@@ -51,6 +51,8 @@ class Agreement(ABC):
     """How far the cosine may fall with the budget, where near ties are too common for the count to fail."""
     tied_fraction = 0.0
     """Of the images, on which a near tie inside the model may fall the other way even in FP32."""
+    is_biased = False
+    """Whether it comes out too high on few images, so that the smoothed disagreement must bear it out."""
 
     def __init__(self, anchors: Floats | None = None, flat: RowFormat | None = None) -> None:
         """`anchors` are the reference's outputs on other images: a scale for errors, and neighbours."""
@@ -83,7 +85,7 @@ class Agreement(ABC):
     def tally(self) -> Tally: ...
 
     def smoothed_disagreements(self) -> Rows:
-        """For each sample, from 0 to 1: how near it came to disagreeing. For a task that says it has them."""
+        """A value for each sample, whose mean estimates the disagreement. For a task that has them."""
         raise NotImplementedError
 
     def squared_errors(self) -> Rows | None:

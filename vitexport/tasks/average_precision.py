@@ -1,7 +1,7 @@
 """Average precision: COCO's own for labelled data, and a small one for the gates, which run on a board."""
 
 import io
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
@@ -11,13 +11,14 @@ import numpy as np
 
 from vitexport.bundle import Array
 from vitexport.extras import require
-from vitexport.tasks.agreement import Scorer
+from vitexport.tasks.agreement import Rows, Scorer
 from vitexport.tasks.prediction import Detections, Prediction
 
 MOST_DETECTIONS = 100
 """In one image, as COCO counts them."""
 _OVERLAP = 0.5
 _RECALLS = np.linspace(0, 1, 101)
+_FOUND = np.dtype([("image", np.intp), ("class", np.intp), ("score", np.float64), ("is_hit", np.bool_)])
 
 
 class Matches:
@@ -25,28 +26,58 @@ class Matches:
 
     def __init__(self) -> None:
         self._truths = Counter[int]()
-        self._found = defaultdict[int, list[tuple[float, bool]]](list)
+        self._objects: list[int] = []
+        """In each image."""
+        self._found = [np.empty(0, _FOUND)]
 
     @property
     def objects(self) -> int:
         return self._truths.total()
 
     def add(self, found: Detections, truth: Detections) -> None:
-        self._truths.update(truth.classes.tolist())
+        """Of one image, with the best of what was found first."""
+        boxes = np.zeros(len(found.scores), _FOUND)
+        boxes["image"], boxes["class"], boxes["score"] = len(self._objects), found.classes, found.scores
         overlaps = _iou(found.boxes, truth.boxes) * (found.classes[:, None] == truth.classes)
-        for index, score, row in zip(found.classes.tolist(), found.scores.tolist(), overlaps, strict=True):
-            if is_hit := bool(row.max(initial=0) >= _OVERLAP):
-                overlaps[:, row.argmax()] = 0
-            self._found[index].append((score, is_hit))
+        for place in np.flatnonzero((overlaps >= _OVERLAP).any(axis=1)):
+            if overlaps[place].max() >= _OVERLAP:  # Unless a better box has taken its object.
+                boxes["is_hit"][place] = True
+                overlaps[:, overlaps[place].argmax()] = 0
+        self._found.append(boxes)
+        self._objects.append(len(truth.classes))
+        self._truths.update(truth.classes.tolist())
 
     def mean_average_precision(self) -> float:
         """Over the classes that have objects."""
-        return float(np.mean([self._average_precision(*each) for each in self._truths.items()]))
+        ranked, classes = self._ranked(), self._truths.items()
+        each = [_average_precision(ranked["is_hit"][ranked["class"] == at], count) for at, count in classes]
+        return float(np.mean(each))
 
-    def _average_precision(self, index: int, objects: int) -> float:
-        hits = np.cumsum([is_hit for _, is_hit in sorted(self._found[index], key=lambda each: -each[0])])
-        precisions = np.maximum.accumulate((hits / np.arange(1, len(hits) + 1))[::-1])[::-1]
-        return float(np.append(precisions, 0)[np.searchsorted(hits / objects, _RECALLS)].mean())
+    def pooled_losses(self) -> Rows:
+        """A value for each image, whose mean is 1 - AP with the boxes of all classes in one ranking.
+
+        In a few images most classes have a box or two, which no false box outranks, so mAP is too high.
+        One ranking is about as crowded as a class's would be in many images.
+        The values are the jackknife's, to first order, so their scatter gives the mean's standard error.
+        """
+        ranked, objects = self._ranked(), np.array(self._objects)
+        is_hit, ranks = ranked["is_hit"], np.arange(1, len(ranked) + 1)
+        precisions = is_hit * np.cumsum(is_hit) / ranks
+        # A box also moves the precision at every hit from itself down: up if it is a hit, and else down.
+        raised, lowered = (np.cumsum((each / ranks)[::-1])[::-1] for each in (is_hit, precisions))
+        earned = np.bincount(ranked["image"], precisions + is_hit * raised - lowered, len(objects))
+        average = precisions.sum() / self.objects
+        return 1 - average - (earned - average * objects) / objects.mean()
+
+    def _ranked(self) -> Array:
+        found = np.concatenate(self._found)
+        return found[np.argsort(-found["score"], kind="stable")]
+
+
+def _average_precision(is_hit: Array, objects: int) -> float:
+    hits = np.cumsum(is_hit)
+    precisions = np.maximum.accumulate((hits / np.arange(1, len(hits) + 1))[::-1])[::-1]
+    return float(np.append(precisions, 0)[np.searchsorted(hits / objects, _RECALLS)].mean())
 
 
 def _iou(first: Array, second: Array) -> Array:

@@ -20,6 +20,7 @@ _COMPARED_QUERIES, _SPARE, _SPARE_WITH_RANDOM_WEIGHTS = 10, 1, 30
 class SameBoxes(Agreement):
     name = "mAP50"
     tied_fraction = 0.1  # RT-DETR and its kin choose their queries by a top-k of thousands.
+    is_biased = True
 
     def __init__(self, anchors: Floats | None, task: "Detect") -> None:
         super().__init__(anchors)
@@ -62,6 +63,9 @@ class SameBoxes(Agreement):
     @property
     def is_evidence(self) -> bool:
         return self._matches.objects >= ENOUGH_OBJECTS
+
+    def smoothed_disagreements(self) -> Rows:
+        return self._matches.pooled_losses()
 
     def tally(self) -> Tally:
         """Where the reference finds nothing at all, so must the model."""

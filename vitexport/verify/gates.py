@@ -1,12 +1,12 @@
 """How much drift each precision may have. docs/gates.md gives the reasons for the figures."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vitexport.errors import GateError, InputError
 from vitexport.names import Outcome
 from vitexport.verify.drift import Drift
-from vitexport.verify.intervals import images_to_settle
+from vitexport.verify.intervals import images_to_narrow, images_to_settle
 
 FP32_MAX_ERROR = 1e-4
 """Of the largest output. Every other limit on error is on `Drift.relative_error`."""
@@ -117,8 +117,28 @@ class Budget:
             drift, drift.relative_error_bound, "relative error, at 95% confidence, up to", self.error_limit
         )
         is_short = self._can_count(drift) and drift.top1_agreement < self.min_agreement
+        if smoothed := self._second_opinion(drift):
+            is_short = is_short or smoothed[0] > 1 - self.min_agreement
         verdict = self.with_agreement(verdict, drift)
         return Verdict.of(False, verdict.basis) if is_short and not drift.agreement.has_many_ties else verdict
+
+    def distrusts(self, drift: Drift) -> bool:
+        """Whether its agreement alone cannot speak for a file."""
+        return drift.agreement.is_biased and not self.random_weights
+
+    def confirm(self, verdict: Verdict, drift: Drift) -> Verdict:
+        """The verdict on a new file whose agreement it distrusts, after the `drift` on more views.
+
+        A search keeps the first file that gets through, which may be a lucky one. So doubt counts against it.
+        """
+        if not (smoothed := self._second_opinion(drift)):
+            return verdict
+        (estimate, margin), allowed = smoothed, 1 - self.min_agreement
+        basis = (
+            f"{verdict.basis}; on {drift.samples} views, smoothed disagreement {estimate:.3f}, "
+            f"at 95% confidence up to {estimate + margin:.3f} (at most {allowed:.3f})"
+        )
+        return replace(verdict, basis=basis) if estimate + margin <= allowed else Verdict("fail", basis)
 
     def judge(self, drift: Drift) -> Verdict:
         if self.is_smoothed:
@@ -158,17 +178,22 @@ class Budget:
             f"{verdict.basis}; {drift.agreement.name} {agreement:.1%} "
             f"(from {low:.1%} to {high:.1%}, against a budget of {self.min_agreement:.1%})"
         )
+        is_disproved = high < self.min_agreement
+        if smoothed := self._second_opinion(drift):
+            estimate, margin = smoothed
+            is_disproved |= max(agreement, 1 - estimate + margin) < self.min_agreement
+            basis += f", smoothed disagreement {estimate:.3f} (give or take {margin:.3f})"
         if not verdict.passed:
             return Verdict("fail", basis)
         if low >= self.min_agreement:
-            return Verdict("pass", basis)
+            return self._borne_out(basis, drift) if self.distrusts(drift) else Verdict("pass", basis)
         if stored:  # They are no sample of the user's images, and half are textures that fit no class.
             return Verdict("inconclusive", basis, images_to_settle(1, self.min_agreement))
         if agreement < self.min_agreement and self.random_weights:
             return Verdict("inconclusive", f"{basis}, though top-1 means nothing with random weights")
         if agreement < self.min_agreement and drift.agreement.has_many_ties:
             return Verdict("inconclusive", f"{basis}, though that counts near ties between neighbours")
-        if high < self.min_agreement:
+        if is_disproved:
             return Verdict("fail", basis)
         rate, images = drift.evidence if agreement > self.min_agreement else (agreement, drift.images)
         if images < drift.images:
@@ -184,6 +209,20 @@ class Budget:
 
     def _can_count(self, drift: Drift) -> bool:
         return self.can_count_on(drift.samples) or (drift.agreement.is_evidence and not self.random_weights)
+
+    def _second_opinion(self, drift: Drift) -> tuple[float, float] | None:
+        """The smoothed disagreement and its margin, where they are needed and have enough to rest on."""
+        return drift.smoothed_disagreement if self.distrusts(drift) and drift.agreement.is_evidence else None
+
+    def _borne_out(self, basis: str, drift: Drift) -> Verdict:
+        """A pass, if the smoothed disagreement shows it too."""
+        if not (smoothed := self._second_opinion(drift)):
+            return Verdict("inconclusive", f"{basis}, but the images have too few objects")
+        room, margin = 1 - self.min_agreement - smoothed[0], smoothed[1]
+        if margin <= room:
+            return Verdict("pass", basis)
+        more = images_to_narrow(margin, room, drift.images)
+        return Verdict("inconclusive", f"{basis}, which may be over the budget", more)
 
     def _smoothed_limits(self, drift: Drift, *, is_new: bool) -> Verdict:
         (estimate, margin), allowed = drift.smoothed_disagreement, 1 - self.min_agreement

@@ -42,6 +42,12 @@ def images_to_settle(fraction: float, budget: float, images: int = 0) -> int | N
     return place + 1 if place < len(counts) else None
 
 
+def images_to_narrow(margin: float, room: float, images: int) -> int | None:
+    """How many more would bring a mean's margin within the room that it has."""
+    more = images * ((margin / room) ** 2 - 1) if room > 0 else math.inf
+    return math.ceil(more) if more <= MOST_IMAGES else None
+
+
 def _lower(successes: int, images: int) -> float:
     """The rate below which so many successes would be a surprise."""
     if not successes:
