@@ -1,4 +1,4 @@
-"""Ways to break ViT-Tiny, from hardly to wholly, as a faulty exporter, quantizer or compiler might."""
+"""Ways to break a model, from hardly to wholly, as a faulty exporter, quantizer or compiler might."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -50,8 +50,12 @@ def dropped(layer):
     return int8((f"{layer}/MatMulInteger*", 3, times(0)), (f"{layer}/MatMulInteger*", 6, times(0)))
 
 
+def on_steps_of(step):
+    return lambda weights: (np.rint(weights / step) * step).clip(-127, 127)
+
+
 def rounded_to(step):
-    return int8(("*/MatMulInteger*", 1, lambda weights: (np.rint(weights / step) * step).clip(-127, 127)))
+    return int8(("*/MatMulInteger*", 1, on_steps_of(step)))
 
 
 def swapped(count):
@@ -94,4 +98,17 @@ DAMAGES = {
     "FP32: red and blue swapped": Damage(
         "fp32", (("patch_embed.proj/Conv*", 1, lambda weights: weights[:, ::-1]),)
     ),
+}
+
+# The search decides which of DETR's layers are INT8, so most of these name many at once.
+DETR_DAMAGES = {
+    "the transformer's activation ranges halved": ranges(0.5, "model.??coder.*"),
+    "the transformer's activation ranges three times too wide": ranges(3, "model.??coder.*"),
+    "the transformer's weight scales 3% too large": int8(("*/MatMulInteger*", 3, times(1.03))),
+    "the transformer's weights two bits short": rounded_to(4),
+    "the backbone's weight scales 2% too large": int8(("*/QLinearConv*", 4, times(1.02))),
+    "the backbone's weights one bit short": int8(("*/QLinearConv*", 3, on_steps_of(2))),
+    "the backbone's weights two bits short": int8(("*/QLinearConv*", 3, on_steps_of(4))),
+    "red and blue swapped": int8(("model.backbone.model.conv1/Conv*", 1, lambda weights: weights[:, ::-1])),
+    "boxes a little off": int8(("bbox_predictor.layers.2/MatMul*", 1, times(1.02))),
 }
