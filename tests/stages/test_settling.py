@@ -152,7 +152,7 @@ def test_one_error_names_all_that_a_detector_lacks(settled, cli):
     unnamed = Returning(dense.Detector(), lambda outputs: tuple(outputs.values()))
     with pytest.raises(InputError) as stop:
         settled(unnamed, size=dense.SIZE)
-    options = dict(re.findall(r"`(\w+)='(\w+)'`", stop.value.fix.splitlines()[0]))
+    options = dict(re.findall(r"`(\w+)='(\w+)'`", stop.value.fix.rpartition("add: ")[2]))
     assert options == {
         "preprocessing": "imagenet",
         "task": "detect",
@@ -247,11 +247,11 @@ def test_labelled_images_show_each_candidates_accuracy(settled, labelled):
     with pytest.raises(InputError) as stop:
         settled(tiny.VIT.name, **labelled)
     scores = {
-        name: float(score) for score, name in re.findall(r"([\d.]+)%  `(.+?)`$", stop.value.cause, re.M)
+        name: float(score) for score, name in re.findall(r"([\d.]+)% with `([^`]+)`[;.]", stop.value.cause)
     }
     assert scores["preprocessing='inception'"] == 100 > 80 > scores["preprocessing='unit'"]
     assert {"preprocessing='imagenet'", "heads=1", "epsilon=1e-05", "crop='squash'"} <= scores.keys()
-    assert stop.value.fix.splitlines()[0].endswith(": `preprocessing='inception'`")
+    assert stop.value.fix.endswith(": `preprocessing='inception'`")
 
 
 @pytest.mark.parametrize(
@@ -288,7 +288,7 @@ def test_labelled_boxes_choose_the_box_format(settled, tmp_path):
     stated = {"preprocessing": "imagenet", "scores": "softmax", "labels": list("abc"), "size": dense.SIZE}
     with pytest.raises(InputError, match="scores='sigmoid'"):  # Four labels leave no column for no object.
         settled(module, **stated | {"scores": None, "labels": list("abcd")})
-    with pytest.raises(GateError, match=r"100.0%  `box_format='cxcywh'`"):
+    with pytest.raises(GateError, match=r"100.0% with `box_format='cxcywh'`"):
         settled(module, calib=tmp_path / "set", box_format="xyxy", **stated)
 
 

@@ -7,13 +7,14 @@ import transformers
 from PIL import Image, ImageOps
 
 import vitexport
-from vitexport import Prediction
+from vitexport import Detections, Prediction
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle.variants import Variant
+from vitexport.data.datasets import read_dataset
 from vitexport.media.preprocess import preprocess
 from vitexport.tasks import task_of
-from vitexport.tasks.average_precision import CocoScorer
+from vitexport.tasks.average_precision import CocoScorer, in_common
 from vitexport.verify.checks import open_rounding, rows
 
 pytestmark = pytest.mark.real_weights
@@ -88,4 +89,29 @@ def test_fp16_and_int8_keep_pytorchs_detections(shared, tmp_path):
     (box, score), maps = measured(bundle, sorted((shared / "images/eval").glob("*/*")))
     assert box <= 1 and score <= 0.01 and bundle.manifest.quantization.int8_share >= 0.5
     assert {key: each for key, each in maps.items() if each < (0.99 if "fp16" in key[0] else 0.95)} == {}
+    assert min(maps["int8.onnx", 0.5], maps["int8-cpu.onnx", 0.5]) >= 0.97
     assert vitexport.build_engine(bundle, precision="int8").layers.work["int8"] >= 0.5
+
+
+@pytest.mark.full_size
+def test_with_no_options_it_is_as_good_as_transformers_pipeline(shared, tmp_path):
+    bundle = vitexport.export(f"hf:{NAME}", output=tmp_path)
+    model, pipeline = vitexport.load(bundle), transformers.pipeline("object-detection", NAME, device="cpu")
+    scorers, found, confident = (CocoScorer(), CocoScorer()), 0, 0
+    for sample in read_dataset(shared / "coco/instances_val.json", bundle.manifest):
+        ours, results = model.predict(sample.path, threshold=0), pipeline(str(sample.path), threshold=0)
+        rows = np.array(
+            [(model.labels.index(it["label"]), it["score"], *it["box"].values()) for it in results]
+        )
+        theirs = Detections(rows[:, 0].astype(int), rows[:, 1], rows[:, 2:], rows[:, 0])
+        for scorer, each in zip(scorers, (ours, Prediction(None, [], detections=theirs)), strict=True):
+            scorer.add(each, sample.truth(ours.size))
+        if ours.size[0] > ours.size[1]:
+            sure = theirs[theirs.scores > 0.9]
+            found += in_common(sure, ours.detections[ours.detections.scores > 0.5])
+            confident += len(sure)
+    maps = [each.metrics()["map"] for each in scorers]
+    print(
+        f"mAP {maps[0]:.1%}, and the pipeline's {maps[1]:.1%}. On portraits it finds {found} of {confident}."
+    )
+    assert abs(maps[0] - maps[1]) <= 0.01 and found >= 0.95 * confident > 0

@@ -27,12 +27,12 @@ def require_settled(subject: Subject, given: Collection[str], images: Path | Non
     # Where all is wrong, as with labels in another order, any change can seem a gain.
     if trials and better and (trials.accuracy(better) >= 0.5 or not trials.is_near_chance()):
         raise GateError(
-            f"Other settings do far better than those that are stated. {trials.table('as stated')}",
+            f"Other settings do far better than those that are stated. {trials.figures('the stated settings')}",
             f"Pass {spelled(better)}, or check how the model was trained.",
         )
     if trials and trials.is_near_chance():
         raise GateError(
-            f"The model does no better than chance. {trials.table('as stated')}",
+            f"The model does no better than chance. {trials.figures('the stated settings')}",
             f"Check its weights, and the order of its {opt.labels}. "
             f"If those are not the images' labels, give {opt.calib} the images alone.",
         )
@@ -52,10 +52,10 @@ def _unstated(
 ) -> InputError:
     names = {each.option for each in doubts}
     cause = f"Nothing states {'; or '.join(each.what for each in doubts)}."
-    fix = [f"Add the likeliest, if that is how it was trained: {spelled(options)}"]
+    fix = []
     if trials:
         own = {name: it for each in doubts for name, it in each.likeliest.items() if name != "task"}
-        cause += f" {trials.table(spelled(own) or 'as it is')}"
+        cause += f" {trials.figures(spelled(own) or 'no change')}"
     if "preprocessing" in names:
         fix.append(
             f"{opt.preprocessing} takes imagenet (ImageNet's mean and deviation), inception (0.5 for both), "
@@ -69,4 +69,6 @@ def _unstated(
     can_be_tried = task_of(manifest).truth not in (None, "groups") and names - {"size", "task"}
     if can_be_tried and not trials:
         fix.append(f"With labelled images as {opt.calib('DIR')}, each candidate is tried on them.")
-    return InputError(cause, "\n".join(fix))
+    return InputError(
+        cause, " ".join([*fix, f"If it was trained in the likeliest way, add: {spelled(options)}"])
+    )

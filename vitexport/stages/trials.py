@@ -70,7 +70,9 @@ class Trials:
         self._subject, self._samples = subject, samples
         self._outputs: dict[tuple[str, int], tuple[Floats, Size] | None] = {}
         self.tried: list[Options] = [{}]
-        self.measure = {"boxes": "objects found", "masks": "pixel accuracy"}.get(self._truth, "top-1")
+        self.measure = {"boxes": "fraction of objects found", "masks": "pixel accuracy"}.get(
+            self._truth, "top-1"
+        )
 
     @property
     def _truth(self) -> str:
@@ -136,10 +138,11 @@ class Trials:
         low, high = interval(fmean(scores.values()), len(scores))
         return low <= chance and high < chance + _NEAR_CHANCE * (1 - chance)
 
-    def table(self, own: str) -> str:
+    def figures(self, own: str) -> str:
         """`own` names the settings as they are."""
-        rows = "".join(f"\n  {self.accuracy(it):6.1%}  {spelled(it) or own}" for it in self.tried)
-        return f"On {len(self.scores({}))} of your labelled images, by {self.measure}:{rows}\n"
+        ranked = sorted(self.tried, key=self.accuracy, reverse=True)
+        figures = "; ".join(f"{self.accuracy(it):.1%} with {spelled(it) or own}" for it in ranked)
+        return f"On {len(self.scores({}))} of your labelled images, the {self.measure} is {figures}."
 
     def _is_far_better(self, options: Options, base: Options) -> bool:
         before = self.scores(base)
