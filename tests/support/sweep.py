@@ -21,7 +21,10 @@ _PROCESSORS = {
     "hgnet_v2": "RTDetr",
 }
 """For those that transformers' own table leaves out."""
-NOT_TRIED = "Dinat|TimmWrapper|PPOCR|PPDocLayoutV2|Perceiver.*(Fourier|Conv)|OneFormer|Sapiens2|Cohere2|Llama4|Mllama|ShieldGemma"
+NOT_TRIED = (
+    "Dinat|TimmWrapper|PPOCR|PPDocLayoutV2|Perceiver.*(Fourier|Conv)|OneFormer|Sapiens2"
+    "|Cohere2|Llama4|Mllama|ShieldGemma"
+)
 """They need another package or other inputs, have no whole configuration, or cannot be made small."""
 PROPORTIONS = {"size": {"shortest_edge": 96, "longest_edge": 160}}
 _CROP = {"size": {"shortest_edge": 72}, "crop_size": SQUARE}

@@ -94,7 +94,7 @@ def test_fp16_and_int8_keep_pytorchs_detections(shared, tmp_path):
 
 
 @pytest.mark.full_size
-def test_with_no_options_it_is_as_good_as_transformers_pipeline(shared, tmp_path):
+def test_with_no_options_it_is_as_good_as_transformers_pipeline(shared, tmp_path, record_property):
     bundle = vitexport.export(f"hf:{NAME}", output=tmp_path)
     model, pipeline = vitexport.load(bundle), transformers.pipeline("object-detection", NAME, device="cpu")
     scorers, found, confident = (CocoScorer(), CocoScorer()), 0, 0
@@ -111,7 +111,5 @@ def test_with_no_options_it_is_as_good_as_transformers_pipeline(shared, tmp_path
             found += in_common(sure, ours.detections[ours.detections.scores > 0.5])
             confident += len(sure)
     maps = [each.metrics()["map"] for each in scorers]
-    print(
-        f"mAP {maps[0]:.1%}, and the pipeline's {maps[1]:.1%}. On portraits it finds {found} of {confident}."
-    )
+    record_property("figures", {"maps": maps, "found": found, "confident": confident})
     assert abs(maps[0] - maps[1]) <= 0.01 and found >= 0.95 * confident > 0

@@ -27,7 +27,8 @@ def require_settled(subject: Subject, given: Collection[str], images: Path | Non
     # Where all is wrong, as with labels in another order, any change can seem a gain.
     if trials and better and (trials.accuracy(better) >= 0.5 or not trials.is_near_chance()):
         raise GateError(
-            f"Other settings do far better than those that are stated. {trials.figures('the stated settings')}",
+            f"Other settings do far better than those that are stated. "
+            f"{trials.figures('the stated settings')}",
             f"Pass {spelled(better)}, or check how the model was trained.",
         )
     if trials and trials.is_near_chance():
