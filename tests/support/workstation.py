@@ -1,9 +1,10 @@
 """The fixtures of every test but those of `-m gpu`, which must run without PyTorch."""
 
 import gc
+import math
 import shutil
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import onnxruntime
@@ -22,6 +23,7 @@ from vitexport.bundle.reading import open_bundle
 from vitexport.cli.app import main
 from vitexport.media import images
 from vitexport.models import registry
+from vitexport.verify import decoding
 
 # The same examples on every run, and no time limit, which a busy machine would miss.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -84,8 +86,16 @@ def _decoding_the_built_in_photos_once():
         is_built_in = getattr(path, "parent", None) == images.built_in_folder() and shrink_for is None
         return once(path, bit_depth).copy() if is_built_in else read(path, bit_depth, shrink_for)
 
+    both_ways, remembered = decoding._both_ways, lru_cache(400)(decoding._both_ways)
+
+    def decoded_both_ways(path, preprocessing, media):
+        is_small = math.prod(preprocessing.sample_shape) <= 3 * 64 * 64
+        is_kept = is_small and path.parent == images.built_in_folder()
+        return (remembered if is_kept else both_ways)(path, preprocessing, media)
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(images, "read_image", read_image)
+        patch.setattr(decoding, "_both_ways", decoded_both_ways)
         yield
 
 

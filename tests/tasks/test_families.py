@@ -17,6 +17,7 @@ from vitexport.stages import describing
 from vitexport.tasks import task_of
 
 IMAGES = blobs(1, (150, 90)), blobs(2, (70, 130))
+PADDED = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
 
 
 def decoding(loaded):
@@ -87,9 +88,22 @@ def test_a_bundle_says_which_kind_of_depth_it_gives(kind, words, tmp_path):
     assert str(decoding(opened(f"hf:{tmp_path}"))[0]).endswith(words)
 
 
+def test_a_mask_of_the_padding_is_traced_and_not_taken_for_a_constant(tmp_path):
+    class Masked(torch.nn.Module):
+        def forward(self, images):
+            mask = torch.nn.functional.interpolate((images.abs().amax(1, True) > 0).float(), (2, 2))
+            return (mask * images[:, :1, :2, :2]).flatten(1)
+
+    model = vitexport.load(
+        vitexport.export(Masked(), size=8, task="embed", preprocessing="unit", output=tmp_path)
+    )
+    padded = np.ones((1, 3, 8, 8), np.float32) * (np.arange(8) < 4)
+    assert model.run(padded.astype(np.float32)).tolist() == [[1, 0, 1, 0]]
+
+
+@pytest.mark.full_size
 def test_a_padded_detr_makes_its_own_mask(tmp_path):
-    padded = {"size": {"max_height": 96, "max_width": 96}, "pad_size": {"height": 96, "width": 96}}
-    model, processor = families.saved("DetrForObjectDetection", tmp_path, padded, decoder_layers=1)
+    model, processor = families.saved("DetrForObjectDetection", tmp_path, PADDED, decoder_layers=1)
     bundle = vitexport.export(f"hf:{tmp_path}", output=tmp_path / "b")
     assert bundle.manifest.answer.verdict == "pass"
     wide, inputs = blobs(1, (192, 96)), processor(blobs(1, (192, 96)), return_tensors="pt")
@@ -100,8 +114,19 @@ def test_a_padded_detr_makes_its_own_mask(tmp_path):
     assert_alike(vitexport.load(bundle).predict(wide, threshold=THRESHOLD), theirs)
     with pytest.raises(InputError, match="pads only with black"):
         vitexport.pack(bundle, "deepstream", output=tmp_path / "pack")
+
+
+def test_a_padded_detr_gets_the_librarys_mask(tmp_path):
+    model, processor = families.saved("DetrForObjectDetection", tmp_path, PADDED, decoder_layers=1)
+    loaded, inputs = opened(f"hf:{tmp_path}"), processor(IMAGES[0], return_tensors="pt")
+    with torch.no_grad():
+        masked, unmasked = (
+            each.logits.numpy().ravel() for each in (model(**inputs), model(inputs.pixel_values))
+        )
+    ours = decoding(loaded)[1][0, : masked.size]
+    assert np.abs(ours - masked).max() < 1e-4 < 0.01 < np.abs(ours - unmasked).max()
     with pytest.raises(InputError, match="Leave out `uint8_input`"):
-        vitexport.export(f"hf:{tmp_path}", uint8_input=True, output=tmp_path / "c")
+        describing.preprocessing_of(loaded, Overrides(), uint8_input=True)
 
 
 def test_the_sizes_are_the_processors_or_else_the_users(tmp_path):

@@ -132,10 +132,11 @@ def test_a_chosen_size_is_reported_and_not_refused(tuned, few, tmp_path):
 
 
 def test_a_chosen_size_does_not_hide_a_wrong_post_processing(monkeypatch, tmp_path):
-    """Without the reciprocal, Depth Pro's map would be upside down."""
-    families.saved("DepthAnythingForDepthEstimation", tmp_path)
-    upside_down = ("depth", {"interpolation": "bicubic", "reciprocal": True})
-    monkeypatch.setitem(transformers_modules._HEADS, "(DPT|DepthAnything)ForDepthEstimation", upside_down)
+    families.saved("YolosForObjectDetection", tmp_path, num_hidden_layers=1)
+    misread = ("detect", {"scores": "softmax", "box_format": "xyxy"})
+    monkeypatch.setitem(
+        transformers_modules._HEADS, "(Detr|Yolos|TableTransformer)ForObjectDetection", misread
+    )
     with pytest.raises(GateError, match="the post-processing differs, though the network's outputs are the"):
         vitexport.export(f"hf:{tmp_path}", size="32x48", output=tmp_path / "b")
     assert not (tmp_path / "b").exists()

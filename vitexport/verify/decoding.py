@@ -12,7 +12,7 @@ from vitexport import progress
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle import Bundle, Check, Draft, Preprocessing
+from vitexport.bundle import Bundle, Check, Draft, Pixels, Preprocessing
 from vitexport.data.calibration import CalibrationData, stored_inputs
 from vitexport.data.folders import readable
 from vitexport.media.bands import as_rgb
@@ -56,17 +56,11 @@ def _check(bundle: Bundle, pipeline: Pipeline, paths: Sequence[Path], is_new: bo
     preprocessing = pipeline.manifest.preprocessing
     if preprocessing.takes_bands:  # They are never decoded fast.
         return {}
-    one_frame = preprocessing.model_copy(update={"frames": None})
     media: tuple[Medium, ...] = ("frames",) if preprocessing.frames else ("photos", "frames")
     drifts = {medium: checks.new_drift(pipeline.manifest) for medium in media}
-
-    def enlarged(path: Path) -> Image.Image:
-        return _large(as_rgb(read_clip(path, one_frame)[0]), preprocessing)
-
-    for _, image in readable(progress.track(paths, "Checking fast decoding"), enlarged):
-        for medium, drift in drifts.items():
-            decoded = (_as_photo if medium == "photos" else _as_frame)(image, preprocessing)
-            samples = [sample_of([each] * (preprocessing.frames or 1), preprocessing) for each in decoded]
+    tracked = progress.track(paths, "Checking fast decoding")
+    for _, pairs in readable(tracked, lambda path: _both_ways(path, preprocessing, media)):
+        for drift, samples in zip(drifts.values(), pairs, strict=True):
             exact, fast = checks.rows(pipeline, samples)
             drift.add(fast[None], exact[None])
     gate = budget(bundle.manifest, MIN_AGREEMENT)
@@ -75,6 +69,14 @@ def _check(bundle: Bundle, pipeline: Pipeline, paths: Sequence[Path], is_new: bo
         medium: checks.to_check(pipeline, f"exact decoding of {medium}", drift, judge(drift))
         for medium, drift in drifts.items()
     }
+
+
+def _both_ways(path: Path, preprocessing: Preprocessing, media: tuple[Medium, ...]) -> list[list[Pixels]]:
+    """For each medium, the exact sample and the fast one."""
+    image = as_rgb(read_clip(path, preprocessing.model_copy(update={"frames": None}))[0])
+    large, count = _large(image, preprocessing), preprocessing.frames or 1
+    decoded = ((_as_photo if medium == "photos" else _as_frame)(large, preprocessing) for medium in media)
+    return [[sample_of([each] * count, preprocessing) for each in pair] for pair in decoded]
 
 
 def _large(image: Image.Image, preprocessing: Preprocessing) -> Image.Image:

@@ -17,15 +17,20 @@ from vitexport.media.transforms import make_preprocessing, resized, with_channel
 from vitexport.models.checkpoints import libraries
 from vitexport.models.request import Request
 
+_matches: dict[tuple[type, str], Match] = {}
+
 
 def match_of(processor: Any, channels: int) -> Match | None:
     """None for one that takes no plain RGB image: some also want boxes, points or a trimap."""
     if processor is None or channels != 3:
         return None
-    try:
-        return match_transform(transform_of(processor))
-    except (TypeError, ValueError, KeyError):
-        return None
+    # A model is loaded once for each of its sizes, and matching a large processor takes seconds.
+    if (key := (type(processor), processor.to_json_string())) not in _matches:
+        try:
+            _matches[key] = match_transform(transform_of(processor))
+        except (TypeError, ValueError, KeyError):
+            return None
+    return _matches[key]
 
 
 def transform_of(processor: Any, *, bgr: bool = False) -> Transform:
