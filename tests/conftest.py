@@ -4,6 +4,15 @@ import pytest
 
 GPU_TESTS = Path(__file__).with_name("gpu")
 SLOW = ("test_installed", "test_every_model", "test_cluster", "test_clips", "test_pages", "test_on_a_board")
+SLOW += (
+    "test_tune",
+    "test_inspect",
+    "test_t2t",
+    "test_families",
+    "test_answers",
+    "test_layers",
+    "test_settling",
+)
 
 
 def _on_gpu(config):

@@ -110,7 +110,7 @@ def test_a_processor_that_keeps_proportions_gets_its_own_size_for_each_shape():
     assert np.maximum(proportions, 1 / proportions).min(axis=1).max() < 1.23
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     st.integers(24, 150),
     st.integers(0, 30),

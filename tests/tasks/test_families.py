@@ -27,7 +27,14 @@ def decoding(loaded):
     return task_of(describing.manifest(loaded, preprocessing, range(1, 2), rows, None)), rows
 
 
-@pytest.mark.parametrize("name", families.FAMILIES)
+# These are read as one of the others is.
+ALIKE = ("DFineForObjectDetection", "UperNetForSemanticSegmentation", "DPTForDepthEstimation")
+ALIKE += ("DPTForSemanticSegmentation", "YolosForObjectDetection")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(it, marks=[pytest.mark.full_size] * (it in ALIKE)) for it in families.FAMILIES]
+)
 def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     model, processor = families.saved(name, tmp_path)
     task, rows = decoding(opened(f"hf:{tmp_path}", **options_of(model)))

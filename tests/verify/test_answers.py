@@ -38,7 +38,7 @@ def tuned(made_once, photos):
 
     def make(folder):
         tiny.transformers_model(
-            "ViTForImageClassification", num_labels=5, initializer_range=0.2
+            "ViTForImageClassification", num_labels=5, initializer_range=0.2, num_hidden_layers=1
         ).save_pretrained(folder)
         hf.DeiTImageProcessorPil(size={"height": 80, "width": 80}, crop_size=families.SQUARE).save_pretrained(
             folder
