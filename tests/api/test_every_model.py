@@ -33,7 +33,7 @@ def shallow(spec):
 # Models that differ only in depth, size, classes or weights have the same shallow copy.
 COPIES = {shallow(spec): name for name, spec in reversed(MODELS.items()) if not spec.video}
 ALWAYS = ("t2t_vit_t_14", "vit_tiny_patch16_224")
-"""With the performer of test_installed.py, the hardest ways of making tokens. The rest wait for --full-size."""
+"""With the performer of test_installed.py, the hardest ways to make tokens. The rest need --full-size."""
 
 
 @pytest.mark.parametrize(
