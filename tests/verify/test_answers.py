@@ -189,3 +189,12 @@ def test_each_file_describes_itself(tuned, tmp_path):
     assert again.manifest.origins["mean"] == "the file's vitexport metadata"
     ours, theirs = (vitexport.load(each).predict(drawing.blobs(1)).top for each in (again, original))
     np.testing.assert_allclose([each.score for each in ours], [each.score for each in theirs], atol=1e-5)
+
+
+def test_an_input_that_differs_by_rounding_does_not_excuse_another_answer(copy, few):
+    with_preprocessing(copy, mean=[0.5 + 0.3 / 255] * 3)
+    assert vitexport.check(copy, data=few).answer.verdict == "pass"
+    (copy / "bundle.json").write_text((copy / "bundle.json").read_text().replace('"softmax"', '"sigmoid"'))
+    # Only the library, asked again about our own input, can settle it.
+    assert vitexport.check(copy).answer.verdict == "inconclusive"
+    assert vitexport.check(copy, data=few).answer.verdict == "fail"

@@ -114,12 +114,13 @@ class ExportOptions:
             "prompts": None if self.prompts is None else read_prompts(self.prompts),
             "size": next(iter(parse_sizes(self.size)), None),
             "keep_output": None if self.keep_output is None else str(self.keep_output),
-            "transform": None if self.preprocessing in (None, *NORMALISATIONS) else self.transform(),
+            "transform": self.transform(),
         }
         return Request(source, **given | parsed)
 
-    def transform(self) -> Source | Callable[..., Any]:
-        given = self.preprocessing
+    def transform(self) -> Source | Callable[..., Any] | None:
+        if (given := self.preprocessing) in (None, *NORMALISATIONS):
+            return None
         return parse_transform(fspath(given) if isinstance(given, PathLike) else given)
 
     def overrides(self) -> Overrides:
@@ -177,7 +178,7 @@ class ExportOptions:
         given = {name: each for name, each in own.items() if not is_default(name, each)}
         if sizes := list(map(format_size, parse_sizes(self.size))):
             given["size"] = sizes if len(sizes) > 1 else sizes[0]
-        if (transform := self.request().transform) is not None:
+        if (transform := self.transform()) is not None:
             given["preprocessing"] = str(transform) if isinstance(transform, Source) else A_MODULE
         if self.init_from is not None:
             start = Path(self.init_from)

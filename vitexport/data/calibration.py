@@ -122,10 +122,14 @@ def built_in_photos() -> list[Path]:
     return find_files(built_in_folder())
 
 
-def stored_inputs(preprocessing: Preprocessing, batch: int = 1) -> Inputs:
+def stored_photos(preprocessing: Preprocessing) -> list[Path]:
     """What a bundle keeps for checks. A clip is as large as many images, so there are half as many."""
     photos = built_in_photos()
-    return Inputs(photos[1::2] if preprocessing.frames else photos, preprocessing, batch=batch)
+    return photos[1::2] if preprocessing.frames else photos
+
+
+def stored_inputs(preprocessing: Preprocessing, batch: int = 1) -> Inputs:
+    return Inputs(stored_photos(preprocessing), preprocessing, batch=batch)
 
 
 def calibration_data(folder: Path | None, preprocessing: Preprocessing, batch: int = 1) -> CalibrationData:

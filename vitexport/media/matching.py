@@ -45,6 +45,10 @@ class Match:
     error: float
     """The mean difference on random pixels, in grey levels."""
 
+    @property
+    def is_close(self) -> bool:
+        return self.error <= ROUNDING
+
 
 def grey_levels(got: Floats, wanted: Floats, preprocessing: Preprocessing) -> float:
     """The mean difference between two inputs."""

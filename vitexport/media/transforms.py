@@ -40,6 +40,12 @@ def make_preprocessing(
     return _with_crop(preprocessing, crop)
 
 
+def squashed(preprocessing: Preprocessing, crop: float) -> Preprocessing:
+    """As timm does: stretched to a little more than the input, whose centre is then cut out."""
+    larger = before_crop(preprocessing.size, crop) if crop < 1 else None
+    return uncropped(preprocessing).model_copy(update={"squash": larger})
+
+
 def before_crop(size: Size, crop: float) -> Size:
     # 224 / (224 / 242) must give 242 again, whichever way the division rounds.
     height, width = (math.floor(side / crop + 1e-9) for side in size)

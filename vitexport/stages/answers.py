@@ -9,7 +9,7 @@ import numpy as np
 from vitexport import progress
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle import Draft, Floats
-from vitexport.data.calibration import built_in_photos
+from vitexport.data.calibration import stored_photos
 from vitexport.data.folders import readable
 from vitexport.errors import GateError, opt, warn
 from vitexport.media.bands import as_rgb
@@ -32,7 +32,7 @@ def add_answer_check(draft: Draft, model: TorchModel, chosen: tuple[str, ...], o
     assert model.upstream is not None
     comparison, library = Comparison(manifest, model.upstream.name, chosen), Library(model, manifest)
     one_frame = manifest.preprocessing.model_copy(update={"frames": None})
-    paths = [*(photos := built_in_photos())[:: 2 if manifest.preprocessing.frames else 1], *own]
+    paths = [*(photos := stored_photos(manifest.preprocessing)), *own]
     read = list(readable(paths, lambda path: as_rgb(read_clip(path, one_frame)[0])))
     shapes = SHAPES if model.sizes else [manifest.at(each).preprocessing.size for each in manifest.sizes]
     files = list(zip(read, answers.as_files((image for _, image in read), shapes), strict=True))

@@ -38,11 +38,7 @@ class Matches:
         """Of one image, with the best of what was found first."""
         boxes = np.zeros(len(found.scores), _FOUND)
         boxes["image"], boxes["class"], boxes["score"] = len(self._objects), found.classes, found.scores
-        overlaps = _iou(found.boxes, truth.boxes) * (found.classes[:, None] == truth.classes)
-        for place in np.flatnonzero((overlaps >= _OVERLAP).any(axis=1)):
-            if overlaps[place].max() >= _OVERLAP:  # Unless a better box has taken its object.
-                boxes["is_hit"][place] = True
-                overlaps[:, overlaps[place].argmax()] = 0
+        boxes["is_hit"] = _hits(found, truth)
         self._found.append(boxes)
         self._objects.append(len(truth.classes))
         self._truths.update(truth.classes.tolist())
@@ -89,13 +85,19 @@ def _iou(first: Array, second: Array) -> Array:
     return np.where(np.isclose(first[:, None], second, atol=1e-3).all(axis=2), 1, overlaps)
 
 
+def _hits(found: Detections, truth: Detections) -> Array:
+    """For each box that was found, best first: whether it has an object of its class to itself."""
+    overlaps = _iou(found.boxes, truth.boxes) * (found.classes[:, None] == truth.classes)
+    is_hit = np.zeros(len(overlaps), bool)
+    for place in np.flatnonzero((overlaps >= _OVERLAP).any(axis=1)):
+        if overlaps[place].max() >= _OVERLAP:  # Unless a better box has taken its object.
+            is_hit[place] = True
+            overlaps[:, overlaps[place].argmax()] = 0
+    return is_hit
+
+
 def in_common(first: Detections, second: Detections) -> int:
-    """How many boxes of the first each have one of the second to themselves, of their class."""
-    overlaps, count = _iou(first.boxes, second.boxes) * (first.classes[:, None] == second.classes), 0
-    for row in overlaps:
-        if row.max(initial=0) >= _OVERLAP:
-            overlaps[:, row.argmax()], count = 0, count + 1
-    return count
+    return int(_hits(first, second).sum())
 
 
 class CocoScorer(Scorer):

@@ -100,10 +100,14 @@ class Classify(Task):
         scores = dict(ours.tolist())
         found = [(scores.get(index, ours[-1, 1]), score) for index, score in theirs[: RANKED // 2]]
         is_same = all(math.isclose(*each, rel_tol=SAME, abs_tol=1e-4) for each in found)
-        return Likeness(is_same, ours[0, 0] == theirs[0, 0])
+        return Likeness(is_same, self._choice(*ours[0]) == self._choice(*theirs[0]))
 
     def accuracy(self, prediction: Prediction, truth: int) -> float:
-        return float(prediction.top[0].index == truth)
+        return float(self._choice(prediction.top[0].index, prediction.top[0].score) == truth)
+
+    def _choice(self, best: int, score: float) -> int:
+        """As `as_logits` counts them: a lone output that says no is class 1."""
+        return int(score < 0.5 if self.manifest.output_size == 1 else best)
 
     def captions(self, prediction: Prediction) -> list[str]:
         return list(map(str, prediction.top)) or ["no class over the threshold"]

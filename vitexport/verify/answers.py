@@ -1,7 +1,7 @@
 """The gate from the image file to the final answer: `predict` against the model's own library."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import cycle
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from vitexport.models.upstream import Input
 
 _FIELDS = ("file", "shape", "input", "answer")
+_SAME_INPUTS = "the inputs are the same, and the answers are not"
 
 
 class Answer(NamedTuple):
@@ -67,22 +68,51 @@ class Comparison:
     possible: float = 0
     differences: list[str] = field(default_factory=list)
     """For each image on which no difference is meant and there is one: in which step."""
+    is_settled: bool = True
 
     def count(self, ours: Answer, theirs: Answer) -> bool:
         """Whether the two answers are the same."""
-        likeness = task_of(self.manifest).likeness(ours.answer, theirs.answer)
+        likeness = self._task.likeness(ours.answer, theirs.answer)
         self.samples += 1
         self.agreed, self.possible = self.agreed + likeness.agreed, self.possible + likeness.of
         return likeness.is_same
 
+    def add(
+        self,
+        ours: Answer,
+        theirs: Answer,
+        *,
+        is_exact: bool = True,
+        again: Callable[[], Prediction | None] = lambda: None,
+        name: Path | None = None,
+    ) -> None:
+        """Count an image, and find which step differs. `again` asks the library about our own input."""
+        is_same, task, preprocessing = self.count(ours, theirs), self._task, self.manifest.preprocessing
+        if self.chosen:
+            return
+        step = input_difference(ours, theirs, preprocessing)
+        if not (step or is_same):
+            if is_exact and are_identical(ours, theirs, preprocessing):
+                step = _SAME_INPUTS
+            elif (wanted := again()) is None:  # A lossy precision has a gate of its own.
+                self.is_settled = False
+            elif not task.likeness(ours.answer, task.answer(wanted)).is_same:
+                step = _SAME_INPUTS
+        if step:
+            self.differences.append(f"{step}, as for {name}" if name else step)
+
+    @property
+    def _task(self) -> Task:
+        return task_of(self.manifest)
+
     @property
     def fault(self) -> str | None:
         """A near tie inside some models may fall the other way on a few images."""
-        spared = task_of(self.manifest).agreement(None).tied_fraction * self.samples
+        spared = self._task.agreement(None).tied_fraction * self.samples
         count = len(self.differences)
         return f"on {count} of the images, {self.differences[0]}" if count > spared else None
 
-    def check(self, how: str, *, is_settled: bool = True, is_meant: str | None = None) -> AnswerCheck:
+    def check(self, how: str, *, is_meant: str | None = None) -> AnswerCheck:
         verdict: Outcome | None = "pass"
         basis = "the same input and the same answer, but for rounding"
         if self.fault:
@@ -91,7 +121,7 @@ class Comparison:
             verdict, basis = None, f"you chose another {' and '.join(self.chosen)}"
         elif is_meant:
             verdict, basis = None, is_meant
-        elif not is_settled:
+        elif not self.is_settled:
             verdict, basis = (
                 "inconclusive",
                 "the same input, and answers whose difference rounding may explain",
@@ -101,7 +131,7 @@ class Comparison:
             how=how,
             samples=self.samples,
             agreement=min(self.agreed / self.possible, 1) if self.possible else 1,
-            measure=task_of(self.manifest).measure,
+            measure=self._task.measure,
             verdict=verdict,
             basis=basis,
             chosen=self.chosen,
@@ -211,29 +241,20 @@ def store(path: Path, stored: Sequence[tuple[bytes, Answer]]) -> None:
 
 def on_stored_photos(bundle: Bundle, specs: Sequence[RunSpec]) -> AnswerCheck | None:
     """Against what the library gave when the bundle was made, with the most exact of those files."""
-    manifest, preprocessing = bundle.manifest, bundle.manifest.preprocessing
+    manifest = bundle.manifest
     best = {size: _most_exact(specs, size, manifest) for size in dict.fromkeys(it.size for it in specs)}
     if (made := manifest.answer) is None:
         return None
     is_exact = all(each.variant == manifest.exact for each in best.values())
-    comparison, is_settled = Comparison(manifest, made.library, made.chosen), True
+    comparison = Comparison(manifest, made.library, made.chosen)
     with np.load(bundle.file(ANSWERS), allow_pickle=False) as stored, ExitStack() as cleanup:
         predictor = open_predictor(bundle, list(best.values()), cleanup)
         for at in progress.track(range(len(stored) // len(_FIELDS)), "Checking the whole answer"):
             file, *rest = (stored[f"{name}_{at}"] for name in _FIELDS)
             if manifest.nearest(to_rgb(file.tobytes()).size[::-1]).graph.size not in best:
                 continue
-            ours, theirs = predict(predictor, file.tobytes())[0], Answer(*rest)
-            is_same = comparison.count(ours, theirs)
-            if made.chosen:
-                continue
-            if step := input_difference(ours, theirs, preprocessing):
-                comparison.differences.append(step)
-            elif not is_same and is_exact and are_identical(ours, theirs, preprocessing):
-                comparison.differences.append("the inputs are the same, and the answers are not")
-            elif not is_same:  # A lossy precision has a gate of its own.
-                is_settled = False
-        return comparison.check(predictor.how, is_settled=is_settled) if comparison.samples else None
+            comparison.add(predict(predictor, file.tobytes())[0], Answer(*rest), is_exact=is_exact)
+        return comparison.check(predictor.how) if comparison.samples else None
 
 
 def _most_exact(specs: Sequence[RunSpec], size: Size | None, manifest: Manifest) -> RunSpec:

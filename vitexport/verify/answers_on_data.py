@@ -1,6 +1,7 @@
 """The whole answer on the user's images, where the model's library is at hand."""
 
 from contextlib import ExitStack
+from functools import partial
 
 from vitexport import extras
 from vitexport.bundle import AnswerCheck, Bundle
@@ -9,10 +10,10 @@ from vitexport.media.bands import as_rgb
 from vitexport.media.preprocess import preprocess
 from vitexport.media.sources import read_clip
 from vitexport.tasks import task_of
-from vitexport.tasks.agreement import Scorer
 from vitexport.tasks.classify import RANKED
 from vitexport.tasks.prediction import Prediction
 from vitexport.verify import answers
+from vitexport.verify.accuracy import Accuracy
 from vitexport.verify.answers import Answer, Comparison, Library
 from vitexport.verify.comparing import Compared
 
@@ -24,8 +25,7 @@ class AnswersOnData:
         self._manifest, self._library = bundle.manifest, library
         self._comparison = Comparison(bundle.manifest, made.library, made.chosen)
         self._keeps_proportions, self._stretched = keeps_proportions, 0
-        self._scorer: Scorer | None = None
-        self._right: list[bool] = []
+        self._accuracy = Accuracy(bundle.manifest)
 
     @classmethod
     def open(cls, bundle: Bundle, cleanup: ExitStack) -> "AnswersOnData | None":
@@ -56,32 +56,18 @@ class AnswersOnData:
         if (found := self._library.ask(image)) is None:
             return
         theirs, prediction = found
-        self._score(prediction, compared)
+        self._accuracy.add(compared, prediction)
         pixels = answers.as_normalised(preprocess(image, preprocessing), preprocessing)
         decoded = task.decode(
             task.flat.split(compared.wanted), Prediction(None, [], size=compared.size), RANKED
         )
-        is_same = comparison.count(ours := Answer.of(pixels, decoded, task), theirs)
+        ours = Answer.of(pixels, decoded, task)
         if self._keeps_proportions and tuple(theirs.shape) != pixels.shape:
+            comparison.count(ours, theirs)
             self._stretched += 1
-        elif comparison.chosen:
-            return
-        elif step := answers.input_difference(ours, theirs, preprocessing):
-            comparison.differences.append(f"{step} for {compared.sample.path}")
-        elif not is_same and answers.are_identical(ours, theirs, preprocessing):
-            comparison.differences.append(
-                f"the answers differ for the same input, as for {compared.sample.path}"
-            )
-
-    def _score(self, prediction: Prediction, compared: Compared) -> None:
-        task = task_of(self._manifest)
-        if compared.truth is None:
-            return
-        if task.ranks_classes:
-            self._right.append(prediction.top[0].index == compared.truth)
-        elif scorer := self._scorer or task.scorer():
-            scorer.add(prediction, compared.truth)
-            self._scorer = scorer
+        else:
+            again = partial(self._library.on_our_input, image, pixels)
+            comparison.add(ours, theirs, again=again, name=compared.sample.path)
 
     def check(self, reference: str) -> AnswerCheck | None:
         if not self._comparison.samples:
@@ -90,6 +76,5 @@ class AnswersOnData:
         check = self._comparison.check(
             f"the bundle's steps around {reference}", is_meant=meant * bool(self._stretched)
         )
-        top1 = sum(self._right) / len(self._right) if self._right else None
-        metrics = self._scorer and self._scorer.metrics()
-        return check.model_copy(update={"library_top1": top1, "library_metrics": metrics or None})
+        figures = {"library_top1": self._accuracy.top1(), "library_metrics": self._accuracy.metrics()}
+        return check.model_copy(update=figures)

@@ -13,18 +13,17 @@ import numpy as np
 from vitexport import progress
 from vitexport.backends.choice import NotRun, open_each
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle import AnswerCheck, Bundle, Check, Floats, Manifest, Size, reopen_bundle
+from vitexport.bundle import AnswerCheck, Bundle, Check, Floats, Size, reopen_bundle
 from vitexport.data.datasets import Sample
 from vitexport.data.folders import readable
 from vitexport.errors import InputError, warn
 from vitexport.names import Outcome
 from vitexport.predict.cluster import Cluster, Needs, shards
 from vitexport.tasks import task_of
-from vitexport.tasks.agreement import Scorer
-from vitexport.tasks.prediction import Prediction
 from vitexport.verify import checks
+from vitexport.verify.accuracy import Accuracy
 from vitexport.verify.answers_on_data import AnswersOnData
-from vitexport.verify.changes import Changes, best_class
+from vitexport.verify.changes import Changes
 from vitexport.verify.comparing import Compared, Comparer, Evidence, LeftOut, Setup, open_faithful
 from vitexport.verify.drift import Worst
 
@@ -90,37 +89,10 @@ def _start_worker(
     return lambda samples: (comparer.setup, list(comparer.compare(samples)))
 
 
-class _Accuracy:
-    """One model's figures on labelled images, each at the input size that it goes to."""
-
-    def __init__(self, manifest: Manifest) -> None:
-        self._tasks = {size: task_of(manifest.at(size)).for_scoring() for size in manifest.sizes}
-        self._scorer: Scorer | None = None
-        self._right: list[bool | None] = []
-        """Of a classifier, for each image: whether it gets its class, if it has one."""
-        self.samples = 0
-
-    def add(self, compared: Compared, output: Floats) -> None:
-        task, self.samples = self._tasks[compared.input_size], self.samples + 1
-        if task.ranks_classes:
-            label = compared.sample.label
-            self._right.append(None if label is None else best_class(output, task.manifest) == label)
-        if compared.truth is not None and (scorer := self._scorer or task.scorer()):
-            into = Prediction(None, [], size=compared.size)
-            scorer.add(task.decode(task.flat.split(output), into, 1), compared.truth)
-            self._scorer = scorer
-
-    def top1(self) -> float | None:
-        return self._right.count(True) / self.samples if self._right and None not in self._right else None
-
-    def metrics(self) -> dict[str, float] | None:
-        return self._scorer.metrics() or None if self._scorer else None
-
-
 class _Tally:
     """One stage's figures on some of the images."""
 
-    def __init__(self, bundle: Bundle, size: Size | None, accuracy: _Accuracy) -> None:
+    def __init__(self, bundle: Bundle, size: Size | None, accuracy: Accuracy) -> None:
         sized, anchors = bundle.manifest.at(size), bundle.references(size)[1]
         self.drift, self.independent = checks.new_drift(sized, anchors), checks.new_drift(sized, anchors)
         self.worst, self.accuracy = Worst(task_of(sized).flat), accuracy
@@ -139,7 +111,7 @@ class _Tally:
 
 def _tallies(bundle: Bundle, setup: Setup) -> list[_Tally]:
     """The stages that differ only in size are one model to its user, so they share their accuracy."""
-    accuracies = defaultdict[RunSpec, _Accuracy](partial(_Accuracy, bundle.manifest))
+    accuracies = defaultdict[RunSpec, Accuracy](partial(Accuracy, bundle.manifest))
     return [_Tally(bundle, spec.size, accuracies[replace(spec, size=None)]) for spec, _ in setup.stages]
 
 
@@ -147,7 +119,7 @@ def _judge(bundle: Bundle, setup: Setup, results: Results, answers: AnswersOnDat
     manifest = bundle.manifest
     evidence = Evidence(manifest, has_int8=any(each.spec.precision == "int8" for each in setup.stages))
     others, calibration = _tallies(bundle, setup), _tallies(bundle, setup)
-    references = _Accuracy(manifest), _Accuracy(manifest)
+    references = Accuracy(manifest), Accuracy(manifest)
     for _, each in readable(results, evidence.unless_unreadable):
         # A NaN is a failure wherever it is met.
         is_finite = np.isfinite(list(each.outputs.values())).all()

@@ -5,7 +5,7 @@ from typing import Any
 
 from vitexport.bundle import Preprocessing, Training
 from vitexport.data.labels import Labels
-from vitexport.media.transforms import Overrides, before_crop, resized, uncropped
+from vitexport.media.transforms import Overrides, resized, squashed
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
 
@@ -37,7 +37,5 @@ def trained_preprocessing(own: Preprocessing, training: Training) -> tuple[Prepr
     preprocessing = overrides.apply(own)
     squashes_by_default = training.is_timms and not (training.crop_mode or own.short_side or own.cover)
     if training.crop_mode == "squash" or squashes_by_default:
-        crop = training.crop or own.crop_fraction
-        squash = before_crop(own.size, crop) if crop < 1 else None
-        preprocessing = uncropped(preprocessing).model_copy(update={"squash": squash})
+        preprocessing = squashed(preprocessing, training.crop or own.crop_fraction)
     return preprocessing, overrides.given

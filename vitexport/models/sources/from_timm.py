@@ -15,7 +15,7 @@ from vitexport.bundle import Floats, Preprocessing, Size, Training, Weights, for
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, as_input_error, first_line, opt, warn
 from vitexport.extras import has_timm, require
-from vitexport.media.transforms import before_crop, make_preprocessing, with_channels
+from vitexport.media.transforms import make_preprocessing, squashed, with_channels
 from vitexport.models.checkpoints import download, peft_adapters, state
 from vitexport.models.checkpoints.reading import Tensors
 from vitexport.models.outputs import BareAdapter
@@ -256,12 +256,8 @@ def _preprocessing(settings: dict[str, Any]) -> Preprocessing:
     interpolation: Any = (
         settings["interpolation"] if settings["interpolation"] in _INTERPOLATIONS else "bicubic"
     )
-    made = make_preprocessing(
-        size, None if mode == "squash" else crop, interpolation, settings["mean"], settings["std"]
-    )
-    if mode == "squash" and crop < 1:
-        return made.model_copy(update={"squash": before_crop(size, crop)})
-    return made
+    made = make_preprocessing(size, crop, interpolation, settings["mean"], settings["std"])
+    return squashed(made, crop) if mode == "squash" else made
 
 
 def _upstream(settings: dict[str, Any]) -> Upstream:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from vitexport.bundle import Floats
 from vitexport.errors import InputError, as_input_error, opt
-from vitexport.media.matching import ROUNDING, SHAPES, Match, match_transform
+from vitexport.media.matching import SHAPES, Match, match_transform
 from vitexport.media.transforms import resized
 from vitexport.models.request import Request, Source
 from vitexport.models.sources import from_module
@@ -47,7 +47,7 @@ class OwnTransform:
             raise InputError(
                 f"{_sentence(name)} gives blue first.", "Take RGB, and swap the channels in the model."
             )
-        return cls(Upstream(name, transform, is_matched=match.error <= ROUNDING), match)
+        return cls(Upstream(name, transform, is_matched=match.is_close), match)
 
     def request(self, request: Request) -> Request:
         """For a model that takes what it gives."""

@@ -13,9 +13,9 @@ from vitexport.errors import InputError, as_input_error, opt
 from vitexport.media.transforms import make_preprocessing, resized, uncropped
 from vitexport.models.request import Request
 from vitexport.models.torch_model import TorchModel
+from vitexport.tasks.task import Shapes
 
 Metadata = Mapping[str, str]
-Shapes = Mapping[str, tuple[int, ...]]
 
 _RF_DETR = "rfdetr_inference"
 _OF_RF_DETR = {"scores": "sigmoid", "box_format": "cxcywh", "boxes_in_pixels": False}
@@ -23,7 +23,6 @@ _OF_RF_DETR = {"scores": "sigmoid", "box_format": "cxcywh", "boxes_in_pixels": F
 
 class _RfDetr(BaseModel):
     schema_version: Literal[1] = 1
-    task: str
     means: tuple[float, ...]
     stds: tuple[PositiveFloat, ...]
     resize_antialias: bool = False

@@ -37,6 +37,7 @@ class Answerer:
         inputs, size = dict(self.processor(image, return_tensors="pt")), (image.height, image.width)
         # At another size, the processor cannot say where the image lies in the input.
         other = given if given and given.pixels.shape[-2:] != inputs["pixel_values"].shape[-2:] else None
+        padded = inputs["pixel_values"].shape[-2:]
         if other:
             inputs = _mask_of(other, size)
         if given:
@@ -47,7 +48,9 @@ class Answerer:
             raw = {dotted(place): each.numpy() for place, each in tensors_in(outputs).items()}
             into = Prediction(None, [], size=size, outputs=raw)
             if task == "detect":
-                return replace(into, detections=self._detections(post_process, outputs, image, other))
+                return replace(
+                    into, detections=self._detections(post_process, outputs, image, other or padded)
+                )
             if not post_process:
                 return self._of_vector(outputs, task, into)
             # ZoeDepth's takes the image's size under another name, to find its margin.
@@ -57,23 +60,21 @@ class Answerer:
             return replace(into, mask=found.numpy())
         return replace(into, depth=found["predicted_depth"].numpy())
 
-    def _detections(self, post_process: Any, outputs: Any, image: Image.Image, other: Input | None) -> Any:
+    def _detections(self, post_process: Any, outputs: Any, image: Image.Image, seen: Input | Size) -> Any:
+        """`seen` is our input of another size, or else the size of the processor's own."""
         size = np.array([image.height, image.width], float)
-        if other:
-            top, left, *lengths = other.preprocessing.placed((image.height, image.width))
+        if isinstance(seen, Input):
+            top, left, *lengths = seen.preprocessing.placed((image.height, image.width))
             (found,) = post_process(outputs, threshold=0, target_sizes=[(1, 1)])
-            in_input = found["boxes"].numpy() * (other.preprocessing.size[::-1] * 2) - (left, top) * 2
+            in_input = found["boxes"].numpy() * (seen.preprocessing.size[::-1] * 2) - (left, top) * 2
             boxes = in_input * np.tile((size / lengths)[::-1], 2)
         else:
             # Its boxes are fractions of the padded input, so that is the size to scale them to.
-            padded, plain = (self._input_size(image, **each) for each in ({}, {"do_pad": False}))
-            (found,) = post_process(outputs, threshold=0, target_sizes=[tuple(size * padded / plain)])
+            plain = self.processor(image, return_tensors="pt", do_pad=False)["pixel_values"].shape[-2:]
+            (found,) = post_process(outputs, threshold=0, target_sizes=[tuple(size * seen / plain)])
             boxes = found["boxes"].numpy()
         classes, scores = found["labels"].numpy(), found["scores"].numpy()
         return Detections(classes, scores, boxes, classes.astype(str))[np.argsort(-scores, kind="stable")]
-
-    def _input_size(self, image: Image.Image, **options: Any) -> Size:
-        return self.processor(image, return_tensors="pt", **options)["pixel_values"].shape[-2:]
 
     def _of_vector(self, outputs: Any, task: TaskName, into: Prediction) -> Prediction:
         """As its pipelines score a classifier."""

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from vitexport.bundle import Preprocessing, Weights
 from vitexport.data.labels import Labels
 from vitexport.errors import InputError, opt, warn
-from vitexport.media.matching import ROUNDING
 from vitexport.models.architectures.vivit import resize_positions
 from vitexport.models.outputs import BareAdapter
 from vitexport.models.request import Request
@@ -148,7 +147,7 @@ def describe(name: str, module: Any, weights: Weights, request: Request) -> Torc
         f"transformers' {type(processor).__name__.removesuffix('Pil')}",
         transform_of(processor, bgr=bgr),
         Answerer(processor, network, module.config, bgr) if is_whole else None,
-        match.error <= ROUNDING,
+        match.is_close,
     )
     model = model.with_upstream(upstream, match.sizes)
     if np.allclose((preprocessing.mean, preprocessing.std), _NORMALISED_TWICE, atol=1e-3):
