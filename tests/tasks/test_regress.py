@@ -118,6 +118,14 @@ def test_scores_are_the_pipelines(problem, names, tmp_path):
     assert (notes, model.doubts) == ("", ()), "the pipeline's reading settles even a lone output"
 
 
+def test_a_lone_outputs_no_is_another_answer_than_its_yes(tmp_path):
+    model = opened(saved(tmp_path, "a"))
+    task = task_of(describing.manifest(model, model.preprocessing, range(1, 2), np.zeros((1, 1)), None))
+    yes, no = (task.decode({"logits": np.array([it])}, Prediction(None, []), 1) for it in (0.1, -0.1))
+    assert (task.accuracy(yes, 0), task.accuracy(no, 0)) == (1, 0)
+    assert [task.likeness(task.answer(yes), task.answer(it)).agreed for it in (yes, no)] == [1, 0]
+
+
 @pytest.mark.parametrize("problem", ["regression", "multi_label_classification"])
 def test_a_training_wrapper_does_not_hide_the_problem_type(problem):
     inner = tiny.transformers_model("ViTForImageClassification", problem_type=problem)
