@@ -113,7 +113,7 @@ def loading_quietly(request: Request) -> Iterator[None]:
             ) from error
         raise InputError(
             f"transformers cannot load {request.source}: {first_line(error)}.",
-            "Check its files, or upgrade transformers.",
+            "Check its files, and that the hf extra is installed. Or upgrade transformers.",
         ) from error
     finally:
         logging.set_verbosity(verbosity)
