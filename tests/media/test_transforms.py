@@ -50,10 +50,22 @@ def test_every_recipe_that_timm_publishes():
             )
 
 
-def test_timm_at_another_size():
-    own = timm.get_pretrained_cfg("resnet50.a1_in1k").to_dict()
-    theirs = timm.data.create_transform(**timm.data.resolve_data_config({"input_size": (3, 224, 320)}, own))
-    assert_matches(from_timm._preprocessing(from_timm._settings(own, Training(), (224, 320))), theirs)
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("resnet50.a1_in1k", None),
+        ("resnet50.a1_in1k", (224, 320)),
+        ("vit_base_patch16_384", None),
+        ("mobilevit_xxs", (160, 160)),
+        ("convnext_base.fb_in22k_ft_in1k_384", None),
+        ("volo_d1_224", None),
+    ],
+)
+def test_timm_on_every_shape_and_at_other_sizes(name, size):
+    own = timm.get_pretrained_cfg(name).to_dict()
+    size = size or own["input_size"][1:]
+    theirs = timm.data.create_transform(**timm.data.resolve_data_config({"input_size": (3, *size)}, own))
+    assert_matches(from_timm._preprocessing(from_timm._settings(own, Training(), size)), theirs)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +93,8 @@ BOXED = {"pad_size": {"height": 96, "width": 96}, "do_pad": True}
         ("ViT", {}, "bilinear resize to 224, mean"),
         ("DeiT", {}, "to 256, centre crop to 224"),
         ("CLIP", {}, "short side to 224"),
+        ("Siglip", {}, "bicubic resize to 224, mean"),
+        ("Levit", {}, "short side to 256"),
         ("ConvNext", {"size": {"shortest_edge": 224}}, "short side to 256"),
         ("PoolFormer", {}, "short side to 248"),
         ("MobileViT", {"size": {"shortest_edge": 288}}, "short side to 288"),
@@ -97,9 +111,10 @@ def test_transformers(family, options, words):
     match = match_of(processor, 3)
     assert (match.bgr, match.error < 0.01) == (family == "MobileViT", True)
     assert words in str(match.preprocessing)
+    limit = 1e-4 if match.preprocessing.antialias == "pillow" else 1e-3  # The others resize in floats.
     for image in STRIPES:
         wanted = transform_of(processor, bgr=match.bgr)(image)
-        assert difference(preprocess(image, match.preprocessing), wanted).max() < 1e-3
+        assert difference(preprocess(image, match.preprocessing), wanted).max() < limit
 
 
 def test_a_processor_that_keeps_proportions_gets_its_own_size_for_each_shape():

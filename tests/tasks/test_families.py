@@ -27,6 +27,22 @@ def decoding(loaded):
     return task_of(describing.manifest(loaded, preprocessing, range(1, 2), rows, None)), rows
 
 
+def assert_exact(ours, theirs):
+    """These families are held to more than the sweep asks of every model."""
+    assert_alike(ours, theirs)
+    if ours.boxes is not None:
+        order = theirs["scores"].argsort(descending=True, stable=True)
+        assert [each.index for each in ours.boxes] == theirs["labels"][order].tolist()
+        np.testing.assert_allclose([each.score for each in ours.boxes], theirs["scores"][order], atol=1e-4)
+        np.testing.assert_allclose([each.box for each in ours.boxes], theirs["boxes"][order], atol=0.05)
+    elif ours.depth is not None:
+        assert theirs.std() > 0.01
+    elif ours.mask is None:
+        assert {each.label: each.score for each in ours.top} == pytest.approx(
+            dict(zip(PROMPTS, theirs, strict=True)), abs=1e-4
+        )
+
+
 # These are read as one of the others is.
 ALIKE = ("DFineForObjectDetection", "UperNetForSemanticSegmentation", "DPTForDepthEstimation")
 ALIKE += ("DPTForSemanticSegmentation", "YolosForObjectDetection")
@@ -42,7 +58,7 @@ def test_pytorchs_outputs_are_decoded_as_the_library_does(name, tmp_path):
     assert np.abs(rows[0] - rows[1]).mean() > 0.02 * np.abs(rows).mean()
     for image, row in zip(IMAGES, rows, strict=True):
         ours = task.decode(task.flat.split(row), Prediction(None, [], size=image.size[::-1]), 5)
-        assert_alike(ours, library_result(model, processor, image))
+        assert_exact(ours, library_result(model, processor, image))
 
 
 @pytest.mark.full_size
@@ -51,8 +67,9 @@ def test_it_goes_the_whole_way(name, tmp_path, photos):
     model, processor = families.saved(name, tmp_path / "model")
     options = {"fp16": True, "int8": True, "calib": photos, "min_agreement": 0.8} | options_of(model)
     bundle = vitexport.export(f"hf:{tmp_path / 'model'}", output=tmp_path / "bundle", **options)
+    predictor, threshold = vitexport.load(bundle), THRESHOLD if "Detection" in name else None
     for image in IMAGES:
-        families.assert_same(vitexport.load(bundle), model, processor, image)
+        assert_exact(predictor.predict(image, threshold=threshold), library_result(model, processor, image))
     assert bundle.manifest.not_in_tensorrt == ()
     report = vitexport.check(bundle, data=photos, precision="fp16", html=tmp_path / "page.html")
     assert (report.reference, report.passed) == ("PyTorch", True)
