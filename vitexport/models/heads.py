@@ -86,7 +86,7 @@ def _task_from_names(model: TorchModel, tensors: Tensors, example: Tensor) -> tu
     for task in TASKS:
         if (telling := task_class(task).telling_names) and (chosen := task_class(task).choose(shapes)):
             if any(re.search(telling, name) for name in chosen.values()):
-                return replace(model, origins={**model.origins, "task": "the outputs' names"}), task
+                return model.with_origin("the outputs' names", "task"), task
             return model.doubting(Doubt(f"what {listed(tensors)} are", {"task": task})), task
     return model, model.task
 

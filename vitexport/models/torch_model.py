@@ -86,6 +86,9 @@ class TorchModel:
     """How its library reads the outputs."""
     prompts: tuple[str, ...] | None = None
 
+    def with_origin(self, origin: str, *settings: str) -> "TorchModel":
+        return replace(self, origins={**self.origins, **dict.fromkeys(settings, origin)})
+
     def doubting(self, doubt: Doubt) -> "TorchModel":
         return replace(self, doubts=(*self.without_doubt(doubt.option).doubts, doubt))
 

@@ -12,10 +12,9 @@ from vitexport.bundle import Draft, Floats
 from vitexport.data.calibration import stored_photos
 from vitexport.data.folders import readable
 from vitexport.errors import GateError, opt, warn
-from vitexport.media.bands import as_rgb
 from vitexport.media.images import to_rgb
 from vitexport.media.matching import SHAPES
-from vitexport.media.sources import read_clip
+from vitexport.media.sources import read_rgb
 from vitexport.models.torch_model import TorchModel
 from vitexport.names import ANSWERS
 from vitexport.predict.predictor import Predictor
@@ -31,9 +30,8 @@ def add_answer_check(draft: Draft, model: TorchModel, chosen: tuple[str, ...], o
     manifest, stored = draft.manifest, list[tuple[bytes, Answer]]()
     assert model.upstream is not None
     comparison, library = Comparison(manifest, model.upstream.name, chosen), Library(model, manifest)
-    one_frame = manifest.preprocessing.model_copy(update={"frames": None})
     paths = [*(photos := stored_photos(manifest.preprocessing)), *own]
-    read = list(readable(paths, lambda path: as_rgb(read_clip(path, one_frame)[0])))
+    read = list(readable(paths, lambda path: read_rgb(path, manifest.preprocessing)))
     shapes = SHAPES if model.sizes else [manifest.at(each).preprocessing.size for each in manifest.sizes]
     files = list(zip(read, answers.as_files((image for _, image in read), shapes), strict=True))
     with ExitStack() as cleanup:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean, stdev
@@ -69,6 +69,7 @@ class Trials:
     def __init__(self, subject: Subject, samples: Sequence[Sample]) -> None:
         self._subject, self._samples = subject, samples
         self._outputs: dict[tuple[str, int], tuple[Floats, Size] | None] = {}
+        self._accuracies: dict[str, float] = {}
         self.tried: list[Options] = [{}]
         self.measure = {"boxes": "fraction of objects found", "masks": "pixel accuracy"}.get(
             self._truth, "top-1"
@@ -117,7 +118,10 @@ class Trials:
         return {at: score for at, score in found.items() if score is not None}
 
     def accuracy(self, options: Options) -> float:
-        return fmean(self.scores(options).values())
+        """Each is asked for many times, and scoring decodes every output and reads its labels."""
+        if (key := spelled(options)) not in self._accuracies:
+            self._accuracies[key] = fmean(self.scores(options).values())
+        return self._accuracies[key]
 
     def best(self, unstated: Sequence[str]) -> Options:
         """One setting at a time. A stated one gives way only to a far better one."""
@@ -187,6 +191,4 @@ def spelled(options: Options) -> str:
 
 
 def _preprocessing(own: Preprocessing, options: Options) -> Preprocessing:
-    return replace(Overrides(), crop=options.get("crop"), normalisation=options.get("preprocessing")).apply(
-        own
-    )
+    return Overrides(crop=options.get("crop"), normalisation=options.get("preprocessing")).apply(own)

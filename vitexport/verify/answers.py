@@ -242,9 +242,9 @@ def store(path: Path, stored: Sequence[tuple[bytes, Answer]]) -> None:
 def on_stored_photos(bundle: Bundle, specs: Sequence[RunSpec]) -> AnswerCheck | None:
     """Against what the library gave when the bundle was made, with the most exact of those files."""
     manifest = bundle.manifest
-    best = {size: _most_exact(specs, size, manifest) for size in dict.fromkeys(it.size for it in specs)}
     if (made := manifest.answer) is None:
         return None
+    best = {size: _most_exact(specs, size, manifest) for size in dict.fromkeys(it.size for it in specs)}
     is_exact = all(each.variant == manifest.exact for each in best.values())
     comparison = Comparison(manifest, made.library, made.chosen)
     with np.load(bundle.file(ANSWERS), allow_pickle=False) as stored, ExitStack() as cleanup:

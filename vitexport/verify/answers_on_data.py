@@ -6,9 +6,8 @@ from functools import partial
 from vitexport import extras
 from vitexport.bundle import AnswerCheck, Bundle
 from vitexport.errors import VitexportError, warn
-from vitexport.media.bands import as_rgb
 from vitexport.media.preprocess import preprocess
-from vitexport.media.sources import read_clip
+from vitexport.media.sources import read_rgb
 from vitexport.tasks import task_of
 from vitexport.tasks.classify import RANKED
 from vitexport.tasks.prediction import Prediction
@@ -52,7 +51,7 @@ class AnswersOnData:
     def add(self, compared: Compared) -> None:
         sized, comparison = self._manifest.at(compared.input_size), self._comparison
         task, preprocessing = task_of(sized).for_scoring(), sized.preprocessing
-        image = as_rgb(read_clip(compared.sample.path, preprocessing)[0])
+        image = read_rgb(compared.sample.path, preprocessing)
         if (found := self._library.ask(image)) is None:
             return
         theirs, prediction = found

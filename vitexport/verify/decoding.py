@@ -15,11 +15,10 @@ from vitexport.backends.runner import RunSpec
 from vitexport.bundle import Bundle, Check, Draft, Pixels, Preprocessing
 from vitexport.data.calibration import CalibrationData, stored_inputs
 from vitexport.data.folders import readable
-from vitexport.media.bands import as_rgb
 from vitexport.media.frames import HEADROOM, VideoFrame
 from vitexport.media.images import read_image
 from vitexport.media.preprocess import resized_size, sample_of
-from vitexport.media.sources import read_clip
+from vitexport.media.sources import read_rgb
 from vitexport.names import Medium
 from vitexport.verify import checks
 from vitexport.verify.checks import budget
@@ -73,8 +72,7 @@ def _check(bundle: Bundle, pipeline: Pipeline, paths: Sequence[Path], is_new: bo
 
 def _both_ways(path: Path, preprocessing: Preprocessing, media: tuple[Medium, ...]) -> list[list[Pixels]]:
     """For each medium, the exact sample and the fast one."""
-    image = as_rgb(read_clip(path, preprocessing.model_copy(update={"frames": None}))[0])
-    large, count = _large(image, preprocessing), preprocessing.frames or 1
+    large, count = _large(read_rgb(path, preprocessing), preprocessing), preprocessing.frames or 1
     decoded = ((_as_photo if medium == "photos" else _as_frame)(large, preprocessing) for medium in media)
     return [[sample_of([each] * count, preprocessing) for each in pair] for pair in decoded]
 

@@ -144,14 +144,18 @@ def _judge(bundle: Bundle, setup: Setup, results: Results, answers: AnswersOnDat
     if reference.top1() == 0 and not manifest.random_weights:
         warn("Not one image gets its class. Are the data's classes in the order of the model's outputs?")
     worst, top1, metrics = [counted[place].worst for place in places], reference.top1(), reference.metrics()
-    about = (
+    answer = answers.check(setup.reference) if answers else None
+    return Verdicts(
+        reference.samples,
+        setup.reference,
+        found,
+        worst,
         setup.not_run,
         top1,
         evidence.left_out,
         metrics,
-        answers.check(setup.reference) if answers else None,
+        answer,
     )
-    return Verdicts(reference.samples, setup.reference, found, worst, *about)
 
 
 def _check(bundle: Bundle, setup: Setup, place: int, tally: _Tally, *, has_others: bool) -> Check:

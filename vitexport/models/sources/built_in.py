@@ -83,7 +83,7 @@ def _release_named(spec: ModelSpec, path: Path) -> ModelSpec:
 def _from_checkpoint(request: Request, spec: ModelSpec) -> TorchModel:
     checkpoint, weights = state.open_checkpoint(request)
     library, tensors = libraries.recognise(state.without_losses(checkpoint.tensors))
-    library = libraries.for_model(library, skeleton(spec, tensors, library)[0])
+    library = libraries.for_model(library, _at_trained_size(spec, tensors))
     own = replace(library, epsilon=request.epsilon or library.epsilon)
     trained, module = skeleton(request.with_heads(spec), tensors, own, request.features)
     if found := state.mismatches(module.state_dict(), tensors):
@@ -117,17 +117,22 @@ def skeleton(
     spec: ModelSpec, tensors: Tensors, library: libraries.Library, headless: bool = False
 ) -> tuple[ModelSpec, Encoder]:
     """The model without storage, with the class count and image size that the tensors imply."""
-    positions = tensors.get("pos_embed")
-    if positions is not None and positions.ndim == 3 and positions.shape[1] > 1:
-        side = math.isqrt(positions.shape[1] - 1)
-        if side * side + 1 == positions.shape[1]:
-            spec = replace(spec, size=side * spec.stride)
+    spec = _at_trained_size(spec, tensors)
     with torch.device("meta"):
         module = build(spec, classes_in(tensors, spec), library.epsilon)
     set_gelu(module, library.gelu)
     if headless and not any(key.startswith("head.") for key in tensors):
         module.head = nn.Identity()
     return spec, module
+
+
+def _at_trained_size(spec: ModelSpec, tensors: Tensors) -> ModelSpec:
+    positions = tensors.get("pos_embed")
+    if positions is not None and positions.ndim == 3 and positions.shape[1] > 1:
+        side = math.isqrt(positions.shape[1] - 1)
+        if side * side + 1 == positions.shape[1]:
+            return replace(spec, size=side * spec.stride)
+    return spec
 
 
 def classes_in(tensors: Tensors, spec: ModelSpec) -> int:

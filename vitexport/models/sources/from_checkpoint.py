@@ -25,7 +25,7 @@ def as_trained(model: TorchModel, request: Request) -> TorchModel:
     if training.classes:
         model, stated = replace(model, labels=Labels(training.classes)), [*stated, "labels"]
     model = model.without_doubt("preprocessing") if "mean" in stated else model
-    return replace(model, origins={**model.origins, **dict.fromkeys(stated, ORIGIN)})
+    return model.with_origin(ORIGIN, *stated)
 
 
 def trained_preprocessing(own: Preprocessing, training: Training) -> tuple[Preprocessing, list[str]]:

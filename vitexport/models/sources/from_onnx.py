@@ -173,8 +173,7 @@ def _as_rt_detr(model: TorchModel, file: OnnxFile) -> TorchModel:
             "Export it without its postprocessor, so that it gives logits and boxes.",
         )
     stated = {"classes": file.classes, "scores": "given", "box_format": "xyxy", "boxes_in_pixels": True}
-    origins = {**model.origins, **dict.fromkeys(("task", *stated), "RT-DETR's output names")}
-    return replace(model, task="detect", stated=stated, origins=origins)
+    return replace(model, task="detect", stated=stated).with_origin("RT-DETR's output names", "task", *stated)
 
 
 def _made_by(value: ir.Value | None, *past: str) -> ir.Node | None:

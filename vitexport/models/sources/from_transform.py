@@ -66,12 +66,9 @@ class OwnTransform:
                 return answer(image, task, given or Input(pixels, resized(preprocessing, pixels.shape[1:])))
 
             upstream = replace(upstream, answer=answer_to_ours)
-        stated = ("size", "crop", "interpolation", "mean", "std")
-        model = replace(
-            model.without_doubt("preprocessing").without_doubt("size"),
-            preprocessing=preprocessing.model_copy(update=clip),
-            origins={**model.origins, **dict.fromkeys(stated, upstream.name)},
-        )
+        model = replace(model, preprocessing=preprocessing.model_copy(update=clip))
+        model = model.without_doubt("preprocessing").without_doubt("size")
+        model = model.with_origin(upstream.name, "size", "crop", "interpolation", "mean", "std")
         return model.with_upstream(upstream, self.match.sizes)
 
 

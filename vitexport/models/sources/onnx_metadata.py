@@ -43,8 +43,8 @@ def size_in(metadata: Metadata, path: object) -> Size | None:
 
 def as_described(model: TorchModel, metadata: Metadata, outputs: Shapes, request: Request) -> TorchModel:
     if {"dets", "labels"} <= outputs.keys() and outputs["dets"][-1:] == (4,):
-        origins = {**model.origins, **dict.fromkeys(("task", *_OF_RF_DETR), "RF-DETR's output names")}
-        model = replace(model, task="detect", stated=_OF_RF_DETR, origins=origins)
+        model = replace(model, task="detect", stated=_OF_RF_DETR)
+        model = model.with_origin("RF-DETR's output names", "task", *_OF_RF_DETR)
         model = model.with_likeliest(preprocessing="imagenet", interpolation="bilinear")
     with _reading(model.name):
         if METADATA_KEY in metadata:

@@ -35,9 +35,9 @@ class Answerer:
         if not (post_process or task in ("classify", "regress")):
             return None
         inputs, size = dict(self.processor(image, return_tensors="pt")), (image.height, image.width)
-        # At another size, the processor cannot say where the image lies in the input.
-        other = given if given and given.pixels.shape[-2:] != inputs["pixel_values"].shape[-2:] else None
         padded = inputs["pixel_values"].shape[-2:]
+        # At another size, the processor cannot say where the image lies in the input.
+        other = given if given and given.pixels.shape[-2:] != padded else None
         if other:
             inputs = _mask_of(other, size)
         if given:
