@@ -31,10 +31,11 @@ if TYPE_CHECKING:
     from vitexport.errors import VitexportError as VitexportError, VitexportWarning as VitexportWarning
     from vitexport.errors import GateError as GateError, InputError as InputError
     from vitexport.errors import MachineError as MachineError
-    from vitexport.predict.predictor import Predictor as Predictor, Session as Session
+    from vitexport.predict.predictor import Predictor as Predictor
+    from vitexport.predict.sessions import Session as Session
     from vitexport.stages.frontier import Point as Point
     from vitexport.tasks.prediction import Prediction as Prediction, Detections as Detections
-    from vitexport.tasks.prediction import Area as Area, Box as Box, Score as Score
+    from vitexport.tasks.prediction import Area as Area, Box as Box, Event as Event, Score as Score
 
 __version__ = "0.1.0"
 _PUBLIC = {
@@ -55,9 +56,10 @@ _PUBLIC = {
     "bundle.reading": "Bundle",
     "bundle.records": "AnswerCheck Check",
     "errors": "GateError InputError MachineError VitexportError VitexportWarning",
-    "predict.predictor": "Predictor Session",
+    "predict.predictor": "Predictor",
+    "predict.sessions": "Session",
     "stages.frontier": "Point",
-    "tasks.prediction": "Prediction Score Box Detections Area",
+    "tasks.prediction": "Prediction Score Box Detections Area Event",
 }
 _MODULES = {name: module for module, names in _PUBLIC.items() for name in names.split()}
 __all__ = sorted(_MODULES)

@@ -24,10 +24,10 @@ def require(module: str, *, extra: str) -> ModuleType:
     try:
         return import_module(module)
     except Exception as error:  # A broken install can raise anything.
-        raise MachineError(
-            f"This needs {module}, which cannot be imported ({first_line(error)}).",
-            f"Install it with: pip install 'vitexport[{extra}]'",
-        ) from error
+        cause, fix = first_line(error), f"Install it with: pip install 'vitexport[{extra}]'"
+        if cause.startswith(("libGL.", "libxcb.", "libglib-", "libgthread-")):  # OpenCV's, in a container.
+            fix = "Install that with: sudo apt install libgl1 libglib2.0-0"
+        raise MachineError(f"This needs {module}, which cannot be imported ({cause}).", fix) from error
 
 
 def require_onnx_tooling() -> None:

@@ -32,6 +32,8 @@ _EXTRAS = {
     "coco": ("pycocotools",),
     "tiff": ("tifffile", "imagecodecs"),
     "prompts": ("tokenizers",),
+    "track": ("trackers", "supervision"),
+    "mqtt": ("paho",),
     "heic": ("pillow_heif",),
 }
 _GPU_PARTS = {"gpu": "GPU", "cuda": "CUDA", "tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}

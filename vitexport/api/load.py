@@ -14,6 +14,8 @@ from vitexport.predict.predictor import Predictor
 from vitexport.verify.checks import caveat, check_on_references, enforce, lossy_file
 from vitexport.verify.text import open_checked
 
+Opener = Callable[[StrPath], Predictor]
+
 
 def load(
     bundle: StrPath,
@@ -29,19 +31,30 @@ def load(
     suits single clips.
     """
     opened = open_bundle(bundle)
-    return _open(opened, choose_one(opened, choose(opened, precision, backend, threads), streaming))
+    specs = choose_one(opened, choose(opened, precision, backend, threads), streaming)
+    return _open(opened, specs, partial(load_second, precision, backend, threads))
 
 
-def reloader(bundle: Bundle, specs: Sequence[RunSpec]) -> Callable[[], Predictor]:
+def reloader(bundle: Bundle, specs: Sequence[RunSpec], open_second: Opener) -> Callable[[], Predictor]:
     """Loads the very same predictor again, in any process that sees the bundle."""
-    return partial(_reload, bundle.path.absolute(), bundle.fingerprint(specs[0].precision), specs)
+    return partial(
+        _reload, bundle.path.absolute(), bundle.fingerprint(specs[0].precision), specs, open_second
+    )
 
 
-def _reload(path: Path, fingerprint: str, specs: Sequence[RunSpec]) -> Predictor:
-    return _open(reopen_bundle(path, fingerprint, specs[0].precision), specs)
+def _reload(path: Path, fingerprint: str, specs: Sequence[RunSpec], open_second: Opener) -> Predictor:
+    return _open(reopen_bundle(path, fingerprint, specs[0].precision), specs, open_second)
 
 
-def _open(bundle: Bundle, specs: Sequence[RunSpec]) -> Predictor:
+def load_second(
+    precision: Precision | None, backend: BackendOption, threads: int | None, path: StrPath
+) -> Predictor:
+    """With the first model's options, and its own usual precision if it lacks that one."""
+    has_it = precision in open_bundle(path).manifest.precisions
+    return load(path, precision=precision if has_it else None, backend=backend, threads=threads)
+
+
+def _open(bundle: Bundle, specs: Sequence[RunSpec], open_second: Opener) -> Predictor:
     with ExitStack() as cleanup:
         pipelines = [cleanup.enter_context(open_pipeline(bundle, each)) for each in specs]
         for pipeline in pipelines:
@@ -51,4 +64,5 @@ def _open(bundle: Bundle, specs: Sequence[RunSpec]) -> Predictor:
             if pipeline.fix_if_it_drifts:
                 enforce(check_on_references(bundle, pipeline), pipeline.fix_if_it_drifts)
         cleanup.pop_all()
-    return Predictor(pipelines, bundle, reloader(bundle, specs), partial(open_checked, bundle, specs[0]))
+    reload = reloader(bundle, specs, open_second)
+    return Predictor(pipelines, bundle, reload, partial(open_checked, bundle, specs[0]), open_second)

@@ -3,8 +3,9 @@
 import math
 import socket
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from threading import Event, Thread
 from typing import TYPE_CHECKING, Any
@@ -15,15 +16,21 @@ from vitexport.backends.runner import Closable
 from vitexport.bundle import StrPath, bundle_folder
 from vitexport.errors import InputError, opt
 from vitexport.extras import SERVING, require
-from vitexport.media.live.cameras import Camera, parse_cameras
+from vitexport.media.live.cameras import parse_cameras
 from vitexport.media.preprocess import require_rgb
-from vitexport.names import BackendOption, Decode, Precision
+from vitexport.names import Anchor, BackendOption, Decode, Precision
+from vitexport.predict.analytics import Analytics
+from vitexport.predict.mqtt import Publisher
+from vitexport.predict.predictor import Prompts, Then
 from vitexport.results import Result
 from vitexport.serving.contents import model_name
 from vitexport.serving.http.access import Access, url_of
+from vitexport.tasks.classes import Classes
 from vitexport.tasks.prompting import Numbers
+from vitexport.tasks.regions import Regions
 
 if TYPE_CHECKING:
+    from vitexport.serving.http.cameras import Cameras
     from vitexport.serving.http.service import Service
 
 _SPARE_DESCRIPTORS, _DESCRIPTORS_A_CAMERA = 96, 16
@@ -39,20 +46,19 @@ class Server(Closable, Result):
         service: "Service",
         access: Access,
         listener: socket.socket,
-        cameras: Sequence[Camera],
+        cameras: "Cameras",
         timeout: float,
     ) -> None:
         from vitexport.serving.http.app import create_app
-        from vitexport.serving.http.cameras import Cameras
         from vitexport.serving.http.connections import HttpServer
 
-        self.url, self.name, self.how = url_of(listener), service.name, service.model.how
+        self.url, self.name, self.how = url_of(listener), service.name, service.how
         self.needs_token = access.token is not None
-        self._service, self._cameras, self._stop = service, Cameras(cameras, service), Event()
+        self._service, self._cameras, self._stop = service, cameras, Event()
         self.model, self.cameras = service.model, self._cameras.stats
-        spare = _SPARE_DESCRIPTORS + _DESCRIPTORS_A_CAMERA * len(cameras)
+        spare = _SPARE_DESCRIPTORS + _DESCRIPTORS_A_CAMERA * len(self.cameras)
         self._http = HttpServer(create_app(self._service, self._cameras, access), listener, spare=spare)
-        tasks = [self._http.run, *[partial(self._cameras.run, self._stop, timeout)] * bool(cameras)]
+        tasks = [self._http.run, *[partial(self._cameras.run, self._stop, timeout)] * bool(self.cameras)]
         self._threads = [Thread(target=self._run, args=(task,), daemon=True) for task in tasks]
         for thread in self._threads:
             thread.start()
@@ -89,7 +95,7 @@ class Server(Closable, Result):
 
 def serve(
     bundle: StrPath,
-    *cameras: str,
+    *cameras: StrPath,
     host: str = names.DEFAULT_HOST,
     port: int = names.DEFAULT_PORT,
     require_token: bool = True,
@@ -108,21 +114,34 @@ def serve(
     points: Iterable[Numbers] | None = None,
     not_points: Iterable[Numbers] | None = None,
     box: Numbers | None = None,
-    prompts: StrPath | Sequence[str] | None = None,
+    prompts: Prompts | None = None,
+    classes: Classes | None = None,
+    track: bool = False,
+    line: Regions | None = None,
+    zone: Regions | None = None,
+    anchor: Anchor = "centre",
+    then: "Then | None" = None,
+    mqtt: str | None = None,
 ) -> Server:
     """Start serving a bundle over HTTP, and return once it answers. The options are the command's.
 
     Clients need the token in VITEXPORT_TOKEN if that is set, and it must be set unless `host` is a loopback
-    address. `max_body` is in megabytes.
+    address. `max_body` is in megabytes. A video file among the cameras plays in a loop.
     """
     if not (0 < max_body < math.inf and max_queue >= 1):
         raise InputError(
             f"{opt.max_body} and {opt.max_queue} must leave room for a request.", "Pass numbers above 0."
         )
-    name, sources = model_name(name, bundle_folder(bundle)), parse_cameras(cameras, timeout)
+    name, sources = model_name(name, bundle_folder(bundle)), parse_cameras(cameras, timeout, takes_files=True)
+    if not cameras and (track or line or zone):
+        raise InputError(
+            f"{opt.track}, {opt.line} and {opt.zone} are for a server's cameras, and it has none.",
+            "Name a camera, or a video file to play in a loop.",
+        )
     access = Access.settle(host, port, require_token=require_token)
     for module in SERVING:
         require(module, extra="serve")
+    from vitexport.serving.http.cameras import Cameras
     from vitexport.serving.http.service import Service
 
     with ExitStack() as cleanup:
@@ -130,12 +149,16 @@ def serve(
         # Uploaded clips share no time steps.
         model = load(bundle, precision=precision, backend=backend, threads=threads, streaming=bool(cameras))
         cleanup.enter_context(model)
-        run = model.configure(top, threshold, decode, every, hop)
+        run = model.configure(top, threshold, decode, every, hop, in_full=then is not None)
         run = model.prompted(run, points, not_points, box, prompts)
-        for each in sources:
-            run.require_prompt()
-            require_rgb(each.name, run.reader.preprocessing)
-        service = Service(model, run, name, round(max_body * 1e6), max_queue)
-        server = Server(service, access, listener, sources, timeout)
+        run = model.analysing(run, classes, track, line, zone, anchor, then, len(sources))
+        if sources:
+            require_rgb(sources[0].name, run.require_prompt().reader.preprocessing)
+        for_uploads = replace(run, analytics=Analytics(then=run.analytics.then))
+        service = Service(model, for_uploads, name, round(max_body * 1e6), max_queue)
+        cleanup.callback(service.close)
+        if publisher := Publisher.open(mqtt, run.analytics):
+            cleanup.enter_context(publisher)
+        server = Server(service, access, listener, Cameras(sources, run, service, publisher), timeout)
         cleanup.pop_all()
     return server

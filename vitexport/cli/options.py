@@ -17,8 +17,8 @@ from vitexport.cli.terminal import note
 from vitexport.names import BackendOption, Precision
 
 WEIGHTS, SHAPES, IMAGES, VIDEO = "Weights", "Input and output", "Preprocessing", "Video models"
-RUNNING, PRINTING = "What runs", "What is printed"
-GROUPS = ("Arguments", "Options", WEIGHTS, SHAPES, IMAGES, VIDEO, RUNNING, PRINTING)
+OBJECTS, RUNNING, PRINTING = "Tracking and counting", "What runs", "What is printed"
+GROUPS = ("Arguments", "Options", WEIGHTS, SHAPES, IMAGES, VIDEO, OBJECTS, RUNNING, PRINTING)
 
 
 def group_of(parameter: Any) -> str:
@@ -30,7 +30,9 @@ def option(metavar: str | None, text: str, *flags: str, default: Any = None, **s
     return Option(default, *flags, metavar=metavar, help=text, **settings)
 
 
-weights, shapes, images, video, running, printing = (partial(option, rich_help_panel=it) for it in GROUPS[2:])
+weights, shapes, images, video, objects, running, printing = (
+    partial(option, rich_help_panel=it) for it in GROUPS[2:]
+)
 
 
 def switch(flag: str, text: str, group: str | None = None, **settings: Any) -> Any:

@@ -15,7 +15,7 @@ import vitexport
 from vitexport import names, progress
 from vitexport.atomic import claim
 from vitexport.cli import options, signals
-from vitexport.cli.options import option
+from vitexport.cli.options import objects, option
 from vitexport.cli.summary import quoted
 from vitexport.cli.terminal import complain, note, show, show_json
 from vitexport.errors import InputError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _CAMERAS = "VITEXPORT_CAMERAS"
 """The variable that keeps their passwords out of a command line and a shell's history."""
+_MQTT = "VITEXPORT_MQTT"
 _BUNDLE = Argument(metavar="BUNDLE", help="The bundle's folder.")
 _TIMEOUT = option("SECONDS", "How long a camera may give no frame, or inf.", default=names.DEFAULT_TIMEOUT)
 
@@ -53,6 +54,23 @@ class Predicting:
     not_points: list[str] | None = option("X,Y", "A point that is not on it. Repeatable.", "--not-point")
     box: str | None = option("X0,Y0,X1,Y1", "For SAM or ViTPose, a box round the object or the person.")
     prompts: Path | None = option("FILE", "New classes for CLIP, SigLIP or OWL-ViT, with one text a line.")
+    classes: list[str] | None = objects("NAME,...", "Keep only these classes, in any letter case.")
+    track: bool = options.switch(
+        "--track", "Give each object an identity from frame to frame.", options.OBJECTS
+    )
+    line: list[str] | None = objects(
+        "NAME=X0,Y0,X1,Y1", "Count the objects that cross this line. Repeatable."
+    )
+    zone: list[str] | None = objects("NAME=X,Y,X,Y,...", "Count the objects in this polygon. Repeatable.")
+    anchor: names.Anchor = objects(
+        None, "The point of a box that counts. For feet, bottom.", default="centre"
+    )
+    then: Path | None = objects("BUNDLE", "Run this classifier, embedder, ViTPose or SAM on each box.")
+    mqtt: str | None = objects("URL", f"Publish events and counts to this broker. By default, {_MQTT}.")
+
+    def keywords(self) -> dict[str, Any]:
+        is_from_environment = self.mqtt is None and (self.line or self.zone)
+        return vars(self) | ({"mqtt": os.getenv(_MQTT, "").strip() or None} if is_from_environment else {})
 
 
 @dataclass(frozen=True)
@@ -106,6 +124,7 @@ def predict(
         raise InputError("There is no INPUT.", fix)
     failed, predicted, rows, live = False, 0, 0, any(map(is_live, inputs))
     cameras: dict[int, CameraStats] = {}
+    totals: dict[str, list[str]] = {}
     if ray is not None and (live or annotate):
         raise InputError("--ray distributes files, so it takes no camera or --annotate.", "Leave out --ray.")
     streaming = streaming and asked.views is None  # Views share no time steps.
@@ -114,13 +133,14 @@ def predict(
         model = (
             vitexport.load(bundle, **choice) if ray is None else vitexport.load_on_ray(bundle, ray, **choice)
         )
+        second = model.second(asked.then) if asked.then and isinstance(model, vitexport.Predictor) else None
     with model, signals.stopping() if live else nullcontext() as stop, ExitStack() as cleanup:
-        note(f"Running {model.how}.")
+        note(f"Running {model.how}{f', then {second.how}' if second else ''}.")
         if model.embedding_size and output is None:
             output = cleanup.enter_context(_claimed(Path("embeddings.npy")))
         earlier = {path: _version(path) for path in (output, annotate, asked.csv) if path}
         local: dict[str, Any] = {"annotate": annotate, "timeout": timeout, "stop": stop}
-        keywords = vars(asked) | local if ray is None else vars(asked)
+        keywords = asked.keywords() | (local if ray is None else {})
         with closing(model.stream(*inputs, output=output, **keywords)) as predictions:
             for prediction in predictions:
                 predicted += not prediction.error
@@ -133,7 +153,12 @@ def predict(
                 if as_json:
                     show_json(model.line(prediction))
                 elif not prediction.error:
-                    _show(prediction, model.task.captions(prediction), live and len(inputs) > 1)
+                    source = f"{prediction.camera}: " * (live and len(inputs) > 1) + str(prediction.source)
+                    _show(prediction, model.task.captions(prediction), source)
+                    if prediction.events is not None:
+                        totals[source] = prediction.count_captions
+    for source, captions in totals.items():
+        show(f"{source}  in all  {' | '.join(captions)}")
     if live:
         failed = any(each.error for each in cameras.values())  # One that came back has not failed.
         _show_cameras(cameras, model.frames)
@@ -169,8 +194,7 @@ def _claimed(wanted: Path) -> Iterator[Path]:
             path.unlink()
 
 
-def _show(prediction: "vitexport.Prediction", captions: list[str], is_numbered: bool) -> None:
-    source = f"{prediction.camera}: " * is_numbered + str(prediction.source)
+def _show(prediction: "vitexport.Prediction", captions: list[str], source: str) -> None:
     line = " | ".join(captions)
     if prediction.timestamp:
         clock = datetime.fromtimestamp(prediction.timestamp).time().isoformat("milliseconds")
@@ -187,6 +211,8 @@ def _show(prediction: "vitexport.Prediction", captions: list[str], is_numbered: 
             show(f"  {caption}")
     else:
         show(f"{source}  {line}")
+    for event in prediction.events or ():
+        show(f"  {event}")
 
 
 @dataclass(frozen=True)
@@ -210,7 +236,7 @@ def serve(
     serving: Serving,
     running: RunningOne,
     bundle: Path = _BUNDLE,
-    cameras: list[str] | None = _sources("CAMERA", "As for predict."),
+    cameras: list[str] | None = _sources("CAMERA", "As for predict, or a video file, which plays in a loop."),
     as_json: bool = options.JSON,
 ) -> None:
     """Serve a bundle over HTTP, with a page that shows uploaded images and the cameras.
@@ -221,7 +247,7 @@ def serve(
     """
     cameras = cameras or _cameras_in_environment()
     with progress.task("Loading the model"):
-        server = vitexport.serve(bundle, *cameras, **vars(serving), **vars(running))
+        server = vitexport.serve(bundle, *cameras, **serving.keywords(), **vars(running))
     with signals.stopping() as stop, server:
         if as_json:
             show_json(server)

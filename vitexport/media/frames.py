@@ -85,13 +85,18 @@ class Frame(ABC):
         return self.known_size
 
     def pixels(
-        self, preprocessing: Preprocessing, fast: Fast, box: tuple[float, ...] | None = None
+        self,
+        preprocessing: Preprocessing,
+        fast: Fast,
+        box: tuple[float, ...] | None = None,
+        *,
+        keeps: bool = False,
     ) -> Pixels:
-        """It is preprocessed once, for all its clips, and keeps only that. To read it later, copy it now."""
+        """It is preprocessed once, for all its clips. It can be read later only if it `keeps` its content."""
         with self._lock:
             if self._pixels is None:
                 self._pixels = preprocess(self.read(preprocessing, fast), preprocessing, box=box)
-                self.known_size, self._content = self.size, None
+                self.known_size, self._content = self.size, self._content if keeps else None
             return self._pixels
 
     @abstractmethod

@@ -28,8 +28,8 @@ from vitexport.media.video.reading import Index, Report, is_video, read_frames
 T = TypeVar("T")
 
 
-class _Still(Frame):
-    """Its content is a function that decodes it exactly, and is called once."""
+class Still(Frame):
+    """Its content is a picture, or a function that decodes it exactly and is called once."""
 
     def read(self, preprocessing: Preprocessing | None = None, fast: Fast = EXACT) -> Picture:
         if callable(self._content):
@@ -80,7 +80,7 @@ class Reader:
         if isinstance(given, np.ndarray):
             return self._from_array(given, bgr)
         if isinstance(given, Image.Image):
-            return _Still(partial(self._from_pillow, given))
+            return Still(partial(self._from_pillow, given))
         if file := file_of(given):
             return self._from_file(file, _name(given, file))
         import av
@@ -131,12 +131,12 @@ class Reader:
 
     def _from_file(self, file: File, source: str | None) -> Frame:
         if self.preprocessing.takes_bands or images.is_array_file(file):
-            return _Still(partial(images.read_bands, file, self.preprocessing), source)
+            return Still(partial(images.read_bands, file, self.preprocessing), source)
         if self.fast.photos:
             with suppress(Exception):  # Decoding will say what is wrong. A look at a pipe would use it up.
                 if file.is_file() and (jpeg := _Jpeg(file, source)).size:
                     return jpeg
-        return _Still(partial(images.read_image, file, self.preprocessing.bit_depth), source)
+        return Still(partial(images.read_image, file, self.preprocessing.bit_depth), source)
 
     def _from_pillow(self, image: Image.Image) -> Picture:
         with self._loading:  # It may be listed twice, and Pillow cannot load it from two threads.
@@ -147,13 +147,13 @@ class Reader:
     def _from_array(self, array: NDArray[Any], bgr: bool) -> Frame:
         is_bytes = array.dtype == np.uint8
         if self.preprocessing.takes_bands or (self.preprocessing.channels == 1 and not is_bytes):
-            return _Still(partial(bands.to_bands, array, self.preprocessing))
+            return Still(partial(bands.to_bands, array, self.preprocessing))
         if self.fast.arrays and is_bytes and array.shape[2:] == (3,) and array.size:
             import av
 
             order = "bgr24" if bgr else "rgb24"
             return VideoFrame(av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(array), order))
-        return _Still(partial(images.to_rgb, array, bgr=bgr))
+        return Still(partial(images.to_rgb, array, bgr=bgr))
 
 
 def read_clip(

@@ -38,11 +38,13 @@ def from_cameras(
     for_ever: bool = False,
 ) -> Generator[Prediction, None, None]:
     """`for_ever` is a server's way: neither a camera's end nor a frame that overflows the model stops it."""
+    scenes = [run.scene(index) for index in range(len(cameras))]
 
     def jobs(index: int, frames: Iterator[VideoFrame]) -> Iterator[Job]:
         into = Prediction(cameras[index].name, [], camera=index)
         seen = map(viewers[index].watch, frames) if viewers else frames
-        return (partial(run.guarded, into, job) for job in Stream(run, into, is_live=True).sliding(seen))
+        stream = Stream(run, into, (scene := scenes[index]) and scene.after_a_break(), is_live=True)
+        return (partial(run.guarded, into, job) for job in stream.sliding(seen))
 
     with closing(follow(feeds_of(cameras, run, timeout, jobs), run, stop, for_ever=for_ever)) as turns:
         for sample in run.scheduler.run(turns):

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from numbers import Real
 from os import PathLike, fspath
 from pathlib import Path
 from threading import Event, Lock
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, overload
+from weakref import WeakSet
 
 import numpy as np
+from PIL import Image
 
 from vitexport.backends.board import find_jetson
 from vitexport.backends.pipeline import Batch, Pipeline
@@ -19,69 +20,40 @@ from vitexport.backends.text import TextEncoder
 from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size
 from vitexport.data.text import read_prompts
 from vitexport.errors import InputError, as_input_error, opt, require_count, warn
+from vitexport.media.bands import as_rgb
 from vitexport.media.clips import Views
 from vitexport.media.frames import Fast, Frame
 from vitexport.media.images import ImageLike
 from vitexport.media.live.cameras import is_live, parse_cameras
 from vitexport.media.sources import Reader
-from vitexport.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Decode
+from vitexport.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Anchor, Decode
 from vitexport.predict import annotating
+from vitexport.predict.analytics import Analytics
 from vitexport.predict.files import from_files
 from vitexport.predict.live import from_cameras
-from vitexport.predict.run import Run, Stream
-from vitexport.predict.saving import require_savable, saving, without_own
+from vitexport.predict.mqtt import Publisher, publishing
+from vitexport.predict.run import Run
+from vitexport.predict.saving import columns_of, require_savable, saving, without_own
 from vitexport.predict.scheduler import Scheduler
+from vitexport.predict.second_model import SecondModel
+from vitexport.predict.sessions import FrameLike, Session, frames_among, from_frames
 from vitexport.tasks import task_of
+from vitexport.tasks.classes import Classes
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.prompting import Numbers, Prompt
+from vitexport.tasks.regions import Regions
 from vitexport.tasks.task import Task
 
 if TYPE_CHECKING:
-    import av
     from typing_extensions import Unpack
 
 
-FrameLike: TypeAlias = "ImageLike | av.VideoFrame"
+Then: TypeAlias = "StrPath | Predictor"
+"""A second model: its bundle, or a predictor that the caller has loaded and will close."""
 Prompts = StrPath | Sequence[str]
 GivenViews = str | int | tuple[int, int] | None
 
 _MOST_APART = 1_000_000
-
-
-class Session:
-    """One video's or camera's frames, in order. Each needs its own, and they may share a predictor."""
-
-    def __init__(self, run: Run) -> None:
-        self._run, self._stream = run, Stream(run, Prediction(None, []), is_live=True)
-
-    def push(self, frame: FrameLike, time: float | None = None, bgr: bool = False) -> Prediction | None:
-        """The prediction, or None while the next clip is filling or if `every` passes the frame over.
-
-        `time` is in seconds. By default it is a PyAV frame's own, or else the time since the first push.
-        `bgr` declares an array to be in OpenCV's order. The frame is not kept, so its buffer may be reused.
-        """
-        if time is not None and not (isinstance(time, Real) and math.isfinite(time)):
-            raise InputError(f"A frame's time cannot be {time!r}.", "Pass seconds, or leave it out.")
-        job = self._stream.push(self._stream.borrow(frame, time, bgr))
-        return self._run.now([job()]) if job else None
-
-
-def _from_frames(frames: Iterable[FrameLike], run: Run, stop: Event) -> Generator[Prediction, None, None]:
-    """Each is asked for on the caller's thread, and only once the last is done, so a camera's is fresh."""
-    stream = Stream(run, into := Prediction(None, []), is_live=True)
-    for given in frames:
-        try:
-            if (frame := stream.borrow(given, None, run.reader.bgr)).time >= run.duration:
-                return
-            if job := stream.push(frame):
-                yield run.now([job()])
-        except InputError as error:
-            source = fspath(given) if isinstance(given, str | PathLike) else None
-            yield run.failed(Prediction(source, []), error).prediction
-        if stop.is_set():
-            return
-    if job := stream.last():
-        yield run.now([run.guarded(into, job)])
 
 
 class _Options(TypedDict, total=False):
@@ -94,6 +66,10 @@ class _Options(TypedDict, total=False):
     not_points: Iterable[Numbers] | None
     box: Numbers | None
     prompts: Prompts | None
+    classes: Classes | None
+    zone: Regions | None
+    anchor: Anchor
+    then: "Then | None"
 
 
 class Loaded(Closable):
@@ -123,6 +99,7 @@ class Predictor(Loaded):
         bundle: Bundle | None = None,
         reload: Callable[[], "Predictor"] | None = None,
         open_text: Callable[[], TextEncoder] | None = None,
+        open_second: Callable[[StrPath], "Predictor"] | None = None,
     ) -> None:
         """A pipeline for each input size that runs here. An image may go to another of the `bundle`'s."""
         self._pipelines = {each.manifest.preprocessing.size: each for each in pipelines}
@@ -131,6 +108,11 @@ class Predictor(Loaded):
         self._tasks = {each.preprocessing.size: task_of(each) for each in map(manifest.at, manifest.sizes)}
         self._sizes = [each.manifest.preprocessing for each in self._tasks.values()]
         self._open_text, self._opening, self._text = open_text, Lock(), list[TextEncoder]()
+        self._open_second, self._seconds, self._publishers = (
+            open_second,
+            dict[Path, Predictor](),
+            WeakSet[Publisher](),
+        )
         self._with_features = {size: each.alone(each.runners[0]) for size, each in self._pipelines.items()}
         super().__init__(task_of(manifest), pipelines[0].spec, "; ".join(each.how for each in pipelines))
 
@@ -176,6 +158,10 @@ class Predictor(Loaded):
         not_points: Iterable[Numbers] | None = None,
         box: Numbers | None = None,
         prompts: Prompts | None = None,
+        classes: Classes | None = None,
+        zone: Regions | None = None,
+        anchor: Anchor = "centre",
+        then: "Then | None" = None,
     ) -> Prediction | list[Prediction]:
         """The prediction for a path, a file's bytes, an open file, a Pillow image or an RGB array.
 
@@ -184,10 +170,13 @@ class Predictor(Loaded):
         decoded, if that passed the bundle's gate; "fast" always does, and shrinks arrays in the same way.
         `threshold` is the score that a class or a box needs. SAM takes `points` on an object, `not_points`
         off it, each a list of (x, y), and a `box` (x0, y0, x1, y1) round it. ViTPose takes a `box`.
-        `prompts`, a list or a file of texts, are new classes for CLIP, SigLIP or OWL-ViT.
+        `prompts`, a list or a file of texts, are new classes for CLIP, SigLIP or OWL-ViT. `classes` keeps
+        only those that it names. After a detector, each `zone` counts the objects in it, and `then` is a
+        second model for each box.
         """
         run = self.configure(top=top, threshold=threshold, views=views, decode=decode, bgr=bgr)
         run = self.prompted(run, points, not_points, box, prompts).require_prompt()
+        run = self.analysing(run, classes, False, None, zone, anchor, then)
         if not isinstance(pictures, list | tuple):
             return run.now(job() for job in run.whole(run.open(pictures)))
         lazily = map(run.open, pictures)
@@ -220,6 +209,13 @@ class Predictor(Loaded):
         not_points: Iterable[Numbers] | None = None,
         box: Numbers | None = None,
         prompts: Prompts | None = None,
+        classes: Classes | None = None,
+        track: bool = False,
+        line: Regions | None = None,
+        zone: Regions | None = None,
+        anchor: Anchor = "centre",
+        then: "Then | None" = None,
+        mqtt: str | None = None,
     ) -> Generator[Prediction, None, None]:
         """Each image, frame or clip of files and folders, or of one iterator of frames; or cameras' newest.
 
@@ -227,21 +223,20 @@ class Predictor(Loaded):
         embeddings, or a folder for masks, depths or raw outputs. `bgr` is for an iterator's arrays. The rest
         are the predict command's options.
         """
-        # An annotated copy needs the frames at their full size.
-        run = self.configure(top, threshold, decode, every, hop, views, duration, bgr, annotate is not None)
+        in_full = annotate is not None or then is not None
+        run = self.configure(top, threshold, decode, every, hop, views, duration, bgr, in_full)
         run = self.prompted(run, points, not_points, box, prompts).require_prompt()
         require_savable(output, self.task)
-        if annotate is not None and not self.task.can_be_drawn:
-            raise InputError(
-                f"This model gives {self.task}, and no labels to draw.", f"Leave out {opt.annotate}."
-            )
+        if annotate is not None:
+            self._require_drawing(f"Leave out {opt.annotate}.")
         if len(paths) == 1 and isinstance(listed := paths[0], list | tuple):
             paths = tuple(listed) if all(isinstance(each, str | PathLike) for each in listed) else paths
         names = [fspath(path) for path in paths if isinstance(path, str | PathLike)]
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
+        run = self.analysing(run, classes, track, line, zone, anchor, then, len(names) * has_cameras)
         if has_iterator:
-            predictions = _from_frames(_frames_among(paths, run, target), run, stop)
+            predictions = from_frames(frames_among(paths, run, target), run, stop)
         elif has_cameras and run.views:
             raise InputError("A live source has no end to spread views over.", f"Leave out {opt.views}.")
         elif has_cameras:
@@ -250,9 +245,11 @@ class Predictor(Loaded):
         else:
             files = without_own(names, output, annotate, csv), run, stop
             predictions = annotating.on_files(*files, target, overwrite) if target else from_files(*files)
-        kind = {"has_cameras": has_cameras, "is_live": has_cameras or has_iterator}
+        is_live_run, columns = has_cameras or has_iterator, columns_of(run.analytics, then)
+        kind = {"has_cameras": has_cameras, "is_live": is_live_run}
         with closing(predictions):
-            yield from saving(predictions, self.task, output, csv, overwrite, stop, **kind)
+            saved = saving(predictions, self.task, output, csv, overwrite, stop, columns, **kind)
+            yield from publishing(saved, mqtt, run.analytics, is_live=is_live_run)
 
     def session(
         self,
@@ -266,15 +263,35 @@ class Predictor(Loaded):
         not_points: Iterable[Numbers] | None = None,
         box: Numbers | None = None,
         prompts: Prompts | None = None,
+        classes: Classes | None = None,
+        track: bool = False,
+        line: Regions | None = None,
+        zone: Regions | None = None,
+        anchor: Anchor = "centre",
+        then: "Then | None" = None,
+        mqtt: str | None = None,
     ) -> Session:
         """For frames that you capture yourself. The options are those of `stream`."""
         run = self.configure(top, threshold, decode, every, hop)
-        return Session(self.prompted(run, points, not_points, box, prompts).require_prompt())
+        run = self.prompted(run, points, not_points, box, prompts).require_prompt()
+        run = self.analysing(run, classes, track, line, zone, anchor, then)
+        if publisher := Publisher.open(mqtt, run.analytics):
+            self._publishers.add(publisher)
+        return Session(run, publisher)
+
+    def draw(self, image: FrameLike, prediction: Prediction, *, bgr: bool = False) -> Image.Image:
+        """An upright copy of the image, with the prediction drawn on as `annotate` draws it."""
+        self._require_drawing("Use the prediction's values instead.")
+        if prediction.error:
+            raise InputError(f"There is no result to draw: {prediction.error}", "Skip those with an error.")
+        picture = as_rgb(Reader(self._sizes).frame(image, bgr).read())
+        return self.task.draw(prediction, picture.copy())
 
     def close(self) -> None:
-        for each in (*self.pipelines, *self._with_features.values(), *self._text):
+        models = (*self._seconds.values(), *self.pipelines, *self._with_features.values(), *self._text)
+        for each in (*self._publishers, *models):
             each.close()
-        self._open_text = None
+        self._open_text = self._open_second = None
 
     def __reduce__(self) -> tuple[Callable[[], "Predictor"], tuple[()]]:
         """A pickle holds the bundle's path and what runs, and no weights."""
@@ -325,6 +342,42 @@ class Predictor(Loaded):
             head=self._text[0].head(texts),
         )
 
+    def analysing(
+        self,
+        run: Run,
+        classes: Classes | None,
+        track: bool,
+        line: Regions | None,
+        zone: Regions | None,
+        anchor: Anchor,
+        then: "Then | None",
+        cameras: int = 0,
+    ) -> Run:
+        """Internal: with those options of `stream`, checked for so many cameras."""
+        if classes is not None:
+            wanted = run.task.find_classes(classes)
+            run = replace(run, tasks={size: each.keeping(wanted) for size, each in run.tasks.items()})
+        analytics = Analytics.parse(run.task, track, line, zone, anchor, then, cameras)
+        if then is not None:
+            second = self.second(then)
+            analytics = replace(analytics, then=SecondModel(second.configure(run.top), second.how, run.task))
+        return replace(run, analytics=analytics)
+
+    def second(self, then: Then) -> "Predictor":
+        """Internal: a bundle is loaded once, and closed with this predictor."""
+        if isinstance(then, Predictor):
+            return then
+        with self._opening:
+            if self._open_second is None:
+                raise closed()
+            if (path := Path(then).absolute()) not in self._seconds:
+                self._seconds[path] = self._open_second(then)
+            return self._seconds[path]
+
+    def _require_drawing(self, fix: str) -> None:
+        if not self.task.can_be_drawn:
+            raise InputError(f"This model gives {self.task}, and no labels to draw.", fix)
+
     def _pipeline_at(self, size: Size) -> Pipeline:
         if size in self._pipelines:
             return self._pipelines[size]
@@ -355,21 +408,3 @@ class Predictor(Loaded):
                 f"{opt.views} spreads its clips over the whole video.",
                 f"Leave out {opt.hop} and {opt.duration}.",
             )
-
-
-def _frames_among(given: Sequence[Any], run: Run, annotate: Path | None) -> Iterable[FrameLike]:
-    frames = given[0]
-    if len(given) > 1:
-        raise InputError(
-            "stream() takes paths, cameras, or one iterator of frames.",
-            "Give each iterator a stream of its own.",
-        )
-    is_one = isinstance(frames, bytes | bytearray | memoryview) or hasattr(frames, "read")
-    if is_one or getattr(frames, "ndim", 4) != 4 or not isinstance(frames, Iterable):
-        raise InputError(
-            f"This {type(frames).__name__} is not a path, a camera or an iterator of frames.",
-            "For one image or one file's bytes, call predict().",
-        )
-    if run.views or annotate:
-        raise InputError(f"{opt.views} and {opt.annotate} are for files and cameras.", "Leave them out.")
-    return frames

@@ -21,6 +21,7 @@ from vitexport.media.sources import Reader, Video
 from vitexport.media.video.reading import Report
 from vitexport.names import FEATURES, INPUT, OUTPUT
 from vitexport.predict.ahead import working_ahead
+from vitexport.predict.analytics import Analytics, Scene
 from vitexport.predict.scheduler import Sample, Scheduler
 from vitexport.redaction import without_url_passwords
 from vitexport.tasks.prediction import Prediction
@@ -48,6 +49,7 @@ class Run:
     prompt: Prompt = field(default_factory=Prompt)
     head: Floats | None = None
     """For a zero-shot model's new prompts: what its features are multiplied by."""
+    analytics: Analytics = field(default_factory=Analytics)
 
     @property
     def task(self) -> Task:
@@ -94,10 +96,15 @@ class Run:
 
     def in_order(self, jobs: Generator[Job, None, None]) -> Generator[Prediction, None, None]:
         """The next batch is read while this one runs, and on a GPU it is uploaded too."""
-        most = self.scheduler.batch
-        with working_ahead(jobs, most) as samples:
-            turns = (batch.copy for batch in iter(lambda: list(islice(samples, most)), []))
-            yield from self._predictions(self.scheduler.run(turns, has_more=lambda: True))
+        with working_ahead(jobs, self.scheduler.batch) as samples:
+            yield from self.in_batches(samples)
+
+    def in_batches(self, samples: Iterator[Sample]) -> Iterator[Prediction]:
+        turns = (batch.copy for batch in iter(lambda: list(islice(samples, self.scheduler.batch)), []))
+        return self._predictions(self.scheduler.run(turns, has_more=lambda: True))
+
+    def scene(self, camera: int | None = None, *, is_still: bool = False) -> Scene | None:
+        return Scene(self.analytics, self.task, camera, is_still=is_still) if self.analytics else None
 
     def decode(self, sample: Sample, views: Sequence[Tensors] = ()) -> Prediction:
         """From its own output, which must be done, or from those of its views."""
@@ -111,7 +118,11 @@ class Run:
         if self.head is not None:
             outputs = {**outputs, OUTPUT: outputs[FEATURES] @ self.head}
         task = self.tasks[sample.pipeline.manifest.preprocessing.size]
+        if (scene := sample.scene) and scene.tracker:
+            task = task.for_tracking()
         prediction = task.decode(outputs, sample.prediction, self.top)
+        if scene:
+            prediction = scene.update(prediction, sample.frame)
         if sample.arrival is None:
             return prediction
         latency = time.perf_counter() - sample.arrival
@@ -149,8 +160,12 @@ def _mean(views: Sequence[Tensors]) -> Tensors:
 class Stream:
     """One image, video, session or connection to a camera, with what its samples share."""
 
-    def __init__(self, run: Run, into: Prediction, *, is_live: bool = False) -> None:
-        self._run, self._into, self._is_live = run, into, is_live
+    def __init__(
+        self, run: Run, into: Prediction, scene: Scene | None = None, *, is_live: bool = False
+    ) -> None:
+        """A camera brings its own `scene`, which outlives the connection."""
+        self._run, self._into, self._scene, self._is_live = run, into, scene, is_live
+        self._keeps_frames = run.analytics.then is not None
         self._sizes, self._fast = run.reader.sizes, run.reader.fast
         length, stride = self._sizes[0].frames or 1, self._sizes[0].frame_stride * run.every
         self._window: Window[Frame] = Window(length, run.hop, stride)
@@ -170,6 +185,7 @@ class Stream:
 
     def middle(self, opened: Frame | Video) -> Sample:
         clip = next(self._run.reader.clips(opened, [0.5], self._preprocess))
+        self._enter_scene(clip[0], is_still=True)
         return self._of_clip(clip, self._choose(clip[0]))
 
     def push(self, frame: Frame) -> Job | None:
@@ -199,13 +215,20 @@ class Stream:
         return chosen
 
     def _preprocess(self, frame: Frame) -> Frame:
-        frame.pixels(self._choose(frame), self._fast, self._run.prompt.box)
+        frame.pixels(self._choose(frame), self._fast, self._run.prompt.box, keeps=self._keeps_frames)
         return frame
+
+    def _enter_scene(self, frame: Frame, *, is_still: bool = False) -> None:
+        """Not in a job, so that a video whose lines do not fit gets one error, and not one for each frame."""
+        self._scene = self._scene or self._run.scene(is_still=is_still)
+        for region in self._scene.regions if self._scene else ():
+            region.require_inside(frame.size, self._into.source or frame.source)
 
     def _job(self, clip: list[Frame] | None) -> Job | None:
         if clip is None:
             return None
         note_if_short(self._into.source or "The video", len(set(clip)), len(clip))
+        self._enter_scene(clip[0])
         preprocessing, source = self._choose(clip[0]), self._into.source or clip[-1].source
         end = clip[-1].time if preprocessing.frames else None
         return partial(self._of_clip, clip, preprocessing, source=source, time=clip[0].time, end=end)
@@ -221,12 +244,15 @@ class Stream:
         prompt, task = self._run.prompt, self._run.tasks[preprocessing.size]
         if prompt:
             prompt.require_inside(clip[0].size)
-        frames = [frame.pixels(preprocessing, self._fast, prompt.box) for frame in clip]
+        frames = [
+            frame.pixels(preprocessing, self._fast, prompt.box, keeps=self._keeps_frames) for frame in clip
+        ]
         known |= {"size": clip[0].size, "prompt": prompt} if task.is_spatial else {}
         sample = self._sample(preprocessing, frames, **known)
         if task.takes and (others := task.feeds(prompt, clip[0].size)):
             sample.input = {INPUT: sample.input, **others}
         sample.arrival = clip[-1].arrival if self._is_live else None
+        sample.scene, sample.frame = self._scene, clip[0] if self._keeps_frames else None
         return sample
 
     def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), **known: Any) -> Sample:

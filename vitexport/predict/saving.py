@@ -4,7 +4,7 @@ import csv
 import os
 import re
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import datetime, timezone
@@ -21,6 +21,7 @@ from vitexport.atomic import replacing
 from vitexport.bundle import StrPath
 from vitexport.errors import InputError, opt, unwritable
 from vitexport.media.output_file import OutputFile, append, in_the_way, is_free, is_own, marked
+from vitexport.predict.analytics import Analytics
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.task import Task
 
@@ -66,11 +67,12 @@ def saving(
     csv: StrPath | None,
     overwrite: bool,
     stop: Event,
+    columns: Sequence[str] = (),
     *,
     has_cameras: bool = False,
     is_live: bool = False,
 ) -> Generator[Prediction, None, None]:
-    """What `is_live` cannot be had again."""
+    """What `is_live` cannot be had again. A table gets the `columns` after its task's own."""
     with ExitStack() as stack:
         if output is not None and task.suffix:
             predictions = _each_to_a_file(predictions, task, Names(Path(output), task.suffix), overwrite)
@@ -78,7 +80,7 @@ def saving(
             rows = as_rows(predictions, Path(output), width, stop, is_live, overwrite)
             predictions = stack.enter_context(closing(rows))
         if csv is not None:
-            predictions = _as_table(predictions, Path(csv), task, stop, has_cameras, overwrite)
+            predictions = _as_table(predictions, Path(csv), task, columns, stop, has_cameras, overwrite)
         yield from predictions
 
 
@@ -213,22 +215,57 @@ def as_text(cell: str) -> str:
 
 
 def _as_table(
-    predictions: Iterator[Prediction], target: Path, task: Task, stop: Event, is_live: bool, overwrite: bool
+    predictions: Iterator[Prediction],
+    target: Path,
+    task: Task,
+    columns: Sequence[str],
+    stop: Event,
+    is_live: bool,
+    overwrite: bool,
 ) -> Iterator[Prediction]:
     """The rows are on disk as they come, since a camera's cannot be had again."""
     if target.suffix.lower() != ".csv" or target.is_dir():
         raise InputError(f"{target} is not the name of a .csv file.", f"Pass {opt.csv('NAME.csv')}")
     names, has_worked, is_lost = _FIRST + _LIVE * is_live, False, False
     with OutputFile(target, "csv", overwrite) as output, FileIO(output.path, "w") as file:
-        _write_rows(file, [[*names, *task.columns, "error"]], "utf-8-sig")  # Excel reads UTF-8 only so.
+        _write_rows(
+            file, [[*names, *task.columns, *map(as_text, columns), "error"]], "utf-8-sig"
+        )  # Excel reads UTF-8 only so.
         for each in predictions:
             first = [(_time_of_day if name == "timestamp" else _cell)(each.rounded(name)) for name in names]
-            rows = (not each.error and task.rows(each)) or [[None] * len(task.columns)]
+            rows = list(_rows(each, task, columns)) or [[None] * (len(task.columns) + len(columns))]
             _write_rows(file, [[*first, *map(_cell, (*row, each.error))] for row in rows])
             output.has_results = True
             has_worked, is_lost = has_worked or not each.error, is_live and bool(each.error)
             yield each
         output.is_whole = has_worked and not (is_lost or stop.is_set())
+
+
+def columns_of(analytics: Analytics, then: object) -> list[str]:
+    counts = dict.fromkeys(f"{each.name} {key}" for each in analytics.regions for key in each.counts)
+    tracks, events = ["track"] * analytics.needs_tracks, ["events"] * bool(counts)
+    return [*tracks, *["then", "then_score"] * (then is not None), *events, *counts]
+
+
+def _rows(prediction: Prediction, task: Task, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
+    """A track that has left without a box gets a row of its own, as do the counts of an empty frame."""
+    if prediction.error or not columns:
+        yield from () if prediction.error else task.rows(prediction)
+        return
+    counts = {
+        f"{name} {key}": it for name, each in (prediction.counts or {}).items() for key, it in each.items()
+    }
+    events: dict[int | None, list[str]] = {}
+    for event in prediction.events or ():
+        events.setdefault(event.track, []).append(f"{event.name} {event.direction}")
+    boxes, empty = prediction.boxes or [], [None] * len(task.columns)
+    rows = [(row, box.track, box.then) for row, box in zip(task.rows(prediction), boxes, strict=True)]
+    rows += [(empty, track, None) for track in events if all(each.track != track for each in boxes)]
+    for row, track, then in rows or [(empty, None, None)]:
+        cells: dict[str, Any] = {**counts, "track": track, "events": "; ".join(events.get(track, ())) or None}
+        if then and then.top:
+            cells |= {"then": then.top[0].label, "then_score": then.top[0].score}
+        yield [*row, *map(cells.get, columns)]
 
 
 def _write_rows(file: FileIO, rows: list[list[Any]], encoding: str = "utf-8") -> None:

@@ -18,6 +18,8 @@ import numpy as np
 
 from vitexport.backends.pipeline import Pipeline, State
 from vitexport.bundle import Tensors
+from vitexport.media.frames import Frame
+from vitexport.predict.analytics import Scene
 from vitexport.tasks.prediction import Prediction
 
 
@@ -34,6 +36,9 @@ class Sample:
     """Whether it is averaged into the next sample that is not."""
     arrival: float | None = None
     """Of a live frame, by `perf_counter`."""
+    scene: Scene | None = None
+    frame: Frame | None = None
+    """Kept only for a second model to look at."""
     output: Future[Tensors] = field(default_factory=Future)
 
 

@@ -74,7 +74,7 @@ class TopClass(Agreement):
 
 
 class Classify(Task):
-    ranks_classes = has_smoothed_disagreement = True
+    ranks_classes = chooses_classes = has_smoothed_disagreement = True
     truth = "classes"
     settings = ("scores",)
     measure = "of the top classes are the same"
@@ -86,7 +86,8 @@ class Classify(Task):
 
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         scores = as_scores(outputs[OUTPUT], self.manifest.scores)
-        best = np.argsort(-outputs[OUTPUT], kind="stable")[:top].tolist()
+        ranked = np.argsort(-outputs[OUTPUT], kind="stable")
+        best = ranked[self.wanted[ranked]][:top].tolist()
         best = [index for index in best if scores[index] >= self.threshold] if self.threshold else best
         return replace(into, top=[Score(index, self.labels[index], float(scores[index])) for index in best])
 

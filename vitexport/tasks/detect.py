@@ -34,7 +34,7 @@ _RANKED = ("labels", "boxes", "scores")
 class Detect(Task):
     needs = "logits of shape (batch, queries, classes) and boxes of shape (batch, queries, 4)"
     telling_names = "box|^dets$"
-    needs_settings = is_spatial = True
+    needs_settings = is_spatial = finds_objects = chooses_classes = True
     measure = "of the boxes are the same"
     needs_varied_outputs = False  # Most queries find nothing in any image.
     settings, truth = ("scores", "box_format"), "boxes"
@@ -94,7 +94,7 @@ class Detect(Task):
     def ranked(self, outputs: Tensors, threshold: float) -> tuple[Array, Detections]:
         """Before any are suppressed: each object's query, and the object. Without boxes, those are zeros."""
         steps, (queries, classes, scores) = self.postprocessing, self._candidates(outputs)
-        best = np.flatnonzero(scores > threshold)
+        best = np.flatnonzero((scores > threshold) & self.wanted[classes])
         best = best[np.argsort(-scores[best], kind="stable")]
         boxes = (
             outputs["boxes"][queries[best]].astype(float) if "boxes" in outputs else np.zeros((len(best), 4))
@@ -164,25 +164,25 @@ class Detect(Task):
     def captions(self, prediction: Prediction) -> list[str]:
         boxes = prediction.boxes or ()
         lines = ["{} at {},{} to {},{}".format(each, *map(round, each.box)) for each in boxes]
-        return lines or ["nothing found"]
+        return [*prediction.count_captions, *(lines or ["nothing found"])]
 
     def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
         return [(each.index, each.label, each.score, *each.box) for each in prediction.boxes or ()]
 
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
         assert prediction.size
-        pen, size = ImageDraw.Draw(image), drawing.label_height(image)
+        boxes, last = (prediction.boxes or [])[::-1], np.subtract(image.size, 1)
+        for each in boxes:
+            if each.then and each.then.drawn_by:
+                image = each.then.drawn_by.draw(each.then, image)
+        pen, width = ImageDraw.Draw(image), max(drawing.label_height(image) // 5, 2)
         scale = np.divide(image.size, prediction.size[::-1])
-        boxes, font, last = (prediction.boxes or [])[::-1], drawing.font(size), np.subtract(image.size, 1)
         placed = [(np.sort(np.reshape(each.box, (2, 2)), axis=0) * scale).clip(0, last) for each in boxes]
         for each, corners in zip(boxes, placed, strict=True):
-            pen.rectangle(corners.ravel().tolist(), None, drawing.colour_of(each.index), max(size // 5, 2))
+            pen.rectangle(corners.ravel().tolist(), None, drawing.colour_of(each.index), width)
+        drawing.draw_regions(image, prediction, scale)
         for each, corners in zip(boxes, placed, strict=True):  # Last, so that no line crosses a label.
-            colour, text = drawing.colour_of(each.index), drawing.one_line(str(each))
-            width, height = pen.textlength(text, font) + 4, size + size // 4
-            left, top = max(min(corners[0, 0], image.width - width), 0), max(corners[0, 1] - height, 0)
-            pen.rectangle((left, top, left + width, top + height), colour)
-            pen.text((left + 2, top), text, "black" if np.dot(colour, (3, 6, 1)) > 1200 else "white", font)
+            drawing.draw_label(image, str(each), corners[0], drawing.colour_of(each.index))
         return image
 
 

@@ -9,13 +9,15 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from vitexport.bundle import Array
-from vitexport.tasks.prediction import Detections
+from vitexport.tasks.prediction import Detections, Prediction
+from vitexport.tasks.regions import Line
 
 PAGE_SIDE = 960
 """The longest side of an image on a page."""
 _LINES_IN_HEIGHT = 24
 _GOLDEN_RATIO = 0.618034
-_TINT = 110
+_TINT, _ZONE_TINT = 110, 40
+_REGION = (255, 221, 0)
 
 
 def colour_of(index: int) -> tuple[int, int, int]:
@@ -48,6 +50,31 @@ def captioned(image: Image.Image, caption: Sequence[str]) -> Image.Image:
     for row, line in enumerate(lines):
         draw.text((margin, margin + row * pitch), line, "white", font(size))
     return image
+
+
+def draw_label(image: Image.Image, text: str, corner: Array, colour: tuple[int, int, int]) -> None:
+    """Above that point and to its right, or as near as the image allows."""
+    pen, text, size = ImageDraw.Draw(image), one_line(text), label_height(image)
+    width, height = pen.textlength(text, font(size)) + 4, size + size // 4
+    left, top = max(min(corner[0], image.width - width), 0), max(corner[1] - height, 0)
+    pen.rectangle((left, top, left + width, top + height), colour)
+    pen.text((left + 2, top), text, "black" if np.dot(colour, (3, 6, 1)) > 1200 else "white", font(size))
+
+
+def draw_regions(image: Image.Image, prediction: Prediction, scale: Array) -> None:
+    """Each with its counts. A line has an arrow that points in."""
+    pen, size = ImageDraw.Draw(image, "RGBA"), label_height(image)
+    placed = [np.multiply(each.points, scale) for each in prediction.regions]
+    for region, points in zip(prediction.regions, placed, strict=True):
+        if isinstance(region, Line):
+            along = size / 2 * (points[1] - points[0]) / np.hypot(*(points[1] - points[0]))
+            arrow = points.mean(axis=0) + np.array([along, -along, (2 * along[1], -2 * along[0])])
+            pen.polygon(arrow.ravel().tolist(), _REGION)
+        else:
+            pen.polygon(points.ravel().tolist(), (*_REGION, _ZONE_TINT))
+        pen.line([*points.ravel().tolist(), *points[0]], _REGION, max(size // 6, 2))
+    for caption, points in zip(prediction.count_captions, placed, strict=True):
+        draw_label(image, caption, points[points.sum(axis=1).argmin()], _REGION)
 
 
 def masked(image: Image.Image, detections: Detections) -> Image.Image:

@@ -1,17 +1,29 @@
 """What the predictor gives for one sample."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from vitexport.bundle import Array, Floats, Size
+from vitexport.errors import InputError
+from vitexport.extras import require
+from vitexport.media.images import ImageLike, to_rgb
 from vitexport.results import Result
 from vitexport.tasks.masks import Mask
 from vitexport.tasks.prompting import Prompt
+from vitexport.tasks.regions import Region
 
+if TYPE_CHECKING:
+    import supervision
+
+    from vitexport.tasks.task import Task
+
+Counts = dict[str, dict[str, int]]
+NO_TRACK = -1
 _IN_PLACE_OF_TOP = ("error", "embedding", "values", "boxes", "classes", "depth", "outputs")
 _PLACES = {"time": 6, "end": 6, "timestamp": 3, "latency_ms": 2}
 
@@ -35,6 +47,24 @@ class Box(Score):
     """Its mask as it is kept, which has an `area`, an `rle` and an `iou` without being decoded."""
     keypoints: Array | None = field(default=None, compare=False, repr=False)
     """A row of x, y and score for each."""
+    track: int | None = None
+    """Its identity in its video or camera, from 1. An object gets one when it is seen a second time."""
+    then: "Prediction | None" = field(default=None, repr=False)
+    """The second model's result for it."""
+
+    def __str__(self) -> str:
+        parts = [super().__str__()]
+        if self.then:
+            parts += [*map(str, self.then.top[:1]), *(f"{each:.4g}" for each in (self.then.values or ())[:3])]
+        return f"#{self.track} " * bool(self.track) + ", ".join(parts)
+
+    def crop(self, image: ImageLike) -> Any:
+        """A copy of what it shows: an array of an array, and otherwise a Pillow image. It is never empty."""
+        if not isinstance(image, np.ndarray):
+            upright = to_rgb(image)
+            return upright.crop(pixels_of(self.box, upright.size[::-1]))
+        left, top, right, bottom = pixels_of(self.box, image.shape[:2])
+        return image[top:bottom, left:right].copy()
 
     @property
     def mask(self) -> Array | None:
@@ -44,6 +74,29 @@ class Box(Score):
     def json_fields(self) -> dict[str, Any]:
         keypoints = None if self.keypoints is None else self.keypoints.tolist()
         return vars(self) | {"runs": None, "mask": self.runs and self.runs.rle, "keypoints": keypoints}
+
+
+def pixels_of(box: Sequence[float], size: Size) -> tuple[int, int, int, int]:
+    """The whole pixels of an image that a box touches, or else the nearest."""
+    (left, right), (top, bottom) = (
+        (start := min(max(math.floor(low), 0), side - 1), min(max(math.ceil(high), start + 1), side))
+        for low, high, side in zip(box[:2], box[2:], size[::-1], strict=True)
+    )
+    return left, top, right, bottom
+
+
+@dataclass(frozen=True)
+class Event(Result):
+    kind: Literal["cross", "enter", "leave"]
+    name: str
+    """The line's or the zone's."""
+    track: int
+    label: str
+    direction: str
+    """`in` or `out`."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: #{self.track} {self.label.partition(',')[0]} went {self.direction}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +113,10 @@ class Detections:
     """Each object's `Mask`."""
     keypoints: Array | None = None
     """For each object and each of its keypoints: x, y and score."""
+    tracks: Array | None = None
+    """Each object's identity, or -1 while it has none."""
+    then: Array | None = None
+    """Each object's `Prediction` from the second model."""
 
     @classmethod
     def joined(cls, parts: Sequence["Detections"]) -> "Detections":
@@ -129,6 +186,14 @@ class Prediction(Result):
     """From then until this was ready."""
     prompt: Prompt = field(default=Prompt(), compare=False, repr=False)
     """The points and the box that it was given."""
+    events: list[Event] | None = None
+    """What happened at the lines and zones in this frame."""
+    counts: Counts | None = None
+    """By name: a line's running totals `in` and `out`, or how many are `inside` a zone."""
+    regions: tuple[Region, ...] = field(default=(), compare=False, repr=False)
+    """Those lines and zones, in the same order."""
+    drawn_by: "Task | None" = field(default=None, compare=False, repr=False)
+    """For a second model's keypoints or mask, which the first model cannot draw."""
 
     @cached_property
     def boxes(self) -> list[Box] | None:
@@ -136,10 +201,39 @@ class Prediction(Result):
         if (found := self.detections) is None:
             return None
         rows = (each.tolist() for each in (found.classes, found.labels, found.scores, found.boxes))
-        more = ([None] * len(found) if each is None else each for each in (found.masks, found.keypoints))
+        tracks = (
+            None if found.tracks is None else [it if it != NO_TRACK else None for it in found.tracks.tolist()]
+        )
+        optional = found.masks, found.keypoints, tracks, found.then
+        more = ([None] * len(found) if each is None else each for each in optional)
         return [
-            Box(index, label, score, tuple(box), mask, keypoints)
-            for index, label, score, box, mask, keypoints in zip(*rows, *more, strict=True)
+            Box(index, label, score, tuple(box), *others)
+            for index, label, score, box, *others in zip(*rows, *more, strict=True)
+        ]
+
+    def to_supervision(self) -> "supervision.Detections":
+        """With any masks and tracks. Its `data` has `class_name`, and any `keypoints` and `then`."""
+        if (found := self.detections) is None:
+            raise InputError("This prediction has no boxes.", self.error or "Use a detector, or SAM.")
+        data = {"class_name": found.labels.astype(str), "keypoints": found.keypoints, "then": found.then}
+        masks = None
+        if found.masks is not None and self.size:
+            masks = np.array([each.array for each in found.masks], bool).reshape(-1, *self.size)
+        return require("supervision", extra="track").Detections(
+            found.boxes.astype(np.float32),
+            masks,
+            found.scores.astype(np.float32),
+            found.classes.astype(int),
+            None if found.tracks is None else found.tracks.copy(),
+            {name: each.copy() for name, each in data.items() if each is not None},
+        )
+
+    @property
+    def count_captions(self) -> list[str]:
+        """Internal: a line of text for each line and zone."""
+        return [
+            f"{name}: {', '.join(f'{count} {key}' for key, count in each.items())}"
+            for name, each in (self.counts or {}).items()
         ]
 
     @property
@@ -155,7 +249,7 @@ class Prediction(Result):
     def json_fields(self) -> dict[str, Any]:
         """A large array is not in it, but the file that it was saved in is."""
         found: dict[str, Any] = vars(self) | {"file": None, "detections": None, "boxes": self.boxes}
-        del found["prompt"]
+        del found["prompt"], found["regions"], found["drawn_by"]
         if any(found[name] is not None for name in _IN_PLACE_OF_TOP):
             found["top"] = None
         if self.embedding is not None:

@@ -78,7 +78,7 @@ class SameMask(Agreement):
 
 class Segment(Task):
     needs = "logits of shape (batch, classes, height, width)"
-    is_spatial = True
+    is_spatial = chooses_classes = True
     measure = "of the pixels have the same class"
     truth, suffix = "masks", ".mask.png"
     columns = ("index", "label", "area", "file")
@@ -117,6 +117,7 @@ class Segment(Task):
         areas = np.zeros(len(logits), np.int64)
         for band in bands_of(into.size):  # It counts in a copy that has eight bytes for each pixel.
             areas += np.bincount(mask[band].ravel(), minlength=len(areas))
+        areas *= self.wanted
         present = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist()
         return replace(into, mask=mask, classes=[Area(at, self.labels[at], int(areas[at])) for at in present])
 
@@ -143,16 +144,20 @@ class Segment(Task):
         return Overlaps(len(self.labels))
 
     def captions(self, prediction: Prediction) -> list[str]:
-        classes = prediction.classes or []
-        total = sum(each.area for each in classes)
+        classes, total = prediction.classes or [], np.asarray(prediction.mask).size
         return [f"{each.label.partition(',')[0]} {each.area / total:.1%}" for each in classes[:_MOST_NAMED]]
 
     def rows(self, prediction: Prediction) -> list[Sequence[Any]]:
         return [(*astuple(each), prediction.file) for each in prediction.classes or ()]
 
     def draw(self, prediction: Prediction, image: Image.Image) -> Image.Image:
-        colours = _with_palette(np.asarray(prediction.mask)).resize(image.size, Image.Resampling.NEAREST)
-        return super().draw(prediction, Image.blend(image, colours.convert("RGB"), 0.5))
+        """Only the classes that the prediction lists are tinted."""
+        mask = np.asarray(
+            Image.fromarray(np.asarray(prediction.mask)).resize(image.size, Image.Resampling.NEAREST)
+        )
+        is_listed = np.isin(mask, [each.index for each in prediction.classes or ()])
+        image.paste(_with_palette(mask).convert("RGB"), mask=Image.fromarray(is_listed * np.uint8(128)))
+        return super().draw(prediction, image)
 
     def save(self, prediction: Prediction, file: BinaryIO) -> None:
         mask = np.asarray(prediction.mask)

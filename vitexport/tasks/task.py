@@ -10,10 +10,11 @@ import numpy as np
 from PIL import Image
 
 from vitexport.bundle import Array, Floats, Manifest, Postprocessing, Size, Tensors, TensorSpec, size_key
-from vitexport.errors import InputError, Option
+from vitexport.errors import InputError, Option, opt
 from vitexport.names import TaskName
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Likeness, Scorer
+from vitexport.tasks.classes import Classes, find_classes
 from vitexport.tasks.prediction import Prediction
 from vitexport.tasks.prompting import Prompt
 from vitexport.tasks.rows import RowFormat, with_stride
@@ -46,6 +47,10 @@ class Task(ABC):
     """Whether the largest output is the prediction, which a server can then find by itself."""
     is_spatial = False
     """Whether the result is in the image's pixels, so that nothing may be cropped or merged away."""
+    finds_objects = False
+    """Whether it gives boxes unasked, which can be tracked and counted."""
+    chooses_classes = False
+    """Whether its result is some of its classes, of which a user may keep fewer."""
     can_be_drawn = True
     truth: Literal["classes", "groups", "boxes", "masks", "instances", "keypoints"] | None = None
     """What labelled data holds for it. Groups are classes that the model need not know."""
@@ -64,6 +69,8 @@ class Task(ABC):
     def __init__(self, manifest: Manifest) -> None:
         self.manifest, self.labels = manifest, manifest.class_names
         self.flat = RowFormat(tuple(each.of_a_sample() for each in manifest.signature.outputs))
+        self.wanted: Array = np.ones(len(self.labels), bool)
+        """For each class, whether it is kept."""
         self.postprocessing = manifest.postprocessing or Postprocessing()
 
     def __str__(self) -> str:
@@ -102,6 +109,21 @@ class Task(ABC):
         task = copy(self)
         task.threshold = threshold
         return task
+
+    def find_classes(self, names: Classes) -> Array:
+        """What `wanted` is for those."""
+        if not self.chooses_classes:
+            raise InputError(f"This model gives {self}, and no classes to keep.", f"Leave out {opt.classes}.")
+        return np.isin(np.arange(len(self.labels)), list(find_classes(self.labels, names)))
+
+    def keeping(self, wanted: Array) -> "Task":
+        task = copy(self)
+        task.wanted = wanted
+        return task
+
+    def for_tracking(self) -> "Task":
+        """A fainter box may continue a track, and a box of any class has a vote in it."""
+        return self.keeping(np.ones_like(self.wanted)).with_threshold((self.threshold or 0) / 2)
 
     def with_classes(self, prompts: tuple[str, ...]) -> "Task":
         """For a zero-shot model whose logits are those of other prompts."""

@@ -5,10 +5,12 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote
 
-from vitexport.bundle import Size
+from vitexport.bundle import Size, StrPath
 from vitexport.errors import InputError, opt
+from vitexport.media.video.reading import Index, is_video
 from vitexport.redaction import IN_PASSWORD, split_secrets, without_url_passwords
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp", "tcp")
@@ -67,23 +69,38 @@ class GStreamerCamera(Camera):
         return bool(_CAMERA_ELEMENT.search(words)) and not _SET_END.search(words)
 
 
+@dataclass(frozen=True)
+class FileCamera(Camera):
+    """A video file, played at its own speed. Each time through is one connection."""
+
+
 def is_live(text: str) -> bool:
     is_named = bool(_URL.match(text)) or (text.startswith("gst:") and not os.path.exists(text))  # noqa: PTH110
     return is_named or re.match(r"/dev/(video\d|v4l/)", text) is not None
 
 
-def parse_cameras(names: Sequence[str], timeout: float) -> list[Camera]:
-    for name in names:
-        if not (isinstance(name, str) and is_live(name)):
-            raise InputError(
-                f"{name if isinstance(name, str) else f'A {type(name).__name__}'} is not a camera.",
-                "Pass only cameras, each by itself: rtsp://..., /dev/video0, csi://0 or gst:PIPELINE.",
-            )
+def parse_cameras(names: Sequence[StrPath], timeout: float, *, takes_files: bool = False) -> list[Camera]:
     if len(names) > MAX_CAMERAS:
         raise InputError(f"{len(names)} cameras are too many for one model.", f"Pass up to {MAX_CAMERAS}.")
     if not timeout > 0:
         raise InputError(f"{opt.timeout(timeout)} waits for nothing.", "Pass seconds above 0, or inf.")
-    return list(map(parse_camera, names))
+    return [
+        parse_camera(each) if isinstance(each, str) and is_live(each) else _file(each, takes_files)
+        for each in names
+    ]
+
+
+def _file(name: object, is_taken: bool) -> Camera:
+    path = Path(name) if isinstance(name, str | os.PathLike) else None
+    if not (is_taken and path and path.is_file() and is_video(path)):
+        what = "a camera or a video file" if is_taken else "a camera"
+        kinds = f"rtsp://..., /dev/video0, csi://0{', FILE.mp4' * is_taken} or gst:PIPELINE"
+        raise InputError(
+            f"{name if path else f'A {type(name).__name__}'} is not {what}.",
+            f"Pass only cameras, each by itself: {kinds}.",
+        )
+    Index(path)  # One that cannot be read is refused now, and not once the server runs.
+    return FileCamera(str(path))
 
 
 def parse_camera(text: str) -> Camera:
@@ -98,7 +115,7 @@ def parse_camera(text: str) -> Camera:
         names = {"size": "video_size", "fps": "framerate", "format": "input_format"}
         address = f"/dev/video{device}" if device.isdecimal() else device
         return FFmpegCamera(text, (), address, "v4l2", {names[key]: value for key, value in settings.items()})
-    name, secrets, address = _without_secrets(f"{scheme}://{rest}")
+    name, secrets, address = without_secrets(f"{scheme}://{rest}")
     if scheme not in SCHEMES:
         raise InputError(
             f"{name} is of a kind that cannot be read.",
@@ -114,7 +131,7 @@ def parse_camera(text: str) -> Camera:
     return FFmpegCamera(name, secrets, address, None, options)
 
 
-def _without_secrets(url: str) -> tuple[str, tuple[str, ...], str]:
+def without_secrets(url: str) -> tuple[str, tuple[str, ...], str]:
     """The name to show, what to hide, and the address with any / ? # or @ in its password escaped."""
     name, address, passwords = url, url, []
     if found := _CREDENTIALS.fullmatch(url):
@@ -155,7 +172,7 @@ def _pipeline(text: str) -> Camera:
     if not words:
         raise InputError(f"{name} has no elements.", "Write it as 'gst:videotestsrc is-live=true'.")
     values = (re.sub(r"^[\w:-]*=", "", word) for word in words)
-    secrets = tuple(secret for value in values for secret in _without_secrets(value)[1])
+    secrets = tuple(secret for value in values for secret in without_secrets(value)[1])
     named = tuple(secret for word in words for secret in split_secrets(word)[1])
     return GStreamerCamera(name, tuple(filter(None, secrets + named)), tuple(words))
 

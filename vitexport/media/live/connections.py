@@ -1,4 +1,4 @@
-"""One connection to a live source, through PyAV or GStreamer.
+"""One connection to a live source, through PyAV or GStreamer, or to a file that plays as one.
 
 A GStreamer pipeline is a child process that writes raw frames to a pipe. So no Python bindings are needed,
 and a camera driver that crashes cannot take us with it.
@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator
-from contextlib import suppress
+from contextlib import closing, suppress
 from fractions import Fraction
 from io import FileIO
 from pathlib import Path
@@ -80,6 +80,17 @@ def read_stream(
             failure = Unauthorized
     # Not chained to FFmpeg's error, which holds the whole address.
     raise failure(reason)
+
+
+def play(frames: Generator[VideoFrame, None, None], stopped: Event) -> Generator[VideoFrame, None, None]:
+    """A file's frames, each arriving at its own time."""
+    start = time.perf_counter()
+    with closing(frames):
+        for frame in frames:
+            if stopped.wait(start + frame.time - time.perf_counter()):
+                return
+            frame.arrival = time.perf_counter()
+            yield frame
 
 
 def read_pipeline(

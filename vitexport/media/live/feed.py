@@ -2,21 +2,29 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from copy import copy
 from functools import partial
+from pathlib import Path
 from threading import Condition, Event, Thread
 from typing import Generic, TypeVar
 
 from PIL import Image
 
-from vitexport.bundle import Preprocessing
 from vitexport.errors import InputError, Option, VitexportError, warn
 from vitexport.media import jetson
 from vitexport.media.frames import VideoFrame
-from vitexport.media.live.cameras import SILENT, Busy, Camera, FFmpegCamera, GStreamerCamera, Unauthorized
-from vitexport.media.live.connections import read_pipeline, read_stream
+from vitexport.media.live.cameras import (
+    SILENT,
+    Busy,
+    Camera,
+    FFmpegCamera,
+    FileCamera,
+    GStreamerCamera,
+    Unauthorized,
+)
+from vitexport.media.live.connections import play, read_pipeline, read_stream
 from vitexport.media.preprocess import require_rgb
 from vitexport.media.sources import Reader
 
@@ -104,7 +112,7 @@ class Feed(Generic[T]):
         self._stopped = Event()
         self.has_child = reader.fast.in_hardware or isinstance(camera, GStreamerCamera)
         """Whether it may have a process to stop."""
-        self._connect = self._connection(reader.sizes, reader.fast.in_hardware)
+        self._connect = self._connection(reader)
         self.latest: LatestQueue[T] = LatestQueue(batch)
         self._first_frame: float | None = None
         self._last_frame = time.monotonic()
@@ -214,11 +222,11 @@ class Feed(Generic[T]):
         if not self._keeps_trying:
             raise self._refusal from None
 
-    def _connection(
-        self, sizes: Sequence[Preprocessing], in_hardware: bool
-    ) -> Callable[[float], Generator[VideoFrame, None, None]]:
+    def _connection(self, reader: Reader) -> Callable[[float], Generator[VideoFrame, None, None]]:
         """It makes one connection, given the longest silence to bear."""
-        camera = self._camera
+        camera, sizes, in_hardware = self._camera, reader.sizes, reader.fast.in_hardware
+        if isinstance(camera, FileCamera):
+            return lambda _: play(reader.frames(Path(camera.name)), self._stopped)
         if isinstance(camera, GStreamerCamera):
             pipeline = jetson.scaled(camera, sizes) if in_hardware else camera
             return partial(read_pipeline, pipeline, stopped=self._stopped)

@@ -53,7 +53,7 @@ def create_app(service: Service, cameras: Cameras, access: Access) -> Starlette:
 
     async def status(request: Request) -> Response:
         model = service.model
-        about: dict[str, object] = {"model": service.name, "task": service.manifest.task, "how": model.how}
+        about: dict[str, object] = {"model": service.name, "task": service.manifest.task, "how": service.how}
         about |= {"frames": model.frames, "started": started, **model.caveats}
         labels = service.run.task.labels if service.manifest.text else None
         about |= {"takes": model.task.takes, "prompts": labels and labels[: uploads.MOST_PROMPTS]}

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from threading import Event, Lock
 from typing import Any
 
@@ -17,6 +17,8 @@ from vitexport.errors import warn
 from vitexport.media.live.cameras import Camera
 from vitexport.media.live.feed import Viewer
 from vitexport.predict.live import CameraStats, from_cameras
+from vitexport.predict.mqtt import Publisher
+from vitexport.predict.run import Run
 from vitexport.serving.http.bodies import as_jpeg, as_json
 from vitexport.serving.http.service import Service
 from vitexport.tasks.prediction import Prediction
@@ -95,12 +97,21 @@ class _Preview(Viewer):
 
 
 class Cameras:
-    def __init__(self, cameras: Sequence[Camera], service: Service) -> None:
+    def __init__(
+        self, cameras: Sequence[Camera], run: Run, service: Service, publisher: Publisher | None
+    ) -> None:
+        self._run, self._publisher = run, publisher
         self._cameras, self._service, self.broadcast = cameras, service, Broadcast()
         self.stats = [CameraStats(each.name) for each in cameras]
         self._previews = [_Preview() for _ in cameras]
         for index, stats in enumerate(self.stats):
             service.metrics.camera_up.labels(index, stats.source).set_function(stats.is_up)
+            # A counter that first appears at 1 would hide its first event from Prometheus's increase().
+            for region in run.analytics.regions_of(index):
+                for direction, kind in region.events.items():
+                    service.metrics.events.labels(index, stats.source, region.name, kind, direction)
+        if publisher:
+            service.metrics.watch(publisher)
 
     @property
     def up(self) -> int:
@@ -108,8 +119,8 @@ class Cameras:
 
     def run(self, stop: Event, timeout: float) -> None:
         """Until `stop` is set, however long a camera is away."""
-        running = self._cameras, self._service.run, stop, timeout, self._previews
-        with closing(from_cameras(*running, for_ever=True)) as predictions:
+        predictions = from_cameras(self._cameras, self._run, stop, timeout, self._previews, for_ever=True)
+        with self._publisher or nullcontext(), closing(predictions):
             for prediction in predictions:
                 self._publish(prediction)
 
@@ -124,6 +135,8 @@ class Cameras:
                 "results_per_second": round(rate, 4),
                 "latency_ms": latency and round(latency, 2),
                 "captions": self._service.task.captions(latest) if latest and not latest.error else [],
+                "size": latest.size if latest and self._service.task.finds_objects else None,
+                "counts": latest and latest.counts,
                 "error": stats.error,
             }
 
@@ -160,6 +173,13 @@ class Cameras:
         else:
             metrics.dropped.labels(index, prediction.source).inc(prediction.dropped or 0)
             metrics.latency.labels(index, prediction.source).observe((prediction.latency_ms or 0) / 1000)
+        for event in prediction.events or ():
+            metrics.events.labels(index, prediction.source, event.name, event.kind, event.direction).inc()
+        for name, counts in (prediction.counts or {}).items():
+            if "inside" in counts:
+                metrics.inside.labels(index, prediction.source, name).set(counts["inside"])
+        if self._publisher:
+            self._publisher.publish(prediction)
         if self.broadcast.listeners:
             self.broadcast.send(index, self._line(prediction))
 

@@ -19,6 +19,7 @@ from starlette.requests import Request
 from vitexport.bundle import MAX_BATCH, Tensors
 from vitexport.errors import InputError, MachineError
 from vitexport.predict.ahead import WORKERS
+from vitexport.predict.mqtt import Publisher
 from vitexport.predict.predictor import Predictor
 from vitexport.predict.run import Run
 from vitexport.predict.scheduler import Requests, Sample
@@ -59,6 +60,16 @@ class Metrics:
         self.camera_up = gauge("vitexport_camera_up", "Whether it gives results.", _CAMERA)
         self.dropped = counter("vitexport_camera_dropped", "Frames or clips skipped.", _CAMERA)
         self.latency = histogram("vitexport_camera_latency_seconds", "From a frame to its result.", _CAMERA)
+        self.events = counter(
+            "vitexport_events", "At lines and zones.", (*_CAMERA, "name", "kind", "direction")
+        )
+        self.inside = gauge("vitexport_zone_inside", "Objects that are in it now.", (*_CAMERA, "name"))
+
+    def watch(self, publisher: Publisher) -> None:
+        gauge = partial(Gauge, registry=self.registry)
+        gauge("vitexport_mqtt_up", "Whether the broker is connected.").set_function(publisher.is_up)
+        gauge("vitexport_mqtt_waiting", "Events not yet delivered.").set_function(publisher.waiting)
+        publisher.on_drop = Counter("vitexport_mqtt_dropped", "Events lost.", registry=self.registry).inc
 
 
 class Service:
@@ -68,6 +79,7 @@ class Service:
         self.fault: Exception | None = None
         """Why the model cannot run any more."""
         self.task, self.manifest = model.task, model.task.manifest
+        self.how = model.how + (f", then {then.how}" if (then := run.analytics.then) else "")
         inputs = [each.input for each in model.pipelines]
         self.sample_bytes = max(math.prod(each.shape[1:]) * np.dtype(each.dtype).itemsize for each in inputs)
         # The first run is the slowest, and the largest batch takes all the memory that the model will.

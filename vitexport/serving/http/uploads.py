@@ -72,7 +72,7 @@ async def predict(service: Service, request: Request) -> Response:
             return json_with(line, {key: as_base64(file) for key, file in files.items()})
 
         # Ranking a few classes takes less time than handing it to a thread.
-        is_quick = not (shown or task.has_image_sized_result or query.top > _FEW_CLASSES)
+        is_quick = not (shown or run.analytics or task.has_image_sized_result or query.top > _FEW_CLASSES)
         return ticket.reply(write() if is_quick else await ticket.aside(write))
 
 
@@ -91,15 +91,18 @@ def _query(service: Service, request: Request) -> Query:
 def _needed_bytes(service: Service, upload: Encoded, query: Query) -> int:
     """From its header. The image has been let go by the time that its result is made."""
     task, reader = service.task, service.run.reader
-    # The picture to draw on is decoded exactly.
-    decoding, size = decoding_cost(upload, Reader(reader.sizes) if query.annotate else reader)
+    # The picture to draw on, or to crop, is decoded exactly.
+    decoding, size = decoding_cost(
+        upload, Reader(reader.sizes) if query.annotate or service.run.analytics else reader
+    )
+    second = then.needed_bytes(size) if (then := service.run.analytics.then) else 0
     size = size if task.is_spatial and task.has_image_sized_result else (1, 1)
     sides = size, size[::-1]  # It may lie on its side.
     tasks = service.run.tasks.values()
     result = max(each.result_bytes(side, saved=query.arrays) for each in tasks for side in sides)
     values = max(each.flat.width for each in tasks) * (1 + len(query.prompts) // max(len(task.labels), 1))
     line = 0 if task.has_image_sized_result else _LINE_BYTES * values
-    return max(decoding, result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes)
+    return second + max(decoding, result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes)
 
 
 def _sample(run: Run, upload: Encoded) -> Sample:
