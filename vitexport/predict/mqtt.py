@@ -1,16 +1,17 @@
 """Events and counts, published to an MQTT broker. Whoever has a result only adds to a queue."""
 
 import json
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing
-from threading import Event, Thread
+from threading import Event, Lock, Thread
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from vitexport.backends.runner import Closable
-from vitexport.errors import InputError, MachineError, opt, warn
+from vitexport.errors import InputError, MachineError, first_line, opt, warn
 from vitexport.extras import require
 from vitexport.media.live.cameras import without_secrets
 from vitexport.phrases import counted
@@ -20,7 +21,9 @@ from vitexport.tasks.prediction import Counts, Prediction
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 _MOST_WAITING, _MOST_IN_FLIGHT = 10_000, 20
-_KEEP_ALIVE, _LONGEST_PAUSE, _SECONDS_TO_FINISH = 10, 4, 5
+_KEEP_ALIVE, _SECONDS_TO_FINISH = 10, 5
+_PAUSES = (1, 4)
+"""The first and the longest, between two tries at connecting."""
 
 
 class Publisher(Closable):
@@ -43,7 +46,7 @@ class Publisher(Closable):
             )
         self.dropped, self._prefix = 0, prefix.strip("/") or "vitexport"
         self.on_drop: Callable[[], object] = lambda: None
-        self._events = deque[tuple[str, str]](maxlen=_MOST_WAITING)
+        self._events, self._queuing = deque[tuple[str, str]](maxlen=_MOST_WAITING), Lock()
         self._counts: dict[int, Counts] = {}
         self._retained, self._sent = {f"{self._prefix}/status": "online"}, dict[str, str]()
         self._in_flight, self._acknowledged = dict[int, bool](), deque[int]()
@@ -57,9 +60,10 @@ class Publisher(Closable):
         if parts.scheme == "mqtts":
             client.tls_set()
         client.will_set(f"{self._prefix}/status", "offline", qos=1, retain=True)
-        client.reconnect_delay_set(1, _LONGEST_PAUSE)
+        client.reconnect_delay_set(*_PAUSES)
         client.on_connect, client.on_publish = self._connected, self._published
-        client.on_connect_fail = lambda *_: self._failed("it cannot be reached")
+        # paho passes no reason, but calls this while it handles the error.
+        client.on_connect_fail = lambda *_: self._failed(first_line(sys.exc_info()[1] or OSError()))
         client.on_disconnect = lambda *_: self._failed(self._fault or "the connection was lost")
         client.connect_async(host, port, _KEEP_ALIVE)
         client.loop_start()
@@ -87,12 +91,7 @@ class Publisher(Closable):
             return
         about = {name: prediction.rounded(name) for name in ("source", "camera", "time", "timestamp")}
         for event in prediction.events or ():
-            if len(self._events) == _MOST_WAITING:
-                self.dropped += 1
-                self.on_drop()
-                if self.dropped == 1:
-                    warn(f"{_MOST_WAITING:,} events wait for {self.name}, so the oldest are being dropped.")
-            self._events.append((f"{self._prefix}/{camera}/events", _as_json(event.to_dict() | about)))
+            self._enqueue(f"{self._prefix}/{camera}/events", _as_json(event.to_dict() | about))
         self._counts[camera] = prediction.counts
         self._retained[f"{self._prefix}/{camera}/counts"] = _as_json({"counts": prediction.counts} | about)
         self._woken.set()
@@ -118,6 +117,16 @@ class Publisher(Closable):
         why = self._fault or "it was too slow"
         return f"{counted(self.dropped, 'event')} did not reach {self.name}: {why}." if self.dropped else None
 
+    def _enqueue(self, topic: str, payload: str) -> None:
+        with self._queuing:
+            is_full = len(self._events) == self._events.maxlen
+            self._events.append((topic, payload))
+        if is_full:
+            self.dropped += 1
+            self.on_drop()
+            if self.dropped == 1:
+                warn(f"{_MOST_WAITING:,} events wait for {self.name}, so the oldest are being dropped.")
+
     def _is_behind(self) -> bool:
         has_more = bool(self._in_flight) or self._retained != self._sent
         return bool(self.waiting()) or (has_more and (self.is_up() or not self._fault))
@@ -132,7 +141,9 @@ class Publisher(Closable):
                 sent = self._sent
                 changed = (each for each in self._retained.copy().items() if each not in sent.items())
                 if self._events:
-                    self._in_flight[self._client.publish(*self._events.popleft(), qos=1).mid] = True
+                    with self._queuing:
+                        event = self._events.popleft()
+                    self._in_flight[self._client.publish(*event, qos=1).mid] = True
                 elif message := next(changed, None):
                     self._in_flight[self._client.publish(*message, qos=1, retain=True).mid] = False
                     sent.update([message])

@@ -73,8 +73,10 @@ def draw_regions(image: Image.Image, prediction: Prediction, scale: Array) -> No
         else:
             pen.polygon(points.ravel().tolist(), (*_REGION, _ZONE_TINT))
         pen.line([*points.ravel().tolist(), *points[0]], _REGION, max(size // 6, 2))
-    for caption, points in zip(prediction.count_captions, placed, strict=True):
-        draw_label(image, caption, points[points.sum(axis=1).argmin()], _REGION)
+    for region, caption, points in zip(prediction.regions, prediction.count_captions, placed, strict=True):
+        is_below = isinstance(region, Line) and points[0, 0] < points[1, 0]  # The arrow is above.
+        corner = points[points.sum(axis=1).argmin()] + (0, is_below * (size + size // 4))
+        draw_label(image, caption, corner, _REGION)
 
 
 def masked(image: Image.Image, detections: Detections) -> Image.Image:
