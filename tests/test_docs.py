@@ -34,6 +34,7 @@ COMMANDS = app.commands()
 NEEDS_HARDWARE = re.compile(r"rtsp://|csi://|/dev/video|--ray|--backend tensorrt|check-pack")
 NEVER_ENDS = "vitexport serve "
 SMALLER = {"--size 384": "--size 48", "480x640": "64", "640x480": "96x64", "4:136,6:88,8:72": "1:15,2:13"}
+SMALLER |= {"car-detection.mp4": "clip.mp4", "0,216,768,216": "0,40,96,40"}
 
 LAYERS = """
 from timm.models import VisionTransformer
@@ -116,6 +117,7 @@ def desk(mirror, monkeypatch, photos, videos, tmp_path):
     families.saved("OwlViTForObjectDetection", tmp_path / "google/owlvit-base-patch32")
     segmenting.saved("sam", tmp_path / "facebook/sam-vit-base")
     (tmp_path / "prompts.txt").write_text("a cat\na dog")
+    (tmp_path / "car.txt").write_text("a car")
     (tmp_path / "others.txt").write_text("a bus")
     torch.save(tiny.module(vit, classes=10).state_dict(), tmp_path / "best.pth")
     (tmp_path / "classes.txt").write_text("\n".join("abcdefghij"))
@@ -130,14 +132,14 @@ def desk(mirror, monkeypatch, photos, videos, tmp_path):
 
 
 @pytest.mark.real_weights
-def test_the_commands_and_the_program_run(desk, cli, capsys):
+def test_the_commands_and_the_program_run(desk, cli, broker, capsys):
     """In one folder and in order, since later pages use the README's bundle."""
     pytest.importorskip("tensorrt_rtx")
     lines = [line for page in PAGES for line in commands(page) if not NEEDS_HARDWARE.search(line)]
     lines = [line for line in lines if not line.startswith(NEVER_ENDS)]
     assert len(lines) >= 20
     for line in lines:
-        for large, small in SMALLER.items():
+        for large, small in (SMALLER | {"mqtt://localhost": broker.url}).items():
             line = line.replace(large, small)
         outcome = cli(*words(line))
         assert outcome.code == 0, f"{line}\n{outcome.err}"

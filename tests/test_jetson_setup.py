@@ -57,11 +57,11 @@ def test_it_refuses_before_it_writes(tensorrt, l4t, jetpack, code, message, tmp_
 @pytest.mark.parametrize(
     ("l4t", "jetpack", "wanted"),
     [
-        ("R36", "", "[jetson,serve,tiff] numpy<2 pytest"),
-        ("R38", "", "[jetpack7,serve,tiff] numpy<2 pytest"),
-        ("R39", "", "[jetpack7,serve,tiff] numpy<2 pytest"),
-        (None, "6", "[jetson,serve,tiff] numpy<2 pytest"),
-        (None, "7", "[jetpack7,serve,tiff] numpy<2 pytest"),
+        ("R36", "", "[jetson,mqtt,serve,tiff] numpy<2 pytest"),
+        ("R38", "", "[jetpack7,mqtt,serve,tiff] numpy<2 pytest"),
+        ("R39", "", "[jetpack7,mqtt,serve,tiff] numpy<2 pytest"),
+        (None, "6", "[jetson,mqtt,serve,tiff] numpy<2 pytest"),
+        (None, "7", "[jetpack7,mqtt,serve,tiff] numpy<2 pytest"),
     ],
 )
 def test_the_boards_release_chooses_the_extra_with_the_same_python(l4t, jetpack, wanted, tmp_path):

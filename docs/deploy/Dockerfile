@@ -17,7 +17,7 @@ COPY vitexport vitexport
 RUN python3 -m venv --system-site-packages .venv \
     && .venv/bin/pip install --no-cache-dir "pip>=24" \
     && if [ "$JETPACK" = 6 ]; then bindings=jetson; else bindings=jetpack7; fi \
-    && .venv/bin/pip install --no-cache-dir ".[$bindings,serve,tiff]" "numpy<2"
+    && .venv/bin/pip install --no-cache-dir ".[$bindings,mqtt,serve,tiff]" "numpy<2"
 
 ENV PATH=/opt/vitexport/.venv/bin:$PATH
 EXPOSE 8000

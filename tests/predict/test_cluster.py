@@ -15,7 +15,9 @@ import numpy as np
 import pytest
 
 import vitexport
+from tests.support.client import wait_until
 from tests.support.drawing import write_folder
+from tests.support.traffic import GATE
 from vitexport import InputError, MachineError
 
 
@@ -99,3 +101,11 @@ def test_addresses_that_cannot_be_used(cli, vit_bundle, photos):
     codes = {f"127.0.0.1:{free_port()}": 3, "ray://127.0.0.1:1": 2, "local": 2, "": 2}
     assert {each: cli("predict", vit_bundle.path, photos, "--ray", each).code for each in codes} == codes
     assert cli("check", vit_bundle.path, "--ray", "127.0.0.1:1").code == 2
+
+
+def test_a_cluster_counts_and_its_caller_publishes(address, broker, squares_bundle, squares_clip, vit_bundle):
+    options = {"line": GATE, "classes": "red", "then": vit_bundle, "top": 1}
+    with vitexport.load_on_ray(squares_bundle, address) as model:
+        found = list(model.stream(squares_clip, mqtt=broker.url, **options))
+    assert found == list(vitexport.load(squares_bundle, threads=1).stream(squares_clip, **options))
+    wait_until(lambda: [each["label"] for each in broker.on("vitexport/0/events")] == ["red"])

@@ -21,6 +21,11 @@ class Trunk(nn.Module):
         return tokens + nn.functional.silu(self.mix(self.norm(tokens)))
 
 
+class Embedder(Trunk):
+    def forward(self, images):
+        return super().forward(images).mean(1)
+
+
 class Detector(nn.Module):
     """Three classes and no-object, which most queries choose."""
 

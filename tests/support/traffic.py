@@ -10,13 +10,14 @@ from torch import nn
 
 from tests.support.datasets import manifest_of
 from vitexport import Detections, Prediction
-from vitexport.bundle import Postprocessing
 from vitexport.predict.analytics import Analytics, Scene
 from vitexport.tasks import task_of
 
 SIZE = (1080, 1920)
 LABELS = ("car", "truck", "person")
 MIDDLE, BLOCK = "middle=960,0,960,1080", "block=600,0,1300,0,1300,1080,600,1080"
+GATE, LEFT = "gate=96,0,96,128", "left=0,0,64,0,64,128,0,128"
+"""For `squares`."""
 COLOURS = ("red", "green", "blue")
 
 
@@ -29,7 +30,10 @@ def scene_of(*, line=None, zone=None, classes=None, anchor="centre"):
 def frame_of(rows, time):
     """A row is a box's centre, its width and height, its class and its score."""
     rows = np.array(sorted(rows, key=lambda row: -row[5]), float).reshape(-1, 6)
-    boxes, classes = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2]), rows[:, 4].astype(int)
+    boxes, classes = (
+        np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, :2] + rows[:, 2:4] / 2]),
+        rows[:, 4].astype(int),
+    )
     found = Detections(classes, rows[:, 5], boxes, np.array(LABELS, object)[classes])
     return Prediction(None, [], time=time, size=SIZE, detections=found)
 
@@ -56,7 +60,9 @@ class Road:
         x, y = (self._starts + self._speeds * time) % 1920, np.repeat(np.arange(10) * 108 + 54, 2)
         boxes = np.column_stack([x, y, np.tile([160, 80], (20, 1))])
         boxes += self._random.normal(0, self.noise, (20, 4)) * (160, 80, 160, 80)
-        rows = np.column_stack([boxes, self._random.random(20) < self.flickers, self._random.uniform(0.6, 0.9, 20)])
+        rows = np.column_stack(
+            [boxes, self._random.random(20) < self.flickers, self._random.uniform(0.6, 0.9, 20)]
+        )
         return rows[self._random.random(20) >= self.misses]
 
     def frames(self, rate):

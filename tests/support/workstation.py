@@ -16,7 +16,8 @@ from torch._export import utils as export_utils
 from torch.onnx._internal.exporter import _registration, _schemas
 
 import vitexport
-from tests.support import dense, drawing, fakes, tiny
+from tests.support import dense, drawing, fakes, tiny, traffic
+from tests.support.broker import Broker
 from tests.support.optional import absent
 from tests.support.server import Server
 from vitexport.bundle.reading import open_bundle
@@ -38,7 +39,7 @@ def _isolated(tmp_path_factory):
             patch.setitem(registry.MODELS, spec.name, spec)
         patch.setenv("VITEXPORT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("VITEXPORT_WEIGHTS_URL", empty_mirror.url)
-        for name in ("VITEXPORT_TOKEN", "VITEXPORT_CAMERAS"):
+        for name in ("VITEXPORT_TOKEN", "VITEXPORT_CAMERAS", "VITEXPORT_MQTT"):
             patch.delenv(name, raising=False)
         yield
 
@@ -233,6 +234,23 @@ def detector(dense_bundle, photos):
     return dense_bundle(
         "detector", dense.Detector, fp16=True, int8=True, calib=photos, min_agreement=0.9, **options
     )
+
+
+@pytest.fixture(scope="session")
+def squares_bundle(dense_bundle):
+    stated = {"preprocessing": "unit", "crop": "squash", "scores": "sigmoid", "box_format": "cxcywh"}
+    return dense_bundle("squares", traffic.Squares, labels=traffic.COLOURS, **stated)
+
+
+@pytest.fixture(scope="session")
+def squares_clip(made_once):
+    return made_once("squares.mp4", lambda path: drawing.write_video(path, traffic.passing_squares()))
+
+
+@pytest.fixture
+def broker(tmp_path):
+    with Broker(tmp_path) as own:
+        yield own
 
 
 @pytest.fixture(scope="session")

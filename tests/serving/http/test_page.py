@@ -1,9 +1,11 @@
 """The server's page, in a real Chromium at a phone's size."""
 
 import base64
+import shlex
 from contextlib import closing
 from urllib.parse import parse_qsl, urlsplit
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -13,6 +15,7 @@ from tests.support.cameras import RtspCamera, need_gstreamer
 from tests.support.client import PATTERN, encoded
 from tests.support.drawing import blobs
 from vitexport.predict import live
+from vitexport.tasks.regions import Line, Zone
 
 TOKEN = "0123456789abcdef"
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -224,3 +227,35 @@ def test_new_classes_are_typed_in(page, serve, owl_bundle):
     page.fill("#prompts", "\n<b>&dog\n")
     page.tap("#classes button")
     expect(page.locator("#result li").first).to_contain_text("<b>&dog")
+
+
+def test_a_line_and_a_zone_are_drawn_and_copied_as_options(page, serve, squares_bundle, squares_clip):
+    page.context.grant_permissions(["clipboard-read"])
+    page.goto(serve(squares_bundle, squares_clip, squares_clip).url)
+    figure = page.locator("#cameras figure").nth(1)
+    expect(figure.locator("img")).to_be_visible()
+
+    def drawn(kind, name, *points):
+        figure.get_by_role("button", name=f"Draw a {kind}").click()
+        area = figure.locator("img").bounding_box()
+        for x, y in points:
+            figure.locator("svg").click(
+                position={"x": x / 192 * area["width"], "y": y / 128 * area["height"]}
+            )
+        figure.get_by_label("Its name").fill(name)
+        figure.get_by_role("button", name="Copy").click()
+        flag, value = shlex.split(page.evaluate("navigator.clipboard.readText()"))
+        (region,) = {"--line": Line, "--zone": Zone}[flag].parse(value)
+        return region
+
+    line, corners = drawn("line", "", (5, 5), (9, 9), (96, 10), (96, 120)), [(10, 10), (180, 20), (90, 120)]
+    assert (line.camera, line.name) == (1, "line") and np.allclose(line.points, [(96, 10), (96, 120)], atol=1)
+    label = figure.locator("text")
+    assert line.depth(tuple(float(label.get_attribute(it)) for it in "xy")) > 0, (
+        "it marks the side that is in"
+    )
+    zone = drawn("zone", name := "Ann's $(yard) <b>", *corners)
+    assert zone.name == name and np.allclose(zone.points, corners, atol=1)
+    figure.get_by_role("button", name="Undo").click()
+    expect(figure.get_by_label("The option")).to_be_hidden()
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
