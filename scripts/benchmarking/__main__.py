@@ -19,6 +19,7 @@ from pathlib import Path
 
 from benchmarking import (
     cameras,
+    counting,
     decoding,
     entries,
     limits,
@@ -53,7 +54,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=_shared_or_built_in("eval"), help="other ImageNet images, for accuracy"
     )
-    parts = ["images", "decoding", "video", "prompts", "serving", "limits"]
+    parts = ["images", "decoding", "video", "prompts", "counting", "serving", "limits"]
     parser.add_argument("--only", choices=parts, help="by default, all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
@@ -69,7 +70,7 @@ def parse_options() -> argparse.Namespace:
         parser.error("--threads and --runs must be 1 or more, and --plot must be in a folder that exists")
     if options.only in (None, "limits") and not shutil.which("mediamtx"):
         parser.error(f"{mediamtx.HOW_TO_GET_IT} Or choose another part with --only.")
-    if options.only != "limits" and options.calib.resolve() == options.data.resolve():
+    if options.only not in ("counting", "limits") and options.calib.resolve() == options.data.resolve():
         print("Accuracy is measured on the calibration images, which flatters it. Pass --data DIR.")
     return options
 
@@ -222,6 +223,8 @@ def main() -> None:
             targets += video.targets(Path(place), options.threads)
         if options.only in (None, "prompts"):
             targets += prompts.targets(Path(place, "sam"), options.threads)
+        if options.only in (None, "counting"):
+            targets += counting.targets(Path(place))
         if options.only in (None, "serving"):
             targets += serving_targets(Path(place), options)
         if options.only in (None, "limits"):

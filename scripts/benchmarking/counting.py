@@ -1,0 +1,80 @@
+"""What tracking, a line, a zone and a broker add to a frame of 20 objects, in CPU time and in memory.
+
+The model's outputs are those of simulated traffic, so that nothing but their way to a result is timed.
+"""
+
+import gc
+import re
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+import vitexport
+from benchmarking.targets import Target
+from tests.support import dense, traffic
+from tests.support.broker import Broker
+from tests.support.loading import pipeline_of
+
+_FRAMES, _ROUNDS, _ROUND, _RATE = 100_000, 20, 250, 25
+_LINE, _ZONE = "middle=96,0,96,108", "block=60,0,130,0,130,108,60,108"
+_FRAME = np.zeros((108, 192, 3), np.uint8)
+"""A tenth of the road's size, since preprocessing is the same with or without counting."""
+
+
+def targets(folder: Path) -> Iterator[Target]:
+    stated = dense.AS_DETR | {"labels": traffic.LABELS, "size": dense.SIZE, "crop": "squash"}
+    bundle = vitexport.export(dense.Detector(), output=folder / "counting", **stated)
+    with (
+        TemporaryDirectory() as scratch,
+        Broker(Path(scratch), keeps=False) as broker,
+        vitexport.load(bundle, threads=1) as model,
+    ):
+        options = {"classes": "car,truck", "line": _LINE, "zone": _ZONE, "mqtt": broker.url}
+        plain, counting = _pusher(model), _pusher(model, **options)
+        rounds = [[_milliseconds(each) for each in (plain, counting)] for _ in range(_ROUNDS)]
+        before = _megabytes()
+        for _ in range(_FRAMES):
+            last = counting()
+        growth = _megabytes() - before
+    added, without = median(both - alone for alone, both in rounds), median(alone for alone, _ in rounds)
+    print(f"A frame takes {without:.2f} ms of CPU time, and {added:.2f} ms more with counting.")
+    wanted = traffic.Road().crossings(last.time)
+    print(f"{last.detections.tracks.max():,} tracks gave {last.counts['middle']}. The truth is {wanted}.")
+    errors = sum(abs(last.counts["middle"][way] - wanted[way]) for way in wanted)
+    yield "Counting 20 objects, added ms of CPU time a frame", added, "<=", 2
+    yield f"Counting, MB of growth over {_FRAMES:,} frames from {before:.0f} MB", growth, "<=", 2
+    yield "Counting, share of crossings that are wrong", errors / sum(wanted.values()), "<=", 0.01
+
+
+def _pusher(model: vitexport.Predictor, **options: str) -> Callable[[], vitexport.Prediction]:
+    session, road, indices = model.session(**options), traffic.Road(), count()
+
+    def push() -> vitexport.Prediction:
+        rows = road.rows(now := next(indices) / _RATE)
+        logits, boxes = np.zeros((1, 24, 4), np.float32), np.zeros((1, 24, 4), np.float32)
+        logits[0, np.arange(len(rows)), rows[:, 4].astype(int)] = np.log(3 * rows[:, 5] / (1 - rows[:, 5]))
+        logits[0, len(rows) :, 3] = 9
+        boxes[0, : len(rows)] = rows[:, :4] / (traffic.SIZE[::-1] * 2)
+        pipeline_of(model).runners[0].infer = lambda _: {"logits": logits, "boxes": boxes}
+        model.line(prediction := session.push(_FRAME, now))
+        return prediction
+
+    return push
+
+
+def _milliseconds(push: Callable[[], object]) -> float:
+    """Of all the process's threads, so the broker's client is in it."""
+    start = time.process_time()
+    for _ in range(_ROUND):
+        push()
+    return 1000 * (time.process_time() - start) / _ROUND
+
+
+def _megabytes() -> float:
+    gc.collect()
+    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
