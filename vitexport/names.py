@@ -24,7 +24,7 @@ BoxFormat = Literal["cxcywh", "xyxy"]
 PackTarget = Literal["triton", "deepstream"]
 InitMethod = Literal["central", "inflate"]
 Decode = Literal["auto", "exact", "fast"]
-Anchor = Literal["centre", "bottom"]
+Anchor = Literal["middle", "bottom"]
 """The point of a box that crosses a line or is in a zone."""
 Medium = Literal["photos", "frames"]
 """Fast decoding takes a different route for each: large JPEGs, and the frames of videos and cameras."""

@@ -97,7 +97,7 @@ def test_a_line_outside_the_frame_is_one_error(cli, model, squares_bundle, squar
     [
         ({"line": [GATE, GATE]}, "2 lines or zones are called 'gate'"),
         ({"line": f"0:{GATE}"}, "for camera 0, and this run has none"),
-        ({"line": GATE, "anchor": "feet"}, "centre, bottom"),
+        ({"line": GATE, "anchor": "feet"}, "middle, bottom"),
         ({"line": {str(at): (0, 0, 9, 9) for at in range(257)}}, "up to 256"),
         ({"track": True, "mqtt": "mqtt://127.0.0.1:1"}, "no events to publish"),
         ({"classes": "gren"}, "nearest: 'green'"),
@@ -146,6 +146,8 @@ def test_drawing_leaves_the_image_and_supervision_takes_the_result(model):
     drawn = model.draw(image, second)
     assert drawn.getpixel((96, 120)) == YELLOW and image.getpixel((96, 120)) == (0, 0, 0)
     assert np.array_equal(model.draw(np.asarray(image)[..., ::-1], second, bgr=True), drawn)
+    with pytest.raises(InputError, match="no result to draw"):
+        model.draw(image, None)
     theirs = second.to_supervision()
     assert (theirs.tracker_id.tolist(), theirs["class_name"].tolist()) == ([1, 2], ["red", "blue"])
     np.testing.assert_allclose(theirs.xyxy, [(24, 64, 56, 96), (134, 64, 166, 96)], atol=2)

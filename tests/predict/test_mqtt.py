@@ -7,7 +7,7 @@ import pytest
 import vitexport
 from tests.support.broker import PASSWORD
 from tests.support.client import wait_until
-from tests.support.traffic import GATE, passing_squares
+from tests.support.traffic import GATE, LEFT, passing_squares, squares
 from vitexport import Event, InputError, Prediction, VitexportWarning
 from vitexport.predict import mqtt
 from vitexport.predict.mqtt import Publisher
@@ -102,9 +102,29 @@ def test_events_that_a_file_could_not_deliver_are_an_error(
     outcome = cli(
         "predict", squares_bundle.path, squares_clip, "--line", GATE, "--mqtt", url, "--csv", "a.csv", "-vv"
     )
-    assert outcome.code == 3 and "2 events did not reach mqtt://door:***@127.0.0.1" in outcome.err
+    assert outcome.code == 2 and "in all  gate: 1 in, 1 out" in outcome.out
+    assert "2 events did not reach mqtt://door:***@127.0.0.1" in outcome.err
     assert fault in outcome.err and "w0rd" not in outcome.err + outcome.out
     assert "gate in" in (tmp_path / "a.csv").read_text()
+
+
+def test_each_photos_counts_are_published_or_their_loss_is_an_error(
+    broker, squares_bundle, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(mqtt, "_SECONDS_TO_FINISH", 0.5)
+    for name in "ab":
+        squares(red=(20, 20)).save(tmp_path / f"{name}.png")
+    photos, model = [tmp_path / "a.png", tmp_path / "b.png"], vitexport.load(squares_bundle)
+    *_, last = model.stream(photos, zone=LEFT, mqtt=broker.url.replace(PASSWORD, "wrong"))
+    assert last.error.startswith("The last counts did not reach")
+    monkeypatch.setattr(mqtt, "_SECONDS_TO_FINISH", 30)
+    assert not any(each.error for each in model.stream(photos, zone=LEFT, mqtt=broker.url))
+    wait_until(lambda: broker.on(STATUS)[-1:] == ["offline"])
+    assert broker.on(COUNTS)[-1] == {"counts": {"left": {"inside": 1}}, "source": str(photos[1])}
+    with model.session(zone=LEFT, mqtt=broker.url) as session:
+        pass
+    with pytest.raises(InputError, match="closed"):
+        session.push(squares())
 
 
 def test_tls_checks_the_certificate(broker, monkeypatch):
@@ -120,9 +140,10 @@ def test_tls_checks_the_certificate(broker, monkeypatch):
 @pytest.mark.parametrize(
     "url",
     ["", "127.0.0.1", "a:w0rd@127.0.0.1", "http://a:w0rd@127.0.0.1:1", "mqtt://", "mqtt://a:w0rd@127.0.0.1:x",
-     "mqtt://127.0.0.1:1/a/#", "mqtt://127.0.0.1:1/+", "mqtt://127.0.0.1:1/%00", "mqtt://a..b", "mqtt://127.0.0.1:1/?qos=2"],
+     "mqtt://127.0.0.1:1/a/#", "mqtt://127.0.0.1:1/+", "mqtt://127.0.0.1:1/%00", "mqtt://a..b", "mqtt://127.0.0.1:1/?qos=2",
+     "mqtt://a:w0rd@127.0.0.1:1/a@127.0.0.1:1"],
 )  # fmt: skip
 def test_a_wrong_address_is_refused_and_not_repeated(url):
-    with pytest.raises(InputError, match="not a broker's address") as error:
+    with pytest.raises(InputError, match=r"not a broker's address|several @") as error:
         Publisher(url)
     assert "w0rd" not in str(error.value)

@@ -68,6 +68,44 @@ def test_times_that_stand_still_or_go_back():
     assert happened(follow(scene, [car(1100)] * 2)) == [("leave", 1, "out"), ("enter", 2, "in")]
 
 
+def test_a_time_that_is_only_a_little_early_keeps_the_tracks():
+    scene = scene_of(line=MIDDLE)
+    last = follow(scene, map(car, range(880, 960, 20)))[-1]
+    assert happened(follow(scene, [car(965)], start=last.time - 0.001)) == [("cross", 1, "in")]
+
+
+@pytest.mark.parametrize(("rate", "pillar"), [(30, 100), (10, 200), (3, 100)])
+def test_one_that_passes_behind_a_pillar_on_the_line_keeps_its_track(rate, pillar):
+    def shown(x):
+        left, right = (
+            (x - 50, min(x + 50, 960 - pillar / 2)) if x < 960 else (max(x - 50, 960 + pillar / 2), x + 50)
+        )
+        return [((left + right) / 2, 500, right - left, 200, PERSON, 0.9)] * (right - left > 15)
+
+    found = follow(
+        scene_of(line=MIDDLE), [shown(x) for x in np.arange(600, 1300, 200 / rate).tolist()], 1 / rate
+    )
+    assert happened(found) == [("cross", 1, "in")] and tracks(found)[-1] == [1]
+
+
+def test_one_that_drives_out_of_the_image_leaves_at_once_and_the_next_is_another():
+    path = [*map(car, range(1700, 1920, 20)), *[[]] * 5, *map(car, range(1910, 1800, -20))]
+    found = follow(scene_of(zone="edge=1500,0,1920,0,1920,1080,1500,1080"), path)
+    assert happened(found) == [("enter", 1, "in"), ("leave", 1, "out"), ("enter", 2, "in")]
+    assert found[14].counts["edge"]["inside"] == 0
+
+
+def test_a_close_vote_does_not_take_a_parked_car_in_and_out_but_a_clear_one_takes_it_out():
+    votes = [CAR] * 2 + [TRUCK, TRUCK, TRUCK, CAR, CAR, CAR] * 8 + [TRUCK] * 10
+    found = follow(scene_of(zone=BLOCK, classes="car"), [car(700, index=each) for each in votes])
+    assert happened(found[:-5]) == [("enter", 1, "in")] and happened(found[-5:]) == [("leave", 1, "out")]
+
+
+def test_one_that_appears_beside_a_shallow_zone_enters_it():
+    scene = scene_of(zone="mat=500,450,1500,450,1500,550,500,550")
+    assert happened(follow(scene, [car(x, side=400) for x in range(460, 900, 20)])) == [("enter", 1, "in")]
+
+
 def test_a_class_is_voted_for_before_it_is_filtered():
     def flickering(y, usual, other):
         return [car(800 + 20 * at, y, other if at % 4 == 0 else usual) for at in range(1, 20)]
@@ -119,7 +157,7 @@ def test_a_short_line_counts_what_goes_between_its_ends():
 
 def test_the_anchor_can_be_the_feet_even_below_the_image():
     floor = "floor=0,1050,900,1050,900,1080,0,1080"
-    found = (follow(scene_of(zone=floor, anchor=it), [car(300, 1040)] * 2)[-1] for it in ("centre", "bottom"))
+    found = (follow(scene_of(zone=floor, anchor=it), [car(300, 1040)] * 2)[-1] for it in ("middle", "bottom"))
     assert [each.counts["floor"]["inside"] for each in found] == [0, 1]
 
 

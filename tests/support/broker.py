@@ -16,7 +16,7 @@ import paho.mqtt.client as paho
 from tests.support.client import wait_until
 from tests.support.optional import absent
 
-PASSWORD = "s3cr@t/w0rd#1"
+PASSWORD = "s3/cr@tw0rd#1"
 
 
 class Broker:

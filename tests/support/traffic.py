@@ -21,9 +21,9 @@ GATE, LEFT = "gate=96,0,96,128", "left=0,0,64,0,64,128,0,128"
 COLOURS = ("red", "green", "blue")
 
 
-def scene_of(*, line=None, zone=None, classes=None, anchor="centre"):
+def scene_of(*, line=None, zone=None, classes=None, anchor="middle"):
     task = task_of(manifest_of(LABELS))
-    task = task.keeping(task.find_classes(classes)) if classes else task
+    task = task.keeping(task.named(classes)) if classes else task
     return Scene(Analytics.parse(task, True, line, zone, anchor, None, 0), task, None)
 
 

@@ -1,5 +1,6 @@
 """Lines, zones and classes as users write them, and a box's crop."""
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -94,5 +95,5 @@ def test_a_crop_is_of_the_upright_image(tmp_path):
     image, exif, box = blobs(1), Image.Exif(), Box(0, "", 1, (-7.5, 10.5, 30.2, 500))
     exif[ExifTags.Base.Orientation] = 6
     image.rotate(90, expand=True).save(path := tmp_path / "turned.png", exif=exif)
-    for each in (path, Image.open(path), np.asarray(image)):
+    for each in (path, Image.open(path), np.asarray(image), av.VideoFrame.from_image(image)):
         assert np.array_equal(box.crop(each), np.asarray(image)[10:, :31])

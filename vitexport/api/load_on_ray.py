@@ -65,7 +65,7 @@ class ClusterPredictor(Loaded):
         track: bool = False,
         line: Regions | None = None,
         zone: Regions | None = None,
-        anchor: Anchor = "centre",
+        anchor: Anchor = "middle",
         then: StrPath | None = None,
         mqtt: str | None = None,
     ) -> Generator[Prediction, None, None]:

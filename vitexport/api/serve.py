@@ -16,7 +16,7 @@ from vitexport.backends.runner import Closable
 from vitexport.bundle import StrPath, bundle_folder
 from vitexport.errors import InputError, opt
 from vitexport.extras import SERVING, require
-from vitexport.media.live.cameras import parse_cameras
+from vitexport.media.live.cameras import FileCamera, parse_cameras
 from vitexport.media.preprocess import require_rgb
 from vitexport.names import Anchor, BackendOption, Decode, Precision
 from vitexport.predict.analytics import Analytics
@@ -119,7 +119,7 @@ def serve(
     track: bool = False,
     line: Regions | None = None,
     zone: Regions | None = None,
-    anchor: Anchor = "centre",
+    anchor: Anchor = "middle",
     then: "Then | None" = None,
     mqtt: str | None = None,
 ) -> Server:
@@ -154,6 +154,10 @@ def serve(
         run = model.analysing(run, classes, track, line, zone, anchor, then, len(sources))
         if sources:
             require_rgb(sources[0].name, run.require_prompt().reader.preprocessing)
+        for index, each in enumerate(sources):
+            for region in run.analytics.regions_of(index):
+                if isinstance(each, FileCamera):  # A camera's size is known only with its first frame.
+                    region.require_inside(each.size, each.name)
         for_uploads = replace(run, analytics=Analytics(then=run.analytics.then))
         service = Service(model, for_uploads, name, round(max_body * 1e6), max_queue)
         cleanup.callback(service.close)

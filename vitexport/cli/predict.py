@@ -63,7 +63,7 @@ class Predicting:
     )
     zone: list[str] | None = objects("NAME=X,Y,X,Y,...", "Count the objects in this polygon. Repeatable.")
     anchor: names.Anchor = objects(
-        None, "The point of a box that counts. For feet, bottom.", default="centre"
+        None, "The point of a box that counts. For feet, bottom.", default="middle"
     )
     then: Path | None = objects("BUNDLE", "Run this classifier, embedder, ViTPose or SAM on each box.")
     mqtt: str | None = objects("URL", f"Publish events and counts to this broker. By default, {_MQTT}.")

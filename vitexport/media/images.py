@@ -41,7 +41,9 @@ def built_in_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else in_checkout
 
 
-def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None) -> Image.Image:
+def to_rgb(
+    image: "ImageLike | av.VideoFrame", *, bgr: bool = False, bit_depth: int | None = None
+) -> Image.Image:
     """`bgr` says that an array is in OpenCV's order. Files and Pillow images know their own."""
     if isinstance(image, Image.Image):
         # Pillow has not yet dropped the low bits of one that it has only opened, or misread its layout.
@@ -54,6 +56,10 @@ def to_rgb(image: ImageLike, *, bgr: bool = False, bit_depth: int | None = None)
         return _in_srgb(_on_white(from_array(image, bgr)))
     if file := file_of(image):
         return read_image(file, bit_depth)
+    import av
+
+    if isinstance(image, av.VideoFrame):
+        return VideoFrame(image, bit_depth=bit_depth).image
     raise not_an_image(image)
 
 

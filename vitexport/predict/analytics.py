@@ -1,6 +1,5 @@
 """What follows a detector: tracks, then lines and zones, then a second model on each box."""
 
-from collections import Counter as Tally
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import count
@@ -29,7 +28,7 @@ class Analytics:
 
     track: bool = False
     regions: tuple[Region, ...] = ()
-    anchor: Anchor = "centre"
+    anchor: Anchor = "middle"
     then: "SecondModel | None" = None
 
     def __bool__(self) -> bool:
@@ -48,12 +47,12 @@ class Analytics:
     ) -> "Analytics":
         """Still without its second model, which is slow to load."""
         regions = (*Line.parse(line), *Zone.parse(zone))
-        for name in ["track"] * track + [each.kind for each in regions] + ["then"] * (then is not None):
-            if not task.finds_objects:
-                raise InputError(
-                    f"{Option(name)} needs boxes round objects, and this model gives {task}.",
-                    "Use a detector, such as DETR or OWL-ViT, or leave it out.",
-                )
+        asked = ["track"] * bool(track) + [each.kind for each in regions] + ["then"] * (then is not None)
+        if asked and not task.finds_objects:
+            raise InputError(
+                f"{Option(asked[0])} needs boxes round objects, and this model gives {task}.",
+                "Use a detector, such as DETR or OWL-ViT, or leave it out.",
+            )
         if len(regions) > _MOST_REGIONS:
             raise InputError(f"There are {len(regions)} lines and zones.", f"Pass up to {_MOST_REGIONS}.")
         for each in regions:
@@ -64,12 +63,11 @@ class Analytics:
                 )
         require_choice("anchor", anchor, get_args(Anchor))
         analytics = cls(track, regions, anchor)
-        for camera in {each.camera for each in regions}:
-            for name, times in Tally(each.name for each in analytics.regions_of(camera)).most_common(1):
-                if times > 1:
-                    raise InputError(
-                        f"{times} lines or zones are called {name!r}.", "Give each its own name."
-                    )
+        for each in regions:
+            if (times := sum(it.name == each.name for it in analytics.regions_of(each.camera))) > 1:
+                raise InputError(
+                    f"{times} lines or zones are called {each.name!r}.", "Give each its own name."
+                )
         if analytics.needs_tracks:
             require("trackers", extra="track")
         return analytics
@@ -110,7 +108,7 @@ class Scene:
         found, size, tracks = prediction.detections, prediction.size, []
         assert found is not None and size
         if self.tracker:
-            found, tracks = self.tracker.update(found, prediction.time or 0.0), self.tracker.tracks
+            found, tracks = self.tracker.update(found, prediction.time or 0.0, size), self.tracker.tracks
         if self.tracker and self.regions:
             events = self._counter.update(tracks, size)
             prediction = replace(prediction, events=events, counts=self._counter.counts)

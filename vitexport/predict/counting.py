@@ -4,6 +4,7 @@ supervision's counters are not used, since they debounce by frames. An object th
 counts again and again, and one that is wider than the line never does.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -29,9 +30,11 @@ class _Side:
     """Which side of an edge a track is on, with hysteresis.
 
     It changes as soon as the anchor crosses, if that was clear of the edge before. Otherwise it changes only
-    once the anchor is clear on the other side.
+    once the anchor is clear on the other side. One that starts near the edge need only have moved.
     """
 
+    start: Point | None
+    """Until its first change."""
     point: Point
     depth: float
     is_in: bool
@@ -44,8 +47,9 @@ class _Side:
         if isinstance(region, Line) and (depth >= 0) != (self.depth >= 0):
             self.went_through = region.lies_across(self.point, point)
         self.point, self.depth, is_clear = point, depth, abs(depth) > clearance
+        self.was_clear |= self.start is not None and math.dist(self.start, point) > clearance
         if changes := (depth >= 0) != self.is_in and (self.was_clear or is_clear):
-            self.is_in, self.was_clear = not self.is_in, False
+            self.is_in, self.was_clear, self.start = not self.is_in, False, None
         self.was_clear |= is_clear
         return changes
 
@@ -74,18 +78,20 @@ class Counter:
         for region, sides in self._sides:
             for track, point, clearance in steps:
                 if (side := sides.get(track)) is None:
-                    side = sides[track] = _Side(point, depth := region.depth(point), depth >= 0)
+                    side = sides[track] = _Side(point, point, depth := region.depth(point), depth >= 0)
                 if side.changes(region, point, clearance) and side.went_through and track.is_wanted:
                     direction = "in" if side.is_in else "out"
                     self._counts[region.name][direction] += 1
                     events.append(Event("cross", region.name, track.id, track.label, direction))
             if isinstance(region, Zone):
-                events += self._visits(region.name, [it for it in tracks if it.is_wanted and sides[it].is_in])
+                events += self._visits(region.name, [it for it in tracks if sides[it].is_in])
         return events
 
     def _visits(self, name: str, tracks: Sequence[Track]) -> Iterator[Event]:
         before = self._inside[name]
-        self._inside[name] = now = {each.id: before.get(each.id, each.label) for each in tracks}
+        # A close vote must not take a parked car in and out.
+        kept = (it for it in tracks if it.is_wanted or (it.id in before and not it.is_ruled_out))
+        self._inside[name] = now = {each.id: before.get(each.id, each.label) for each in kept}
         self._counts[name]["inside"] = len(now)
         yield from (Event("leave", name, at, label, "out") for at, label in before.items() if at not in now)
         yield from (Event("enter", name, at, label, "in") for at, label in now.items() if at not in before)

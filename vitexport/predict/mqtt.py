@@ -1,17 +1,18 @@
 """Events and counts, published to an MQTT broker. Whoever has a result only adds to a queue."""
 
 import json
+import re
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator
-from contextlib import closing
+from contextlib import closing, suppress
 from threading import Event, Lock, Thread
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from vitexport.backends.runner import Closable
-from vitexport.errors import InputError, MachineError, first_line, opt, warn
+from vitexport.errors import InputError, first_line, opt, warn
 from vitexport.extras import require
 from vitexport.media.live.cameras import without_secrets
 from vitexport.phrases import counted
@@ -30,27 +31,14 @@ class Publisher(Closable):
     """It connects again for as long as it is open. Where the queue is full, the oldest event is dropped."""
 
     def __init__(self, url: str) -> None:
-        self.name, _, address = without_secrets(url)
-        try:
-            parts = urlsplit(address)
-            host, port, prefix = parts.hostname, parts.port or _PORTS[parts.scheme], unquote(parts.path)
-            is_wrong = parts.scheme not in _PORTS or parts.query or "#" in address or {*"+#\0"} & {*prefix}
-            (host or "").encode("idna"), f"{prefix}{parts.netloc}".encode()
-        except (KeyError, ValueError):
-            is_wrong = True
-        if is_wrong or not host:
-            raise InputError(
-                f"{opt.mqtt} is not a broker's address.",
-                "Write mqtt://USER:PASSWORD@HOST:PORT/TOPIC, or mqtts:// for TLS. Only the host is needed, "
-                "and the topic has no + or #.",
-            )
-        self.dropped, self._prefix = 0, prefix.strip("/") or "vitexport"
+        self.name, parts = _parse(url)
+        self.dropped, self._prefix = 0, unquote(parts.path).strip("/") or "vitexport"
         self.on_drop: Callable[[], object] = lambda: None
         self._events, self._queuing = deque[tuple[str, str]](maxlen=_MOST_WAITING), Lock()
-        self._counts: dict[int, Counts] = {}
+        self._counts: dict[int, tuple[str | None, Counts]] = {}
         self._retained, self._sent = {f"{self._prefix}/status": "online"}, dict[str, str]()
-        self._in_flight, self._acknowledged = dict[int, bool](), deque[int]()
-        """By each message's id, whether it is an event."""
+        self._in_flight, self._acknowledged = dict[int, str](), deque[int]()
+        """By each message's id, its topic."""
         self._woken, self._is_closed, self._fault = Event(), False, ""
 
         paho = require("paho.mqtt.client", extra="mqtt")
@@ -65,7 +53,7 @@ class Publisher(Closable):
         # paho passes no reason, but calls this while it handles the error.
         client.on_connect_fail = lambda *_: self._failed(first_line(sys.exc_info()[1] or OSError()))
         client.on_disconnect = lambda *_: self._failed(self._fault or "the connection was lost")
-        client.connect_async(host, port, _KEEP_ALIVE)
+        client.connect_async(parts.hostname, parts.port or _PORTS[parts.scheme], _KEEP_ALIVE)
         client.loop_start()
         self._sender = Thread(target=self._send, daemon=True)
         self._sender.start()
@@ -81,18 +69,20 @@ class Publisher(Closable):
 
     def waiting(self) -> int:
         """The events that the broker has not yet acknowledged."""
-        return len(self._events) + sum(self._in_flight.copy().values())
+        return len(self._events) + sum(each.endswith("/events") for each in self._in_flight.copy().values())
 
     def publish(self, prediction: Prediction) -> None:
-        camera = prediction.camera or 0
-        if prediction.counts is None or (
-            not prediction.events and prediction.counts == self._counts.get(camera)
-        ):
+        if self._is_closed:
+            raise InputError(f"The connection to {self.name} is closed.", "Start another session.")
+        if prediction.counts is None:
+            return
+        camera, counts = prediction.camera or 0, (prediction.source, prediction.counts)
+        if not prediction.events and counts == self._counts.get(camera):
             return
         about = {name: prediction.rounded(name) for name in ("source", "camera", "time", "timestamp")}
         for event in prediction.events or ():
             self._enqueue(f"{self._prefix}/{camera}/events", _as_json(event.to_dict() | about))
-        self._counts[camera] = prediction.counts
+        self._counts[camera] = counts
         self._retained[f"{self._prefix}/{camera}/counts"] = _as_json({"counts": prediction.counts} | about)
         self._woken.set()
 
@@ -104,7 +94,10 @@ class Publisher(Closable):
         """It waits a little for the broker, disconnects, and says what was lost."""
         if self._is_closed:
             return None
-        self._retained[f"{self._prefix}/status"], deadline = "offline", time.monotonic() + _SECONDS_TO_FINISH
+        status, deadline = f"{self._prefix}/status", time.monotonic() + _SECONDS_TO_FINISH
+        self._retained = {it: each for it, each in self._retained.items() if it != status} | {
+            status: "offline"
+        }
         self._woken.set()
         while self._is_behind() and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -114,8 +107,10 @@ class Publisher(Closable):
         self._client.disconnect()
         self._client.loop_stop()
         self.dropped += self.waiting()
-        why = self._fault or "it was too slow"
-        return f"{counted(self.dropped, 'event')} did not reach {self.name}: {why}." if self.dropped else None
+        if not (self.dropped or self._pending() - {status}):
+            return None
+        lost = counted(self.dropped, "event") if self.dropped else "The last counts"
+        return f"{lost} did not reach {self.name}: {self._fault or 'it was too slow'}."
 
     def _enqueue(self, topic: str, payload: str) -> None:
         with self._queuing:
@@ -127,9 +122,15 @@ class Publisher(Closable):
             if self.dropped == 1:
                 warn(f"{_MOST_WAITING:,} events wait for {self.name}, so the oldest are being dropped.")
 
+    def _pending(self) -> set[str]:
+        """The topics that have a message which the broker has not acknowledged."""
+        unsent = {topic for topic, _ in self._retained.copy().items() - self._sent.copy().items()}
+        return unsent | {*self._in_flight.copy().values()}
+
     def _is_behind(self) -> bool:
-        has_more = bool(self._in_flight) or self._retained != self._sent
-        return bool(self.waiting()) or (has_more and (self.is_up() or not self._fault))
+        """A broker that is away is not waited for only to be told that we are too."""
+        needless = {f"{self._prefix}/status"} if self._fault else set()
+        return bool(self._events or self._pending() - needless)
 
     def _send(self) -> None:
         """paho gets only a few at a time, since it holds a lock while it sends them again after a break."""
@@ -143,33 +144,38 @@ class Publisher(Closable):
                 if self._events:
                     with self._queuing:
                         event = self._events.popleft()
-                    self._in_flight[self._client.publish(*event, qos=1).mid] = True
+                    self._in_flight[self._client.publish(*event, qos=1).mid] = event[0]
                 elif message := next(changed, None):
-                    self._in_flight[self._client.publish(*message, qos=1, retain=True).mid] = False
+                    self._in_flight[self._client.publish(*message, qos=1, retain=True).mid] = message[0]
                     sent.update([message])
                 else:
                     break
 
     def _connected(self, client: Any, data: Any, flags: Any, reason: Any, properties: Any) -> None:
         if reason.is_failure:
-            return self._failed(f"it says {str(reason)!r}")
+            self._failed(f"it says {str(reason)!r}")
+            return
+        if self._fault:
+            warn(f"Publishing to {self.name} again, since {time.strftime('%X')}.")
         self._fault, self._sent = "", {}  # A broker that has restarted may have forgotten what it retained.
-        return self._woken.set()
+        self._woken.set()
 
     def _published(self, client: Any, data: Any, mid: int, *_: Any) -> None:
         self._acknowledged.append(mid)
         self._woken.set()
 
     def _failed(self, why: str) -> None:
-        if not (self._fault or self._is_closed):
-            warn(f"Cannot publish to {self.name}: {why}. Events wait while it is tried again.")
-        self._fault = self._fault if self._is_closed else why
+        if self._is_closed:
+            return
+        if not self._fault:
+            warn(f"Cannot publish to {self.name} since {time.strftime('%X')}: {why}. Trying again.")
+        self._fault = why
 
 
 def publishing(
     predictions: Generator[Prediction, None, None], url: str | None, analytics: Analytics, *, is_live: bool
 ) -> Generator[Prediction, None, None]:
-    """Files can be run again, so for them a lost event is an error."""
+    """Files can be run again, so for them a loss is an error, which follows the last result."""
     if not (publisher := Publisher.open(url, analytics)):
         return (yield from predictions)
     with publisher, closing(predictions):
@@ -177,7 +183,28 @@ def publishing(
             publisher.publish(each)
             yield each
         if not is_live and (loss := publisher.finish()):
-            raise MachineError(loss, "Check the broker and its address, and run it again.")
+            fix = "Check the broker, its address and its password, and run it again."
+            yield Prediction(publisher.name, [], error=f"{loss} {fix}")
+
+
+def _parse(url: str) -> tuple[str, SplitResult]:
+    """The name to show, and the address."""
+    if re.search("@.*/.*@", url):  # A wrong reading would send the password to another host.
+        raise InputError(
+            f"The address for {opt.mqtt} has several @, so either could come before its host.",
+            "Write an @ in the password or the topic as %40.",
+        )
+    name, _, address = without_secrets(url)
+    with suppress(ValueError):  # From the port, or from text that cannot be sent.
+        parts = urlsplit(address)
+        has_host = parts.scheme in _PORTS and (parts.hostname or "").encode("idna") and parts.port != 0
+        if has_host and not re.search(rb"[?#]", address.encode()) and not {*"+#\0"} & {*unquote(parts.path)}:
+            return name, parts
+    raise InputError(
+        f"{opt.mqtt} is not a broker's address.",
+        "Write mqtt://HOST:PORT/TOPIC, or mqtts:// for TLS, with any USER:PASSWORD@ before the host. "
+        "The topic cannot have + or #.",
+    )
 
 
 def _as_json(content: object) -> str:

@@ -108,11 +108,8 @@ class Predictor(Loaded):
         self._tasks = {each.preprocessing.size: task_of(each) for each in map(manifest.at, manifest.sizes)}
         self._sizes = [each.manifest.preprocessing for each in self._tasks.values()]
         self._open_text, self._opening, self._text = open_text, Lock(), list[TextEncoder]()
-        self._open_second, self._seconds, self._publishers = (
-            open_second,
-            dict[Path, Predictor](),
-            WeakSet[Publisher](),
-        )
+        self._open_second, self._seconds = open_second, dict[Path, Predictor]()
+        self._publishers = WeakSet[Publisher]()
         self._with_features = {size: each.alone(each.runners[0]) for size, each in self._pipelines.items()}
         super().__init__(task_of(manifest), pipelines[0].spec, "; ".join(each.how for each in pipelines))
 
@@ -160,7 +157,7 @@ class Predictor(Loaded):
         prompts: Prompts | None = None,
         classes: Classes | None = None,
         zone: Regions | None = None,
-        anchor: Anchor = "centre",
+        anchor: Anchor = "middle",
         then: "Then | None" = None,
     ) -> Prediction | list[Prediction]:
         """The prediction for a path, a file's bytes, an open file, a Pillow image or an RGB array.
@@ -213,7 +210,7 @@ class Predictor(Loaded):
         track: bool = False,
         line: Regions | None = None,
         zone: Regions | None = None,
-        anchor: Anchor = "centre",
+        anchor: Anchor = "middle",
         then: "Then | None" = None,
         mqtt: str | None = None,
     ) -> Generator[Prediction, None, None]:
@@ -267,7 +264,7 @@ class Predictor(Loaded):
         track: bool = False,
         line: Regions | None = None,
         zone: Regions | None = None,
-        anchor: Anchor = "centre",
+        anchor: Anchor = "middle",
         then: "Then | None" = None,
         mqtt: str | None = None,
     ) -> Session:
@@ -282,8 +279,10 @@ class Predictor(Loaded):
     def draw(self, image: FrameLike, prediction: Prediction, *, bgr: bool = False) -> Image.Image:
         """An upright copy of the image, with the prediction drawn on as `annotate` draws it."""
         self._require_drawing("Use the prediction's values instead.")
-        if prediction.error:
-            raise InputError(f"There is no result to draw: {prediction.error}", "Skip those with an error.")
+        if not isinstance(prediction, Prediction) or prediction.error:
+            raise InputError(
+                "There is no result to draw.", "Pass an image, then a prediction without an error."
+            )
         picture = as_rgb(Reader(self._sizes).frame(image, bgr).read())
         return self.task.draw(prediction, picture.copy())
 
@@ -355,12 +354,11 @@ class Predictor(Loaded):
     ) -> Run:
         """Internal: with those options of `stream`, checked for so many cameras."""
         if classes is not None:
-            wanted = run.task.find_classes(classes)
+            wanted = run.task.named(classes)
             run = replace(run, tasks={size: each.keeping(wanted) for size, each in run.tasks.items()})
         analytics = Analytics.parse(run.task, track, line, zone, anchor, then, cameras)
         if then is not None:
-            second = self.second(then)
-            analytics = replace(analytics, then=SecondModel(second.configure(run.top), second.how, run.task))
+            analytics = replace(analytics, then=SecondModel(self.second(then), run.top, run.task))
         return replace(run, analytics=analytics)
 
     def second(self, then: Then) -> "Predictor":

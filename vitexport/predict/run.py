@@ -62,7 +62,8 @@ class Run:
         if (top, threshold) == (self.top, None):
             return self
         tasks = {size: task.with_threshold(threshold) for size, task in self.tasks.items()}
-        return replace(self, tasks=tasks, top=top)
+        analytics = replace(self.analytics, then=self.analytics.then and self.analytics.then.with_top(top))
+        return replace(self, tasks=tasks, top=top, analytics=analytics)
 
     def pointed_at(self, prompt: Prompt) -> "Run":
         """An empty prompt leaves its own."""

@@ -233,7 +233,8 @@ def _as_table(
         )  # Excel reads UTF-8 only so.
         for each in predictions:
             first = [(_time_of_day if name == "timestamp" else _cell)(each.rounded(name)) for name in names]
-            rows = list(_rows(each, task, columns)) or [[None] * (len(task.columns) + len(columns))]
+            rows = [] if each.error else list(_rows(each, task, columns)) if columns else task.rows(each)
+            rows = rows or [[None] * (len(task.columns) + len(columns))]
             _write_rows(file, [[*first, *map(_cell, (*row, each.error))] for row in rows])
             output.has_results = True
             has_worked, is_lost = has_worked or not each.error, is_live and bool(each.error)
@@ -249,9 +250,6 @@ def columns_of(analytics: Analytics, then: object) -> list[str]:
 
 def _rows(prediction: Prediction, task: Task, columns: Sequence[str]) -> Iterator[Sequence[Any]]:
     """A track that has left without a box gets a row of its own, as do the counts of an empty frame."""
-    if prediction.error or not columns:
-        yield from () if prediction.error else task.rows(prediction)
-        return
     counts = {
         f"{name} {key}": it for name, each in (prediction.counts or {}).items() for key, it in each.items()
     }
@@ -260,7 +258,9 @@ def _rows(prediction: Prediction, task: Task, columns: Sequence[str]) -> Iterato
         events.setdefault(event.track, []).append(f"{event.name} {event.direction}")
     boxes, empty = prediction.boxes or [], [None] * len(task.columns)
     rows = [(row, box.track, box.then) for row, box in zip(task.rows(prediction), boxes, strict=True)]
-    rows += [(empty, track, None) for track in events if all(each.track != track for each in boxes)]
+    seen = {each.track for each in boxes}
+    gone = {each.track: each.label for each in prediction.events or () if each.track not in seen}
+    rows += [([gone[at] if name == "label" else None for name in task.columns], at, None) for at in gone]
     for row, track, then in rows or [(empty, None, None)]:
         cells: dict[str, Any] = {**counts, "track": track, "events": "; ".join(events.get(track, ())) or None}
         if then and then.top:

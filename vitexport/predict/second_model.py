@@ -1,8 +1,9 @@
 """A second model, which runs on each of a detector's boxes."""
 
 from collections.abc import Iterator, MutableMapping, Sequence
+from copy import copy
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,15 @@ from vitexport.errors import InputError, opt, warn
 from vitexport.media.bands import Picture, as_rgb
 from vitexport.media.frames import Frame
 from vitexport.media.sources import Reader, Still
-from vitexport.predict.run import Run, Stream
+from vitexport.predict.run import Stream
 from vitexport.predict.scheduler import Sample
 from vitexport.predict.tracking import Track
 from vitexport.tasks.prediction import Detections, Prediction, pixels_of
 from vitexport.tasks.prompting import Prompt
 from vitexport.tasks.task import Task
+
+if TYPE_CHECKING:
+    from vitexport.predict.predictor import Predictor
 
 MOST_BOXES = 100
 _FRESH_SECONDS, _MOST_GROWTH = 1.0, 1.5
@@ -36,7 +40,8 @@ class Earlier(NamedTuple):
 
 
 class SecondModel:
-    def __init__(self, run: Run, how: str, first: Task) -> None:
+    def __init__(self, predictor: "Predictor", top: int, first: Task) -> None:
+        run = predictor.configure(top)
         task, preprocessing = run.task, run.reader.preprocessing
         if preprocessing.frames or (task.is_spatial and "box" not in task.takes) or task.suffix:
             what = "takes clips" if preprocessing.frames else f"gives {task}"
@@ -51,7 +56,12 @@ class SecondModel:
             )
         # The box has already chosen what to look at.
         uncropped = [each.model_copy(update=_WITHOUT_CROP) for each in run.reader.sizes]
-        self.run, self.how = replace(run, reader=Reader(uncropped)), how
+        self.predictor, self.run = predictor, replace(run, reader=Reader(uncropped))
+
+    def with_top(self, top: int) -> "SecondModel":
+        model = copy(self)
+        model.run = replace(self.run, top=top)
+        return model
 
     def on_boxes(
         self,
@@ -84,11 +94,12 @@ class SecondModel:
         return results
 
     def needed_bytes(self, size: Size) -> int:
-        """The most, for an image of that size, with a copy of it, a crop, and the results as JSON."""
+        """The most, for an image of that size: itself, a crop, a batch, and the results as JSON."""
         task, sample = self.run.task, 4 * int(np.prod(self.run.reader.preprocessing.sample_shape))
-        values = 0 if task.is_spatial else task.manifest.embedding_size or min(self.run.top, task.flat.width)
-        results = task.result_bytes(size, saved=False) + MOST_BOXES * (1000 * values + 200 * size[1])
-        return 12 * size[0] * size[1] + 3 * self.run.scheduler.batch * sample + results
+        values = task.manifest.embedding_size or min(self.run.top, task.flat.width)
+        one = 200 * max(size) if task.is_spatial else 1000 * values
+        results = task.result_bytes(size, saved=False) + MOST_BOXES * one
+        return 9 * size[0] * size[1] + 3 * self.run.scheduler.batch * sample + results
 
     def _samples(self, picture: Picture, boxes: list[list[float]], time: float | None) -> Iterator[Sample]:
         into, whole = Prediction(None, [], time=time), Still(picture)

@@ -183,6 +183,7 @@ class Detect(Task):
         drawing.draw_regions(image, prediction, scale)
         for each, corners in zip(boxes, placed, strict=True):  # Last, so that no line crosses a label.
             drawing.draw_label(image, str(each), corners[0], drawing.colour_of(each.index))
+        drawing.draw_counts(image, prediction, scale)
         return image
 
 

@@ -56,16 +56,16 @@ def draw_label(image: Image.Image, text: str, corner: Array, colour: tuple[int, 
     """Above that point and to its right, or as near as the image allows."""
     pen, text, size = ImageDraw.Draw(image), one_line(text), label_height(image)
     width, height = pen.textlength(text, font(size)) + 4, size + size // 4
-    left, top = max(min(corner[0], image.width - width), 0), max(corner[1] - height, 0)
+    left, top = max(min(corner[0], image.width - width), 0), max(min(corner[1], image.height) - height, 0)
     pen.rectangle((left, top, left + width, top + height), colour)
     pen.text((left + 2, top), text, "black" if np.dot(colour, (3, 6, 1)) > 1200 else "white", font(size))
 
 
 def draw_regions(image: Image.Image, prediction: Prediction, scale: Array) -> None:
-    """Each with its counts. A line has an arrow that points in."""
+    """A line has an arrow that points in."""
     pen, size = ImageDraw.Draw(image, "RGBA"), label_height(image)
-    placed = [np.multiply(each.points, scale) for each in prediction.regions]
-    for region, points in zip(prediction.regions, placed, strict=True):
+    for region in prediction.regions:
+        points = np.multiply(region.points, scale)
         if isinstance(region, Line):
             along = size / 2 * (points[1] - points[0]) / np.hypot(*(points[1] - points[0]))
             arrow = points.mean(axis=0) + np.array([along, -along, (2 * along[1], -2 * along[0])])
@@ -73,7 +73,11 @@ def draw_regions(image: Image.Image, prediction: Prediction, scale: Array) -> No
         else:
             pen.polygon(points.ravel().tolist(), (*_REGION, _ZONE_TINT))
         pen.line([*points.ravel().tolist(), *points[0]], _REGION, max(size // 6, 2))
-    for region, caption, points in zip(prediction.regions, prediction.count_captions, placed, strict=True):
+
+
+def draw_counts(image: Image.Image, prediction: Prediction, scale: Array) -> None:
+    for region, caption in zip(prediction.regions, prediction.count_captions, strict=True):
+        points, size = np.multiply(region.points, scale), label_height(image)
         is_below = isinstance(region, Line) and points[0, 0] < points[1, 0]  # The arrow is above.
         corner = points[points.sum(axis=1).argmin()] + (0, is_below * (size + size // 4))
         draw_label(image, caption, corner, _REGION)

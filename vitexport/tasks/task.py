@@ -110,8 +110,8 @@ class Task(ABC):
         task.threshold = threshold
         return task
 
-    def find_classes(self, names: Classes) -> Array:
-        """What `wanted` is for those."""
+    def named(self, names: Classes) -> Array:
+        """What `wanted` is for those classes."""
         if not self.chooses_classes:
             raise InputError(f"This model gives {self}, and no classes to keep.", f"Leave out {opt.classes}.")
         return np.isin(np.arange(len(self.labels)), list(find_classes(self.labels, names)))

@@ -1,12 +1,18 @@
 """A recording as a looping camera, with its events and counts on every route."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from threading import Lock
+from unittest.mock import Mock
 
 import pytest
 
-from tests.support.client import encoded, events, wait_until
+from tests.support.cameras import need_gstreamer
+from tests.support.client import PATTERN, encoded, events, wait_until
+from tests.support.loading import pipeline_of
 from tests.support.traffic import GATE, LEFT, squares
-from vitexport import InputError
+from vitexport import InputError, MachineError
 from vitexport.predict import mqtt
 
 
@@ -56,7 +62,8 @@ def test_a_file_loops_and_its_counts_go_on_through_a_brokers_restart(
 
 
 def test_a_line_that_does_not_fit_stops_only_its_camera(serve, squares_bundle, squares_clip):
-    client = serve(squares_bundle, squares_clip, squares_clip, line=[GATE, "1:far=0,0,500,500"])
+    need_gstreamer()
+    client = serve(squares_bundle, squares_clip, PATTERN, line="1:far=0,0,500,500")
     wait_until(
         lambda: (
             [it.get("error", "")[:14] for it in client("/status").json["cameras"]] == ["", "The line 'far'"]
@@ -72,3 +79,24 @@ def test_what_cannot_be_played_is_refused_at_the_start(serve, squares_bundle, sq
             serve(squares_bundle, each)
     with pytest.raises(InputError, match="it has none"):
         serve(squares_bundle, line=GATE)
+    with pytest.raises(InputError, match="500,500 outside"):
+        serve(squares_bundle, squares_clip, line="far=0,0,500,500")
+
+
+def test_uploads_take_turns_at_the_second_model_whose_fault_is_the_servers(serve, squares_bundle, vit_bundle):
+    client, body = serve(squares_bundle, then=vit_bundle), encoded(squares(red=(20, 20)))
+    (runner,), running = pipeline_of(client.server.model.second(vit_bundle)).runners, Lock()
+    infer = runner.infer
+
+    def alone(feeds):
+        assert running.acquire(blocking=False)
+        time.sleep(0.02)
+        running.release()
+        return infer(feeds)
+
+    runner.infer = alone
+    with ThreadPoolExecutor(6) as pool:
+        replies = list(pool.map(lambda _: client("/predict?top=2", body).json, range(6)))
+    assert [len(each["boxes"][0]["then"]["top"]) for each in replies] == [2] * 6
+    runner.infer = Mock(side_effect=MachineError("The GPU has failed.", "Start again."))
+    assert (client("/predict", body).status, client("/health").status) == (500, 503)

@@ -4,13 +4,14 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import parse_qsl, quote, unquote
 
 from vitexport.bundle import Size, StrPath
 from vitexport.errors import InputError, opt
-from vitexport.media.video.reading import Index, is_video
+from vitexport.media.video.reading import is_video, read_frames
 from vitexport.redaction import IN_PASSWORD, split_secrets, without_url_passwords
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp", "tcp")
@@ -73,6 +74,8 @@ class GStreamerCamera(Camera):
 class FileCamera(Camera):
     """A video file, played at its own speed. Each time through is one connection."""
 
+    size: Size = (0, 0)
+
 
 def is_live(text: str) -> bool:
     is_named = bool(_URL.match(text)) or (text.startswith("gst:") and not os.path.exists(text))  # noqa: PTH110
@@ -99,8 +102,8 @@ def _file(name: object, is_taken: bool) -> Camera:
             f"{name if path else f'A {type(name).__name__}'} is not {what}.",
             f"Pass only cameras, each by itself: {kinds}.",
         )
-    Index(path)  # One that cannot be read is refused now, and not once the server runs.
-    return FileCamera(str(path))
+    with closing(read_frames(path, report=None, bit_depth=16)) as frames:  # Any range has the same size.
+        return FileCamera(str(path), size=next(frames).size)
 
 
 def parse_camera(text: str) -> Camera:

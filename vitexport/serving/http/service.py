@@ -79,13 +79,14 @@ class Service:
         self.fault: Exception | None = None
         """Why the model cannot run any more."""
         self.task, self.manifest = model.task, model.task.manifest
-        self.how = model.how + (f", then {then.how}" if (then := run.analytics.then) else "")
+        models = [model, *([run.analytics.then.predictor] if run.analytics.then else [])]
+        self.how, self.second_model = ", then ".join(each.how for each in models), asyncio.Lock()
         inputs = [each.input for each in model.pipelines]
         self.sample_bytes = max(math.prod(each.shape[1:]) * np.dtype(each.dtype).itemsize for each in inputs)
         # The first run is the slowest, and the largest batch takes all the memory that the model will.
         started = monotonic()
-        for each in inputs:
-            model.run(np.zeros(each.batched(each.batches[-1]), each.dtype))
+        for pipeline in (each for predictor in models for each in predictor.pipelines):
+            pipeline.run(np.zeros(pipeline.input.batched(pipeline.input.batches[-1]), pipeline.input.dtype))
         self._first_run = monotonic() - started
         budget.map_large_blocks()
         # Pillow inflates a PNG's text as it reads the header, which is before any memory has been claimed.
@@ -146,11 +147,17 @@ class Service:
         return await asyncio.wrap_future(self._lanes[lane].submit(run))
 
     async def infer(self, samples: Sequence[Sample]) -> list[Tensors]:
+        with self.inferring():
+            self._queue.submit(samples)
+            return await asyncio.gather(*(asyncio.wrap_future(each.output) for each in samples))
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        """Around a wait for a model, which may fail or hang."""
         self._answered = self._answered if self._inferring else monotonic()
         self._inferring += 1
         try:
-            self._queue.submit(samples)
-            return await asyncio.gather(*(asyncio.wrap_future(each.output) for each in samples))
+            yield
         except MachineError as error:  # After a GPU's fault, only a new process can use it again.
             self.fault = self.fault or error
             raise

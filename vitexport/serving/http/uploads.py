@@ -53,7 +53,7 @@ async def predict(service: Service, request: Request) -> Response:
         content, name = await read_file(request, service.max_body, ticket.body, Query.model_fields)
         upload = Encoded(content, name, _MOST_IN_A_FRAME if is_for_clips else _MOST_PIXELS)
         fix = "Scale it down first" + ", or leave out arrays" * query.arrays
-        needed = await service.aside(_needed_bytes, service, upload, query)
+        needed = await service.aside(_needed_bytes, service, run, upload, query)
         await ticket.reserve(needed, str(upload), f"{fix}.")
         if query.prompts:
             run = await ticket.aside(partial(service.model.prompted, run, prompts=query.prompts))
@@ -71,8 +71,12 @@ async def predict(service: Service, request: Request) -> Response:
                 files["annotated"] = as_jpeg(task.draw(prediction, shown))
             return json_with(line, {key: as_base64(file) for key, file in files.items()})
 
+        if run.analytics.then:  # One at a time, as for the first, since its own memory is not in the budget.
+            async with service.second_model:
+                with service.inferring():
+                    return ticket.reply(await ticket.aside(write))
         # Ranking a few classes takes less time than handing it to a thread.
-        is_quick = not (shown or run.analytics or task.has_image_sized_result or query.top > _FEW_CLASSES)
+        is_quick = not (shown or task.has_image_sized_result or query.top > _FEW_CLASSES)
         return ticket.reply(write() if is_quick else await ticket.aside(write))
 
 
@@ -88,21 +92,19 @@ def _query(service: Service, request: Request) -> Query:
         ) from error
 
 
-def _needed_bytes(service: Service, upload: Encoded, query: Query) -> int:
-    """From its header. The image has been let go by the time that its result is made."""
-    task, reader = service.task, service.run.reader
+def _needed_bytes(service: Service, run: Run, upload: Encoded, query: Query) -> int:
+    """From its header. Only a second model keeps the image until its result is made."""
+    task, reader, then = service.task, run.reader, run.analytics.then
     # The picture to draw on, or to crop, is decoded exactly.
-    decoding, size = decoding_cost(
-        upload, Reader(reader.sizes) if query.annotate or service.run.analytics else reader
-    )
-    second = then.needed_bytes(size) if (then := service.run.analytics.then) else 0
+    decoding, size = decoding_cost(upload, Reader(reader.sizes) if query.annotate or then else reader)
+    second = then.needed_bytes(size) if then else 0
     size = size if task.is_spatial and task.has_image_sized_result else (1, 1)
     sides = size, size[::-1]  # It may lie on its side.
     tasks = service.run.tasks.values()
     result = max(each.result_bytes(side, saved=query.arrays) for each in tasks for side in sides)
     values = max(each.flat.width for each in tasks) * (1 + len(query.prompts) // max(len(task.labels), 1))
     line = 0 if task.has_image_sized_result else _LINE_BYTES * values
-    return second + max(decoding, result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes)
+    return max(decoding, second + result + line + _DRAWING_BYTES * query.annotate + 3 * service.sample_bytes)
 
 
 def _sample(run: Run, upload: Encoded) -> Sample:
