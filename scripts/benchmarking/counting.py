@@ -4,9 +4,10 @@ The model's outputs are those of simulated traffic, so that nothing but their wa
 """
 
 import gc
+import multiprocessing
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 from statistics import median
@@ -16,9 +17,8 @@ import numpy as np
 
 import vitexport
 from benchmarking.targets import Target
-from tests.support import dense, traffic
+from tests.support import traffic
 from tests.support.broker import Broker
-from tests.support.loading import pipeline_of
 
 _FRAMES, _ROUNDS, _ROUND, _RATE = 100_000, 20, 250, 25
 _LINE, _ZONE = "middle=96,0,96,108", "block=60,0,130,0,130,108,60,108"
@@ -26,15 +26,23 @@ _FRAME = np.zeros((108, 192, 3), np.uint8)
 """A tenth of the road's size, since preprocessing is the same with or without counting."""
 
 
-def targets(folder: Path) -> Iterator[Target]:
+def targets(folder: Path) -> list[Target]:
+    from tests.support import dense
+
     stated = dense.AS_DETR | {"labels": traffic.LABELS, "size": dense.SIZE, "crop": "squash"}
     bundle = vitexport.export(dense.Detector(), output=folder / "counting", **stated)
+    # In a new process, where no memory that the export has freed can hide a leak.
     with (
         TemporaryDirectory() as scratch,
-        Broker(Path(scratch), keeps=False) as broker,
-        vitexport.load(bundle, threads=1) as model,
+        Broker(Path(scratch), subscribes=False) as broker,
+        multiprocessing.get_context("spawn").Pool(1) as pool,
     ):
-        options = {"classes": "car,truck", "line": _LINE, "zone": _ZONE, "mqtt": broker.url}
+        return pool.apply(_measure, (bundle.path, broker.url))
+
+
+def _measure(bundle: Path, broker: str) -> list[Target]:
+    with vitexport.load(bundle, threads=1) as model:
+        options = {"classes": "car,truck", "line": _LINE, "zone": _ZONE, "mqtt": broker}
         plain, counting = _pusher(model), _pusher(model, **options)
         rounds = [[_milliseconds(each) for each in (plain, counting)] for _ in range(_ROUNDS)]
         before = _megabytes()
@@ -44,11 +52,16 @@ def targets(folder: Path) -> Iterator[Target]:
     added, without = median(both - alone for alone, both in rounds), median(alone for alone, _ in rounds)
     print(f"A frame takes {without:.2f} ms of CPU time, and {added:.2f} ms more with counting.")
     wanted = traffic.Road().crossings(last.time)
-    print(f"{last.detections.tracks.max():,} tracks gave {last.counts['middle']}. The truth is {wanted}.")
+    print(
+        f"{last.detections.tracks.max():,} tracks gave {last.counts['middle']}. The truth is {wanted}.",
+        flush=True,
+    )
     errors = sum(abs(last.counts["middle"][way] - wanted[way]) for way in wanted)
-    yield "Counting 20 objects, added ms of CPU time a frame", added, "<=", 2
-    yield f"Counting, MB of growth over {_FRAMES:,} frames from {before:.0f} MB", growth, "<=", 2
-    yield "Counting, share of crossings that are wrong", errors / sum(wanted.values()), "<=", 0.01
+    return [
+        ("Counting 20 objects, added ms of CPU time a frame", added, "<=", 2),
+        (f"Counting, MB of growth over {_FRAMES:,} frames from {before:.0f} MB", growth, "<=", 2),
+        ("Counting, share of crossings that are wrong", errors / sum(wanted.values()), "<=", 0.01),
+    ]
 
 
 def _pusher(model: vitexport.Predictor, **options: str) -> Callable[[], vitexport.Prediction]:
@@ -60,7 +73,7 @@ def _pusher(model: vitexport.Predictor, **options: str) -> Callable[[], vitexpor
         logits[0, np.arange(len(rows)), rows[:, 4].astype(int)] = np.log(3 * rows[:, 5] / (1 - rows[:, 5]))
         logits[0, len(rows) :, 3] = 9
         boxes[0, : len(rows)] = rows[:, :4] / (traffic.SIZE[::-1] * 2)
-        pipeline_of(model).runners[0].infer = lambda _: {"logits": logits, "boxes": boxes}
+        model.pipelines[0].runners[0].infer = lambda _: {"logits": logits, "boxes": boxes}
         model.line(prediction := session.push(_FRAME, now))
         return prediction
 

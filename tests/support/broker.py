@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import subprocess
-from collections import deque
 from contextlib import suppress
 from threading import Event
 
@@ -20,15 +19,15 @@ PASSWORD = "s3/cr@tw0rd#1"
 
 
 class Broker:
-    def __init__(self, folder, keeps=True):
-        """Unless it `keeps` every message, it has only the last."""
+    def __init__(self, folder, subscribes=True):
         self._program = shutil.which("mosquitto", path=f"{os.environ['PATH']}:/usr/sbin")
         if not self._program:
             absent("mosquitto is not installed")
         with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
             self.port, self.tls_port = one.getsockname()[1], other.getsockname()[1]
-        self._folder, self.messages = folder / "broker", deque(maxlen=None if keeps else 1)
+        self._folder, self.messages = folder / "broker", []
         self._folder.mkdir()
+        self._subscribes = subscribes
         self.url = f"mqtt://door:{PASSWORD}@127.0.0.1:{self.port}"
         self._run("mosquitto_passwd", "-b", "-c", "passwords", "door", PASSWORD)
         self.settings = [
@@ -41,6 +40,8 @@ class Broker:
 
     def __enter__(self):
         self.start()
+        if not self._subscribes:
+            return self
         client, is_ready = self._subscriber, Event()
         client.username_pw_set("door", PASSWORD)
         client.reconnect_delay_set(0.05, 0.05)

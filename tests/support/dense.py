@@ -43,6 +43,20 @@ class Detector(nn.Module):
         return {"pred_logits": self.classes(tokens), "pred_boxes": boxes}
 
 
+class Squares(nn.Module):
+    """A true detector of one red, one green and one blue square on black. It takes values from 0 to 1."""
+
+    def forward(self, images):
+        shown = ((images - 0.4) * 5).clamp(0, 1)
+        area = shown.sum((2, 3)) + 1e-3
+        height, width = images.shape[2:]
+        x = (shown.sum(2) * (torch.arange(width) + 0.5)).sum(2) / area
+        y = (shown.sum(3) * (torch.arange(height) + 0.5)).sum(2) / area
+        boxes = torch.stack([x / width, y / height, area.sqrt() / width, area.sqrt() / height], 2)
+        logits = torch.eye(3) * (area.clamp(max=8) + 5)[..., None] - 9
+        return {"pred_logits": logits, "pred_boxes": boxes}
+
+
 class Masker(Detector):
     def __init__(self):
         super().__init__()

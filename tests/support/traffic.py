@@ -4,9 +4,7 @@ from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
-import torch
 from PIL import Image, ImageDraw
-from torch import nn
 
 from tests.support.datasets import manifest_of
 from vitexport import Detections, Prediction
@@ -75,20 +73,6 @@ class Road:
         """Of MIDDLE, by then."""
         first, last = ((self._starts + self._speeds * at - 960) // 1920 for at in (0, time))
         return {"in": int((last - first).clip(min=0).sum()), "out": int((first - last).clip(min=0).sum())}
-
-
-class Squares(nn.Module):
-    """A true detector of one red, one green and one blue square on black. It takes values from 0 to 1."""
-
-    def forward(self, images):
-        shown = ((images - 0.4) * 5).clamp(0, 1)
-        area = shown.sum((2, 3)) + 1e-3
-        height, width = images.shape[2:]
-        x = (shown.sum(2) * (torch.arange(width) + 0.5)).sum(2) / area
-        y = (shown.sum(3) * (torch.arange(height) + 0.5)).sum(2) / area
-        boxes = torch.stack([x / width, y / height, area.sqrt() / width, area.sqrt() / height], 2)
-        logits = torch.eye(3) * (area.clamp(max=8) + 5)[..., None] - 9
-        return {"pred_logits": logits, "pred_boxes": boxes}
 
 
 def squares(**centres):

@@ -239,7 +239,7 @@ def detector(dense_bundle, photos):
 @pytest.fixture(scope="session")
 def squares_bundle(dense_bundle):
     stated = {"preprocessing": "unit", "crop": "squash", "scores": "sigmoid", "box_format": "cxcywh"}
-    return dense_bundle("squares", traffic.Squares, labels=traffic.COLOURS, **stated)
+    return dense_bundle("squares", dense.Squares, labels=traffic.COLOURS, **stated)
 
 
 @pytest.fixture(scope="session")
