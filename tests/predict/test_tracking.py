@@ -179,3 +179,20 @@ def test_nothing_is_kept_of_a_track_that_has_ended():
 
     (before, first), (after, last) = objects_after(50), objects_after(500)
     assert last - first > 350 > after - before
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_filter_gives_the_librarys_boxes(seed):
+    from trackers.core.bytetrack.tracklet import ByteTrackTracklet
+    from trackers.utils.predict_timing import PredictTiming
+
+    from vitexport.predict.kalman import BoxFilter
+
+    random, box = np.random.default_rng(seed), np.array([10.0, 20, 110, 70])
+    own, theirs = ByteTrackTracklet(box, BoxFilter), ByteTrackTracklet(box)
+    for step in random.choice([0.3, 0.8, 1.2, 4], 60):  # At exactly 1 the library has other noise.
+        timing, box = PredictTiming(step, step, frame_rate=1), box + 9 * step + random.normal(0, 3, 4)
+        np.testing.assert_allclose(own.predict(timing), theirs.predict(timing))
+        if random.random() < 0.8:
+            own.update(box)
+            theirs.update(box)

@@ -106,16 +106,15 @@ class Scene:
     def update(self, prediction: Prediction, frame: Frame | None) -> Prediction:
         """The frame is for the second model."""
         found, size, tracks = prediction.detections, prediction.size, []
+        events = counts = None
         assert found is not None and size
         if self.tracker:
             found, tracks = self.tracker.update(found, prediction.time or 0.0, size), self.tracker.tracks
         if self.tracker and self.regions:
-            events = self._counter.update(tracks, size)
-            prediction = replace(prediction, events=events, counts=self._counter.counts)
+            events, counts = self._counter.update(tracks, size), self._counter.counts
         elif self.regions:
             points = [anchor_of(box, self._analytics.anchor, size) for box in found.boxes.tolist()]
             counts = {it.name: {"inside": sum(it.depth(at) >= 0 for at in points)} for it in self.regions}
-            prediction = replace(prediction, counts=counts)
         if frame and (then := self._analytics.then):
             found = replace(found, then=then.on_boxes(frame, found, prediction.time, tracks, self._earlier))
-        return replace(prediction, detections=found, regions=self.regions)
+        return replace(prediction, detections=found, events=events, counts=counts, regions=self.regions)

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import closing, suppress
-from threading import Event, Lock, Thread
+from threading import Lock
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
@@ -39,7 +39,8 @@ class Publisher(Closable):
         self._retained, self._sent = {f"{self._prefix}/status": "online"}, dict[str, str]()
         self._in_flight, self._acknowledged = dict[int, str](), deque[int]()
         """By each message's id, its topic."""
-        self._woken, self._is_closed, self._fault = Event(), False, ""
+        self._sending, self._is_due = Lock(), False
+        self._is_closed, self._fault = False, ""
 
         paho = require("paho.mqtt.client", extra="mqtt")
         self._client = client = paho.Client(paho.CallbackAPIVersion.VERSION2)
@@ -55,8 +56,6 @@ class Publisher(Closable):
         client.on_disconnect = lambda *_: self._failed(self._fault or "the connection was lost")
         client.connect_async(parts.hostname, parts.port or _PORTS[parts.scheme], _KEEP_ALIVE)
         client.loop_start()
-        self._sender = Thread(target=self._send, daemon=True)
-        self._sender.start()
 
     @classmethod
     def open(cls, url: str | None, analytics: Analytics) -> "Publisher | None":
@@ -84,7 +83,7 @@ class Publisher(Closable):
             self._enqueue(f"{self._prefix}/{camera}/events", _as_json(event.to_dict() | about))
         self._counts[camera] = counts
         self._retained[f"{self._prefix}/{camera}/counts"] = _as_json({"counts": prediction.counts} | about)
-        self._woken.set()
+        self._send()
 
     def close(self) -> None:
         if loss := self.finish():
@@ -98,12 +97,10 @@ class Publisher(Closable):
         self._retained = {it: each for it, each in self._retained.items() if it != status} | {
             status: "offline"
         }
-        self._woken.set()
+        self._send()
         while self._is_behind() and time.monotonic() < deadline:
             time.sleep(0.01)
         self._is_closed = True
-        self._woken.set()
-        self._sender.join()
         self._client.disconnect()
         self._client.loop_stop()
         self.dropped += self.waiting()
@@ -133,23 +130,33 @@ class Publisher(Closable):
         return bool(self._events or self._pending() - needless)
 
     def _send(self) -> None:
-        """paho gets only a few at a time, since it holds a lock while it sends them again after a break."""
-        while self._woken.wait() and not self._is_closed:
-            self._woken.clear()
-            while self._acknowledged:
-                self._in_flight.pop(self._acknowledged.popleft(), None)
-            while self.is_up() and len(self._in_flight) < _MOST_IN_FLIGHT:
-                sent = self._sent
-                changed = (each for each in self._retained.copy().items() if each not in sent.items())
-                if self._events:
-                    with self._queuing:
-                        event = self._events.popleft()
-                    self._in_flight[self._client.publish(*event, qos=1).mid] = event[0]
-                elif message := next(changed, None):
-                    self._in_flight[self._client.publish(*message, qos=1, retain=True).mid] = message[0]
-                    sent.update([message])
-                else:
-                    break
+        """No thread waits here: one that finds another at it leaves its own work to that one."""
+        if self._in_flight and not self._acknowledged:
+            return  # The next acknowledgement will, so nothing overtakes what paho sends again after a break.
+        self._is_due = True
+        while self._is_due and not self._is_closed and self._sending.acquire(blocking=False):
+            try:
+                self._is_due = False
+                self._hand_over()
+            finally:
+                self._sending.release()
+
+    def _hand_over(self) -> None:
+        """paho only queues them. It gets a few at a time, since it holds a lock while it sends them again."""
+        while self._acknowledged:
+            self._in_flight.pop(self._acknowledged.popleft(), None)
+        while self.is_up() and len(self._in_flight) < _MOST_IN_FLIGHT:
+            sent = self._sent
+            changed = (each for each in self._retained.copy().items() if each not in sent.items())
+            if self._events:
+                with self._queuing:
+                    event = self._events.popleft()
+                self._in_flight[self._client.publish(*event, qos=1).mid] = event[0]
+            elif message := next(changed, None):
+                self._in_flight[self._client.publish(*message, qos=1, retain=True).mid] = message[0]
+                sent.update([message])
+            else:
+                break
 
     def _connected(self, client: Any, data: Any, flags: Any, reason: Any, properties: Any) -> None:
         if reason.is_failure:
@@ -158,11 +165,11 @@ class Publisher(Closable):
         if self._fault:
             warn(f"Publishing to {self.name} again, since {time.strftime('%X')}.")
         self._fault, self._sent = "", {}  # A broker that has restarted may have forgotten what it retained.
-        self._woken.set()
+        self._send()
 
     def _published(self, client: Any, data: Any, mid: int, *_: Any) -> None:
         self._acknowledged.append(mid)
-        self._woken.set()
+        self._send()
 
     def _failed(self, why: str) -> None:
         if self._is_closed:

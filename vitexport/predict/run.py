@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -118,9 +118,8 @@ class Run:
             raise GateError(f"The {precision} model gave NaN or infinity.", f"Use {opt.precision('fp32')}.")
         if self.head is not None:
             outputs = {**outputs, OUTPUT: outputs[FEATURES] @ self.head}
-        task = self.tasks[sample.pipeline.manifest.preprocessing.size]
-        if (scene := sample.scene) and scene.tracker:
-            task = task.for_tracking()
+        tasks = self._tasks_for_tracking if (scene := sample.scene) and scene.tracker else self.tasks
+        task = tasks[sample.pipeline.manifest.preprocessing.size]
         prediction = task.decode(outputs, sample.prediction, self.top)
         if scene:
             prediction = scene.update(prediction, sample.frame)
@@ -143,6 +142,10 @@ class Run:
             return job(**known)
         except InputError as error:
             return self.failed(into, error)
+
+    @cached_property
+    def _tasks_for_tracking(self) -> Mapping[Size, Task]:
+        return {size: task.for_tracking() for size, task in self.tasks.items()}
 
     def _predictions(self, samples: Iterable[Sample]) -> Iterator[Prediction]:
         views = []

@@ -11,7 +11,6 @@ from vitexport.bundle import Array, Size
 from vitexport.extras import require
 from vitexport.tasks.average_precision import box_ious
 from vitexport.tasks.prediction import NO_TRACK, Detections
-from vitexport.tasks.suppression import unsuppressed
 from vitexport.tasks.task import Task
 
 _SAME_OBJECT = 0.7
@@ -69,7 +68,8 @@ class Tracker:
 
     def __init__(self, task: Task, ids: Iterator[int]) -> None:
         self._task, self._ids = task, ids
-        self._trackers, self._supervision = (require(it, extra="track") for it in ("trackers", "supervision"))
+        libraries = (require(each, extra="track") for each in ("trackers", "supervision", "cv2"))
+        self._trackers, self._supervision, self._opencv = libraries
         self._restart()
 
     @property
@@ -80,23 +80,31 @@ class Tracker:
     def update(self, found: Detections, time: float, size: Size) -> Detections:
         """From boxes of every class, some under the threshold, to those that are kept, with their tracks."""
         self._advance(time)
-        found = found[unsuppressed(found.boxes, np.zeros(len(found)), _SAME_OBJECT)]
-        if (is_weak := found.scores <= self._task.threshold).any():
-            is_weak[is_weak] = (box_ious(found.boxes[is_weak], self._seen) < _STILL_THERE).all(axis=1)
-            found = found[~is_weak]
+        found = found[self._candidates(found)]
         classes, tracks = found.classes.copy(), np.full(len(found), NO_TRACK)
         for place, track in self._match(found, size).items():
             classes[place], tracks[place] = track.index, track.id
         self._seen = found.boxes[tracks != NO_TRACK]
-        labels = np.array([self._task.labels[each] for each in classes], object)
+        labels = np.array([self._task.labels[each] for each in classes.tolist()], object)
         is_kept = ((tracks != NO_TRACK) | (found.scores > self._task.threshold)) & self._task.wanted[classes]
         return replace(found, classes=classes, labels=labels, tracks=tracks)[is_kept]
 
+    def _candidates(self, found: Detections) -> Array:
+        """The places of each object's best box, if that is over the threshold or continues a track."""
+        sized = np.hstack([found.boxes[:, :2], found.boxes[:, 2:] - found.boxes[:, :2]])
+        places = np.array(self._opencv.dnn.NMSBoxes(sized, found.scores, 0, _SAME_OBJECT), np.intp)
+        if (is_weak := found.scores[places] <= self._task.threshold).any():
+            is_weak[is_weak] = (box_ious(found.boxes[places[is_weak]], self._seen) < _STILL_THERE).all(axis=1)
+        return places[~is_weak]
+
     def _restart(self) -> None:
+        from vitexport.predict.kalman import BoxFilter
+
         self._byte_track = self._trackers.ByteTrackTracker(
             frame_rate=1,
             track_activation_threshold=self._task.threshold,
             high_conf_det_threshold=self._task.threshold,
+            state_estimator_class=BoxFilter,
             iou=self._trackers.BIoU(_BUFFER),
         )
         self._tracks: dict[Any, Track] = {}
@@ -119,10 +127,10 @@ class Tracker:
 
     def _match(self, found: Detections, size: Size) -> dict[int, Track]:
         """By its place, each box's track."""
-        data = {"place": np.arange(len(found))}
-        given = self._supervision.Detections(found.boxes, confidence=found.scores, data=data)
+        # The library reorders the boxes, and ignores their classes, so those can carry their places.
+        given = self._supervision.Detections(found.boxes, None, found.scores, np.arange(len(found)))
         matched = self._byte_track.update(given, timestamp=self._clock)
-        places = dict(zip(matched.tracker_id.tolist(), matched.data.get("place", ()), strict=True))
+        places = dict(zip(matched.tracker_id.tolist(), matched.class_id.tolist(), strict=True))
         sightings = list(map(_Sighting, found.boxes.tolist(), found.classes.tolist(), found.scores.tolist()))
         alive, firsts, self._firsts = self._byte_track.tracks, self._firsts, {}
         self._tracks = {each: self._tracks[each] for each in alive if each in self._tracks}
@@ -163,5 +171,7 @@ class Tracker:
         votes[sighting.class_index] += sighting.score
         track.index = max(votes, key=votes.__getitem__)
         track.label, track.is_wanted = self._task.labels[track.index], wanted[track.index]
-        best = max((each for index, each in votes.items() if wanted[index]), default=0)
-        track.is_ruled_out = votes[track.index] - best > _CLEAR_LEAD * sighting.score
+        track.is_ruled_out = not track.is_wanted and all(
+            votes[track.index] - each > _CLEAR_LEAD * sighting.score
+            for each in (0, *(vote for index, vote in votes.items() if wanted[index]))
+        )

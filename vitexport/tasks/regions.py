@@ -5,7 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -112,11 +112,16 @@ class Zone(Region):
         return None if np.linalg.matrix_rank(self._corners - self._corners[0]) == 2 else "has no area"
 
     def depth(self, point: Point) -> float:
-        return float(require("cv2", extra="track").pointPolygonTest(self._corners, point, True))
+        return float(_opencv().pointPolygonTest(self._corners, point, True))
 
     @cached_property
     def _corners(self) -> Array:
         return np.array(self.points, np.float32)
+
+
+@cache
+def _opencv() -> Any:
+    return require("cv2", extra="track")
 
 
 def _left_of(start: Point, end: Point, point: Point) -> float:
