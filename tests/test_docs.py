@@ -139,9 +139,10 @@ def test_the_commands_and_the_program_run(desk, cli, broker, capsys):
     lines = [line for line in lines if not line.startswith(NEVER_ENDS)]
     assert len(lines) >= 20
     for line in lines:
-        for large, small in (SMALLER | {"mqtt://localhost": broker.url}).items():
+        for large, small in SMALLER.items():
             line = line.replace(large, small)
-        outcome = cli(*words(line))
+        # After splitting, since shlex takes the # in the broker's password for a comment.
+        outcome = cli(*(broker.url if each.startswith("mqtt://") else each for each in words(line)))
         assert outcome.code == 0, f"{line}\n{outcome.err}"
     exec(*blocks(CHECKOUT / "docs/python.md", "python"), {})
     assert re.fullmatch(r"\d+ .+ 0\.\d+\n", capsys.readouterr().out)
