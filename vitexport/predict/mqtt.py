@@ -33,10 +33,11 @@ class Publisher(Closable):
     def __init__(self, url: str) -> None:
         self.name, parts = _parse(url)
         self.dropped, self._prefix = 0, unquote(parts.path).strip("/") or "vitexport"
+        self._status = f"{self._prefix}/status"
         self.on_drop: Callable[[], object] = lambda: None
         self._events, self._queuing = deque[tuple[str, str]](maxlen=_MOST_WAITING), Lock()
         self._counts: dict[int, tuple[str | None, Counts]] = {}
-        self._retained, self._sent = {f"{self._prefix}/status": "online"}, dict[str, str]()
+        self._retained, self._sent = {self._status: "online"}, dict[str, str]()
         self._in_flight, self._acknowledged = dict[int, str](), deque[int]()
         """By each message's id, its topic."""
         self._sending, self._is_due = Lock(), False
@@ -48,7 +49,7 @@ class Publisher(Closable):
             client.username_pw_set(unquote(parts.username), parts.password and unquote(parts.password))
         if parts.scheme == "mqtts":
             client.tls_set()
-        client.will_set(f"{self._prefix}/status", "offline", qos=1, retain=True)
+        client.will_set(self._status, "offline", qos=1, retain=True)
         client.reconnect_delay_set(*_PAUSES)
         client.on_connect, client.on_publish = self._connected, self._published
         # paho passes no reason, but calls this while it handles the error.
@@ -93,10 +94,9 @@ class Publisher(Closable):
         """It waits a little for the broker, disconnects, and says what was lost."""
         if self._is_closed:
             return None
-        status, deadline = f"{self._prefix}/status", time.monotonic() + _SECONDS_TO_FINISH
-        self._retained = {it: each for it, each in self._retained.items() if it != status} | {
-            status: "offline"
-        }
+        deadline = time.monotonic() + _SECONDS_TO_FINISH
+        counts = {topic: each for topic, each in self._retained.items() if topic != self._status}
+        self._retained = counts | {self._status: "offline"}  # Last, so that it is sent after them.
         self._send()
         while self._is_behind() and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -104,7 +104,7 @@ class Publisher(Closable):
         self._client.disconnect()
         self._client.loop_stop()
         self.dropped += self.waiting()
-        if not (self.dropped or self._pending() - {status}):
+        if not (self.dropped or self._pending() - {self._status}):
             return None
         lost = counted(self.dropped, "event") if self.dropped else "The last counts"
         return f"{lost} did not reach {self.name}: {self._fault or 'it was too slow'}."
@@ -126,7 +126,7 @@ class Publisher(Closable):
 
     def _is_behind(self) -> bool:
         """A broker that is away is not waited for only to be told that we are too."""
-        needless = {f"{self._prefix}/status"} if self._fault else set()
+        needless = {self._status} if self._fault else set()
         return bool(self._events or self._pending() - needless)
 
     def _send(self) -> None:

@@ -228,9 +228,8 @@ def _as_table(
         raise InputError(f"{target} is not the name of a .csv file.", f"Pass {opt.csv('NAME.csv')}")
     names, has_worked, is_lost = _FIRST + _LIVE * is_live, False, False
     with OutputFile(target, "csv", overwrite) as output, FileIO(output.path, "w") as file:
-        _write_rows(
-            file, [[*names, *task.columns, *map(as_text, columns), "error"]], "utf-8-sig"
-        )  # Excel reads UTF-8 only so.
+        header = [*names, *task.columns, *map(as_text, columns), "error"]
+        _write_rows(file, [header], "utf-8-sig")  # Excel reads UTF-8 only so.
         for each in predictions:
             first = [(_time_of_day if name == "timestamp" else _cell)(each.rounded(name)) for name in names]
             rows = [] if each.error else list(_rows(each, task, columns)) if columns else task.rows(each)

@@ -12,6 +12,8 @@ from vitexport.errors import InputError, opt
 Numbers = str | Sequence[float]
 """Such as (120, 80), or as a command line has them: "120,80"."""
 
+FIX_IF_OUTSIDE = "Pass pixels of the upright image: X from its left, then Y from its top."
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -60,13 +62,13 @@ class Prompt:
         """A box may reach past the edges, as a detector's often does."""
         (height, width), box = size, self.box
         points = (*self.points, *self.not_points)
-        outside = [("point", it) for it in points if not (0 <= it[0] <= width and 0 <= it[1] <= height)]
+        outside = [("point", it) for it in points if not is_inside(it, size)]
         if box and not _overlaps(box, size):
             outside.append(("box", box))
         for what, numbers in outside:
             raise InputError(
                 f"The {what} {_shown(numbers)} is outside the image, of {width} across by {height} down.",
-                "Pass pixels of the upright image: X from its left, then Y from its top.",
+                FIX_IF_OUTSIDE,
             )
 
 
@@ -77,6 +79,10 @@ def objects_in(truth: Sequence[dict[str, Any]], size: Size) -> list[dict[str, An
         return min(width, height) > 0 and _overlaps((x, y, x + width, y + height), size)
 
     return [each for each in truth if not each["iscrowd"] and has_area(*each["bbox"])]
+
+
+def is_inside(point: Sequence[float], size: Size) -> bool:
+    return 0 <= point[0] <= size[1] and 0 <= point[1] <= size[0]
 
 
 def _overlaps(box: Sequence[float], size: Size) -> bool:

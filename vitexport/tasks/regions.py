@@ -13,7 +13,7 @@ import numpy as np
 from vitexport.bundle import Array, Size
 from vitexport.errors import InputError, Option
 from vitexport.extras import require
-from vitexport.tasks.prompting import Numbers
+from vitexport.tasks.prompting import FIX_IF_OUTSIDE, Numbers, is_inside
 
 Regions = str | Iterable[str] | Mapping[str, Numbers | Iterable[Numbers]]
 """Such as "door=0,200,640,200", a list of those, or {"door": (0, 200, 640, 200)}."""
@@ -68,11 +68,11 @@ class Region(ABC):
 
     def require_inside(self, size: Size, source: str | None) -> None:
         for x, y in self.points:
-            if not (0 <= x <= size[1] and 0 <= y <= size[0]):
+            if not is_inside((x, y), size):
                 raise InputError(
                     f"The {self} has the point {x:g},{y:g} outside {source or 'the image'}, "
                     f"which is {size[1]} across by {size[0]} down.",
-                    "Pass pixels of the upright image: X from its left, then Y from its top.",
+                    FIX_IF_OUTSIDE,
                 )
 
     @abstractmethod
