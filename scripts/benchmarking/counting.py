@@ -5,7 +5,7 @@ The model's outputs are those of simulated traffic, so that nothing but their wa
 
 import gc
 import multiprocessing
-import re
+import os
 import time
 from collections.abc import Callable
 from itertools import count
@@ -16,6 +16,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 import vitexport
+from benchmarking.memory import resident_bytes
 from benchmarking.targets import Target
 from tests.support import traffic
 from tests.support.broker import Broker
@@ -90,4 +91,4 @@ def _milliseconds(push: Callable[[], object]) -> float:
 
 def _megabytes() -> float:
     gc.collect()
-    return int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1000
+    return resident_bytes(os.getpid(), "VmRSS") / 1e6

@@ -4,7 +4,6 @@ import asyncio
 import io
 import json
 import math
-import re
 import resource
 import subprocess
 import sys
@@ -26,6 +25,7 @@ from torch import nn
 import vitexport
 from benchmarking import crowd, mediamtx
 from benchmarking.crowd import Habit
+from benchmarking.memory import resident_bytes
 from benchmarking.targets import Target
 from tests.support.client import Client, wait_until
 from vitexport.bundle.reading import open_bundle
@@ -90,16 +90,18 @@ def _run(
         stack.callback(server.kill)
         client = Client(json.loads(server.stdout.readline())["url"])
         wait_until(lambda: client("/health").json["cameras_up"])
-        idle = _bytes(server.pid, "VmRSS")
+        idle = resident_bytes(server.pid, "VmRSS")
         usual = {name: median(_seconds(client, each) for _ in range(5)) for name, each in photos.items()}
         # The kernel then refuses it any more private memory, whether or not it would have been touched.
-        resource.prlimit(server.pid, resource.RLIMIT_DATA, (_bytes(server.pid, "VmData") + _ALLOWED,) * 2)
+        resource.prlimit(
+            server.pid, resource.RLIMIT_DATA, (resident_bytes(server.pid, "VmData") + _ALLOWED,) * 2
+        )
         statuses = Counter[tuple[str, int]]()
         senders = (partial(_photos, client, each, _SECONDS_APART[name]) for name, each in photos.items())
         *times, rate = asyncio.run(
             _among(habits, client, statuses, *senders, partial(_restarted_rate, client, camera))
         )
-        peak = _bytes(server.pid, "VmHWM") - idle
+        peak = resident_bytes(server.pid, "VmHWM") - idle
         log.seek(0)
         faults = log.read().count(b"Traceback") + sum(n for (_, code), n in statuses.items() if code == 500)
 
@@ -179,7 +181,3 @@ def _restarted_rate(client: Client, camera: mediamtx.Camera) -> float:
         counts.append((client("/status").json["cameras"][0]["results"], time.monotonic()))
     results, seconds = np.diff(counts, axis=0)[0]
     return results / seconds
-
-
-def _bytes(pid: int, field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
