@@ -62,6 +62,8 @@ FEATURES = "features"
 """A zero-shot model's last output. Its product with a prompt's embedding and a 1 is that prompt's logit."""
 PROMPT = "prompt"
 """The input of SAM's decoder that holds the points and the box."""
+PATCHES, NEXT = "patches", "next_"
+"""Token reuse's input with the places of the patches to compute, and the prefix of a state's new value."""
 MAX_CHANNELS = 16
 
 BUILT_IN = "built-in"

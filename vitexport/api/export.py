@@ -38,6 +38,7 @@ from vitexport.bundle import (
 from vitexport.data.calibration import calibration_data
 from vitexport.data.datasets import list_images
 from vitexport.data.labels import LabelFile
+from vitexport.data.stretches import list_videos
 from vitexport.data.text import read_prompts
 from vitexport.errors import InputError, opt, require_choice, warn
 from vitexport.media.transforms import NORMALISATIONS, Channels, Crop, Overrides
@@ -100,6 +101,7 @@ class ExportOptions:
     opset: int | None = None
     heads: int | None = None
     epsilon: float | None = None
+    reuse: bool = False
 
     def request(self) -> Request:
         """Which model to load."""
@@ -185,13 +187,25 @@ class ExportOptions:
             given["init_from"] = str(start.absolute() if start.is_file() else Source.of(self.init_from))
         return step_of("export", A_MODULE if source.kind == "module" else str(source), **given)
 
+    def require_fit_for_reuse(self) -> None:
+        if self.merging():
+            raise InputError(
+                "Reuse keeps each token in its place, and merging moves them.",
+                f"Use {opt.reuse(True)} for cameras, and merging in another bundle for photos.",
+            )
+        if parse_batch(self.batch) != range(1, 2):
+            raise InputError(
+                "With reuse, each camera's frame runs alone, on that camera's own state.", f"Leave out {opt.batch}."
+            )
+        list_videos(None if self.calib is None else Path(self.calib))
+
     def require_each_used(self) -> None:
         """An option that would do nothing is a mistake."""
         precisions = self.precisions()
-        has_budget = self.merging() or any(Variant(each).is_quantized for each in precisions)
+        has_budget = self.reuse or self.merging() or any(Variant(each).is_quantized for each in precisions)
         if self.min_agreement is not None and not has_budget:
             raise InputError(
-                "Only INT8, FP8 and token merging have a budget.",
+                "Only INT8, FP8, token merging and reuse have a budget.",
                 f"Add {opt.int8(True)}, or leave out {opt.min_agreement}.",
             )
         if parse_names(self.keep_float) and not precisions:
@@ -237,6 +251,8 @@ def export(options: ExportOptions) -> Bundle:
     require_reachable(options.min_agreement)
     merging, images = options.merging(), None if options.calib is None else Path(options.calib)
     options.require_each_used()
+    if options.reuse:
+        options.require_fit_for_reuse()
     step, sizes = options.step(), parse_sizes(options.size)
     if images:
         list_images(images)
@@ -244,6 +260,7 @@ def export(options: ExportOptions) -> Bundle:
     extras.require_exporter()
     from vitexport.stages.exporting import Plan, add_exact_model
     from vitexport.stages.merging import add_merging
+    from vitexport.stages.reuse import add_reuse, require_reusable
 
     if options.random_weights:
         warn(RANDOM_WEIGHTS)
@@ -265,6 +282,8 @@ def export(options: ExportOptions) -> Bundle:
 
         def create(manifest: Manifest) -> Draft:
             nonlocal data
+            if options.reuse:
+                require_reusable(manifest)
             if options.int8 or options.fp8 or (images and (merging or options.precisions())):
                 data = calibration_data(images, manifest.preprocessing, batches[0])
             manifest = manifest.model_copy(update={"opset": opset}).after(step)
@@ -279,4 +298,6 @@ def export(options: ExportOptions) -> Bundle:
         conversion = Conversion(data, options.min_agreement, parse_names(options.keep_float), held_out)
         for precision in options.precisions():
             add_precision(draft, precision, conversion)
+        if options.reuse and images:
+            add_reuse(draft, images, options.min_agreement or names.DEFAULT_MIN_AGREEMENT)
         return draft.commit()

@@ -11,8 +11,8 @@ from vitexport.bundle import Bundle, StrPath, open_bundle, reopen_bundle
 from vitexport.errors import warn
 from vitexport.names import BackendOption, Precision
 from vitexport.predict.predictor import Predictor
+from vitexport.verify import reuse, text
 from vitexport.verify.checks import caveat, check_on_references, enforce, lossy_file
-from vitexport.verify.text import open_checked
 
 Opener = Callable[[StrPath], Predictor]
 
@@ -65,4 +65,5 @@ def _open(bundle: Bundle, specs: Sequence[RunSpec], open_second: Opener) -> Pred
                 enforce(check_on_references(bundle, pipeline), pipeline.fix_if_it_drifts)
         cleanup.pop_all()
     reload = reloader(bundle, specs, open_second)
-    return Predictor(pipelines, bundle, reload, partial(open_checked, bundle, specs[0]), open_second)
+    open_text, open_reuse = partial(text.open_checked, bundle, specs[0]), partial(reuse.open_checked, bundle)
+    return Predictor(pipelines, bundle, reload, open_text, open_second, open_reuse)

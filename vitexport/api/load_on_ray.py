@@ -68,6 +68,7 @@ class ClusterPredictor(Loaded):
         anchor: Anchor = "middle",
         then: StrPath | None = None,
         mqtt: str | None = None,
+        reuse: bool = True,
     ) -> Generator[Prediction, None, None]:
         """What a local predictor's `stream` gives for files and folders, in the same order."""
         require_savable(output, self.task)
@@ -82,7 +83,7 @@ class ClusterPredictor(Loaded):
         options |= {"points": points, "not_points": not_points, "box": box}
         options |= {"prompts": None if prompts is None else read_prompts(prompts)}
         options |= {"classes": classes, "track": track, "line": line, "zone": zone, "anchor": anchor}
-        options |= {"then": then and Path(then).absolute()}
+        options |= {"then": then and Path(then).absolute(), "reuse": reuse}
         start = partial(_start, self._reload, folder, **options, every=every, hop=hop, duration=duration)
         groups = shards(files, self._workers, Path)
         with closing(self._cluster.map(start, groups, self._needs, "Predicting")) as results:

@@ -122,6 +122,7 @@ def serve(
     anchor: Anchor = "middle",
     then: "Then | None" = None,
     mqtt: str | None = None,
+    reuse: bool = True,
 ) -> Server:
     """Start serving a bundle over HTTP, and return once it answers. The options are the command's.
 
@@ -159,6 +160,7 @@ def serve(
                 if isinstance(each, FileCamera):  # A camera's size is known only with its first frame.
                     region.require_inside(each.size, each.name)
         for_uploads = replace(run, analytics=Analytics(then=run.analytics.then))
+        run = model.reusing(run, is_live=True) if reuse and sources else run
         service = Service(model, for_uploads, name, round(max_body * 1e6), max_queue)
         cleanup.callback(service.close)
         if publisher := Publisher.open(mqtt, run.analytics):

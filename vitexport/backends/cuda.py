@@ -16,7 +16,7 @@ PROVIDER = "CUDAExecutionProvider"
 
 
 class CudaRunner(CpuRunner):
-    on_gpu = True
+    on_gpu, device = True, "cuda"
 
     def __init__(self, graph: Graph, spec: RunSpec, path: Path) -> None:
         session, whole = _start(path)

@@ -2,20 +2,29 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from vitexport.backends.reuse import ReuseGraphs, TokenCache
 from vitexport.backends.runner import Closable, Feeds, Runner, RunSpec, Tensor, closed
 from vitexport.bundle import Array, Graph, Manifest, Pixels, Tensors
 from vitexport.errors import InputError
+from vitexport.media.changes import by_patch, cell_means
 from vitexport.names import PROMPT, PipelineName
 
 Batch = ArrayLike | Mapping[str, ArrayLike]
 """Preprocessed samples, or the graph's inputs by name. One that has a default may be left out."""
-State = Callable[[Sequence[Pixels]], Tensors]
-"""It runs the clips of one video or camera, in order, and gives each one's outputs."""
 _IMAGES_KEPT = 4
+
+
+class State(NamedTuple):
+    """What is kept between the frames or clips of one video or camera."""
+
+    run: Callable[[Any, float], Tensors]
+    """It is given each in order, with its time, and gives its outputs."""
+    tokens: TokenCache | None = None
 
 
 class Pipeline(Closable):
@@ -67,9 +76,17 @@ class Pipeline(Closable):
         wait = self.runners[0].start(self.manifest.graph.feeds(inputs))
         return lambda: self._first(wait(), len(inputs[self.input.name]))
 
-    def new_state(self) -> State | None:
+    def new_state(self, reuse: ReuseGraphs | None = None) -> State | None:
         """None where nothing is kept between calls, so that samples of any source may share a batch."""
-        return None
+        if reuse is None:
+            return None
+        tokens = TokenCache(reuse, self.runners[0])
+
+        def run(sample: Any, time: float) -> Tensors:
+            outputs = self._first(self._reusing(tokens, np.asarray(sample), time), 1)
+            return {name: each[0, ...].copy() for name, each in outputs.items()}  # They may be given again.
+
+        return State(run, tokens)
 
     def by_graph(self) -> list["Pipeline"]:
         """Itself, and where it calls several graphs, one for each of them alone. They share its runners."""
@@ -88,6 +105,14 @@ class Pipeline(Closable):
     def _infer(self, inputs: Tensors) -> dict[str, Array]:
         outputs = self.runners[0].infer(self.manifest.graph.feeds(inputs))
         return self._first(outputs, len(inputs[self.input.name]))
+
+    def _reusing(self, tokens: TokenCache, sample: Pixels, time: float) -> Feeds:
+        """The outputs of the first graph."""
+        if self._is_closed:
+            raise closed()
+        patch = tokens.settings.patch
+        cells = by_patch(cell_means(sample, self.manifest.preprocessing, patch), patch)
+        return tokens.infer(self.runners[0].graph.feeds(sample[None]), cells, time)
 
     def _first(self, outputs: Feeds, count: int) -> dict[str, Array]:
         """On the host, and without the samples that only filled the batch."""
@@ -122,11 +147,15 @@ class Streaming(Pipeline):
         """One time step, which costs hardly more than any other hop."""
         return self.runners[0].graph.inputs[0].shape[1]
 
-    def new_state(self) -> State:
+    def new_state(self, reuse: ReuseGraphs | None = None) -> State:
         # A frame is known by its identity. Steps hold their frames, or the ids could be given to others.
         encoded: dict[tuple[int, ...], tuple[Sequence[Pixels], Tensor]] = {}
+        tokens, (vector,) = reuse and TokenCache(reuse, self.runners[0]), self.runners[0].graph.outputs
 
-        def run(frames: Sequence[Pixels]) -> Tensors:
+        def encode(step: Pixels, time: float) -> Tensor:
+            return self._reusing(tokens, step, time)[vector.name] if tokens else self._encode(step)
+
+        def run(frames: Sequence[Pixels], time: float) -> Tensors:
             if self._is_closed:
                 raise closed()
             present, length = set(map(id, frames)), self.usual_hop
@@ -135,11 +164,11 @@ class Streaming(Pipeline):
             vectors = []
             for step in (frames[first : first + length] for first in range(0, len(frames), length)):
                 if (key := tuple(map(id, step))) not in encoded:
-                    encoded[key] = step, self._encode(np.stack(step))
+                    encoded[key] = step, encode(np.stack(step), time)
                 vectors.append(encoded[key][1])
             return self._classify(vectors)
 
-        return run
+        return State(run, tokens)
 
     def _infer(self, inputs: Tensors) -> dict[str, Array]:
         clips = (np.split(clip, len(clip) // self.usual_hop) for clip in inputs[self.input.name])

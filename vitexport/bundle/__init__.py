@@ -7,6 +7,7 @@ from .graphs import MODEL, Array, DataType, Graph, Tensors, TensorSpec, TextTowe
 from .preprocessing import Preprocessing, format_size, nearest
 from .records import Check, Fp8, Merging, Postprocessing, Quantization, Start, Step, Tuning, Weights
 from .records import MAX_BATCH, MAX_FRAMES, AnswerCheck, Record, Size, Training, first_fault
+from .reuse import Reuse
 from .variants import BUILDABLE, FP32, INT8, INT8_FALLBACK, UNMERGED, Form, Variant, one_precision
 
 # Opening one.

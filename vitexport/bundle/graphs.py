@@ -14,7 +14,7 @@ from vitexport.names import INPUT, TOKENIZER, PipelineName, Scores
 
 Array = NDArray[Any]
 Tensors = Mapping[str, Array]
-DataType = Literal["float32", "uint8", "int64", "bool"]
+DataType = Literal["float32", "float16", "uint8", "int64", "bool"]
 
 MODEL = "model"
 """The name of a bundle's one graph of the whole model, whose files have no suffix."""
@@ -37,6 +37,8 @@ class TensorSpec(Record):
     """Of a float32 output whose values are whole numbers or truth values: their own type."""
     on_device: bool = False
     """Of an output that is no part of the answer, so that a back end need not copy it to the host."""
+    updates: str | None = Field(default=None, exclude=True)
+    """Of an output that is state: the input that it is in the next call, which may be written in place."""
 
     @property
     def batches(self) -> range:

@@ -12,6 +12,7 @@ from vitexport.bundle.graphs import MODEL, Graph, TensorSpec, TextTower, weights
 from vitexport.bundle.migration import VECTOR_KEYS, migrated
 from vitexport.bundle.preprocessing import Preprocessing, format_size, nearest
 from vitexport.bundle.records import Check, File, Fp8, Merging, Quantization, Record, Size, Step, Streaming
+from vitexport.bundle.reuse import Reuse
 from vitexport.bundle.variants import BUILDABLE, CANDIDATES, FP32, INT8, UNMERGED, Variant
 from vitexport.names import Medium, PipelineName, Precision, Scores, TaskName
 from vitexport.targets import OLDEST
@@ -73,6 +74,8 @@ class Manifest(Record):
     keep_float: dict[Precision, tuple[str, ...]] = Field(default_factory=dict)
     """The names that `keep_float` gave, for each precision that had any."""
     merging: Merging | None = None
+    reuse: dict[records.FileName, Reuse] = Field(default_factory=dict)
+    """By the ONNX file that it stands in for on videos and cameras."""
     tuning: records.Tuning | None = None
     candidate_agreement: records.Fraction | None = None
     """The budget that the candidates for TensorRT were held to."""
@@ -203,9 +206,17 @@ class Manifest(Record):
 
     def without_lossy_files(self) -> "Manifest":
         """It lists no files at all, until the exact ones are recorded again."""
-        lossy = {"quantization", "fp8", "keep_float", "merging", "tuning"}
+        lossy = {"quantization", "fp8", "keep_float", "merging", "reuse", "tuning"}
         lossy |= {"candidate_agreement", "candidate_fingerprints"}
         return Manifest.model_validate(self.model_dump(exclude={*lossy, "files", "format_version"}))
+
+    def reuse_graphs(self, graph: Graph, variant: Variant = FP32) -> list[Graph]:
+        reuse = self.reuse.get(graph.onnx(variant))
+        return reuse.graphs(graph) if reuse else []
+
+    def reuse_files(self, name: str) -> list[str]:
+        """Those of the graphs that were made from that ONNX file."""
+        return self.reuse[name].files(name) if name in self.reuse else []
 
     def merging_of(self, variant: Variant) -> Merging | None:
         return None if variant.form else self.merging
@@ -223,7 +234,8 @@ class Manifest(Record):
 
     @property
     def possible_engines(self) -> list[tuple[Graph, Variant]]:
-        own = [(graph, variant) for variant in BUILDABLE for graph in self.graphs]
+        graphs = [*self.graphs, *(each for graph in self.graphs for each in self.reuse_graphs(graph))]
+        own = [(graph, variant) for variant in BUILDABLE for graph in graphs]
         return own + ([(self.text.graph, FP32)] if self.text else [])
 
     @property
@@ -305,6 +317,7 @@ class Manifest(Record):
         needed |= {graph.onnx(variant, for_cpu=for_cpu) for graph, variant, for_cpu in files}
         needed |= {names.ANSWERS} if self.answer else set()
         needed |= set(self.text.files if self.text else ())
+        needed |= {each for name in self.reuse for each in (name, *self.reuse_files(name))}
         needed |= {each.weights for each in self.files.values() if each.weights}
         int8_parts = {self.graph.onnx(INT8, for_cpu=each) in self.files for each in (False, True)}
         return needed <= set(self.files) and int8_parts == {bool(self.quantization)}

@@ -83,7 +83,7 @@ class Bundle(Result):
 
     def fingerprint(self, precision: Precision | None = None) -> str:
         """Of all that the predictions depend on, at one precision or at any."""
-        files, used = self.manifest.files, {"graphs", "preprocessing", "postprocessing", "labels", "scores"}
+        files, used = self.manifest.files, {"graphs", "preprocessing", "postprocessing", "labels", "scores", "reuse"}
         hashes = {name: file.sha256 for name, file in files.items() if name.startswith(precision or "")}
         settings = self.manifest.model_dump(include=used)
         return hashlib.sha256(json.dumps([sorted(hashes.items()), settings]).encode()).hexdigest()

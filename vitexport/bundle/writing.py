@@ -15,6 +15,7 @@ from vitexport.bundle.graphs import Graph
 from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
 from vitexport.bundle.reading import Bundle, StrPath, bundle_folder, open_bundle, read_manifest, sha256
 from vitexport.bundle.records import Check, File, Record, Step
+from vitexport.bundle.reuse import Reuse
 from vitexport.bundle.variants import Variant
 from vitexport.errors import DISK_FULL, GateError, InputError, MachineError, first_line, opt, warn
 from vitexport.names import ANSWERS, FASTEST, MANIFEST, Precision
@@ -55,10 +56,22 @@ class Draft(Bundle):
 
     def record(self, name: str, weights: str | None = None) -> None:
         """List a staged file in the manifest, with the staged file of its external weights."""
+        self._drop_reuse(name)
         beside = {weights: self._describe(weights)} if weights else {}
         self._list(self.manifest.files | {name: self._describe(name, weights)} | beside)
 
+    def add_reuse(self, name: str, reuse: Reuse) -> None:
+        """For that ONNX file. The files of its graphs have been recorded."""
+        self.update(reuse=self.manifest.reuse | {name: reuse})
+
+    def _drop_reuse(self, name: str) -> None:
+        """It was made from the file as it was, and gated so."""
+        for each in self.manifest.reuse_files(name):
+            self.remove(each)
+        self.update(reuse={key: each for key, each in self.manifest.reuse.items() if key != name})
+
     def remove(self, name: str) -> None:
+        self._drop_reuse(name)
         self._list({key: file for key, file in self.manifest.files.items() if key != name})
 
     def _list(self, files: dict[str, File]) -> None:

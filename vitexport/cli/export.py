@@ -22,6 +22,7 @@ class Converting(options.Exporting):
     calib: Path | None = options.CALIB
     min_agreement: float | None = options.MIN_AGREEMENT
     keep_float: list[str] | None = options.KEEP_FLOAT
+    reuse: bool = switch("--reuse", "On videos and cameras, compute only what changed. --calib names videos.")
     merge_schedule: str | None = option(
         "BLOCK:TOKENS,...", "Merge down to so many tokens in these blocks: faster, less exact."
     )

@@ -50,6 +50,7 @@ class Predicting:
         "N", "Frames between clips. By default half a clip, or one step if streaming.", min=1
     )
     decode: names.Decode = options.DECODING
+    reuse: bool = option(None, "Whether to compute only what changed, if it was exported so.", default=True)
     points: list[str] | None = option("X,Y", "For SAM, a point on the object. Repeatable.", "--point")
     not_points: list[str] | None = option("X,Y", "A point that is not on it. Repeatable.", "--not-point")
     box: str | None = option("X0,Y0,X1,Y1", "For SAM or ViTPose, a box round the object or the person.")

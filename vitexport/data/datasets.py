@@ -35,6 +35,8 @@ def list_images(place: Path, for_clips: bool = False, *, split: Split = "train")
 
     Of a data set with splits it gives the training images, so that none is calibrated on and then measured.
     """
+    if place.is_file() and is_video(place):
+        return [Listed(place, None)]
     if coco.is_coco(place):
         return [Listed(path, None) for path in coco.list_images(place)]
     if paths := images_of_split(place, split):

@@ -15,6 +15,7 @@ from PIL import Image
 
 from vitexport.backends.board import find_jetson
 from vitexport.backends.pipeline import Batch, Pipeline
+from vitexport.backends.reuse import ReuseGraphs
 from vitexport.backends.runner import Closable, RunSpec, closed
 from vitexport.backends.text import TextEncoder
 from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size
@@ -100,6 +101,7 @@ class Predictor(Loaded):
         reload: Callable[[], "Predictor"] | None = None,
         open_text: Callable[[], TextEncoder] | None = None,
         open_second: Callable[[StrPath], "Predictor"] | None = None,
+        open_reuse: Callable[[Pipeline], ReuseGraphs | None] | None = None,
     ) -> None:
         """A pipeline for each input size that runs here. An image may go to another of the `bundle`'s."""
         self._pipelines = {each.manifest.preprocessing.size: each for each in pipelines}
@@ -109,6 +111,7 @@ class Predictor(Loaded):
         self._sizes = [each.manifest.preprocessing for each in self._tasks.values()]
         self._open_text, self._opening, self._text = open_text, Lock(), list[TextEncoder]()
         self._open_second, self._seconds = open_second, dict[Path, Predictor]()
+        self._open_reuse, self._reuse = open_reuse, dict[Size, ReuseGraphs | None]()
         self._publishers = WeakSet[Publisher]()
         self._with_features = {size: each.alone(each.runners[0]) for size, each in self._pipelines.items()}
         super().__init__(task_of(manifest), pipelines[0].spec, "; ".join(each.how for each in pipelines))
@@ -213,6 +216,7 @@ class Predictor(Loaded):
         anchor: Anchor = "middle",
         then: "Then | None" = None,
         mqtt: str | None = None,
+        reuse: bool = True,
     ) -> Generator[Prediction, None, None]:
         """Each image, frame or clip of files and folders, or of one iterator of frames; or cameras' newest.
 
@@ -232,6 +236,7 @@ class Predictor(Loaded):
         target, stop = None if annotate is None else Path(annotate), stop or Event()
         has_cameras, has_iterator = any(map(is_live, names)), len(names) < len(paths)
         run = self.analysing(run, classes, track, line, zone, anchor, then, len(names) * has_cameras)
+        run = self.reusing(run, is_live=has_cameras or has_iterator) if reuse else run
         if has_iterator:
             predictions = from_frames(frames_among(paths, run, target), run, stop)
         elif has_cameras and run.views:
@@ -267,11 +272,13 @@ class Predictor(Loaded):
         anchor: Anchor = "middle",
         then: "Then | None" = None,
         mqtt: str | None = None,
+        reuse: bool = True,
     ) -> Session:
         """For frames that you capture yourself. The options are those of `stream`."""
         run = self.configure(top, threshold, decode, every, hop)
         run = self.prompted(run, points, not_points, box, prompts).require_prompt()
         run = self.analysing(run, classes, track, line, zone, anchor, then)
+        run = self.reusing(run, is_live=True) if reuse else run
         if publisher := Publisher.open(mqtt, run.analytics):
             self._publishers.add(publisher)
         return Session(run, publisher)
@@ -288,9 +295,9 @@ class Predictor(Loaded):
 
     def close(self) -> None:
         models = (*self._seconds.values(), *self.pipelines, *self._with_features.values(), *self._text)
-        for each in (*self._publishers, *models):
+        for each in (*self._publishers, *models, *filter(None, self._reuse.values())):
             each.close()
-        self._open_text = self._open_second = None
+        self._open_text = self._open_second = self._open_reuse = None
 
     def __reduce__(self) -> tuple[Callable[[], "Predictor"], tuple[()]]:
         """A pickle holds the bundle's path and what runs, and no weights."""
@@ -361,6 +368,12 @@ class Predictor(Loaded):
             analytics = replace(analytics, then=SecondModel(self.second(then), run.top, run.task))
         return replace(run, analytics=analytics)
 
+    def reusing(self, run: Run, *, is_live: bool) -> Run:
+        """Internal: with token reuse. Its graphs are loaded for the first video, or before a live source."""
+        for size in self._pipelines if is_live else ():
+            self._reuse_at(size)
+        return replace(run, reuse_at=self._reuse_at)
+
     def second(self, then: Then) -> "Predictor":
         """Internal: a bundle is loaded once, and closed with this predictor."""
         if isinstance(then, Predictor):
@@ -375,6 +388,13 @@ class Predictor(Loaded):
     def _require_drawing(self, fix: str) -> None:
         if not self.task.can_be_drawn:
             raise InputError(f"This model gives {self.task}, and no labels to draw.", fix)
+
+    def _reuse_at(self, size: Size) -> ReuseGraphs | None:
+        if size not in self._reuse:
+            with self._opening:
+                if self._open_reuse and size not in self._reuse:
+                    self._reuse[size] = self._open_reuse(self._pipelines[size])
+        return self._reuse.get(size)
 
     def _pipeline_at(self, size: Size) -> Pipeline:
         if size in self._pipelines:

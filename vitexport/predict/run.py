@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from vitexport.backends.pipeline import Pipeline, State
+from vitexport.backends.reuse import ReuseGraphs
 from vitexport.bundle import Floats, Pixels, Preprocessing, Size, Tensors, nearest
 from vitexport.errors import GateError, InputError, VitexportError, opt, warn
 from vitexport.media.bands import Picture
@@ -50,6 +51,7 @@ class Run:
     head: Floats | None = None
     """For a zero-shot model's new prompts: what its features are multiplied by."""
     analytics: Analytics = field(default_factory=Analytics)
+    reuse_at: Callable[[Size], ReuseGraphs | None] | None = None
 
     @property
     def task(self) -> Task:
@@ -173,7 +175,7 @@ class Stream:
         self._sizes, self._fast = run.reader.sizes, run.reader.fast
         length, stride = self._sizes[0].frames or 1, self._sizes[0].frame_stride * run.every
         self._window: Window[Frame] = Window(length, run.hop, stride)
-        self._state: dict[Pipeline, State | None] = {}
+        self._state: dict[tuple[Pipeline, bool], State | None] = {}
         self._start: float | None = None
 
     def whole(self, opened: Frame | Video, report: Report = warn) -> Iterator[Job]:
@@ -235,7 +237,8 @@ class Stream:
         self._enter_scene(clip[0])
         preprocessing, source = self._choose(clip[0]), self._into.source or clip[-1].source
         end = clip[-1].time if preprocessing.frames else None
-        return partial(self._of_clip, clip, preprocessing, source=source, time=clip[0].time, end=end)
+        reuses = clip[-1].source is None  # A file is a photo, even in an iterator of frames.
+        return partial(self._of_clip, clip, preprocessing, reuses, source=source, time=clip[0].time, end=end)
 
     def _read(self, frame: Frame) -> Picture:
         return frame.read(self._choose(frame), self._fast)
@@ -244,7 +247,7 @@ class Stream:
         sample = self._sample(self._sizes[0], preprocess_clip(images, self._sizes[0], place))
         return replace(sample, is_view=True)
 
-    def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, **known: Any) -> Sample:
+    def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, reuses: bool = False, **known: Any) -> Sample:
         prompt, task = self._run.prompt, self._run.tasks[preprocessing.size]
         if prompt:
             prompt.require_inside(clip[0].size)
@@ -252,16 +255,17 @@ class Stream:
             frame.pixels(preprocessing, self._fast, prompt.box, keeps=self._keeps_frames) for frame in clip
         ]
         known |= {"size": clip[0].size, "prompt": prompt} if task.is_spatial else {}
-        sample = self._sample(preprocessing, frames, **known)
+        sample = self._sample(preprocessing, frames, reuses, **known)
         if task.takes and (others := task.feeds(prompt, clip[0].size)):
             sample.input = {INPUT: sample.input, **others}
         sample.arrival = clip[-1].arrival if self._is_live else None
         sample.scene, sample.frame = self._scene, clip[0] if self._keeps_frames else None
         return sample
 
-    def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), **known: Any) -> Sample:
+    def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), reuses: bool = False, **known: Any) -> Sample:
         """A clip stays a list, by whose members a model knows the frames that it has seen."""
         pipeline = self._run.pipeline_at(preprocessing.size)
-        state = self._state.setdefault(pipeline, pipeline.new_state())
+        reuse = self._run.reuse_at(preprocessing.size) if reuses and self._run.reuse_at else None
+        state = self._state.setdefault((pipeline, bool(reuse)), pipeline.new_state(reuse))
         given = None if not frames else frames if preprocessing.frames else frames[0]
         return Sample(pipeline, given, replace(self._into, **known) if known else self._into, state)

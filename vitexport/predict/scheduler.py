@@ -4,11 +4,12 @@ Each user of it asks for turns: a list of files, a session, a set of cameras, or
 is a function that takes a batch. It is called only when the model is ready, so it can take the newest.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle
 from threading import Condition, Thread
@@ -113,7 +114,10 @@ def _call(pipeline: Pipeline, samples: list[Sample]) -> Callable[[], Iterable[Te
     """The one place that stacks samples, calls a model, and cuts its outputs into theirs."""
     first, inputs = samples[0], [each.input for each in samples]
     if first.state:
-        outputs = first.state(first.input)
+        time = first.prediction.time
+        outputs = first.state.run(first.input, math.nan if time is None else time)
+        if first.state.tokens:
+            first.prediction = replace(first.prediction, work=first.state.tokens.work)
         return lambda: [outputs]
     if isinstance(first.input, Mapping):
         wait = pipeline.start({name: np.stack([each[name] for each in inputs]) for name in first.input})

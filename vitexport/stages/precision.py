@@ -26,6 +26,10 @@ def add_precision(draft: Draft, precision: Precision, conversion: Conversion) ->
         )
     draft.keep_float(precision, conversion.keep_float)
     import_module(f"{__package__}.precisions.{precision}").add(draft, conversion)
+    if draft.manifest.reuse:
+        from vitexport.stages.reuse import renew_reuse
+
+        renew_reuse(draft)
 
 
 def provide_precision(draft: Draft, precision: Precision, conversion: Conversion) -> bool:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 Counts = dict[str, dict[str, int]]
 NO_TRACK = -1
 _IN_PLACE_OF_TOP = ("error", "embedding", "values", "boxes", "classes", "depth", "outputs")
-_PLACES = {"time": 6, "end": 6, "timestamp": 3, "latency_ms": 2}
+_PLACES = {"work": 4, "time": 6, "end": 6, "timestamp": 3, "latency_ms": 2}
 
 
 @dataclass(frozen=True)
@@ -190,6 +190,8 @@ class Prediction(Result):
     """What happened at the lines and zones in this frame."""
     counts: Counts | None = None
     """By name: a line's running totals `in` and `out`, or how many are `inside` a zone."""
+    work: float | None = None
+    """With token reuse, the fraction of the frame's patches that were computed. At 0, the last result is repeated."""
     regions: tuple[Region, ...] = field(default=(), compare=False, repr=False)
     """Those lines and zones, in the same order."""
     drawn_by: "Task | None" = field(default=None, compare=False, repr=False)

@@ -33,14 +33,14 @@ def one_run(bundle: Bundle, pipeline: Pipeline, batch: int | None = None) -> Cal
     """Of built-in photos, by default the fewest. With state, it is the next clip, of which one hop is new."""
     takes = pipeline.input
     samples = np.resize(bundle.references(pipeline.spec.size)[0], takes.batched(batch or takes.shape[0]))
-    if (run := pipeline.new_state()) is None:
+    if (state := pipeline.new_state()) is None:
         return partial(pipeline.run, samples)
     window = deque(samples[0])
 
     def advance() -> None:
         # To the state, a view is another frame.
         window.extend(window.popleft().view() for _ in range(pipeline.usual_hop))
-        run(list(window))
+        state.run(list(window), 0.0)
 
     return advance
 

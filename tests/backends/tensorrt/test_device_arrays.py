@@ -28,10 +28,10 @@ def test_time_steps_never_come_to_the_host_and_their_memory_is_used_again(built,
     with open_pipeline(built, STREAMING) as gpu, open_pipeline(built, RunSpec(FP32)) as whole:
         monkeypatch.setattr(DeviceArray, "__array__", None)
         monkeypatch.setattr(Buffer, "download", None)  # The temporal encoder's own is in its CUDA graph.
-        run, allocated = gpu.new_state(), []
+        run, allocated = gpu.new_state().run, []
         for first in range(0, len(frames) - 8, 2):
             clip = frames[first : first + 8]
-            assert_same(run(clip)["logits"], whole.run([clip])["logits"][0], 1e-4)
+            assert_same(run(clip, 0)["logits"], whole.run([clip])["logits"][0], 1e-4)
             allocated.append(fake_gpu.calls["cudaMalloc"])
         assert len(set(allocated)) == 1
     fake_gpu.assert_clean()

@@ -49,7 +49,7 @@ class TensorRtRunner(Runner):
         if not built.fits(library, gpu):
             raise refusal("is for another machine")
         runner = cls(graph, spec, path, library, gpu, refusal)
-        runner.what = graph.engine(spec.variant)
+        runner.what, runner.source = graph.engine(spec.variant), built.source
         # If it was built without a GPU, loading is the first chance to see its outputs.
         call = bundle.call_to_build(spec.precision, spec.variant.form, graph.size)
         runner.fix_if_it_drifts = None if built.verified else f"Rebuild it on this machine: {call}"

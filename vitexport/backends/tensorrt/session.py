@@ -16,7 +16,7 @@ from vitexport.errors import MachineError, warn
 
 _REPLAY_TOLERANCE = 1e-2
 """Of the largest output. Kernels that add atomically differ a little from run to run."""
-_TYPES = {"float32": "FLOAT", "uint8": "UINT8", "int64": "INT64", "bool": "BOOL"}
+_TYPES = {"float32": "FLOAT", "float16": "HALF", "uint8": "UINT8", "int64": "INT64", "bool": "BOOL"}
 
 
 @dataclass
