@@ -64,6 +64,12 @@ class Taps(NamedTuple):
         cells = self.cells[0] + np.arange(-radius, radius + 2)[:, None]
         return Taps(cells, (shifted.T @ self.weights).astype(np.float32))
 
+    def as_matrix(self, count: int) -> NDArray[np.float32]:
+        """A row for each pixel of the result, and a column for each of so many cells."""
+        matrix = np.zeros((self.cells.shape[1], count), np.float32)
+        np.add.at(matrix, (np.arange(len(matrix)), self.cells), self.weights)
+        return matrix
+
     def along(self, values: NDArray[Any], axis: int) -> NDArray[np.float32]:
         shape = (-1, *(1,) * (values.ndim - 1 - axis))
         terms = (values.take(cells, axis) * each.reshape(shape) for cells, each in zip(*self, strict=True))

@@ -22,22 +22,20 @@ RECIPE = make_preprocessing((32, 32), 0.8, "bilinear", HALF, HALF).model_copy(
     update={"normalise_in_graph": True}
 )
 TIMES = [0, 40, 80, 200, 240, 500, 540, 580]
-SCALER = "videoconvert ! videoscale add-borders=false"
 
 
 @pytest.fixture(autouse=True)
 def _fake_elements(monkeypatch):
     need_gstreamer()
     monkeypatch.setattr(jetson, "DECODER", "vp9dec")
-    monkeypatch.setattr(jetson, "SCALER", SCALER)
-    monkeypatch.setattr(jetson, "BEST_FILTER", "method=bilinear2")
+    monkeypatch.setattr(jetson, "CONVERTER", "videoconvert")
     monkeypatch.setattr(predictor, "find_jetson", lambda: True)
     warnings.simplefilter("error", VitexportWarning)
 
 
 @pytest.fixture
 def video(tmp_path):
-    images = [blobs(seed, (320, 240)) for seed in range(len(TIMES))]
+    images = [blobs(seed, (322, 240)) for seed in range(len(TIMES))]
     made = write_video(tmp_path / "a.mkv", images, TIMES, "libvpx-vp9", options={"deadline": "realtime"})
     return made.rename(tmp_path / 'a "clip" ! fakesink.mkv')
 
@@ -49,15 +47,15 @@ def assert_same_video(frames, path):
         assert difference(*(preprocess(each.shrunk_for(RECIPE), RECIPE) for each in pair)).mean() < 3
 
 
-def test_a_file_arrives_scaled_and_with_its_own_times(video):
-    frames = list(jetson.read_file(video, [RECIPE]))
-    assert {(frame.image.size, frame.size) for frame in frames} == {((106, 80), (240, 320))}
+def is_nv12(frame):
+    return frame._content.format.name == "nv12"
+
+
+def test_a_file_arrives_in_nv12_and_with_its_own_times(video):
+    frames = list(jetson.read_file(video))
+    assert all(map(is_nv12, frames))
+    assert difference(frames[-1].image, list(read_frames(video))[-1].image).mean() < 1
     assert_same_video(frames, video)
-
-
-def test_it_is_scaled_for_the_nearest_of_several_sizes(video):
-    sizes = [make_preprocessing(size, None, "bilinear", HALF, HALF) for size in ((48, 16), (24, 32))]
-    assert {frame.image.size for frame in jetson.read_file(video, sizes)} == {(64, 48)}
 
 
 @pytest.mark.parametrize(
@@ -72,22 +70,22 @@ def test_it_is_scaled_for_the_nearest_of_several_sizes(video):
 def test_ffmpeg_takes_over_and_no_frame_is_lost(decoder, reason, in_hardware, video, monkeypatch):
     monkeypatch.setattr(jetson, "DECODER", decoder)
     with pytest.warns(VitexportWarning, match=reason):
-        frames = list(jetson.read_file(video, [RECIPE]))
-    assert sum(frame.image.size == (106, 80) for frame in frames) == in_hardware
+        frames = list(jetson.read_file(video))
+    assert sum(map(is_nv12, frames)) == in_hardware
     assert_same_video(frames, video)
 
 
 def test_a_rotated_file_is_left_to_ffmpeg(tmp_path):
     path = write_clip(tmp_path / "a.mp4", [blobs(0, (320, 240))], "libx264", matrix=(90,))
     with pytest.warns(VitexportWarning, match="rotated"):
-        assert_same_video(list(jetson.read_file(path, [RECIPE])), path)
+        assert_same_video(list(jetson.read_file(path)), path)
 
 
 def test_a_cut_off_file_is_left_to_ffmpeg_which_names_the_loss(video):
     video.write_bytes(video.read_bytes()[: video.stat().st_size * 3 // 4])
     losses = []
     with pytest.warns(VitexportWarning, match="it is damaged"):
-        frames = list(jetson.read_file(video, [RECIPE], losses.append))
+        frames = list(jetson.read_file(video, None, losses.append))
     assert f"breaks off after {len(frames)} frames" in losses[-1]
 
 
@@ -97,9 +95,9 @@ def test_predict_uses_it_unless_told_otherwise(video, vit_bundle, monkeypatch, t
         assert [each.top[0].score for each in fast] == pytest.approx(
             [each.top[0].score for each in exact], rel=0.1
         )
+        assert len(list(model.stream(video, annotate=tmp_path / "out.mp4"))) == len(TIMES)
         monkeypatch.setattr(jetson, "DECODER", "nvv4l2decoder")
         assert list(model.stream(video, decode="exact")) == exact
-        assert len(list(model.stream(video, annotate=tmp_path / "out.mp4"))) == len(TIMES)
         with pytest.warns(VitexportWarning, match="FFmpeg decodes"):
             assert len(list(model.stream(video))) == len(TIMES)
 
@@ -107,9 +105,9 @@ def test_predict_uses_it_unless_told_otherwise(video, vit_bundle, monkeypatch, t
 def test_rtsp(monkeypatch, vit_bundle):
     monkeypatch.setattr(jetson, "DECODER", "openh264dec")
     with closing(RtspCamera()) as camera:
-        reader = jetson.RtspReader(parse_camera(camera.url), [RECIPE], lambda: None)
+        reader = jetson.RtspReader(parse_camera(camera.url), None, lambda: None)
         with closing(reader.connect(5)) as frames:
-            assert [frame.image.size for frame in islice(frames, 3)] == [(106, 80)] * 3
+            assert list(map(is_nv12, islice(frames, 3))) == [True] * 3
 
         monkeypatch.setattr(jetson, "DECODER", "nvv4l2decoder")
         with (
@@ -120,16 +118,14 @@ def test_rtsp(monkeypatch, vit_bundle):
     assert len(notes) == 1 and "w0rd" not in str(notes[0].message)
 
 
-@pytest.mark.parametrize(("flip", "size"), [(0, (80, 142)), (1, (142, 80))])
-def test_a_csi_camera_is_scaled_before_its_frames_are_copied(flip, size, monkeypatch):
-    monkeypatch.undo()
-    camera = jetson.scaled(parse_camera(f"csi://0?flip={flip}"), [RECIPE])
-    text = " ".join(camera.pipeline)
+@pytest.mark.parametrize(("flip", "size"), [(0, (720, 1280)), (1, (1280, 720))])
+def test_a_csi_camera_gives_nv12(flip, size):
+    text = " ".join(parse_camera(f"csi://0?flip={flip}").pipeline)
     for real, fake in {
         "nvarguscamerasrc sensor-id=0": "videotestsrc num-buffers=1",
         "(memory:NVMM)": "",
-        f"nvvidconv interpolation-method=5 flip-method={flip}": f"videoflip method={flip} ! {SCALER}",
+        f"nvvidconv flip-method={flip}": "videoconvert ! videoscale add-borders=false",
     }.items():
         assert real in text
         text = text.replace(real, fake)
-    assert [frame.size for frame in read_pipeline(parse_camera(f"gst:{text}"), 5)] == [size]
+    assert [(it.size, is_nv12(it)) for it in read_pipeline(parse_camera(f"gst:{text}"), 5)] == [(size, True)]

@@ -16,7 +16,7 @@ from torch._export import utils as export_utils
 from torch.onnx._internal.exporter import _registration, _schemas
 
 import vitexport
-from tests.support import dense, drawing, fakes, tiny, traffic
+from tests.support import dense, drawing, fakes, scenes, tiny, traffic
 from tests.support.broker import Broker
 from tests.support.optional import absent
 from tests.support.server import Server
@@ -200,6 +200,19 @@ def t2t_bundle(exported_once):
 def vit_bundle(made_once, exported_once, photos):
     checkpoint = made_once("best.pth", partial(torch.save, tiny.module(tiny.VIT, classes=10).state_dict()))
     return exported_once("vit", tiny.VIT, checkpoint=checkpoint, preprocessing="inception", calib=photos)
+
+
+@pytest.fixture(scope="session")
+def reuse_videos(made_once):
+    return made_once(
+        "crossings", lambda folder: [scenes.write(folder / f"{it}.mp4", scenes.crossing(it)) for it in (0, 1)]
+    )
+
+
+@pytest.fixture(scope="session")
+def reuse_bundle(exported_once, reuse_videos):
+    options = {"features": True, "size": scenes.SIZE, "crop": "squash", "min_agreement": 0.985}
+    return exported_once("reuse", tiny.VIT, random_weights=True, reuse=True, calib=reuse_videos, **options)
 
 
 @pytest.fixture(scope="session")

@@ -2,17 +2,20 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from os import fspath
 from pathlib import Path
 from statistics import fmean, median
 
 from vitexport import progress
+from vitexport.api.load import for_videos
 from vitexport.backends.board import Conditions, find_jetson, read_conditions
 from vitexport.backends.choice import NotRun, choose, open_each
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.reuse import MOST_FRAMES
+from vitexport.backends.tensorrt.frames import FrameEngines
 from vitexport.backends.tensorrt.manifest import built_engines
 from vitexport.bundle import Bundle, Form, Preprocessing, Size, StrPath, open_bundle
 from vitexport.data.calibration import built_in_photos
@@ -26,6 +29,7 @@ from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.sources import read_clip
 from vitexport.media.video.reading import is_video
 from vitexport.names import BackendOption, Decode, Precision
+from vitexport.predict.lazy import Lazy
 from vitexport.predict.predictor import Predictor
 from vitexport.results import Result
 from vitexport.verify import timing
@@ -57,6 +61,8 @@ class Timing(Result):
     """Which of a bundle's several input sizes ran."""
     next_prompt_ms: float | None = None
     """Of SAM: the median for another prompt on an image that it has encoded."""
+    with_reuse: WholePath | None = None
+    """The same video or camera with token reuse, which `whole_path` is without."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,7 @@ def bench(
         }
         conditions = read_conditions() if on_gpu else None
         rates = [_predict_rate(each, files, decode) for each in progress.track(pipelines, "Predicting")]
-        whole = {each: _whole_path(each, source, decode, runs) for each in pipelines if source}
+        whole = {each: _whole_paths(opened, each, source, decode, runs) for each in pipelines}
     timings, engines, firsts = [], {}, dict[Size | None, float]()
     for pipeline, each, rate in zip(progress.track(pipelines, "Measuring memory"), times, rates, strict=True):
         spec, streaming, p50 = pipeline.spec, pipeline.spec.streaming, median(each)
@@ -149,7 +155,8 @@ def bench(
                 peak_memory_mb=timing.peak_megabytes(opened, spec, batch),
                 streaming=streaming,
                 form=spec.variant.form,
-                whole_path=whole.get(pipeline),
+                whole_path=whole[pipeline][0],
+                with_reuse=whole[pipeline][1],
                 size=spec.size,
                 next_prompt_ms=again.get(pipeline),
             )
@@ -219,9 +226,27 @@ def _points(pipeline: Pipeline) -> list[tuple[float, float]] | None:
     return [(0.5, 0.5)] if pipeline.manifest.probes else None
 
 
-def _whole_path(pipeline: Pipeline, source: str, decode: Decode, runs: int) -> WholePath | None:
-    if pipeline.manifest.streaming and not pipeline.spec.streaming:
-        return None
-    model = Predictor([pipeline])
+def _whole_paths(
+    bundle: Bundle, pipeline: Pipeline, source: str | None, decode: Decode, runs: int
+) -> tuple[WholePath | None, WholePath | None]:
+    """Without token reuse, and with it for long enough to take in a run of the whole model."""
+    if source is None or (pipeline.manifest.streaming and not pipeline.spec.streaming):
+        return None, None
+    open_reuse, open_frames = for_videos(bundle)
+    model, results = Predictor([pipeline]), runs * pipeline.input.batches[-1]
     run = model.prompted(model.configure(top=1, decode=decode), _points(pipeline))
-    return time_whole_path(source, run, runs * pipeline.input.batches[-1])
+
+    def open_engines(frame: Size) -> FrameEngines | None:
+        """Every size is timed on the one source, and a frame's engines give only the nearest."""
+        return (
+            open_frames(pipeline, frame)
+            if bundle.manifest.nearest(frame).graph == pipeline.manifest.graph
+            else None
+        )
+
+    with Lazy(open_engines) as engines, Lazy(lambda _: open_reuse(pipeline)) as reuse:
+        run = replace(run, engines_for=run.engines_for and engines)
+        plain = time_whole_path(source, run, results)
+        if not reuse(pipeline.manifest.preprocessing.size):
+            return plain, None
+        return plain, time_whole_path(source, replace(run, reuse_at=reuse), max(results, 2 * MOST_FRAMES))

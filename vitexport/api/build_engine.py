@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vitexport.api.options import Sizes, parse_names, sizes_among
+from vitexport.api.options import Sizes, parse_frames, parse_names, sizes_among
 from vitexport.backends.gpu import find_gpu
+from vitexport.backends.tensorrt.frame_graphs import FrameGraphs
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.backends.tensorrt.plan import Layers
 from vitexport.backends.tensorrt.settings import Settings
@@ -57,13 +58,15 @@ def build_engine(
     keep_float: str | Sequence[str] | None = None,
     retry: bool = True,
     size: Sizes | None = None,
+    frame: Sizes | None = None,
 ) -> Engine:
     """Add a TensorRT engine to a bundle, first making the precision if the bundle lacks it.
 
     With a GPU, the engine is kept only if it agrees with PyTorch on the built-in photos, and really has
     that precision. `workspace` is in megabytes, or text such as "2G". With `retry`, a failure is followed by
     weak typing and lower optimization levels, in the same precision. Of a bundle's several sizes, `size`
-    names those to build, by default all.
+    names those to build, by default all. For each `frame`, such as "1920x1080", it also builds engines that
+    preprocess a decoder's frames of that width and height on the GPU, and shorten large outputs there.
     """
     require_choice("precision", precision, PRECISIONS)
     asked = Settings.parse(weak_typing, workspace, optimization_level)
@@ -77,9 +80,10 @@ def build_engine(
         raise InputError(
             "This engine is built from fp32.onnx, which is all float.", f"Leave out {opt.keep_float}."
         )
-    started = time.monotonic()
+    frames, started = parse_frames(frame), time.monotonic()
     with editing(bundle) as draft:
         sizes = sizes_among(draft, size)
+        sizes += [FrameGraphs(draft.manifest, each).manifest.graph.size for each in frames]
         library, gpu = library_for_building(), find_gpu()
         library.require_precision(precision, gpu)
         settings = asked.fitted(library, gpu)
@@ -89,7 +93,7 @@ def build_engine(
         added = provide_precision(draft, precision, Conversion(data, keep_float=kept))
         if added:
             draft.add_step(conversion_step(draft.manifest, precision, calib))
-        built = EngineJob(draft, library, gpu, Variant(precision), retry).add(settings, sizes)
+        built = EngineJob(draft, library, gpu, Variant(precision), retry).add(settings, sizes, frames)
         name, checks = next(iter(built)), {name: each.check for name, each in built.items()}
         made = draft.commit()
     seconds = time.monotonic() - started - sum(made.seconds.values())

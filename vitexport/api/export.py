@@ -195,7 +195,8 @@ class ExportOptions:
             )
         if parse_batch(self.batch) != range(1, 2):
             raise InputError(
-                "With reuse, each camera's frame runs alone, on that camera's own state.", f"Leave out {opt.batch}."
+                "With reuse, each camera's frame runs alone, on that camera's own state.",
+                f"Leave out {opt.batch}.",
             )
         list_videos(None if self.calib is None else Path(self.calib))
 

@@ -8,10 +8,13 @@ from typing import Any
 
 from vitexport import progress
 from vitexport.backends.gpu import find_gpu
+from vitexport.backends.tensorrt.frame_graphs import FrameGraphs
+from vitexport.backends.tensorrt.frames import built_frames
 from vitexport.backends.tensorrt.manifest import fastest_engine, whole_engine
 from vitexport.bundle import (
     A_FILE,
     A_MODULE,
+    FP16,
     Bundle,
     Check,
     Graph,
@@ -83,7 +86,7 @@ def info(bundle: StrPath) -> BundleInfo:
     ]
     built = [
         (each, graph)
-        for graph, each in manifest.possible_engines
+        for graph, each in [*manifest.possible_engines, *_frame_engines(opened)]
         if opened.locate(graph.engine(each)).is_file()
     ]
     fastest = fastest_engine(opened) if built else None
@@ -92,6 +95,12 @@ def info(bundle: StrPath) -> BundleInfo:
     steps += [step_of("tune", backend="tensorrt")] * any(engine.is_fastest for engine, _ in found)
     engines = [engine for engine, _ in found]
     return BundleInfo(opened.path, manifest, files, engines, steps, list(_caveats(manifest.steps)))
+
+
+def _frame_engines(bundle: Bundle) -> Iterator[tuple[Graph, Variant]]:
+    for frame in built_frames(bundle):
+        with suppress(InputError):  # They are left from an export of another kind of model.
+            yield from ((each, FP16) for each in FrameGraphs(bundle.manifest, frame).graphs)
 
 
 def _engine(
@@ -108,10 +117,13 @@ def _engine(
         runs_here = (gpu := find_gpu()) is not None and built.fits(built.library_here(), gpu)
     settings, verdict = built.settings, built.check.verdict if built.check else None
     own = built.check, None, variant.precision, built.maker, runs_here, is_fastest
+    own_frames = (it for it in built_frames(bundle) if bundle.manifest.nearest(it).graph.size == graph.size)
+    frames = [f"{width}x{height}" for height, width in own_frames]
     step = step_of(
         "build_engine",
         precision=variant.precision,
         size=graph.size and format_size(graph.size),
+        frame=frames or None,
         weak_typing=settings.weak_typing,
         workspace=settings.workspace_mb,
         optimization_level=settings.optimization_level,

@@ -10,8 +10,8 @@ from vitexport.backends.runner import RunSpec
 from vitexport.bundle import Bundle, StrPath, open_bundle, reopen_bundle
 from vitexport.errors import warn
 from vitexport.names import BackendOption, Precision
-from vitexport.predict.predictor import Predictor
-from vitexport.verify import reuse, text
+from vitexport.predict.predictor import OpenFrames, OpenReuse, Predictor
+from vitexport.verify import frames, reuse, text
 from vitexport.verify.checks import caveat, check_on_references, enforce, lossy_file
 
 Opener = Callable[[StrPath], Predictor]
@@ -65,5 +65,9 @@ def _open(bundle: Bundle, specs: Sequence[RunSpec], open_second: Opener) -> Pred
                 enforce(check_on_references(bundle, pipeline), pipeline.fix_if_it_drifts)
         cleanup.pop_all()
     reload = reloader(bundle, specs, open_second)
-    open_text, open_reuse = partial(text.open_checked, bundle, specs[0]), partial(reuse.open_checked, bundle)
-    return Predictor(pipelines, bundle, reload, open_text, open_second, open_reuse)
+    open_text = partial(text.open_checked, bundle, specs[0])
+    return Predictor(pipelines, bundle, reload, open_text, open_second, *for_videos(bundle))
+
+
+def for_videos(bundle: Bundle) -> tuple[OpenReuse, OpenFrames]:
+    return partial(reuse.open_checked, bundle), partial(frames.open_checked, bundle)

@@ -18,12 +18,12 @@ Sizes = Numbers | Sequence[Numbers]
 
 _MOST_SIZES = 8
 SIDES = range(8, 2048 + 1)
+_FRAME_SIDES = range(16, 4096 + 1, 2)
+_BY = "[x,\N{MULTIPLICATION SIGN}]"
 
 
 def parse_size(size: Numbers) -> Size:
-    height, width = _pair(
-        size, "[x,\N{MULTIPLICATION SIGN}]", f"{opt.size(384)}, or height by width: {opt.size('224x320')}"
-    )
+    height, width = _pair(size, _BY, f"{opt.size(384)}, or height by width: {opt.size('224x320')}")
     if height not in SIDES or width not in SIDES:
         raise InputError(
             f"A size of {size} is out of range.", f"Each side is from {SIDES[0]} to {SIDES[-1]}."
@@ -32,11 +32,7 @@ def parse_size(size: Numbers) -> Size:
 
 
 def parse_sizes(given: Sizes | None) -> list[Size]:
-    """Two numbers are one size's height and width. Any other list is of sizes."""
-    if given is None:
-        return []
-    is_list = isinstance(given, list | tuple) and not all(isinstance(each, Integral) for each in given)
-    sizes = list(dict.fromkeys(map(parse_size, cast(Sequence[Numbers], given if is_list else [given]))))
+    sizes = list(dict.fromkeys(map(parse_size, _listed(given))))
     if len(sizes) > _MOST_SIZES:
         raise InputError(f"{len(sizes)} sizes are too many for one bundle.", f"Pass up to {_MOST_SIZES}.")
     for first, second in combinations(sizes, 2):
@@ -47,6 +43,28 @@ def parse_sizes(given: Sizes | None) -> list[Size]:
                 "Leave one out, or give each a bundle of its own.",
             )
     return sizes
+
+
+def parse_frames(given: Sizes | None) -> list[Size]:
+    """They are written as cameras' are, with the width first."""
+    frames = []
+    for each in _listed(given):
+        width, height = _pair(each, _BY, opt.frame("1920x1080"))
+        if (np.size(each) == 1 and not re.search(_BY, str(each).lower())) or not {width, height} <= set(
+            _FRAME_SIDES
+        ):
+            raise InputError(
+                f"{each} is not a frame's width by its height.",
+                f"Write {opt.frame('1920x1080')}. Each is even, and at most {_FRAME_SIDES[-1]}.",
+            )
+        frames.append((height, width))
+    return list(dict.fromkeys(frames))
+
+
+def _listed(given: Sizes | None) -> Sequence[Numbers]:
+    """Two numbers are one size. Any other list is of sizes."""
+    is_list = isinstance(given, list | tuple) and not all(isinstance(each, Integral) for each in given)
+    return cast(Sequence[Numbers], given if is_list else [] if given is None else [given])
 
 
 def sizes_among(bundle: Bundle, given: Sizes | None) -> list[Size | None]:

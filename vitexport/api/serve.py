@@ -150,7 +150,7 @@ def serve(
         # Uploaded clips share no time steps.
         model = load(bundle, precision=precision, backend=backend, threads=threads, streaming=bool(cameras))
         cleanup.enter_context(model)
-        run = model.configure(top, threshold, decode, every, hop, in_full=then is not None)
+        run = model.configure(top, threshold, decode, every, hop)
         run = model.prompted(run, points, not_points, box, prompts)
         run = model.analysing(run, classes, track, line, zone, anchor, then, len(sources))
         if sources:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import ArrayLike
 
 from vitexport.backends.reuse import ReuseGraphs, TokenCache
 from vitexport.backends.runner import Closable, Feeds, Runner, RunSpec, Tensor, closed
-from vitexport.bundle import Array, Graph, Manifest, Pixels, Tensors
+from vitexport.backends.tensorrt.cuda import DeviceArray
+from vitexport.bundle import Array, Graph, Manifest, Pixels, Tensors, filled
 from vitexport.errors import InputError
 from vitexport.media.changes import by_patch, cell_means
 from vitexport.names import PROMPT, PipelineName
@@ -25,6 +27,24 @@ class State(NamedTuple):
     run: Callable[[Any, float], Tensors]
     """It is given each in order, with its time, and gives its outputs."""
     tokens: TokenCache | None = None
+
+
+def stacked(samples: Sequence[Any]) -> Any:
+    """Along a new first axis. A clip is a list of frames. What is all on the GPU stays there."""
+    parts = [stacked(each) if isinstance(each, list) else each for each in samples]
+    if not all(isinstance(each, DeviceArray) for each in parts):
+        return np.array(list(map(np.asarray, parts)))
+    blocks = [block for each in parts for block in each.blocks]
+    return DeviceArray(blocks, (len(parts), *parts[0].shape), parts[0].dtype)
+
+
+def _feeds(graph: Graph, inputs: Mapping[str, Any]) -> Feeds:
+    first, *others = graph.inputs
+    if not isinstance(pixels := inputs[first.name], DeviceArray):
+        return graph.feeds(inputs)
+    rows = max(len(pixels), graph.batches[0])  # Those that only fill the batch keep what they last held.
+    defaults = {each.name: filled(each.usual[None], rows) for each in others}
+    return {first.name: replace(pixels, shape=first.batched(rows)), **defaults}
 
 
 class Pipeline(Closable):
@@ -73,7 +93,7 @@ class Pipeline(Closable):
         if not self.overlaps:
             outputs = self._infer(inputs)
             return lambda: outputs
-        wait = self.runners[0].start(self.manifest.graph.feeds(inputs))
+        wait = self.runners[0].start(_feeds(self.manifest.graph, inputs))
         return lambda: self._first(wait(), len(inputs[self.input.name]))
 
     def new_state(self, reuse: ReuseGraphs | None = None) -> State | None:
@@ -83,7 +103,7 @@ class Pipeline(Closable):
         tokens = TokenCache(reuse, self.runners[0])
 
         def run(sample: Any, time: float) -> Tensors:
-            outputs = self._first(self._reusing(tokens, np.asarray(sample), time), 1)
+            outputs = self._first(self._reusing(tokens, sample, time), 1)
             return {name: each[0, ...].copy() for name, each in outputs.items()}  # They may be given again.
 
         return State(run, tokens)
@@ -103,26 +123,36 @@ class Pipeline(Closable):
             runner.close()
 
     def _infer(self, inputs: Tensors) -> dict[str, Array]:
-        outputs = self.runners[0].infer(self.manifest.graph.feeds(inputs))
+        outputs = self.runners[0].infer(_feeds(self.manifest.graph, inputs))
         return self._first(outputs, len(inputs[self.input.name]))
 
-    def _reusing(self, tokens: TokenCache, sample: Pixels, time: float) -> Feeds:
+    def _reusing(self, tokens: TokenCache, sample: Any, time: float) -> Feeds:
         """The outputs of the first graph."""
         if self._is_closed:
             raise closed()
-        patch = tokens.settings.patch
-        cells = by_patch(cell_means(sample, self.manifest.preprocessing, patch), patch)
-        return tokens.infer(self.runners[0].graph.feeds(sample[None]), cells, time)
+        graph, patch, preprocessing = (
+            self.runners[0].graph,
+            tokens.settings.patch,
+            self.manifest.preprocessing,
+        )
+        means = [
+            cell_means(each, preprocessing, patch) if isinstance(each, np.ndarray) else each.cells
+            for each in (sample if isinstance(sample, list) else [sample])
+        ]
+        feeds = _feeds(graph, {graph.inputs[0].name: stacked([sample])})
+        return tokens.infer(feeds, by_patch(np.concatenate(means), patch), time)
 
     def _first(self, outputs: Feeds, count: int) -> dict[str, Array]:
         """On the host, and without the samples that only filled the batch."""
         return {each.name: np.asarray(outputs[each.name])[:count] for each in self.signature.outputs}
 
-    def _accept(self, batch: Batch) -> dict[str, Array]:
+    def _accept(self, batch: Batch) -> dict[str, Any]:
         if self._is_closed:
             raise closed()
         takes, names = self.signature.inputs, [each.name for each in self.signature.inputs]
         given = batch if isinstance(batch, Mapping) else {self.input.name: batch}
+        if isinstance(batch, DeviceArray):  # Only our own engine gives one.
+            return {self.input.name: batch}
         inputs = {name: np.asarray(each) for name, each in given.items()}
         if not {each.name for each in takes if each.default is None} <= set(inputs) <= set(names):
             raise InputError(f"The model takes {', '.join(names)}, not {list(inputs)}.", "Use those names.")
@@ -150,9 +180,10 @@ class Streaming(Pipeline):
     def new_state(self, reuse: ReuseGraphs | None = None) -> State:
         # A frame is known by its identity. Steps hold their frames, or the ids could be given to others.
         encoded: dict[tuple[int, ...], tuple[Sequence[Pixels], Tensor]] = {}
-        tokens, (vector,) = reuse and TokenCache(reuse, self.runners[0]), self.runners[0].graph.outputs
+        tokens = TokenCache(reuse, self.runners[0]) if reuse else None
+        (vector,) = self.runners[0].graph.outputs
 
-        def encode(step: Pixels, time: float) -> Tensor:
+        def encode(step: list[Pixels], time: float) -> Tensor:
             return self._reusing(tokens, step, time)[vector.name] if tokens else self._encode(step)
 
         def run(frames: Sequence[Pixels], time: float) -> Tensors:
@@ -164,7 +195,7 @@ class Streaming(Pipeline):
             vectors = []
             for step in (frames[first : first + length] for first in range(0, len(frames), length)):
                 if (key := tuple(map(id, step))) not in encoded:
-                    encoded[key] = step, encode(np.stack(step), time)
+                    encoded[key] = step, encode(list(step), time)
                 vectors.append(encoded[key][1])
             return self._classify(vectors)
 
@@ -175,9 +206,9 @@ class Streaming(Pipeline):
         found = [self._classify(list(map(self._encode, steps))) for steps in clips]
         return {name: np.stack([each[name] for each in found]) for name in found[0]}
 
-    def _encode(self, step: Pixels) -> Tensor:
+    def _encode(self, step: Pixels | list[Pixels]) -> Tensor:
         spatial = self.runners[0]
-        (vector,) = spatial.infer(spatial.graph.feeds(step[None])).values()
+        (vector,) = spatial.infer(_feeds(spatial.graph, {self.input.name: stacked([step])})).values()
         return vector
 
     def _classify(self, vectors: Sequence[Tensor]) -> Tensors:

@@ -3,7 +3,7 @@
 # isort: off
 # What bundle.json records.
 from .manifest import METADATA_KEY, Description, Manifest, size_key
-from .graphs import MODEL, Array, DataType, Graph, Tensors, TensorSpec, TextTower, filled, weights_name
+from .graphs import FP16, MODEL, Array, DataType, Graph, Tensors, TensorSpec, TextTower, filled, weights_name
 from .preprocessing import Preprocessing, format_size, nearest
 from .records import Check, Fp8, Merging, Postprocessing, Quantization, Start, Step, Tuning, Weights
 from .records import MAX_BATCH, MAX_FRAMES, AnswerCheck, Record, Size, Training, first_fault

@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Tensors = Mapping[str, Array]
 DataType = Literal["float32", "float16", "uint8", "int64", "bool"]
 
+FP16 = Variant("fp16")
 MODEL = "model"
 """The name of a bundle's one graph of the whole model, whose files have no suffix."""
 
@@ -76,6 +77,8 @@ class Graph(Record):
     """In a bundle of several input sizes, that of its own."""
     stays_fp32: bool = False
     """Whether its files are FP32 in every precision."""
+    frame: Size | None = Field(default=None, exclude=True)
+    """Of one that has no file, since a board writes it for frames of this size."""
 
     @property
     def size(self) -> Size | None:

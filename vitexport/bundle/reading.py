@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from vitexport.bundle import journal
+from vitexport.bundle.graphs import Graph
 from vitexport.bundle.manifest import FORMAT_VERSION, Manifest
 from vitexport.bundle.preprocessing import format_size
 from vitexport.bundle.records import Size, first_fault
@@ -83,10 +84,23 @@ class Bundle(Result):
 
     def fingerprint(self, precision: Precision | None = None) -> str:
         """Of all that the predictions depend on, at one precision or at any."""
-        files, used = self.manifest.files, {"graphs", "preprocessing", "postprocessing", "labels", "scores", "reuse"}
+        files, used = (
+            self.manifest.files,
+            {"graphs", "preprocessing", "postprocessing", "labels", "scores", "reuse"},
+        )
         hashes = {name: file.sha256 for name, file in files.items() if name.startswith(precision or "")}
         settings = self.manifest.model_dump(include=used)
         return hashlib.sha256(json.dumps([sorted(hashes.items()), settings]).encode()).hexdigest()
+
+    def source_sha256(self, graph: Graph, variant: Variant) -> str | None:
+        """Of what an engine is built from: an ONNX file, or the settings behind a frame's graph."""
+        if graph.frame:
+            settings = self.manifest.nearest(graph.frame).description.model_dump_json(
+                exclude={"labels", "class_ids"}
+            )
+            return hashlib.sha256((settings + graph.model_dump_json()).encode()).hexdigest()
+        file = self.manifest.files.get(graph.onnx(variant))
+        return file.sha256 if file else None
 
     def references(self, size: Size | None = None) -> tuple[Pixels, Floats]:
         """The stored inputs, and PyTorch's outputs for them, in thinned rows."""
@@ -106,8 +120,15 @@ class Bundle(Result):
         images = {"calib": "DIR"} if Variant(precision).is_quantized else {}
         return call("quantize", str(self.path), **quantize_options(precision), **images)
 
-    def call_to_build(self, precision: Precision, form: Form | None = None, size: Size | None = None) -> str:
+    def call_to_build(
+        self,
+        precision: Precision,
+        form: Form | None = None,
+        size: Size | None = None,
+        frame: Size | None = None,
+    ) -> str:
         only = {"size": format_size(size)} if size else {}
+        only |= {"frame": f"{frame[1]}x{frame[0]}"} if frame else {}
         if form:
             return call("tune", str(self.path), backend="tensorrt", **only)
         return call("build_engine", str(self.path), precision=precision, **only)

@@ -63,6 +63,8 @@ class Draft(Bundle):
     def add_reuse(self, name: str, reuse: Reuse) -> None:
         """For that ONNX file. The files of its graphs have been recorded."""
         self.update(reuse=self.manifest.reuse | {name: reuse})
+        if reuse.check and reuse.patches:
+            self.annotate(reuse.files(name), reuse.check)
 
     def _drop_reuse(self, name: str) -> None:
         """It was made from the file as it was, and gated so."""

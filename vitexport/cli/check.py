@@ -271,7 +271,12 @@ def bench(
 
 
 def _show_whole_paths(report: "BenchReport") -> None:
-    timed = {stage_name(each): each.whole_path for each in report.stages if each.whole_path}
+    timed = {
+        stage_name(each) + manner: path
+        for each in report.stages
+        for manner, path in (("", each.whole_path), (" with reuse", each.with_reuse))
+        if path
+    }
     if not timed:
         return
     first, rows = next(iter(timed.values())), []
@@ -283,4 +288,6 @@ def _show_whole_paths(report: "BenchReport") -> None:
     show()
     show(f"From a decoded frame of {first.source} to its result:")
     show_table(header, rows, "<" + ">" * (len(header) - 2) + "<")
+    if work := [f"{path.work:.0%} in {name}" for name, path in timed.items() if path.work is not None]:
+        show(f"Patches computed: {', '.join(work)}.")
     show()

@@ -148,6 +148,7 @@ def _show_points(report: "vitexport.TuneReport") -> None:
 @dataclass(frozen=True)
 class Building:
     size: list[str] | None = option("HxW", "Build only this one of the bundle's sizes. Repeatable.")
+    frame: list[str] | None = option("WxH", "Also preprocess such video frames on the GPU. Repeatable.")
     calib: Path | None = options.CALIB
     keep_float: list[str] | None = options.KEEP_FLOAT
     weak_typing: bool = switch("--weak-typing", "Let TensorRT 10 choose the types.")

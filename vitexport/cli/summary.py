@@ -79,6 +79,8 @@ def show_model(manifest: "Manifest") -> None:
         show("Answer   only the network is checked, since there is no transform or processor to compare with")
     if manifest.merging:
         show(f"Merging  {manifest.merging}")
+    for place, (name, reuse) in enumerate(manifest.reuse.items()):
+        show(f"{'' if place else 'Reuse':8} {name} does {reuse.work:.0%} of the work: {reuse}")
     if rewrites := [f"{name} ({count})" for name, count in manifest.rewrites.items() if count]:
         explain(f"Rewrites: {', '.join(rewrites)}.")
     show()

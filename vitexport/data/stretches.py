@@ -38,7 +38,10 @@ class Stretch:
     def has_motion(self, preprocessing: Preprocessing) -> bool:
         frames = self.frames(max((self.count - 1) // (_GLANCES - 1), 1))
         pixels = (each.pixels(preprocessing, Fast(frames=True)) for each in frames)
-        cells = [changes.cell_means(each, preprocessing, (4, 4) if min(preprocessing.size) < 16 else _GLANCE_PATCH) for each in pixels]
+        cells = [
+            changes.cell_means(each, preprocessing, (4, 4) if min(preprocessing.size) < 16 else _GLANCE_PATCH)
+            for each in pixels
+        ]
         return bool(np.ptp(cells, axis=0).max() > _MOTION)
 
 
@@ -49,7 +52,9 @@ class Stretches:
 
 
 def list_videos(place: Path | None) -> list[Path]:
-    videos = [each.path for each in list_images(place, for_clips=True) if is_video(each.path)] if place else []
+    videos = (
+        [each.path for each in list_images(place, for_clips=True) if is_video(each.path)] if place else []
+    )
     if not videos:
         lack = f"{place} has none" if place else "none are named"
         raise InputError(

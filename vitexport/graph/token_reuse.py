@@ -17,7 +17,7 @@ from vitexport.graph import editing
 from vitexport.graph.editing import Emitter, count, dims, operand
 from vitexport.graph.layers import averaging_softmax, geometry
 from vitexport.graph.passes import Refusal
-from vitexport.graph.token_merging.analysis import Axes, follow, picked
+from vitexport.graph.token_merging.analysis import Axes, follow
 from vitexport.names import NEXT, PATCHES
 
 Use = tuple[ir.Node, int]
@@ -25,6 +25,7 @@ Use = tuple[ir.Node, int]
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _POINTWISE = (*editing.ELEMENTWISE, *_QUANTIZERS, "Clip", "HardSigmoid", "HardSwish", "Where")
 _MOVES = ("Reshape", "Transpose", *_QUANTIZERS)
+_WITH_AXES = ("Gather", "ReduceMean", "Slice")
 _LAYER = "reuse"
 
 
@@ -119,7 +120,8 @@ class Rewrite:
         for node in nodes:
             in_blocks &= node is not attentions[-1]
             held = {slot: self._held[each] for slot, each in enumerate(node.inputs) if each in self._held}
-            if node.op_type == "MatMul" and held.pop(1, None):
+            if node.op_type == "MatMul" and 1 in held:
+                del held[1]
                 whole.append((node, 1))
             if held and not self._pass_through(node, held, in_blocks):
                 whole += [(node, slot) for slot in held]
@@ -153,42 +155,48 @@ class Rewrite:
             return False
         rank, after = len(dims(operand(node, slot))), rows
 
-        def is_over_tokens(*axes: int) -> bool:
-            return rows.axis in (axis % rank - rank for axis in axes)
+        def places(*axes: int) -> list[int]:
+            """Of the token axis among those."""
+            return [place for place, axis in enumerate(axes) if axis % rank - rank == rows.axis]
 
-        match node.op_type, editing.arguments(node) if node.op_type in ("Slice", "ReduceMean") else []:
+        axis = node.attributes.get_int("axis", -(node.op_type == "Softmax"))
+        match node.op_type, editing.arguments(node) if node.op_type in _WITH_AXES else []:
             case op, _ if op in _POINTWISE:
                 self._note_tables(node, held, rows)
             case "MatMul" | "MatMulIntegerToFloat", _ if rows.axis == -2:
                 pass
-            case "Concat", _ if is_over_tokens(node.attributes.get_int("axis", 0)):
+            case "Concat", _ if places(axis):
                 if rows.leading or set(held) != {len(node.inputs) - 1}:
                     return False
                 after = _Rows(rows.axis, count([dims(node.outputs[0])[rows.axis]]) - self.patches)
-            case "Gather" | "Slice", _ if pick := picked(node, Axes({rows.axis})):
+            case "Gather", [int(row)] | [[int(row)]] if places(axis):
+                return 0 <= row < rows.leading
+            case "Slice", [list(starts), list(stops), list(axes), *_] if found := places(*axes):
+                start, stop, kept = starts[found[0]], stops[found[0]], dims(node.outputs[0])[rows.axis]
                 # Rotary positions set the patches apart. A head should see all of them as they are now.
-                if pick.stop is not None or not in_blocks or pick.start != rows.leading:
-                    return (pick.stop or np.inf) <= rows.leading
+                if not (in_blocks and (start, kept) == (rows.leading, self.patches)):
+                    return 0 <= start < stop <= rows.leading
                 after = _Rows(rows.axis)
-            case "Softmax" | "Split", _:
-                if is_over_tokens(node.attributes.get_int("axis", -(node.op_type == "Softmax"))):
-                    return False
             case ("Slice", [_, _, list(axes), *_]) | ("ReduceMean", [list(axes)]):
-                if is_over_tokens(*axes) or len(dims(node.outputs[0])) != rank:
+                if places(*axes) or len(dims(node.outputs[0])) != rank:
                     return False
-            case op, _:
-                axes = op != "MatMul" and follow(node, dict.fromkeys(held, Axes({rows.axis})))
-                if not axes:
+            case "Softmax" | "Split", _:
+                if places(axis):
                     return False
-                after = _Rows(min(axes), rows.leading)
+            case "Concat" | "LayerNormalization" | "Reshape" | "Squeeze" | "Transpose" | "Unsqueeze", _:
+                if not (moved := follow(node, dict.fromkeys(held, Axes({rows.axis})))):
+                    return False
+                after = _Rows(min(moved), rows.leading)
+            case _:
+                return False
         self._held |= dict.fromkeys(node.outputs, after)
         return True
 
     def _note_tables(self, node: ir.Node, held: dict[int, _Rows], rows: _Rows) -> None:
         for slot, value in enumerate(node.inputs):
-            if value is not None and slot not in held and dims(value)[rows.axis :][:1] != [1]:
-                if len(dims(value)) >= -rows.axis:
-                    self._tables[node, slot] = rows
+            shape = [] if value is None or slot in held else dims(value)
+            if len(shape) >= -rows.axis and shape[rows.axis] != 1:
+                self._tables[node, slot] = rows
 
     def _embed(self, patches: ir.Value, chosen: int) -> None:
         """The convolution is given the chosen patches one below another, as a narrow image."""
@@ -246,7 +254,9 @@ def _is_by_channel(node: ir.Node, axis: int = -2) -> bool:
     """Whether a pointwise operator does the same at every place of a map, whose rows are on that axis."""
     others = [each for each in node.inputs[1:] if each is not None]
     is_of_first = dims(operand(node)) == dims(node.outputs[0])
-    return is_of_first and all(editing.is_constant(it) and count(dims(it)[axis : axis + 2 or None]) == 1 for it in others)
+    return is_of_first and all(
+        editing.is_constant(it) and count(dims(it)[axis : axis + 2 or None]) == 1 for it in others
+    )
 
 
 def _flattening(embedding: ir.Node) -> tuple[dict[ir.Value, int], ir.Value, int]:
@@ -258,7 +268,11 @@ def _flattening(embedding: ir.Node) -> tuple[dict[ir.Value, int], ir.Value, int]
             maps[value] = -3
         elif node.op_type in _POINTWISE and _is_by_channel(node, axis):
             maps[value] = axis
-        elif node.op_type == "Reshape" and dims(value) == [*shape[:axis], count(shape[axis:][:2]), *shape[axis:][2:]]:
+        elif node.op_type == "Reshape" and dims(value) == [
+            *shape[:axis],
+            count(shape[axis:][:2]),
+            *shape[axis:][2:],
+        ]:
             return maps, value, axis + 1
         else:
             break
@@ -283,7 +297,9 @@ def _as_rows(emit: Emitter, value: ir.Value, axis: int) -> ir.Value:
     shape, tokens = dims(value), count([dims(value)[axis]])
     if len(shape) == 3 and axis == -2:
         return value
-    return emit.reshape(emit.transpose(value, _tokens_first(shape, axis)), [1, tokens, count(shape) // tokens])
+    return emit.reshape(
+        emit.transpose(value, _tokens_first(shape, axis)), [1, tokens, count(shape) // tokens]
+    )
 
 
 def _from_rows(emit: Emitter, rows: ir.Value, shape: list[editing.Dim], axis: int) -> ir.Value:

@@ -4,6 +4,7 @@ import math
 import re
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from threading import RLock
 from time import perf_counter
@@ -15,6 +16,7 @@ from PIL import Image, ImageOps
 
 from vitexport.bundle import Manifest, Pixels, Preprocessing, Size
 from vitexport.errors import require_choice, warn
+from vitexport.media import nv12
 from vitexport.media.bands import Picture, to_bytes, white_of
 from vitexport.media.preprocess import preprocess, resized_size
 from vitexport.names import Decode, Medium
@@ -40,7 +42,7 @@ class Fast:
     frames: bool = False
     arrays: bool = False
     in_hardware: bool = False
-    """Whether the frames of files, RTSP and CSI cameras go through a Jetson's decoder and scaler."""
+    """Whether the frames of files and RTSP cameras come from a Jetson's decoder."""
 
     @classmethod
     def choose(cls, decode: Decode, manifest: Manifest, *, has_hardware: bool = False) -> "Fast":
@@ -51,7 +53,7 @@ class Fast:
                 warn(f"Fast decoding of {medium} missed its gate for this model: {check.basis}.")
         held = {medium for medium, check in checks.items() if check.passed and decode == "auto"}
         photos, frames = (is_forced or medium in held for medium in _MEDIA)
-        return cls(photos, frames, arrays=is_forced, in_hardware=frames and has_hardware)
+        return cls(photos, frames, arrays=is_forced, in_hardware=has_hardware and decode != "exact")
 
 
 EXACT = Fast()
@@ -74,15 +76,14 @@ class Frame(ABC):
         """`time` is in seconds since its video's first frame, and NaN where it has none."""
         self.source, self.time, self.arrival = source, time, perf_counter()
         self._content, self._lock = content, RLock()
-        self.known_size: Size | None = None
-        """A source that scales its frames sets this to the size that they had."""
+        self._size: Size | None = None
         self._pixels: Pixels | None = None
 
     @property
     def size(self) -> Size:
         """Upright, and before any shrinking. Boxes and masks are given in these pixels."""
-        self.known_size = self.known_size or self._measure()
-        return self.known_size
+        self._size = self._size or self._measure()
+        return self._size
 
     def pixels(
         self,
@@ -91,12 +92,17 @@ class Frame(ABC):
         box: tuple[float, ...] | None = None,
         *,
         keeps: bool = False,
+        on_gpu: "Callable[[VideoFrame], Any] | None" = None,
     ) -> Pixels:
-        """It is preprocessed once, for all its clips. It can be read later only if it `keeps` its content."""
+        """It is preprocessed once, for all its clips. It can be read later only if it `keeps` its content.
+
+        `on_gpu` is offered a decoder's frame, and gives None if it has no engine for it.
+        """
         with self._lock:
             if self._pixels is None:
-                self._pixels = preprocess(self.read(preprocessing, fast), preprocessing, box=box)
-                self.known_size, self._content = self.size, self._content if keeps else None
+                made = on_gpu(self) if on_gpu and isinstance(self, VideoFrame) and self.is_ordinary else None
+                self._pixels = made or preprocess(self.read(preprocessing, fast), preprocessing, box=box)
+                self._size, self._content = self.size, self._content if keeps else None
             return self._pixels
 
     @abstractmethod
@@ -127,9 +133,15 @@ class VideoFrame(Frame):
 
     @property
     def is_ordinary(self) -> bool:
-        """Upright, progressive, and in 8-bit 4:2:0, as nearly all cameras' frames are."""
-        is_plain = _orientation(self._content) == (False, 0) and not self._content.interlaced_frame
-        return is_plain and self._content.format.name in ("yuv420p", "yuvj420p")
+        """Upright, progressive, in 8-bit 4:2:0, and with even sides of square pixels, as nearly all are."""
+        frame = self._content
+        is_plain = _orientation(frame) == (False, 0) and not frame.interlaced_frame
+        is_as_stored = self._stored[1] == frame.width and not (frame.height % 2 or frame.width % 2)
+        return is_plain and is_as_stored and frame.format.name in ("yuv420p", "yuvj420p", "nv12")
+
+    def as_nv12(self) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+        """Of an ordinary one: its luma, its chroma, and the tables that make RGB of them."""
+        return *nv12.planes_of(self._content), nv12.colour_tables(self._content)
 
     @property
     def image(self) -> Image.Image:
@@ -161,7 +173,13 @@ class VideoFrame(Frame):
         ):
             return _shrunk(self._content, size, preprocessing)
         else:
-            image = Image.fromarray(self._content.to_ndarray(format="rgb24"))
+            # From NV12, swscale would blend the chroma in another way than from the same frame in planes.
+            planar = (
+                self._content.reformat(format="yuv420p")
+                if self._content.format.name == "nv12"
+                else self._content
+            )
+            image = Image.fromarray(planar.to_ndarray(format="rgb24"))
         return image if image.size == self._stored[::-1] else image.resize(self._stored[::-1])
 
 

@@ -99,15 +99,20 @@ def as_image(sample: Pixels, preprocessing: Preprocessing) -> Image.Image:
     return Image.fromarray(np.broadcast_to(frame, (*preprocessing.size, 3)).astype(np.uint8))
 
 
-def _fit(image: Picture, preprocessing: Preprocessing, place: float) -> Picture:
-    """A letterbox is still without its padding."""
-    full_height, full_width = full = _before_crop((image.height, image.width), preprocessing)
-    height, width = full if preprocessing.letterbox else preprocessing.size
-    resample = filter_of(preprocessing)
+def crop_of(image: Size, preprocessing: Preprocessing, place: float = 0.5) -> tuple[Size, Size, Size]:
+    """The size that an image is resized to, and the top left corner and the size of what is kept of that."""
+    full_height, full_width = full = _before_crop(image, preprocessing)
+    height, width = kept = full if preprocessing.letterbox else preprocessing.size
     to_pixel = _as_torchvision if preprocessing.crop_rounding == "nearest" else math.floor
     spare_width, spare_height = full_width - width, full_height - height
     across, down = (place, 0.5) if spare_width >= spare_height else (0.5, place)
-    left, top = to_pixel(spare_width * across), to_pixel(spare_height * down)
+    return full, (to_pixel(spare_height * down), to_pixel(spare_width * across)), kept
+
+
+def _fit(image: Picture, preprocessing: Preprocessing, place: float) -> Picture:
+    """A letterbox is still without its padding."""
+    full, (top, left), (height, width) = crop_of((image.height, image.width), preprocessing, place)
+    (full_height, full_width), resample = full, filter_of(preprocessing)
     if preprocessing.antialias != "pillow":
         return resized_in_floats(image, full, (top, left), preprocessing)
     if full_height * full_width <= LONG_STRIP * height * width:

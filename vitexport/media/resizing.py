@@ -18,7 +18,7 @@ def resized_in_floats(image: Picture, size: Size, corner: Size, preprocessing: P
     else:
         pixels = np.asarray(image if preprocessing.channels == 3 else image.convert("L"))
         values, white = np.atleast_3d(pixels), 255
-    taps = [_taps(axis, own, size, corner[axis], preprocessing) for axis in (0, 1)]
+    taps = [taps_along(axis, own, size, corner[axis], preprocessing) for axis in (0, 1)]
     # First the axis that shrinks more, so that what lies between the two steps is small.
     for axis in sorted((0, 1), key=lambda each: taps[each].cells.shape[1] / own[each]):
         values = taps[axis].along(values, axis)
@@ -43,7 +43,7 @@ def around_box(image: Picture, box: Sequence[float], preprocessing: Preprocessin
     return Image.fromarray((values + 0.5).astype(np.uint8))
 
 
-def _taps(axis: int, own: Size, size: Size, start: int, preprocessing: Preprocessing) -> Taps:
+def taps_along(axis: int, own: Size, size: Size, start: int, preprocessing: Preprocessing) -> Taps:
     before, whole = preprocessing.extended(own)[axis]
     pixels, scale = start + np.arange(min(size[axis], preprocessing.size[axis])), whole / size[axis]
     places = (pixels + 0.5) * scale - 0.5

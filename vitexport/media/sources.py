@@ -93,7 +93,7 @@ class Reader:
     def frames(self, video: Path, report: Report = warn) -> Generator[VideoFrame, None, None]:
         require_rgb(video, self.preprocessing)
         if self.fast.in_hardware:
-            return jetson.read_file(video, self.sizes, report)
+            return jetson.read_file(video, self.preprocessing.bit_depth, report)
         return read_frames(video, report=report, bit_depth=self.preprocessing.bit_depth)
 
     def clips(

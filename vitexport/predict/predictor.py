@@ -17,8 +17,9 @@ from vitexport.backends.board import find_jetson
 from vitexport.backends.pipeline import Batch, Pipeline
 from vitexport.backends.reuse import ReuseGraphs
 from vitexport.backends.runner import Closable, RunSpec, closed
+from vitexport.backends.tensorrt.frames import FrameEngines
 from vitexport.backends.text import TextEncoder
-from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size
+from vitexport.bundle import Bundle, Pixels, Size, StrPath, format_size, nearest
 from vitexport.data.text import read_prompts
 from vitexport.errors import InputError, as_input_error, opt, require_count, warn
 from vitexport.media.bands import as_rgb
@@ -31,6 +32,7 @@ from vitexport.names import DEFAULT_TIMEOUT, INPUT, OUTPUT, Anchor, Decode
 from vitexport.predict import annotating
 from vitexport.predict.analytics import Analytics
 from vitexport.predict.files import from_files
+from vitexport.predict.lazy import Lazy
 from vitexport.predict.live import from_cameras
 from vitexport.predict.mqtt import Publisher, publishing
 from vitexport.predict.run import Run
@@ -53,6 +55,8 @@ Then: TypeAlias = "StrPath | Predictor"
 """A second model: its bundle, or a predictor that the caller has loaded and will close."""
 Prompts = StrPath | Sequence[str]
 GivenViews = str | int | tuple[int, int] | None
+OpenReuse = Callable[[Pipeline], ReuseGraphs | None]
+OpenFrames = Callable[[Pipeline, Size], FrameEngines | None]
 
 _MOST_APART = 1_000_000
 
@@ -101,7 +105,8 @@ class Predictor(Loaded):
         reload: Callable[[], "Predictor"] | None = None,
         open_text: Callable[[], TextEncoder] | None = None,
         open_second: Callable[[StrPath], "Predictor"] | None = None,
-        open_reuse: Callable[[Pipeline], ReuseGraphs | None] | None = None,
+        open_reuse: OpenReuse | None = None,
+        open_frames: OpenFrames | None = None,
     ) -> None:
         """A pipeline for each input size that runs here. An image may go to another of the `bundle`'s."""
         self._pipelines = {each.manifest.preprocessing.size: each for each in pipelines}
@@ -111,7 +116,11 @@ class Predictor(Loaded):
         self._sizes = [each.manifest.preprocessing for each in self._tasks.values()]
         self._open_text, self._opening, self._text = open_text, Lock(), list[TextEncoder]()
         self._open_second, self._seconds = open_second, dict[Path, Predictor]()
-        self._open_reuse, self._reuse = open_reuse, dict[Size, ReuseGraphs | None]()
+        self._reuse = Lazy(open_reuse and (lambda size: open_reuse(self._pipelines[size])))
+        self._frames = Lazy(
+            open_frames
+            and (lambda size: open_frames(self._pipeline_at(nearest(self._sizes, size).size), size))
+        )
         self._publishers = WeakSet[Publisher]()
         self._with_features = {size: each.alone(each.runners[0]) for size, each in self._pipelines.items()}
         super().__init__(task_of(manifest), pipelines[0].spec, "; ".join(each.how for each in pipelines))
@@ -224,8 +233,7 @@ class Predictor(Loaded):
         embeddings, or a folder for masks, depths or raw outputs. `bgr` is for an iterator's arrays. The rest
         are the predict command's options.
         """
-        in_full = annotate is not None or then is not None
-        run = self.configure(top, threshold, decode, every, hop, views, duration, bgr, in_full)
+        run = self.configure(top, threshold, decode, every, hop, views, duration, bgr)
         run = self.prompted(run, points, not_points, box, prompts).require_prompt()
         require_savable(output, self.task)
         if annotate is not None:
@@ -295,9 +303,9 @@ class Predictor(Loaded):
 
     def close(self) -> None:
         models = (*self._seconds.values(), *self.pipelines, *self._with_features.values(), *self._text)
-        for each in (*self._publishers, *models, *filter(None, self._reuse.values())):
+        for each in (*self._publishers, *models, self._reuse, self._frames):
             each.close()
-        self._open_text = self._open_second = self._open_reuse = None
+        self._open_text = self._open_second = None
 
     def __reduce__(self) -> tuple[Callable[[], "Predictor"], tuple[()]]:
         """A pickle holds the bundle's path and what runs, and no weights."""
@@ -315,14 +323,18 @@ class Predictor(Loaded):
         views: GivenViews = None,
         duration: float | None = None,
         bgr: bool = False,
-        in_full: bool = False,
     ) -> Run:
-        """Internal: the options of `stream`, checked. `in_full` keeps a Jetson from scaling the frames."""
+        """Internal: the options of `stream`, checked."""
         self._require_fit(views, every, hop, duration)
-        fast = Fast.choose(decode, self.task.manifest, has_hardware=self._is_jetson and not in_full)
+        fast = Fast.choose(decode, self.task.manifest, has_hardware=self._is_jetson)
         reader, parsed = Reader(self._sizes, fast, bgr=bgr), None if views is None else Views.parse(views)
         sampling = parsed, every, hop or self.pipelines[0].usual_hop, duration or math.inf
-        return Run(self._scheduler, reader, self._tasks, self._pipeline_at, *sampling).asking(top, threshold)
+        run = Run(self._scheduler, reader, self._tasks, self._pipeline_at, *sampling).asking(top, threshold)
+        return (
+            replace(run, engines_for=self._frames)
+            if self.backend == "tensorrt" and decode != "exact"
+            else run
+        )
 
     def prompted(
         self,
@@ -371,8 +383,8 @@ class Predictor(Loaded):
     def reusing(self, run: Run, *, is_live: bool) -> Run:
         """Internal: with token reuse. Its graphs are loaded for the first video, or before a live source."""
         for size in self._pipelines if is_live else ():
-            self._reuse_at(size)
-        return replace(run, reuse_at=self._reuse_at)
+            self._reuse(size)
+        return replace(run, reuse_at=self._reuse)
 
     def second(self, then: Then) -> "Predictor":
         """Internal: a bundle is loaded once, and closed with this predictor."""
@@ -388,13 +400,6 @@ class Predictor(Loaded):
     def _require_drawing(self, fix: str) -> None:
         if not self.task.can_be_drawn:
             raise InputError(f"This model gives {self.task}, and no labels to draw.", fix)
-
-    def _reuse_at(self, size: Size) -> ReuseGraphs | None:
-        if size not in self._reuse:
-            with self._opening:
-                if self._open_reuse and size not in self._reuse:
-                    self._reuse[size] = self._open_reuse(self._pipelines[size])
-        return self._reuse.get(size)
 
     def _pipeline_at(self, size: Size) -> Pipeline:
         if size in self._pipelines:

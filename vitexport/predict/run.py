@@ -12,11 +12,13 @@ import numpy as np
 
 from vitexport.backends.pipeline import Pipeline, State
 from vitexport.backends.reuse import ReuseGraphs
+from vitexport.backends.tensorrt.cuda import DeviceArray
+from vitexport.backends.tensorrt.frames import FrameEngines
 from vitexport.bundle import Floats, Pixels, Preprocessing, Size, Tensors, nearest
 from vitexport.errors import GateError, InputError, VitexportError, opt, warn
 from vitexport.media.bands import Picture
 from vitexport.media.clips import Views, Window, note_if_short, spread
-from vitexport.media.frames import Frame
+from vitexport.media.frames import Frame, VideoFrame
 from vitexport.media.preprocess import preprocess_clip
 from vitexport.media.sources import Reader, Video
 from vitexport.media.video.reading import Report
@@ -52,6 +54,9 @@ class Run:
     """For a zero-shot model's new prompts: what its features are multiplied by."""
     analytics: Analytics = field(default_factory=Analytics)
     reuse_at: Callable[[Size], ReuseGraphs | None] | None = None
+    """By the input size."""
+    engines_for: Callable[[Size], FrameEngines | None] | None = None
+    """By the frame's size."""
 
     @property
     def task(self) -> Task:
@@ -145,6 +150,24 @@ class Run:
         except InputError as error:
             return self.failed(into, error)
 
+    def on_gpu(self, frame: VideoFrame) -> DeviceArray | None:
+        """Preprocessed there, if it has an engine for such frames."""
+        engines = self.engines_for(frame.size) if self.engines_for else None
+        return engines.preprocess(frame) if engines else None
+
+    def shortening(self, size: Size, frame: Size) -> Pipeline:
+        """The pipeline at an input size, for frames that were preprocessed on the GPU."""
+        pipeline, engines = self.pipeline_at(size), self.engines_for and self.engines_for(frame)
+        if engines and self.head is None and frame not in self._shortening:
+            tasks = self._tasks_for_tracking if self.analytics and self.task.finds_objects else self.tasks
+            self._shortening.setdefault(frame, engines.shortening(pipeline, tasks[size]))
+        return self._shortening.get(frame, pipeline)
+
+    @cached_property
+    def _shortening(self) -> dict[Size, Pipeline]:
+        """One for all streams, so that their frames may share a batch."""
+        return {}
+
     @cached_property
     def _tasks_for_tracking(self) -> Mapping[Size, Task]:
         return {size: task.for_tracking() for size, task in self.tasks.items()}
@@ -221,8 +244,18 @@ class Stream:
         return chosen
 
     def _preprocess(self, frame: Frame) -> Frame:
-        frame.pixels(self._choose(frame), self._fast, self._run.prompt.box, keeps=self._keeps_frames)
+        self._pixels(frame, self._choose(frame))
         return frame
+
+    def _pixels(self, frame: Frame, preprocessing: Preprocessing) -> Pixels:
+        run = self._run
+        return frame.pixels(
+            preprocessing,
+            self._fast,
+            run.prompt.box,
+            keeps=self._keeps_frames,
+            on_gpu=run.engines_for and run.on_gpu,
+        )
 
     def _enter_scene(self, frame: Frame, *, is_still: bool = False) -> None:
         """Not in a job, so that a video whose lines do not fit gets one error, and not one for each frame."""
@@ -247,13 +280,13 @@ class Stream:
         sample = self._sample(self._sizes[0], preprocess_clip(images, self._sizes[0], place))
         return replace(sample, is_view=True)
 
-    def _of_clip(self, clip: list[Frame], preprocessing: Preprocessing, reuses: bool = False, **known: Any) -> Sample:
+    def _of_clip(
+        self, clip: list[Frame], preprocessing: Preprocessing, reuses: bool = False, **known: Any
+    ) -> Sample:
         prompt, task = self._run.prompt, self._run.tasks[preprocessing.size]
         if prompt:
             prompt.require_inside(clip[0].size)
-        frames = [
-            frame.pixels(preprocessing, self._fast, prompt.box, keeps=self._keeps_frames) for frame in clip
-        ]
+        frames = [self._pixels(frame, preprocessing) for frame in clip]
         known |= {"size": clip[0].size, "prompt": prompt} if task.is_spatial else {}
         sample = self._sample(preprocessing, frames, reuses, **known)
         if task.takes and (others := task.feeds(prompt, clip[0].size)):
@@ -262,9 +295,13 @@ class Stream:
         sample.scene, sample.frame = self._scene, clip[0] if self._keeps_frames else None
         return sample
 
-    def _sample(self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), reuses: bool = False, **known: Any) -> Sample:
+    def _sample(
+        self, preprocessing: Preprocessing, frames: Sequence[Pixels] = (), reuses: bool = False, **known: Any
+    ) -> Sample:
         """A clip stays a list, by whose members a model knows the frames that it has seen."""
         pipeline = self._run.pipeline_at(preprocessing.size)
+        if "size" in known and isinstance(frames[0], DeviceArray):
+            pipeline = self._run.shortening(preprocessing.size, known["size"])
         reuse = self._run.reuse_at(preprocessing.size) if reuses and self._run.reuse_at else None
         state = self._state.setdefault((pipeline, bool(reuse)), pipeline.new_state(reuse))
         given = None if not frames else frames if preprocessing.frames else frames[0]

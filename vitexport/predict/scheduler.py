@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from vitexport.backends.pipeline import Pipeline, State
+from vitexport.backends.pipeline import Pipeline, State, stacked
 from vitexport.bundle import Tensors
 from vitexport.media.frames import Frame
 from vitexport.predict.analytics import Scene
@@ -122,7 +122,7 @@ def _call(pipeline: Pipeline, samples: list[Sample]) -> Callable[[], Iterable[Te
     if isinstance(first.input, Mapping):
         wait = pipeline.start({name: np.stack([each[name] for each in inputs]) for name in first.input})
     else:
-        wait = pipeline.start(np.array(inputs))
+        wait = pipeline.start(stacked(inputs))
     return lambda: _unstacked(wait())
 
 

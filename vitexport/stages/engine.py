@@ -1,15 +1,18 @@
 """An ONNX file to a checked engine, by other settings if the first ones fail."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 from vitexport import __version__
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.gpu import Gpu
+from vitexport.backends.reuse import open_reuse
 from vitexport.backends.runner import RunSpec, specs_of
 from vitexport.backends.tensorrt.build import BuildError, ParseError, build, build_log
+from vitexport.backends.tensorrt.frame_graphs import FrameGraphs
+from vitexport.backends.tensorrt.frames import FrameEngines
 from vitexport.backends.tensorrt.kernels import Kernel, from_inspector
 from vitexport.backends.tensorrt.library import Library, Listener
 from vitexport.backends.tensorrt.manifest import EngineManifest, FailedAttempt, whole_engine
@@ -17,10 +20,12 @@ from vitexport.backends.tensorrt.plan import Layers, Network, read_layers
 from vitexport.backends.tensorrt.run import TensorRtRunner
 from vitexport.backends.tensorrt.settings import Settings, what_to_try
 from vitexport.backends.text import TextEncoder
-from vitexport.bundle import FP32, INT8, INT8_FALLBACK, Draft, Graph, Size, Variant, sha256
-from vitexport.errors import GateError, InputError, call, warn
+from vitexport.bundle import FP16, FP32, INT8, INT8_FALLBACK, Check, Draft, Graph, Size, Variant, sha256
+from vitexport.errors import GateError, InputError, call, opt, warn
 from vitexport.names import TIMING_CACHE, Precision
 from vitexport.verify.checks import check_on_references, describe_failure
+from vitexport.verify.frames import check_frame_engines
+from vitexport.verify.reuse import check_graphs
 from vitexport.verify.text import check_text
 
 
@@ -36,8 +41,10 @@ class EngineJob:
     def precision(self) -> Precision:
         return self.variant.precision
 
-    def add(self, settings: Settings, sizes: Sequence[Size | None]) -> dict[str, EngineManifest]:
-        """By file name, an engine for each graph of those sizes."""
+    def add(
+        self, settings: Settings, sizes: Sequence[Size | None], frames: Sequence[Size] = ()
+    ) -> dict[str, EngineManifest]:
+        """By file name, an engine for each graph of those sizes, and for each size of frame."""
         built: dict[str, EngineManifest] = {}
         with self._logged() as log:
             for spec in specs_of(self.draft.manifest, self.variant, "tensorrt"):
@@ -46,8 +53,11 @@ class EngineJob:
                     names = (each.engine(self.variant) for each in spec.graphs(self.draft.manifest))
                     built |= dict(zip(names, manifests, strict=True))
                     settings = manifests[0].settings
+                    built |= self._add_reuse(spec, settings)
             if (tower := self.draft.manifest.text) and not self._has_text_engine(tower.graph):
                 built |= replace(self, variant=FP32)._add_text(tower.graph, settings)
+            for frame in frames:
+                built |= self._add_frames(frame, Settings(workspace_mb=settings.workspace_mb))
         return built
 
     def _has_text_engine(self, graph: Graph) -> bool:
@@ -59,21 +69,66 @@ class EngineJob:
 
     def _add_text(self, graph: Graph, settings: Settings) -> dict[str, EngineManifest]:
         """The exported prompts need no text tower, so its failure leaves the other engines."""
+
+        def check() -> Check:
+            with TextEncoder(self.draft, RunSpec(FP32, "tensorrt")) as encoder:
+                return check_text(self.draft, encoder)
+
         try:
-            manifest, network, kernels = self._build(graph, settings)
-            check = None
-            if self.gpu:
-                with TextEncoder(self.draft, RunSpec(FP32, "tensorrt")) as encoder:
-                    if not (check := check_text(self.draft, encoder)).passed:
-                        raise BuildError(describe_failure(check))
+            return self._add_together([graph], settings, check)
         except BuildError as error:
-            for name in (graph.engine(FP32), graph.engine_record(FP32)):
-                self.draft.stage(name).unlink(missing_ok=True)
             warn(f"{error} So the engine takes only the prompts that the bundle was exported with.")
             return {}
-        found = {"verified": check is not None, "check": check, "layers": read_layers(kernels, network)}
-        self.draft.write_json(graph.engine_record(FP32), manifest := manifest.model_copy(update=found))
-        return {graph.engine(FP32): manifest}
+
+    def _add_reuse(self, spec: RunSpec, settings: Settings) -> dict[str, EngineManifest]:
+        """The model's own engine needs none of these either."""
+        manifest = self.draft.manifest
+        graphs = manifest.reuse_graphs(spec.graphs(manifest)[0], settings.source(self.variant))
+
+        def check() -> Check:
+            with open_pipeline(self.draft, spec) as pipeline, ExitStack() as cleanup:
+                reuse = open_reuse(self.draft, pipeline.runners[0])
+                assert reuse
+                return check_graphs(self.draft, pipeline, cleanup.enter_context(reuse))
+
+        try:
+            return self._add_together(graphs, settings, check) if graphs else {}
+        except BuildError as error:
+            warn(f"{error} So the engine will run every frame whole.")
+            return {}
+
+    def _add_frames(self, frame: Size, settings: Settings) -> dict[str, EngineManifest]:
+        graphs = FrameGraphs(self.draft.manifest, frame)
+        spec = RunSpec(self.variant, "tensorrt", size=graphs.manifest.graph.size)
+
+        def check() -> Check:
+            with open_pipeline(self.draft, spec) as pipeline, FrameEngines.open(self.draft, frame) as engines:
+                return check_frame_engines(self.draft, pipeline, engines, frame)
+
+        try:
+            return replace(self, variant=FP16)._add_together(graphs.graphs, settings, check)
+        except BuildError as error:
+            raise GateError(f"{error} No engine was written.", f"Leave out {opt.frame}.") from error
+
+    def _add_together(
+        self, graphs: Sequence[Graph], settings: Settings, checking: Callable[[], Check]
+    ) -> dict[str, EngineManifest]:
+        """Engines beside the model's own, which share one check. If that fails, none is kept."""
+        try:
+            built = [self._build(each, settings) for each in graphs]
+            if (check := checking() if self.gpu else None) and not check.passed:
+                raise BuildError(describe_failure(check))
+        except BuildError:
+            for graph in graphs:
+                for name in (graph.engine(self.variant), graph.engine_record(self.variant)):
+                    self.draft.stage(name).unlink(missing_ok=True)
+            raise
+        added = {}
+        for graph, (manifest, network, kernels) in zip(graphs, built, strict=True):
+            found = {"verified": check is not None, "check": check, "layers": read_layers(kernels, network)}
+            added[graph.engine(self.variant)] = record = manifest.model_copy(update=found)
+            self.draft.write_json(graph.engine_record(self.variant), record)
+        return added
 
     @contextmanager
     def _logged(self) -> Iterator[Listener]:
@@ -159,7 +214,11 @@ class EngineJob:
     def _build(self, graph: Graph, settings: Settings) -> tuple[EngineManifest, Network, list[Kernel]]:
         draft, source = self.draft, graph.onnx(settings.source(self.variant))
         timings = cache.read_bytes() if (cache := draft.locate(TIMING_CACHE)).is_file() else b""
-        built = build(self.library, self.gpu, draft.file(source), graph, self.precision, settings, timings)
+        if graph.frame:  # It is not listed, so the commit drops it.
+            (path := draft.stage(source)).write_bytes(FrameGraphs(draft.manifest, graph.frame).onnx(graph))
+        else:
+            path = draft.file(source)
+        built = build(self.library, self.gpu, path, graph, self.precision, settings, timings)
         (plan := draft.stage(graph.engine(self.variant))).write_bytes(built.plan)
         if built.timing_cache is not None:
             draft.stage(TIMING_CACHE).write_bytes(built.timing_cache)
@@ -169,7 +228,7 @@ class EngineJob:
             version=self.library.version,
             gpu=self.gpu,
             source=source,
-            source_sha256=draft.manifest.files[source].sha256,
+            source_sha256=str(draft.source_sha256(graph, settings.source(self.variant))),
             sha256=sha256(plan),
             random_weights=draft.manifest.random_weights,
             settings=settings,

@@ -16,8 +16,19 @@ from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.pipeline import Pipeline
 from vitexport.backends.reuse import MOST_FRAMES, ReuseGraphs
 from vitexport.backends.runner import RunSpec
-from vitexport.bundle import FP32, INT8_FALLBACK, Bundle, Check, Draft, Floats, Graph, Manifest, Reuse, Variant
-from vitexport.bundle import weights_name
+from vitexport.bundle import (
+    FP32,
+    INT8_FALLBACK,
+    Bundle,
+    Check,
+    Draft,
+    Floats,
+    Graph,
+    Manifest,
+    Reuse,
+    Variant,
+    weights_name,
+)
 from vitexport.data.stretches import TYPICAL_VIDEOS, Stretches, choose_stretches
 from vitexport.errors import InputError, opt, warn
 from vitexport.graph import files, opsets
@@ -29,7 +40,18 @@ from vitexport.verify import checks
 from vitexport.verify.reuse import Played, drift_between, play
 
 Level = tuple[float, float]
-LEVELS: tuple[Level, ...] = ((1, 2), (2, 2), (3, 2), (3, 1.5), (4, 1.5), (6, 1.5), (8, 1.25), (12, 1.25), (16, 1), (24, 1))
+LEVELS: tuple[Level, ...] = (
+    (1, 2),
+    (2, 2),
+    (3, 2),
+    (3, 1.5),
+    (4, 1.5),
+    (6, 1.5),
+    (8, 1.25),
+    (12, 1.25),
+    (16, 1),
+    (24, 1),
+)
 """Thresholds with their margins, the safest first. Past the last, an object that anyone sees is no change."""
 _FRACTIONS = (1 / 12, 1 / 4, 1 / 2)
 """Of the tokens, for each graph. With more, writing the state costs about what is saved."""
@@ -52,7 +74,9 @@ def add_reuse(draft: Draft, videos: Path, min_agreement: float) -> None:
     """For each file that lacks it. FP32 must hold the budget, and any other that misses it goes without."""
     manifest = draft.manifest
     sizes = {manifest.at(size).preprocessing.size: size for size in manifest.sizes}
-    found = choose_stretches(videos, [manifest.at(size).preprocessing for size in manifest.sizes], MOST_FRAMES)
+    found = choose_stretches(
+        videos, [manifest.at(size).preprocessing for size in manifest.sizes], MOST_FRAMES
+    )
     for own, stretches in found.items():
         spec = RunSpec(FP32, pipeline="streaming" if manifest.streaming else "whole", size=sizes[own])
         _Gate(draft, spec, stretches, videos, min_agreement).add_to_each_file()
@@ -66,13 +90,17 @@ def renew_reuse(draft: Draft) -> None:
         try:
             add_reuse(draft, Path(made.videos), made.min_agreement)
         except InputError as error:
-            warn(f"The new files will run every frame whole, since their reuse cannot be gated. {error.cause}")
+            warn(
+                f"The new files will run every frame whole, since their reuse cannot be gated. {error.cause}"
+            )
 
 
 class _Gate:
     """For one input size. Every file is compared with the FP32 model on every frame."""
 
-    def __init__(self, draft: Draft, exact: RunSpec, stretches: Stretches, videos: Path, budget: float) -> None:
+    def __init__(
+        self, draft: Draft, exact: RunSpec, stretches: Stretches, videos: Path, budget: float
+    ) -> None:
         self._draft, self._exact, self._stretches = draft, exact, stretches
         self._graph = exact.graphs(draft.manifest)[0]
         self._videos, self._budget = str(videos.absolute()), checks.budget(draft.manifest, budget)
@@ -85,7 +113,9 @@ class _Gate:
                 continue
             earlier = (graph.onnx(Variant(variant.precision), for_cpu=True), graph.onnx(FP32))
             like = next(filter(None, map(draft.manifest.reuse.get, earlier)), None)
-            levels = [each for each in LEVELS if not like or (each[0], -each[1]) <= (like.threshold, -like.margin)]
+            levels = [
+                each for each in LEVELS if not like or (each[0], -each[1]) <= (like.threshold, -like.margin)
+            ]
             before, settings = draft.manifest, self._write(name)
             with self._opened(variant, for_cpu, settings) as (pipeline, graphs):
                 levels = self._search(pipeline, graphs, levels) if for_cpu else levels
@@ -113,7 +143,9 @@ class _Gate:
 
     def _write(self, plain: str) -> Reuse:
         draft, budget = self._draft, self._budget.min_agreement
-        settings = Reuse(videos=self._videos, min_agreement=budget, patch=_NOTIONAL_PATCH, threshold=LEVELS[0][0])
+        settings = Reuse(
+            videos=self._videos, min_agreement=budget, patch=_NOTIONAL_PATCH, threshold=LEVELS[0][0]
+        )
         model = files.load(draft.file(plain))
         try:
             rewrite = Rewrite(model)
@@ -121,20 +153,28 @@ class _Gate:
         except Refusal as reason:
             side = min(*_NOTIONAL_PATCH, *draft.manifest.at(self._graph.size).preprocessing.size)
             return settings.model_copy(update={"refusal": str(reason), "patch": (side, side)})
-        settings = settings.model_copy(update={"patch": rewrite.patch, "patches": patches, "state": rewrite.state})
+        settings = settings.model_copy(
+            update={"patch": rewrite.patch, "patches": patches, "state": rewrite.state}
+        )
         names, weights = settings.files(plain), weights_name(plain.replace(".onnx", "-reuse.onnx"))
         models = [*(Rewrite(model).for_some_patches(count) for count in patches), rewrite.for_all_patches()]
-        for place, (name, each) in enumerate(zip(progress.track(names, "Rewriting the graph"), models, strict=True)):
+        for place, (name, each) in enumerate(
+            zip(progress.track(names, "Rewriting the graph"), models, strict=True)
+        ):
             each.metadata_props.clear()  # It describes a file that takes an image alone.
             others = list(map(draft.stage, names[:place]))
-            files.save_sharing(opsets.lowered(each, draft.manifest.opset), draft.stage(name), draft.stage(weights), others)
+            files.save_sharing(
+                opsets.lowered(each, draft.manifest.opset), draft.stage(name), draft.stage(weights), others
+            )
             files.validate(draft.stage(name))
         for name in names:
             draft.record(name, weights if draft.stage(weights).stat().st_size else None)
         return settings
 
     @contextmanager
-    def _opened(self, variant: Variant, for_cpu: bool, settings: Reuse) -> Iterator[tuple[Pipeline, ReuseGraphs]]:
+    def _opened(
+        self, variant: Variant, for_cpu: bool, settings: Reuse
+    ) -> Iterator[tuple[Pipeline, ReuseGraphs]]:
         spec, draft = replace(self._exact, variant=variant), self._draft
 
         def open_runner(bundle: Bundle, graph: Graph, spec: RunSpec) -> CpuRunner:
@@ -142,8 +182,13 @@ class _Gate:
             return CpuRunner(graph, spec, path, None if for_cpu else _rounding_session(path))
 
         with ExitStack() as cleanup:
-            runners = [cleanup.enter_context(open_runner(draft, it, spec)) for it in settings.graphs(self._graph)]
-            yield cleanup.enter_context(open_pipeline(draft, spec, open_runner)), ReuseGraphs(settings, runners)
+            runners = [
+                cleanup.enter_context(open_runner(draft, it, spec)) for it in settings.graphs(self._graph)
+            ]
+            yield (
+                cleanup.enter_context(open_pipeline(draft, spec, open_runner)),
+                ReuseGraphs(settings, runners),
+            )
 
     def _search(self, pipeline: Pipeline, graphs: ReuseGraphs, levels: list[Level]) -> list[Level]:
         """Those up to the last that holds on the stretches that are not held out, and at least the first."""
@@ -184,10 +229,14 @@ class _Gate:
         with open_pipeline(self._draft, self._exact) as exact:
             return play(exact, self._stretches.held_out)
 
-    def _judge(self, pipeline: Pipeline, graphs: ReuseGraphs, level: Level, wanted: Played) -> tuple[Reuse, Check]:
+    def _judge(
+        self, pipeline: Pipeline, graphs: ReuseGraphs, level: Level, wanted: Played
+    ) -> tuple[Reuse, Check]:
         settings = graphs.settings.model_copy(update={"threshold": level[0], "margin": level[1]})
         played = play(pipeline, wanted.stretches, replace(graphs, settings=settings))
-        check = self._check(pipeline, f"computing {settings} ({played.work:.0%} of all)", played.rows, wanted.rows)
+        check = self._check(
+            pipeline, f"computing {settings} ({played.work:.0%} of all)", played.rows, wanted.rows
+        )
         return settings.model_copy(update={"work": round(played.work, 4)}), check
 
     def _check(self, pipeline: Pipeline, manner: str, rows: list[Floats], wanted: list[Floats]) -> Check:

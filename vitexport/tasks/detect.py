@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw
 from vitexport.bundle import Array, Floats, Manifest, Postprocessing, Size, Tensors, TensorSpec
 from vitexport.errors import InputError, opt
 from vitexport.names import TaskName
+from vitexport.onnx_bytes import Writer, integers
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Likeness, Rows, Scorer
 from vitexport.tasks.average_precision import MOST_DETECTIONS, CocoScorer, in_common
@@ -22,12 +23,14 @@ from vitexport.tasks.prediction import Detections, Prediction
 from vitexport.tasks.rows import RowFormat
 from vitexport.tasks.same_boxes import SameBoxes
 from vitexport.tasks.suppression import unsuppressed
-from vitexport.tasks.task import SAME, Fields, Shapes, Task, likeliest
+from vitexport.tasks.task import SAME, Fields, Shapes, Task, add_total, likeliest
 
 _LARGEST_FRACTION = 4
 """No box reaches so far beyond the image, so larger numbers are pixels."""
 _SAME_CORNER, _BEST = 0.005, 10
 """Of the image's longer side, for so many of an answer's boxes."""
+_KEPT, _BEST_OF = 300, "best_"
+"""So many queries are copied from a GPU, under their outputs' names with this before them."""
 _RANKED = ("labels", "boxes", "scores")
 
 
@@ -115,15 +118,39 @@ class Detect(Task):
         if self.postprocessing.best_class_only:
             queries, classes = np.arange(len(scores)), scores.argmax(axis=1)
         else:
-            count = min(self.postprocessing.top_k or len(scores), scores.size)
+            count = min(self.postprocessing.top_k or self.flat.outputs[0].shape[0], scores.size)
             best = np.argpartition(-scores.ravel(), count - 1)[:count]
             queries, classes = np.divmod(np.sort(best), scores.shape[1])
         return queries, classes, scores[queries, classes]
 
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
+        outputs = {name.removeprefix(_BEST_OF): each for name, each in outputs.items()}
         found = self.detections(outputs, self.threshold)
         return replace(into, detections=replace(found, boxes=self.in_image(found.boxes, into.size)))
+
+    def shorten(self, graph: Writer, size: Size) -> list[TensorSpec]:
+        """The queries with the best scores."""
+        logits, *others = self.flat.outputs
+        if [logits.name, *(each.name for each in others)] != ["logits", "boxes"] or logits.shape[0] <= _KEPT:
+            return []
+        # A sigmoid keeps the order, and a softmax does not.
+        scores = (
+            graph.op("Softmax", logits.name, axis=2) if self.manifest.scores == "softmax" else logits.name
+        )
+        best = graph.op("ReduceMax", graph.slice(scores, 2, 0, len(self.labels)), integers(2))
+        _, places = graph.outputs("TopK", ["", ""], best, integers(_KEPT), axis=1)
+        kept = [
+            TensorSpec(name=_BEST_OF + each.name, shape=(_KEPT, each.shape[1])) for each in self.flat.outputs
+        ]
+        for whole, each in zip(self.flat.outputs, kept, strict=True):
+            graph.op("GatherND", whole.name, places, name=each.name, batch_dims=1)
+        return [*kept, add_total(graph, logits)]
+
+    def suffices(self, short: Tensors) -> bool:
+        """If even the last that is kept passes the threshold, so may others."""
+        last = {"logits": short[f"{_BEST_OF}logits"][:, -1]}
+        return bool((self.scores(last) <= self.threshold).all())
 
     def in_image(self, boxes: Array, size: Size) -> Array:
         """From the pixels of the model's input."""

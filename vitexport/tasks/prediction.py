@@ -191,7 +191,7 @@ class Prediction(Result):
     counts: Counts | None = None
     """By name: a line's running totals `in` and `out`, or how many are `inside` a zone."""
     work: float | None = None
-    """With token reuse, the fraction of the frame's patches that were computed. At 0, the last result is repeated."""
+    """With token reuse, the fraction of the frame's patches that were computed."""
     regions: tuple[Region, ...] = field(default=(), compare=False, repr=False)
     """Those lines and zones, in the same order."""
     drawn_by: "Task | None" = field(default=None, compare=False, repr=False)

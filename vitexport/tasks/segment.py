@@ -11,18 +11,22 @@ from PIL import Image
 from vitexport.bundle import Array, Floats, Size, Tensors, TensorSpec
 from vitexport.errors import InputError, opt
 from vitexport.names import OUTPUT, TaskName
+from vitexport.onnx_bytes import Writer, integers
 from vitexport.taps import Taps
 from vitexport.tasks.agreement import Agreement, Likeness, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
 from vitexport.tasks.prediction import Area, Prediction
 from vitexport.tasks.resampling import bands_of, taps_for, working_bytes
-from vitexport.tasks.task import Fields, Shapes, Task, likeliest, thinned
+from vitexport.tasks.task import Fields, Shapes, Task, add_total, likeliest, thinned
 
 RARE = 1e-3
 """Of the pixels. A class with fewer has a handful, whose IoU would sway the mean by chance."""
 _MOST_CLASSES, _PALETTE = 1 << 16, 256
 _VALUES_AT_ONCE = 1 << 18
 _MOST_NAMED = 5
+_MASK, _FAR_BEHIND = "mask", -60_000
+_MOST_ON_A_GPU = 350_000_000
+"""Enlarged logits, of two bytes each. That takes in 150 classes at 1080p."""
 
 
 class Overlaps(Scorer):
@@ -111,15 +115,36 @@ class Segment(Task):
 
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         assert into.size
-        logits = self.by_class(outputs[OUTPUT]).reshape(-1, *outputs[OUTPUT].shape[1:])
-        taps = taps_for(logits.shape[1:], into.size, self.manifest.preprocessing, "bilinear")
-        mask = best_class(logits, *taps)
-        areas = np.zeros(len(logits), np.int64)
+        if (mask := outputs.get(_MASK)) is None:
+            logits = self.by_class(outputs[OUTPUT]).reshape(-1, *outputs[OUTPUT].shape[1:])
+            mask = best_class(logits, *self._taps(into.size))
+        areas = np.zeros(len(self.labels), np.int64)
         for band in bands_of(into.size):  # It counts in a copy that has eight bytes for each pixel.
             areas += np.bincount(mask[band].ravel(), minlength=len(areas))
         areas *= self.wanted
         present = np.argsort(-areas, kind="stable")[: np.count_nonzero(areas)].tolist()
         return replace(into, mask=mask, classes=[Area(at, self.labels[at], int(areas[at])) for at in present])
+
+    def shorten(self, graph: Writer, size: Size) -> list[TensorSpec]:
+        """The mask itself."""
+        (logits,) = self.flat.outputs
+        classes, *grid = logits.shape
+        batch = self.manifest.input.batches[-1]
+        if not 1 < classes <= _PALETTE or batch * classes * size[0] * size[1] > _MOST_ON_A_GPU:
+            return []
+        rows, columns = (
+            each.as_matrix(side).astype(np.float16) for each, side in zip(self._taps(size), grid, strict=True)
+        )
+        # With the best at 0, FP16 is finest just where the classes compete.
+        behind = graph.op("Sub", logits.name, graph.op("ReduceMax", logits.name, integers(1)))
+        behind = graph.cast(graph.op("Max", behind, np.array(_FAR_BEHIND, np.float32)), "float16")
+        enlarged = graph.op("MatMul", rows[None, None], graph.op("MatMul", behind, columns.T))
+        best = graph.op("ArgMax", enlarged, axis=1, keepdims=0)
+        graph.cast(graph.cast(best, "float32"), "uint8", _MASK)  # TensorRT makes bytes only of floats.
+        return [TensorSpec(name=_MASK, dtype="uint8", shape=size), add_total(graph, logits)]
+
+    def _taps(self, size: Size) -> tuple[Taps, Taps]:
+        return taps_for(self.flat.outputs[0].shape[1:], size, self.manifest.preprocessing, "bilinear")
 
     def result_bytes(self, size: Size, *, saved: bool) -> int:
         mask = size[0] * size[1] * (1 if len(self.labels) <= _PALETTE else 2)

@@ -12,6 +12,7 @@ from PIL import Image
 from vitexport.bundle import Array, Floats, Manifest, Postprocessing, Size, Tensors, TensorSpec, size_key
 from vitexport.errors import InputError, Option, opt
 from vitexport.names import TaskName
+from vitexport.onnx_bytes import Writer, integers
 from vitexport.tasks import drawing
 from vitexport.tasks.agreement import Agreement, Likeness, Scorer
 from vitexport.tasks.classes import Classes, find_classes
@@ -25,6 +26,8 @@ Fields = dict[str, Any]
 """Some of a manifest's, and its graph's `outputs` without the batch."""
 
 
+TOTAL = "total"
+"""Among shortened outputs: a sum of the logits, so that a NaN in any of them still shows."""
 SAME = 0.02
 """How far apart two answers may be: of a score, or of the spread of a map or a vector."""
 _KEPT_SIDE, _KEPT_VALUES = 96, 1 << 14
@@ -156,6 +159,17 @@ class Task(ABC):
     def decode(self, outputs: Tensors, into: Prediction, top: int) -> Prediction:
         """Of one sample. `into` already has its source, time and prompt, and for a spatial task its size."""
 
+    def shorten(self, graph: Writer, size: Size) -> list[TensorSpec]:
+        """It writes what a GPU can make of large outputs, for frames of that size, that `decode` also takes.
+
+        It returns those tensors without the batch, or none if the outputs are better copied as they are.
+        """
+        return []
+
+    def suffices(self, short: Tensors) -> bool:
+        """Whether a batch of those holds all that this task's result needs."""
+        return True
+
     def result_bytes(self, size: Size, *, saved: bool) -> int:
         """The most memory that it takes to decode, draw and perhaps save the result for such an image."""
         return 4 * 4 * self.flat.width
@@ -224,6 +238,11 @@ class Task(ABC):
     def tells_apart(self, outputs: Floats) -> bool:
         """Whether these outputs clearly differ in meaning, however little they differ in size."""
         return False
+
+
+def add_total(graph: Writer, logits: TensorSpec) -> TensorSpec:
+    graph.op("ReduceSum", graph.reshape(logits.name, 0, -1), integers(1), name=TOTAL)
+    return TensorSpec(name=TOTAL, shape=(1,))
 
 
 def thinned(values: Array) -> Array:

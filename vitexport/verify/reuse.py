@@ -14,6 +14,7 @@ from vitexport.backends.reuse import ReuseGraphs, open_reuse, update
 from vitexport.backends.runner import Feeds, Runner
 from vitexport.bundle import Bundle, Check, Floats, Size
 from vitexport.data.stretches import Stretch
+from vitexport.errors import InputError, warn
 from vitexport.predict.predictor import Predictor
 from vitexport.predict.run import Stream
 from vitexport.tasks.prediction import Prediction
@@ -82,14 +83,23 @@ class _Rewriting(Runner):
 
 def check_graphs(bundle: Bundle, pipeline: Pipeline, graphs: ReuseGraphs) -> Check:
     """On the built-in photos, by the gate of the files that they were made from."""
-    runners = [_Rewriting(pipeline.runners[0], graphs, pipeline.manifest.preprocessing.size), *pipeline.runners[1:]]
+    runners = [
+        _Rewriting(pipeline.runners[0], graphs, pipeline.manifest.preprocessing.size),
+        *pipeline.runners[1:],
+    ]
     own = pipeline_class(bundle.manifest, pipeline.spec.pipeline)(bundle.manifest, pipeline.spec, runners)
     return checks.check_on_references(bundle, own)
 
 
 def open_checked(bundle: Bundle, pipeline: Pipeline) -> ReuseGraphs | None:
     """Kernels that no gate has run on are checked as they load."""
-    graphs = open_reuse(bundle, pipeline.runners[0])
+    try:
+        graphs = open_reuse(bundle, pipeline.runners[0])
+    except InputError as error:
+        if pipeline.spec.backend != "tensorrt":
+            raise
+        warn(f"Every frame runs whole. {error}")
+        return None
     if graphs and graphs.runners and (fix := graphs.runners[0].fix_if_it_drifts):
         checks.enforce(check_graphs(bundle, pipeline, graphs), fix)
     return graphs

@@ -40,6 +40,8 @@ class WholePath:
     steps_ms: dict[Step, float]
     """Each step's time for one result. A camera's is the time between its frames."""
     slowest: Step
+    work: float | None = None
+    """With token reuse, the mean fraction of the patches that were computed."""
 
 
 def time_whole_path(source: str, run: Run, results: int) -> WholePath:
@@ -57,6 +59,7 @@ def time_whole_path(source: str, run: Run, results: int) -> WholePath:
         1000 * percentile(latencies, 95),
         steps,
         slowest_step(steps),
+        fmean(clock.work[_WARM_UP:]) if clock.work else None,
     )
 
 
@@ -73,6 +76,7 @@ class _Clock:
         self.run, self.results = run, results
         self.seconds: dict[Step, list[float]] = {}
         self.latencies: list[float] = []
+        self.work: list[float] = []
 
     def reading(self, frames: Iterator[Frame], *, live: bool) -> Iterator[Job]:
         """A live source is mostly waited for, so its decoding is told from that by the thread's CPU time."""
@@ -95,7 +99,9 @@ class _Clock:
             prepared = time.perf_counter()
             for sample in self.run.scheduler.run([batch.copy]):
                 sample.output.result()  # A camera's outage is raised.
-                self.latencies.append((self.run.decode(sample).latency_ms or 0) / 1000)
+                prediction = self.run.decode(sample)
+                self.latencies.append((prediction.latency_ms or 0) / 1000)
+                self.work += [] if prediction.work is None else [prediction.work]
             now = time.perf_counter()
             for _ in batch:
                 self._add("preprocess", (prepared - start) / len(batch))

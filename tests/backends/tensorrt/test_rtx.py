@@ -114,3 +114,13 @@ def test_the_real_compiler_is_told_of_turing(vit_bundle):
         build(
             load_library(RTX), Gpu(name="T4", compute_capability="7.5"), file, graph, "fp16", Settings(), b""
         )
+
+
+def test_reuse_keeps_its_attention_fused_and_a_frame_adds_few_kernels(reuse_bundle, tmp_path):
+    engine = vitexport.build_engine(shutil.copytree(reuse_bundle, tmp_path / "copy"), frame="1920x1080")
+    plans = {
+        name: Layers(**json.loads((engine.bundle.path / name).with_suffix(".json").read_text())["layers"])
+        for name in engine.checks
+    }
+    assert plans.pop("engines/fp16-frame-1920x1080.engine").kernels <= 10
+    assert [each.fused_attention for each in plans.values()] == [2] * 5

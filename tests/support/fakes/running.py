@@ -13,7 +13,7 @@ from tests.support.fakes.building import fails, start
 from tests.support.fakes.cuda import ALIGNMENT
 
 _SPELLINGS = {"fp32": "Float", "fp16": "Half", "int8": "Int8", "fp8": "FP8"}
-TYPES = {"FLOAT": np.float32, "UINT8": np.uint8, "INT64": np.int64, "BOOL": np.bool_}
+TYPES = {"FLOAT": np.float32, "HALF": np.float16, "UINT8": np.uint8, "INT64": np.int64, "BOOL": np.bool_}
 
 
 class Runtime:
@@ -64,7 +64,7 @@ class ICudaEngine:
         return list(self._ends())[index]
 
     def get_tensor_dtype(self, name):
-        return self._end(name).type.removeprefix("tensor(").rstrip(")").upper()
+        return self._end(name).type.removeprefix("tensor(").rstrip(")").upper().replace("FLOAT16", "HALF")
 
     def get_tensor_shape(self, name):
         return tuple(side if isinstance(side, int) else -1 for side in self._end(name).shape)

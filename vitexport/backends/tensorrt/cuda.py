@@ -45,6 +45,8 @@ class DeviceArray:
     blocks: Sequence[Block]
     shape: tuple[int, ...]
     dtype: str
+    cells: Array | None = None
+    """Of a preprocessed frame: the means by which token reuse sees what has changed, on the host."""
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -115,15 +115,16 @@ def read_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, E
         bundle.require(variant.precision)
         raise InputError(
             f"{bundle.path} has no {path.stem} engine.",
-            f"Build it with: {bundle.call_to_build(variant.precision, variant.form, graph.size)}",
+            f"Build it with: {call_to_build(bundle, graph, variant)}",
         )
     try:
         manifest = EngineManifest.model_validate_json(record.read_bytes())
     except (OSError, ValidationError) as error:
         raise unusable(bundle, graph, variant, "has no readable JSON beside it") from error
-    source = bundle.manifest.files.get(graph.onnx(manifest.settings.source(variant)))
-    if source is None or source.sha256 != manifest.source_sha256:
-        raise unusable(bundle, graph, variant, f"was built from another {manifest.source}")
+    if bundle.source_sha256(graph, manifest.settings.source(variant)) != manifest.source_sha256:
+        raise unusable(
+            bundle, graph, variant, f"was built from another {'export' if graph.frame else manifest.source}"
+        )
     return path, manifest
 
 
@@ -134,8 +135,12 @@ def whole_engine(bundle: Bundle, graph: Graph, variant: Variant) -> tuple[Path, 
     return path, manifest
 
 
+def call_to_build(bundle: Bundle, graph: Graph, variant: Variant) -> str:
+    return bundle.call_to_build(variant.precision, variant.form, graph.size, graph.frame)
+
+
 def unusable(bundle: Bundle, graph: Graph, variant: Variant, problem: str, detail: str = "") -> InputError:
     return InputError(
         f"{bundle.path / graph.engine(variant)} {problem}.{detail}",
-        f"Rebuild it here: {bundle.call_to_build(variant.precision, variant.form, graph.size)}",
+        f"Rebuild it here: {call_to_build(bundle, graph, variant)}",
     )

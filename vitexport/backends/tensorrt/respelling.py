@@ -3,20 +3,29 @@
 A board has no ONNX library, so this edits the protobuf itself. All else in the file stays byte for byte.
 """
 
-import struct
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from vitexport.importers import Value, respell
+from vitexport.importers import respell
+from vitexport.onnx_bytes import (
+    ATTRIBUTE,
+    BYTES,
+    FIXED_32,
+    GRAPH,
+    NAME,
+    NODE,
+    OP_TYPE,
+    OUTPUT,
+    STRING,
+    VARINT,
+    attribute,
+    delimited,
+)
 from vitexport.targets import OLDEST
 
-_VARINT, _BYTES, _FIXED_32 = 0, 2, 5
-_FIXED_SIZES = {1: 8, _FIXED_32: 4}
-# Field numbers, from onnx.proto. For a float, an int and a string, the type's number is one less.
-_GRAPH, _NODE, _OUTPUT, _OP_TYPE, _ATTRIBUTE = 7, 1, 12, 4, 5
-_NAME, _FLOAT, _INT, _STRING, _TYPE = 1, 2, 3, 4, 20
+_FIXED_SIZES = {1: 8, FIXED_32: 4}
 
 Edit = Callable[[memoryview], bytes | None]
 """From a message to its new form, or to None if it stays."""
@@ -32,50 +41,39 @@ def without_output(model: bytes, name: str) -> bytes:
     """The nodes that made it stay, and a parser drops them."""
 
     def edit(graph: memoryview) -> bytes:
-        is_kept = (it for it in _fields(graph) if it.number != _OUTPUT or _text(it.content, _NAME) != name)
+        is_kept = (it for it in _fields(graph) if it.number != OUTPUT or _text(it.content, NAME) != name)
         return b"".join(each.whole for each in is_kept)
 
-    return _with_each(memoryview(model), _GRAPH, edit) or model
+    return _with_each(memoryview(model), GRAPH, edit) or model
 
 
 def respelled(onnx_file: Path, *, keep_valid: bool = False) -> bytes | None:
     """None where the file is right as it is. Without `keep_valid`, the result is for TensorRT alone."""
     model, edit = memoryview(onnx_file.read_bytes()), partial(_respelled_node, keep_valid=keep_valid)
-    return _with_each(model, _GRAPH, lambda graph: _with_each(graph, _NODE, edit))
+    return _with_each(model, GRAPH, lambda graph: _with_each(graph, NODE, edit))
 
 
 def _respelled_node(node: memoryview, *, keep_valid: bool) -> bytes | None:
-    importer = OLDEST.importers.get(_text(node, _OP_TYPE) or "")
+    importer = OLDEST.importers.get(_text(node, OP_TYPE) or "")
     if importer is None or not (importer.spellings or importer.old_names):
         return None
     fields = list(_fields(node))
-    attributes = {str(_text(each.content, _NAME)): each for each in fields if each.number == _ATTRIBUTE}
+    attributes = {str(_text(each.content, NAME)): each for each in fields if each.number == ATTRIBUTE}
     # Only a text is ever replaced, so of any other value it is enough that it is there.
-    stated = {name: _text(each.content, _STRING) or "" for name, each in attributes.items()}
+    stated = {name: _text(each.content, STRING) or "" for name, each in attributes.items()}
     changes = respell(importer.spellings, stated) | respell({} if keep_valid else importer.old_names, stated)
     if not changes:
         return None
-    kept = [each.whole for each in fields if each.number != _ATTRIBUTE]
+    kept = [each.whole for each in fields if each.number != ATTRIBUTE]
     kept += [each.whole for name, each in attributes.items() if name not in changes]
-    return b"".join([*kept, *(_attribute(name, new) for name, new in changes.items() if new is not None)])
-
-
-def _attribute(name: str, value: Value) -> bytes:
-    if isinstance(value, str):
-        number, field = _STRING, _delimited(_STRING, value.encode())
-    elif isinstance(value, int):
-        number, field = _INT, _key(_INT, _VARINT) + _varint(value)
-    else:
-        number, field = _FLOAT, _key(_FLOAT, _FIXED_32) + struct.pack("<f", value)
-    kind = _key(_TYPE, _VARINT) + _varint(number - 1)
-    return _delimited(_ATTRIBUTE, _delimited(_NAME, name.encode()) + field + kind)
+    return b"".join([*kept, *(attribute(name, new) for name, new in changes.items() if new is not None)])
 
 
 def _with_each(message: memoryview, number: int, edit: Edit) -> bytes | None:
     edits = [(each, edit(each.content) if each.number == number else None) for each in _fields(message)]
     if all(new is None for _, new in edits):
         return None
-    return b"".join(each.whole if new is None else _delimited(number, new) for each, new in edits)
+    return b"".join(each.whole if new is None else delimited(number, new) for each, new in edits)
 
 
 def _text(message: memoryview, number: int) -> str | None:
@@ -86,11 +84,11 @@ def _fields(message: memoryview) -> Iterator[_Field]:
     end = 0
     while (first := end) < len(message):
         key, start = _read_varint(message, first)
-        if key & 7 == _BYTES:
+        if key & 7 == BYTES:
             size, start = _read_varint(message, start)
             end = start + size
         else:
-            end = _read_varint(message, start)[1] if key & 7 == _VARINT else start + _FIXED_SIZES[key & 7]
+            end = _read_varint(message, start)[1] if key & 7 == VARINT else start + _FIXED_SIZES[key & 7]
         yield _Field(key >> 3, message[start:end], message[first:end])
 
 
@@ -98,15 +96,3 @@ def _read_varint(message: memoryview, start: int) -> tuple[int, int]:
     """The number, and where it ends."""
     end = next(at for at in range(start, len(message)) if message[at] < 0x80) + 1
     return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(message[start:end])), end
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)
-
-
-def _key(number: int, wire_type: int) -> bytes:
-    return _varint(number << 3 | wire_type)
-
-
-def _delimited(number: int, content: bytes) -> bytes:
-    return _key(number, _BYTES) + _varint(len(content)) + content

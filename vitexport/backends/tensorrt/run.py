@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from vitexport.backends.gpu import Gpu, find_gpu
 from vitexport.backends.runner import Feeds, Runner, RunSpec, Tensor, closed, use_the_cpu
 from vitexport.backends.tensorrt.cuda import DeviceArray
 from vitexport.backends.tensorrt.library import Library
-from vitexport.backends.tensorrt.manifest import unusable, whole_engine
+from vitexport.backends.tensorrt.manifest import call_to_build, unusable, whole_engine
 from vitexport.backends.tensorrt.session import EngineSession
 from vitexport.bundle import Bundle, Graph
 from vitexport.errors import InputError, MachineError
@@ -20,6 +21,7 @@ from vitexport.errors import InputError, MachineError
 
 class TensorRtRunner(Runner):
     on_gpu = overlaps = True
+    _keeps_outputs = False
 
     def __init__(
         self,
@@ -51,9 +53,15 @@ class TensorRtRunner(Runner):
         runner = cls(graph, spec, path, library, gpu, refusal)
         runner.what, runner.source = graph.engine(spec.variant), built.source
         # If it was built without a GPU, loading is the first chance to see its outputs.
-        call = bundle.call_to_build(spec.precision, spec.variant.form, graph.size)
+        call = call_to_build(bundle, graph, spec.variant)
         runner.fix_if_it_drifts = None if built.verified else f"Rebuild it on this machine: {call}"
         return runner
+
+    def keeping_outputs(self) -> "TensorRtRunner":
+        """The same engine, whose `infer` leaves every output on the GPU."""
+        other = copy(self)
+        other._keeps_outputs = True
+        return other
 
     def information(self) -> str | None:
         """The JSON of TensorRT's inspector."""
@@ -62,7 +70,7 @@ class TensorRtRunner(Runner):
 
     def infer(self, feeds: Feeds) -> dict[str, Any]:
         with self._alone() as session:
-            return session.run(feeds)
+            return session.run(feeds, keeps_all=self._keeps_outputs)
 
     def start(self, feeds: Feeds) -> Callable[[], dict[str, Any]]:
         with self._alone() as session:

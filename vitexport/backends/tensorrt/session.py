@@ -55,12 +55,13 @@ class EngineSession:
         """Whether the last batch size runs as our CUDA graph."""
         return self._graph is not None
 
-    def run(self, feeds: Feeds) -> dict[str, Any]:
+    def run(self, feeds: Feeds, *, keeps_all: bool = False) -> dict[str, Any]:
+        """With `keeps_all`, every output stays on the GPU."""
         self._collect()
         rows = len(feeds[self._takes[0].name])
         if is_new_size := rows != self._rows:
             self._resize(rows)
-        outputs = self._run(feeds)
+        outputs = self._run(feeds, keeps_all)
         # Only a size that repeats is captured: a context holds one graph, and each new size discards it.
         if self._may_capture and not (self._graph or is_new_size):
             self._capture(feeds, outputs)
@@ -164,21 +165,18 @@ class EngineSession:
             self._expect(switched, f"switch to the kernels for a batch of {rows}")
             self._bind()
 
-    def _run(self, feeds: Feeds) -> dict[str, Any]:
+    def _run(self, feeds: Feeds, keeps_all: bool = False) -> dict[str, Any]:
         with self._drained_on_error():
             for each in self._takes:
                 self._buffers[each.name].fill(feeds[each.name], self._stream)
             self._launch()
-        return self._outputs()
+        return self._outputs(keeps_all)
 
     def _launch(self) -> None:
         (self._graph.launch if self._graph else self._enqueue)()
 
     def _enqueue(self) -> None:
         self._expect(self._context.execute_async_v3(int(self._stream.handle)), "run the engine")
-        for each in self._gives:
-            if not each.on_device:
-                self._buffers[each.name].download(self._rows, self._stream)
 
     def _collect(self) -> None:
         """Whoever needs the engine next collects the outputs, so a caller that is away blocks nobody."""
@@ -194,11 +192,14 @@ class EngineSession:
             call_in_cleanup("cudaStreamSynchronize", self._stream.handle)  # A copy may be under way.
             raise
 
-    def _outputs(self) -> dict[str, Any]:
-        rows, buffers = self._rows, self._buffers
-        kept = {
-            each.name: buffers[each.name].keep(rows, self._stream) for each in self._gives if each.on_device
-        }
+    def _outputs(self, keeps_all: bool = False) -> dict[str, Any]:
+        rows, buffers, kept = self._rows, self._buffers, {}
+        with self._drained_on_error():
+            for each in self._gives:
+                if keeps_all or each.on_device:
+                    kept[each.name] = buffers[each.name].keep(rows, self._stream)
+                else:
+                    buffers[each.name].download(rows, self._stream)
         self._stream.synchronize()
         return {
             each.name: kept.get(each.name) or buffers[each.name].host[:rows].copy() for each in self._gives

@@ -18,7 +18,8 @@ SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https", "srt", "rtp", "udp
 MAX_CAMERAS = 32
 SILENT = "it is silent"
 """The reason given for a connection that brings nothing."""
-RGBA = "video/x-raw,format=RGBA"
+NV12 = "video/x-raw,format=NV12,colorimetry=bt601"
+"""What nvvidconv gives as NV12 is always in BT.601's limited range, as FFmpeg takes an untagged frame."""
 NEWEST_ONLY = "! queue leaky=downstream max-size-buffers=1"
 _URL = re.compile(r"([a-z][a-z\d+.-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _CREDENTIALS = re.compile(rf"(\w+://[^:/]*:)((?:{IN_PASSWORD}.)*)(@.*)", re.DOTALL)
@@ -60,8 +61,6 @@ class FFmpegCamera(Camera):
 class GStreamerCamera(Camera):
     pipeline: tuple[str, ...] = field(default=(), repr=False)
     """gst-launch's arguments, up to raw video in ordinary memory."""
-    size: Size | None = None
-    """Of its upright frames before any scaling, where a Jetson's hardware may scale them."""
 
     @property
     def is_endless(self) -> bool:
@@ -152,14 +151,15 @@ def _csi(text: str, rest: str) -> Camera:
     if not re.fullmatch("[0-9]{1,2}", sensor):
         raise InputError(f"{text} names no sensor.", "Write csi://0")
     width, height = settings.get("size", "1280x720").split("x")
-    flip, size = int(settings.get("flip", 0)), (int(height), int(width))
+    flip = int(settings.get("flip", 0))
+    upright = f"width={height},height={width}" if flip % 2 else f"width={width},height={height}"
     pipeline = (
         f"nvarguscamerasrc sensor-id={sensor} ! "
         f"video/x-raw(memory:NVMM),format=NV12,width={width},height={height},"
         f"framerate={settings.get('fps', 30)}/1 ! "
-        f"nvvidconv flip-method={flip} ! {RGBA} {NEWEST_ONLY}"
+        f"nvvidconv flip-method={flip} ! {NV12},{upright},pixel-aspect-ratio=1/1 {NEWEST_ONLY}"
     )
-    return GStreamerCamera(text, (), tuple(pipeline.split()), size[::-1] if flip % 2 else size)
+    return GStreamerCamera(text, (), tuple(pipeline.split()))
 
 
 def _pipeline(text: str) -> Camera:

@@ -4,6 +4,7 @@ A GStreamer pipeline is a child process that writes raw frames to a pipe. So no 
 and a camera driver that crashes cannot take us with it.
 """
 
+import math
 import os
 import re
 import select
@@ -25,10 +26,11 @@ import numpy as np
 
 from vitexport.errors import InputError, MachineError, first_line
 from vitexport.media.frames import VideoFrame
-from vitexport.media.live.cameras import SILENT, Busy, FFmpegCamera, GStreamerCamera, Unauthorized
+from vitexport.media.live.cameras import NV12, SILENT, Busy, FFmpegCamera, GStreamerCamera, Unauthorized
 
 _LAUNCHER = "gst-launch-1.0"
 _REPORTER = "vitexport_identity"
+_RGBA = "video/x-raw,format=RGBA"
 _SECONDS_TO_EXIT = 2
 _PAUSE = 0.1
 """Between two looks at whether to stop."""
@@ -106,20 +108,17 @@ def read_pipeline(
             "Install it with: sudo apt install gstreamer1.0-tools gstreamer1.0-plugins-base",
         )
     reading, writing = os.pipe()
-    # Four bytes a pixel leave no padding in a row. Frames get their own descriptor: Argus prints to stdout.
-    tail = (
-        f"! videoconvert ! video/x-raw,format=RGBA ! identity name={_REPORTER} silent=false "
-        f"! fdsink fd={writing} sync={live}"
-    )
+    is_nv12 = any(word.startswith(NV12) for word in camera.pipeline)
+    # Frames get their own descriptor: Argus prints to stdout.
+    tail = f"! videoconvert ! {NV12 if is_nv12 else _RGBA} ! identity name={_REPORTER} silent=false "
+    tail += f"! fdsink fd={writing} sync={live}"
     with FileIO(reading) as pipe:
         with FileIO(writing, "w"):
             child = _start([*camera.pipeline, *tail.split()], writing, is_secret=bool(camera.secrets))
         assert child.stdout is not None
         log = _Log(child.stdout, keep_times=not live)
         try:
-            for frame in _frames(pipe, log, patience, live, stopped or Event()):
-                frame.known_size = camera.size
-                yield frame
+            yield from _frames(pipe, log, is_nv12, patience, live, stopped or Event())
             code, error = _stop(child, ending=True), log.finish()
             if code or log.argus_error or camera.is_endless:
                 raise _failure(camera, error or (f"GStreamer exited with {code}" if code else "it ended"))
@@ -191,19 +190,27 @@ class _Log:
 
 
 def _frames(
-    pipe: FileIO, log: _Log, patience: float, live: bool, stopped: Event
+    pipe: FileIO, log: _Log, is_nv12: bool, patience: float, live: bool, stopped: Event
 ) -> Generator[VideoFrame, None, None]:
     import av
 
     _wait_for(log.settled.wait, 2 * patience, stopped)
-    shape, start = log.shape, None
-    while shape and (data := _read_exactly(pipe, 4 * shape[0] * shape[1], patience, stopped)):
+    if (shape := log.shape) is None:
+        return
+    (width, height, pixel_shape), start = shape, None
+    if is_nv12 and (width % 2 or height % 2):
+        raise ConnectionError(f"its frames are {width}x{height}, and NV12 needs even sides")
+    # GStreamer pads each row to four bytes.
+    stored = (height * 3 // 2, width + -width % 4) if is_nv12 else (height, width, 4)
+    while data := _read_exactly(pipe, math.prod(stored), patience, stopped):
         if log.shape != shape:
             raise ConnectionError("its frames changed in size")
         now = 0.0 if live else log.next_stamp(patience)
         start = now if start is None else start
-        pixels = np.frombuffer(data, np.uint8).reshape(shape[1], shape[0], 4)
-        yield VideoFrame(av.VideoFrame.from_numpy_buffer(pixels, "rgba"), now - start, shape[2])
+        pixels = np.ascontiguousarray(np.frombuffer(data, np.uint8).reshape(stored)[:, :width])
+        yield VideoFrame(
+            av.VideoFrame.from_numpy_buffer(pixels, "nv12" if is_nv12 else "rgba"), now - start, pixel_shape
+        )
 
 
 def _read_exactly(pipe: FileIO, size: int, patience: float, stopped: Event) -> bytearray | None:

@@ -224,16 +224,15 @@ class Feed(Generic[T]):
 
     def _connection(self, reader: Reader) -> Callable[[float], Generator[VideoFrame, None, None]]:
         """It makes one connection, given the longest silence to bear."""
-        camera, sizes, in_hardware = self._camera, reader.sizes, reader.fast.in_hardware
+        camera, depth = self._camera, reader.preprocessing.bit_depth
         if isinstance(camera, FileCamera):
             return lambda _: play(reader.frames(Path(camera.name)), self._stopped)
         if isinstance(camera, GStreamerCamera):
-            pipeline = jetson.scaled(camera, sizes) if in_hardware else camera
-            return partial(read_pipeline, pipeline, stopped=self._stopped)
+            return partial(read_pipeline, camera, stopped=self._stopped)
         assert isinstance(camera, FFmpegCamera)
-        if in_hardware and camera.address.startswith("rtsp"):
-            return partial(jetson.RtspReader(camera, sizes, self._heard_from).connect, stopped=self._stopped)
-        return partial(read_stream, camera, bit_depth=sizes[0].bit_depth)
+        if reader.fast.in_hardware and camera.address.startswith("rtsp"):
+            return partial(jetson.RtspReader(camera, depth, self._heard_from).connect, stopped=self._stopped)
+        return partial(read_stream, camera, bit_depth=depth)
 
     def _heard_from(self) -> None:
         self._last_frame, self._fault = time.monotonic(), SILENT

@@ -89,7 +89,7 @@ class _Preview(Viewer):
         """Each frame is drawn at most once, however many are looking."""
         with self._lock:
             for frame in self.latest.take()[0]:
-                height, width = frame.size  # A Jetson's scaler may have squashed its image.
+                height, width = frame.size
                 scale = min(_SHORT_SIDE / min(height, width), 3 * _SHORT_SIDE / max(height, width))
                 size = max(round(scale * width), 1), max(round(scale * height), 1)
                 self._jpeg = as_jpeg(self.drawing(frame.shrunk_for(_SHRINKING).resize(size)))
@@ -173,6 +173,10 @@ class Cameras:
         else:
             metrics.dropped.labels(index, prediction.source).inc(prediction.dropped or 0)
             metrics.latency.labels(index, prediction.source).observe((prediction.latency_ms or 0) / 1000)
+            metrics.results.labels(index, prediction.source).inc()
+            metrics.work.labels(index, prediction.source).inc(
+                1 if prediction.work is None else prediction.work
+            )
         for event in prediction.events or ():
             metrics.events.labels(index, prediction.source, event.name, event.kind, event.direction).inc()
         for name, counts in (prediction.counts or {}).items():
