@@ -32,7 +32,7 @@ def targets(folder: Path, bundle: Path, videos: Path) -> Iterator[Target]:
             None
         )  # From here its copies and kernels cost nothing, as on the host of a real one.
         running._kernel = lambda *_: None
-        without = model.configure()
+        without = model.configure(decode="fast")
         runs: dict[str, Callable[[], int]] = {
             "Decoding alone": lambda: _decode(clip),
             "With the frame's engine": lambda: sum(1 for _ in model.stream(clip)),

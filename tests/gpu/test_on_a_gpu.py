@@ -94,6 +94,14 @@ def test_the_engine_agrees_with_pytorch(precision, bundle, record_property):
     assert built.verified and vitexport.check(bundle, precision=precision, backend="tensorrt").passed
 
 
+def test_a_frames_engine_agrees_with_the_exact_path(bundle, tmp_path, record_property):
+    engine(bundle, "fp16")
+    built = vitexport.build_engine(shutil.copytree(bundle, tmp_path / "copy"), frame="1920x1080")
+    check = built.checks["engines/fp16-frame-1920x1080.engine"]
+    record_property("figures", check.basis)
+    assert check.passed
+
+
 def test_the_inspector_is_understood(bundle):
     assert "fp32" in engine(bundle, "fp32").layers.products
 

@@ -163,8 +163,8 @@ def test_metrics_count_a_cameras_work(reuse_bundle, reuse_videos):
             assert any(json.loads(next(lines)[5:])["work"] < 1 for _ in range(20))
         lines = urlopen(f"{server.url}/metrics").read().decode().splitlines()
     results, work = (
-        next(float(line.split()[-1]) for line in lines if line.startswith(f"vitexport_camera_{name}_total"))
-        for name in ("results", "work")
+        next(float(line.split()[-1]) for line in lines if line.startswith(f"vitexport_camera_{name}"))
+        for name in ("latency_seconds_count", "work_total")
     )
     assert 1 <= work < results
 

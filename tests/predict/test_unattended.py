@@ -120,8 +120,7 @@ def command_line(child):
 def test_a_password_is_in_no_childs_command_line(monkeypatch):
     need_gstreamer()
     monkeypatch.setattr(jetson, "DECODER", "openh264dec")
-    monkeypatch.setattr(jetson, "SCALER", "videoconvert ! videoscale")
-    monkeypatch.setattr(jetson, "BEST_FILTER", "")
+    monkeypatch.setattr(jetson, "CONVERTER", "videoconvert")
     with closing(RtspCamera()) as camera:
         children, start = [], subprocess.Popen
         monkeypatch.setattr(
@@ -129,10 +128,10 @@ def test_a_password_is_in_no_childs_command_line(monkeypatch):
         )
         source = f"gst:rtspsrc latency=0 location=rtsp://127.0.0.1:{camera.port}/camera user-id=admin"
         pipeline = f"{source} user-pw = {PASSWORD} ! parsebin ! openh264dec"
-        in_hardware = jetson.RtspReader(parse_camera(camera.url), [RECIPE], lambda: None).connect(10)
+        in_hardware = jetson.RtspReader(parse_camera(camera.url), None, lambda: None).connect(10)
         for frames in (read_pipeline(parse_camera(pipeline), 10), in_hardware):
             with closing(frames):
-                assert next(frames).image.size in ((160, 120), (64, 64))
+                assert next(frames).image.size == (160, 120)
                 shown = command_line(children[-1])
             assert shown and b"w0rd" not in shown and children[-1].returncode is not None
         with pytest.raises(Unauthorized):

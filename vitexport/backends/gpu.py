@@ -1,6 +1,7 @@
 """The GPU, through NVIDIA's CUDA bindings."""
 
 import ctypes.util
+import sys
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
@@ -10,6 +11,7 @@ from vitexport.backends.board import find_jetson
 from vitexport.bundle import Record
 from vitexport.errors import MachineError, first_line, opt, warn
 
+_BINDINGS = "cuda.bindings.runtime"
 _INSTALL_BINDINGS = (
     "Install them with: pip install cuda-bindings (on CUDA 12: 'cuda-bindings<13'; "
     "on JetPack 6: 'cuda-bindings==12.8.*')"
@@ -29,8 +31,8 @@ class Gpu(Record):
 
 
 def cuda_runtime() -> ModuleType:
-    try:
-        return import_module("cuda.bindings.runtime")
+    try:  # Each frame asks a dozen times, and the import machinery is slow even for what is loaded.
+        return sys.modules.get(_BINDINGS) or import_module(_BINDINGS)
     except Exception as error:  # A broken install can raise anything.
         with suppress(Exception):
             return import_module("cuda.cudart")  # Its name in early releases for CUDA 12.

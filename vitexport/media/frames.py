@@ -53,7 +53,7 @@ class Fast:
                 warn(f"Fast decoding of {medium} missed its gate for this model: {check.basis}.")
         held = {medium for medium, check in checks.items() if check.passed and decode == "auto"}
         photos, frames = (is_forced or medium in held for medium in _MEDIA)
-        return cls(photos, frames, arrays=is_forced, in_hardware=has_hardware and decode != "exact")
+        return cls(photos, frames, arrays=is_forced, in_hardware=frames and has_hardware)
 
 
 EXACT = Fast()

@@ -24,7 +24,7 @@ def test_a_csi_camera_is_an_argus_pipeline():
     assert " ".join(parse_camera("csi://1?size=1920x1080&fps=60&flip=2").pipeline).startswith(
         "nvarguscamerasrc sensor-id=1 ! "
         "video/x-raw(memory:NVMM),format=NV12,width=1920,height=1080,framerate=60/1 ! "
-        "nvvidconv flip-method=2 ! video/x-raw,format=RGBA"
+        "nvvidconv flip-method=2 ! video/x-raw,format=NV12,colorimetry=bt601,width=1920,height=1080"
     )
 
 

@@ -173,7 +173,6 @@ class Cameras:
         else:
             metrics.dropped.labels(index, prediction.source).inc(prediction.dropped or 0)
             metrics.latency.labels(index, prediction.source).observe((prediction.latency_ms or 0) / 1000)
-            metrics.results.labels(index, prediction.source).inc()
             metrics.work.labels(index, prediction.source).inc(
                 1 if prediction.work is None else prediction.work
             )

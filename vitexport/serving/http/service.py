@@ -59,8 +59,9 @@ class Metrics:
         self.batches = histogram("vitexport_batch_size", "Requests' samples run at once.", buckets=_BATCHES)
         self.camera_up = gauge("vitexport_camera_up", "Whether it gives results.", _CAMERA)
         self.dropped = counter("vitexport_camera_dropped", "Frames or clips skipped.", _CAMERA)
-        self.results = counter("vitexport_camera_results", "Frames or clips answered.", _CAMERA)
-        self.work = counter("vitexport_camera_work", "What those took, in runs of the whole model.", _CAMERA)
+        self.work = counter(
+            "vitexport_camera_work", "What its results took, in runs of the whole model.", _CAMERA
+        )
         self.latency = histogram("vitexport_camera_latency_seconds", "From a frame to its result.", _CAMERA)
         self.events = counter(
             "vitexport_events", "At lines and zones.", (*_CAMERA, "name", "kind", "direction")
