@@ -22,9 +22,11 @@ from benchmarking import (
     counting,
     decoding,
     entries,
+    frames,
     limits,
     mediamtx,
     prompts,
+    reuse,
     rivals,
     serving,
     video,
@@ -54,7 +56,13 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--data", type=Path, default=_shared_or_built_in("eval"), help="other ImageNet images, for accuracy"
     )
-    parts = ["images", "decoding", "video", "prompts", "counting", "serving", "limits"]
+    parser.add_argument(
+        "--videos",
+        type=Path,
+        default=Path(__file__).parents[3] / "shared/video",
+        help="clips from fixed cameras",
+    )
+    parts = ["reuse", "frames", "images", "decoding", "video", "prompts", "counting", "serving", "limits"]
     parser.add_argument("--only", choices=parts, help="by default, all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
@@ -66,6 +74,8 @@ def parse_options() -> argparse.Namespace:
     for name in ("calib", "data"):
         if not getattr(options, name).is_dir():
             parser.error(f"{getattr(options, name)} is not a folder: pass --{name} DIR")
+    if options.only in (None, "reuse", "frames") and not options.videos.is_dir():
+        parser.error(f"{options.videos} is not a folder: pass --videos DIR")
     if min(options.threads, options.runs) < 1 or not options.plot.absolute().parent.is_dir():
         parser.error("--threads and --runs must be 1 or more, and --plot must be in a folder that exists")
     if options.only in (None, "limits") and not shutil.which("mediamtx"):
@@ -214,6 +224,10 @@ def main() -> None:
     print(setting, flush=True)
     targets = []
     with nullcontext(options.keep) if options.keep else tempfile.TemporaryDirectory() as place:
+        if options.only in (None, "reuse"):
+            targets += reuse.targets(Path(place), options.videos, options.threads)
+        if options.only in (None, "frames"):
+            targets += frames.targets(Path(place), _TINY, options.videos)
         if options.only in (None, "images"):
             targets += image_targets(Path(place), options, setting)
         if options.only in (None, "decoding"):

@@ -8,46 +8,41 @@ from fractions import Fraction
 from pathlib import Path
 from statistics import median
 from threading import Event
+from unittest.mock import patch
 
 import av
 
 import vitexport
 from benchmarking.targets import Target
 from tests.support import fakes
-from tests.support.fakes import running
 from vitexport.data.stretches import list_videos
 from vitexport.predict.files import from_files
-from vitexport.predict.run import Run
 
 _FRAMES, _ROUNDS, _BIT_RATE = 300, 9, 8_000_000
 
 
-def targets(folder: Path, bundle: Path, videos: Path) -> Iterator[Target]:
+def targets(folder: Path, name: str, videos: Path) -> Iterator[Target]:
     clip = _at_1080p(max(list_videos(videos), key=lambda each: each.stat().st_size), folder / "1080p.mp4")
-    sys.modules.update(fakes.modules(gpu := fakes.Gpu()))
-    vitexport.build_engine(bundle, frame="1920x1080")
-    with vitexport.load(bundle) as model:
-        list(model.stream(clip, duration=0.1))
-        gpu.enqueue = lambda *_: (
-            None
-        )  # From here its copies and kernels cost nothing, as on the host of a real one.
-        running._kernel = lambda *_: None
-        without = model.configure(decode="fast")
-        runs: dict[str, Callable[[], int]] = {
-            "Decoding alone": lambda: _decode(clip),
-            "With the frame's engine": lambda: sum(1 for _ in model.stream(clip)),
-            "With fast decoding on the CPU": lambda: sum(1 for _ in _on_the_cpu(without, clip)),
-        }
-        times = [[_cpu_ms(each) for each in runs.values()] for _ in range(_ROUNDS)]
+    if not (bundle := folder / "frames").exists():
+        vitexport.export(name, output=bundle, fp16=True)
+    with patch.dict(sys.modules, fakes.modules(gpu := fakes.Gpu())):
+        vitexport.build_engine(bundle, frame="1920x1080")
+        with vitexport.load(bundle) as model:
+            list(model.stream(clip, duration=0.1))
+            # From here the GPU's copies and kernels cost the host nothing, and nor do the fake's checks.
+            gpu.enqueue = gpu.view = lambda *_: None
+            on_the_cpu = replace(model.configure(decode="fast"), engines_for=None)
+            runs: dict[str, Callable[[], Iterator[object]]] = {
+                "Decoding alone": lambda: _decoded(clip),
+                "With the frame's engine": lambda: model.stream(clip),
+                "With fast decoding on the CPU": lambda: from_files([str(clip)], on_the_cpu, Event()),
+            }
+            times = [[_cpu_ms(each) for each in runs.values()] for _ in range(_ROUNDS)]
     print("\n| CPU time for a frame | ms | Against decoding |\n|---|--:|--:|")
     ratios = [median(each[place] / each[0] for each in times) for place in range(len(runs))]
     for name, each, ratio in zip(runs, zip(*times, strict=True), ratios, strict=True):
         print(f"| {name} | {median(each):.2f} | {ratio:.2f}x |", flush=True)
     yield "The host's CPU time for a 1080p frame, against decoding it", ratios[1], "<=", 1.2
-
-
-def _on_the_cpu(run: Run, clip: Path) -> Iterator[object]:
-    return from_files([str(clip)], replace(run, engines_for=None), Event())
 
 
 def _at_1080p(source: Path, target: Path) -> Path:
@@ -63,13 +58,13 @@ def _at_1080p(source: Path, target: Path) -> Path:
     return target
 
 
-def _decode(clip: Path) -> int:
+def _decoded(clip: Path) -> Iterator[object]:
     with av.open(str(clip)) as container:
-        return sum(1 for _ in container.decode(video=0))
+        yield from container.decode(video=0)
 
 
-def _cpu_ms(run: Callable[[], int]) -> float:
+def _cpu_ms(run: Callable[[], Iterator[object]]) -> float:
     """For each frame, over all threads."""
     start = time.process_time()
-    frames = run()
+    frames = sum(1 for _ in run())
     return 1000 * (time.process_time() - start) / frames

@@ -1,11 +1,12 @@
 """Token reuse on real clips, from the file to the answer, beside other tools that run on every frame."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import cycle
+from operator import truediv
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from benchmarking.targets import Target
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.openvino import core
 from vitexport.backends.pipeline import Pipeline
+from vitexport.backends.reuse import open_reuse
 from vitexport.backends.runner import Feeds, RunSpec
 from vitexport.bundle import FP32, Bundle, open_bundle
 from vitexport.data.stretches import list_videos
@@ -27,6 +29,7 @@ from vitexport.tasks import task_of
 from vitexport.tasks.average_precision import in_common
 from vitexport.tasks.rows import joined
 from vitexport.verify.reuse import drift_between
+from vitexport.verify.timing import time_interleaved
 
 _PROMPTS = ["a person", "a car", "a bottle", "a book", "a chair"]
 _MODELS: dict[str, tuple[str, str, dict[str, Any], tuple[float, ...], float]] = {
@@ -94,8 +97,23 @@ def targets(folder: Path, videos: Path, threads: int) -> Iterator[Target]:
             rows[f"{precision.upper()} with reuse, at a budget of {budget}"] = _Row(loaded, True, budget)
         speeds = _race(title, bundles[budgets[0]], rows, list(others), videos)
         yield f"{title} with reuse at 97%, against the fastest other tool", speeds[budgets[0]], ">=", target
+        slowest = _slowest_frame(bundles[budgets[-1]], threads)
+        yield f"{title}: a frame in which all changes, against the plain model", slowest, "<=", 1.15
         for row in rows.values():
             row.model.close()
+
+
+def _slowest_frame(bundle: Bundle, threads: int) -> float:
+    """In the narrowest precision that has reuse, where its costs show most."""
+    precision = "int8" if "int8-cpu.onnx" in bundle.manifest.reuse else "fp32"
+    with vitexport.load(bundle, precision=precision, threads=threads) as model:
+        (pipeline,), photos = model.pipelines, cycle(bundle.references()[0])
+        state = pipeline.new_state(open_reuse(bundle, pipeline.runners[0]))
+        assert state
+        plain, whole = time_interleaved(
+            [lambda: pipeline.run(next(photos)[None]), lambda: state.run(next(photos), 0)], 20
+        )
+    return median(map(truediv, whole, plain))
 
 
 def _rivals(bundle: Bundle, folder: Path, videos: Path, threads: int) -> dict[str, _Row]:
@@ -152,13 +170,14 @@ def _race(
 
 def _skipping(model: Predictor, clip: Path, step: int) -> np.ndarray:
     """For each frame that is compared, the outputs of the last one that ran."""
-    run, rows = model.configure(), defaultdict[int, Any]()
-    for number, frame in enumerate(run.reader.frames(clip)):
-        last = frame if number % step == 0 else last  # noqa: F821
+    reader, rows = model.configure().reader, []
+    for number, frame in enumerate(reader.frames(clip)):
+        if number % step == 0:
+            last = frame
         if number % _EVERY == 0:
-            pixels = last.pixels(run.reader.preprocessing, run.reader.fast)
-            rows[number] = joined(model.pipelines[0].run(pixels[None]).values())
-    return np.concatenate(list(rows.values()))
+            pixels = last.pixels(reader.preprocessing, reader.fast)
+            rows.append(joined(model.pipelines[0].run(pixels[None]).values()))
+    return np.concatenate(rows)
 
 
 def _agreement(bundle: Bundle, exact: _Row, outputs: list[np.ndarray]) -> str:

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
+import vitexport
+from tests.support import families, tiny
 from tests.support.graphs import Function, assert_same, normal, traced
 from vitexport.graph.files import load_fp32
 from vitexport.graph.optimize import optimize
@@ -12,6 +15,7 @@ from vitexport.graph.passes import Refusal
 from vitexport.graph.tensorrt_support import not_in_tensorrt
 from vitexport.graph.token_reuse import Rewrite
 from vitexport.models.tracing import trace
+from vitexport.precision.int8.sites import multiply_adds
 from vitexport.precision.session import open_session
 
 SHAPE, PATCHES, WIDTH, HEADS = (1, 3, 14, 21), 15, 16, 2
@@ -120,3 +124,54 @@ def test_a_refusal_says_why(forward, reason):
 def test_t2ts_soft_split_is_refused(t2t_bundle):
     with pytest.raises(Refusal, match="overlap, so no token is one patch's alone"):
         Rewrite(load_fp32(t2t_bundle))
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("DepthAnythingForDepthEstimation", None),
+        ("DPTForSemanticSegmentation", None),
+        ("CLIPModel", None),
+        ("Dinov2WithRegistersModel", None),
+        ("DINOv3ViTModel", None),
+        ("DetrForObjectDetection", "overlap"),
+        ("SwinModel", "needs all the tokens"),
+    ],
+)
+def test_published_families(name, reason, tmp_path):
+    if name in families.FAMILIES:
+        families.saved(name, tmp_path / "model")
+    else:
+        shallow = {
+            "embed_dim": 16,
+            "hidden_size": 16,
+            "num_hidden_layers": 1,
+            "depths": [2],
+            "num_attention_heads": [2],
+            "window_size": 4,
+            "patch_size": 4,
+        }
+        settings = shallow if name == "SwinModel" else {"num_register_tokens": 2}
+        tiny.transformers_model(name, **settings).save_pretrained(tmp_path / "model")
+        transformers.ViTImageProcessorPil(size=families.SQUARE).save_pretrained(tmp_path / "model")
+    prompts = families.PROMPTS if name == "CLIPModel" else None
+    bundle = vitexport.export(
+        f"hf:{tmp_path / 'model'}", output=tmp_path / "out", prompts=prompts, uint8_input="DPT" in name
+    )
+    if reason:
+        with pytest.raises(Refusal, match=reason):
+            Rewrite(load_fp32(bundle))
+        return
+    model, (before, now) = load_fp32(bundle), bundle.references()[0][:2, None]
+    rewrite, some = Rewrite(model), Rewrite(model).for_some_patches(4)
+    names = [each.name for each in rewrite.state]
+    assert multiply_adds(some) < multiply_adds(model) and len(names) <= 12
+    whole, session = open_session(rewrite.for_all_patches()), open_session(some)
+    found = whole.run(None, {"input": before})
+    # Each sweep over all the patches makes one more block exact.
+    for patches in np.tile(np.arange(16), 6).reshape(-1, 1, 4):
+        found = session.run(
+            None, {"input": now, "patches": patches, **dict(zip(names, found[-len(names) :], strict=True))}
+        )
+    assert_same(found[0], whole.run(None, {"input": now})[0], 1e-4)

@@ -25,7 +25,7 @@ Use = tuple[ir.Node, int]
 _QUANTIZERS = ("QuantizeLinear", "DequantizeLinear")
 _POINTWISE = (*editing.ELEMENTWISE, *_QUANTIZERS, "Clip", "HardSigmoid", "HardSwish", "Where")
 _MOVES = ("Reshape", "Transpose", *_QUANTIZERS)
-_WITH_AXES = ("Gather", "ReduceMean", "Slice")
+_WITH_AXES = ("Gather", "ReduceMean", "Slice", "Split")
 _LAYER = "reuse"
 
 
@@ -99,6 +99,9 @@ class Rewrite:
         self._embed(patches, chosen)
         for value, rows in self._held.items():
             _resize(value, {rows.axis: rows.leading + chosen})
+            if (split := editing.producer(value, "Split")) and split.outputs[0] not in self._held:
+                leading = self._held[operand(split)].leading
+                split.replace_input_with(1, Emitter(split).integers(leading, chosen))
         for name, value in self._named_state():
             emit, rows, (shape, state_shape) = Emitter.after(value), self._held[value], whole[value]
             graph.inputs.append(state := ir.val(name, value.dtype, state_shape))
@@ -180,6 +183,11 @@ class Rewrite:
             case ("Slice", [_, _, list(axes), *_]) | ("ReduceMean", [list(axes)]):
                 if places(*axes) or len(dims(node.outputs[0])) != rank:
                     return False
+            case "Split", [list(sizes)] if (
+                places(axis) and sizes == [rows.leading, self.patches] and in_blocks
+            ):
+                self._held[node.outputs[1]] = _Rows(rows.axis)
+                return True
             case "Softmax" | "Split", _:
                 if places(axis):
                     return False
