@@ -38,10 +38,7 @@ class Stretch:
     def has_motion(self, preprocessing: Preprocessing) -> bool:
         frames = self.frames(max((self.count - 1) // (_GLANCES - 1), 1))
         pixels = (each.pixels(preprocessing, Fast(frames=True)) for each in frames)
-        cells = [
-            changes.cell_means(each, preprocessing, (4, 4) if min(preprocessing.size) < 16 else _GLANCE_PATCH)
-            for each in pixels
-        ]
+        cells = [changes.cell_means(each, preprocessing, _GLANCE_PATCH) for each in pixels]
         return bool(np.ptp(cells, axis=0).max() > _MOTION)
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from vitexport import progress
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.cpu import CpuRunner
 from vitexport.backends.pipeline import Pipeline
@@ -18,6 +17,7 @@ from vitexport.backends.reuse import MOST_FRAMES, ReuseGraphs
 from vitexport.backends.runner import RunSpec
 from vitexport.bundle import (
     FP32,
+    INT8,
     INT8_FALLBACK,
     Bundle,
     Check,
@@ -27,14 +27,11 @@ from vitexport.bundle import (
     Manifest,
     Reuse,
     Variant,
-    weights_name,
 )
 from vitexport.data.stretches import TYPICAL_VIDEOS, Stretches, choose_stretches
 from vitexport.errors import InputError, opt, warn
-from vitexport.graph import files, opsets
-from vitexport.graph.passes import Refusal
-from vitexport.graph.token_reuse import Rewrite
 from vitexport.precision.session import fold_weight_quantizers, open_session, round_fp16
+from vitexport.stages.reuse_files import write_graphs
 from vitexport.tasks import task_of
 from vitexport.verify import checks
 from vitexport.verify.reuse import Played, drift_between, play
@@ -53,11 +50,8 @@ LEVELS: tuple[Level, ...] = (
     (24, 1),
 )
 """Thresholds with their margins, the safest first. Past the last, an object that anyone sees is no change."""
-_FRACTIONS = (1 / 12, 1 / 4, 1 / 2)
-"""Of the tokens, for each graph. With more, writing the state costs about what is saved."""
-_ALIGNMENT = 8
-"""A GPU's kernels take rows in eights."""
-_NOTIONAL_PATCH = (16, 16)
+_NOTIONAL_PATCH = 16
+"""For a model that has no patches, and only skips frames."""
 _TRIES_BEFORE_DOUBT = 2
 """After so many failures, it is asked whether the precision alone misses the budget."""
 
@@ -74,9 +68,8 @@ def add_reuse(draft: Draft, videos: Path, min_agreement: float) -> None:
     """For each file that lacks it. FP32 must hold the budget, and any other that misses it goes without."""
     manifest = draft.manifest
     sizes = {manifest.at(size).preprocessing.size: size for size in manifest.sizes}
-    found = choose_stretches(
-        videos, [manifest.at(size).preprocessing for size in manifest.sizes], MOST_FRAMES
-    )
+    choices = [manifest.at(size).preprocessing for size in manifest.sizes]
+    found = choose_stretches(videos, choices, MOST_FRAMES)
     for own, stretches in found.items():
         spec = RunSpec(FP32, pipeline="streaming" if manifest.streaming else "whole", size=sizes[own])
         _Gate(draft, spec, stretches, videos, min_agreement).add_to_each_file()
@@ -90,9 +83,7 @@ def renew_reuse(draft: Draft) -> None:
         try:
             add_reuse(draft, Path(made.videos), made.min_agreement)
         except InputError as error:
-            warn(
-                f"The new files will run every frame whole, since their reuse cannot be gated. {error.cause}"
-            )
+            warn(f"The new files will run every frame whole, for want of videos. {error.cause}")
 
 
 class _Gate:
@@ -103,73 +94,51 @@ class _Gate:
     ) -> None:
         self._draft, self._exact, self._stretches = draft, exact, stretches
         self._graph = exact.graphs(draft.manifest)[0]
-        self._videos, self._budget = str(videos.absolute()), checks.budget(draft.manifest, budget)
+        self._budget, (threshold, margin) = checks.budget(draft.manifest, budget), LEVELS[-1]
+        side = min(_NOTIONAL_PATCH, *draft.manifest.at(exact.size).preprocessing.size)
+        self._boldest = Reuse(
+            videos=str(videos.absolute()),
+            min_agreement=budget,
+            patch=(side, side),
+            threshold=threshold,
+            margin=margin,
+        )
 
     def add_to_each_file(self) -> None:
-        """A GPU's file is slow to simulate, so it starts from what a CPU's file of its precision held."""
-        draft, graph = self._draft, self._graph
-        for variant, for_cpu in self._files():
-            if (name := graph.onnx(variant, for_cpu=for_cpu)) in draft.manifest.reuse:
+        for variant in map(Variant, self._draft.manifest.precisions):
+            for_cpu, for_gpu = (self._graph.onnx(variant, for_cpu=each) for each in (True, False))
+            # A GPU's file is slow to simulate, so it starts from what a CPU's has held, if that has.
+            has_both = for_cpu != for_gpu
+            if (variant == FP32 or has_both) and not self._add(variant, FP32, for_cpu=True):
                 continue
-            earlier = (graph.onnx(Variant(variant.precision), for_cpu=True), graph.onnx(FP32))
-            like = next(filter(None, map(draft.manifest.reuse.get, earlier)), None)
-            levels = [
-                each for each in LEVELS if not like or (each[0], -each[1]) <= (like.threshold, -like.margin)
+            others = [
+                variant,
+                *[INT8_FALLBACK] * (variant == INT8 and self._draft.manifest.has(INT8_FALLBACK)),
             ]
-            before, settings = draft.manifest, self._write(name)
-            with self._opened(variant, for_cpu, settings) as (pipeline, graphs):
-                levels = self._search(pipeline, graphs, levels) if for_cpu else levels
-                settings, check = self._hold(pipeline, graphs, levels)
-            if variant == FP32:
-                checks.enforce(check, f"Lower {opt.min_agreement}, or leave out {opt.reuse}.")
-                if settings.refusal:
-                    warn(f"This model only skips unchanged frames, and reuses no tokens: {settings.refusal}.")
-            if check.passed:
-                draft.add_reuse(name, settings.model_copy(update={"check": check}))
-            else:
-                draft.manifest = before
-                warn(f"{name} will run every frame whole. On the videos, {checks.describe_failure(check)}")
+            for each in others:
+                self._add(each, variant if has_both else FP32, for_cpu=False)
 
-    def _files(self) -> Iterator[tuple[Variant, bool]]:
-        """With whether it is one that a CPU runs."""
-        manifest, graph = self._draft.manifest, self._graph
-        for variant in map(Variant, manifest.precisions):
-            if variant == FP32 or graph.onnx(variant, for_cpu=True) != graph.onnx(variant):
-                yield variant, True
-            if variant != FP32:
-                yield variant, False
-        if manifest.has(INT8_FALLBACK):
-            yield INT8_FALLBACK, False
-
-    def _write(self, plain: str) -> Reuse:
-        draft, budget = self._draft, self._budget.min_agreement
-        settings = Reuse(
-            videos=self._videos, min_agreement=budget, patch=_NOTIONAL_PATCH, threshold=LEVELS[0][0]
-        )
-        model = files.load(draft.file(plain))
-        try:
-            rewrite = Rewrite(model)
-            patches = _patch_counts(rewrite.patches, rewrite.leading)
-        except Refusal as reason:
-            side = min(*_NOTIONAL_PATCH, *draft.manifest.at(self._graph.size).preprocessing.size)
-            return settings.model_copy(update={"refusal": str(reason), "patch": (side, side)})
-        settings = settings.model_copy(
-            update={"patch": rewrite.patch, "patches": patches, "state": rewrite.state}
-        )
-        names, weights = settings.files(plain), weights_name(plain.replace(".onnx", "-reuse.onnx"))
-        models = [*(Rewrite(model).for_some_patches(count) for count in patches), rewrite.for_all_patches()]
-        for place, (name, each) in enumerate(
-            zip(progress.track(names, "Rewriting the graph"), models, strict=True)
-        ):
-            each.metadata_props.clear()  # It describes a file that takes an image alone.
-            others = list(map(draft.stage, names[:place]))
-            files.save_sharing(
-                opsets.lowered(each, draft.manifest.opset), draft.stage(name), draft.stage(weights), others
-            )
-            files.validate(draft.stage(name))
-        for name in names:
-            draft.record(name, weights if draft.stage(weights).stat().st_size else None)
-        return settings
+    def _add(self, variant: Variant, like: Variant, *, for_cpu: bool) -> bool:
+        """Whether that file has reuse. It goes no further than the CPU's file that it is `like`."""
+        draft, before = self._draft, self._draft.manifest
+        if (name := self._graph.onnx(variant, for_cpu=for_cpu)) in before.reuse:
+            return True
+        start = before.reuse.get(self._graph.onnx(like, for_cpu=True)) or self._boldest
+        levels = [each for each in LEVELS if each[0] <= start.threshold and each[1] >= start.margin]
+        skipping = start.model_copy(update={"patches": (), "state": (), "refusal": None})
+        with self._opened(variant, for_cpu, write_graphs(draft, name, skipping)) as (pipeline, graphs):
+            levels = self._search(pipeline, graphs, levels) if for_cpu else levels
+            settings, check = self._hold(pipeline, graphs, levels)
+        if variant == FP32:
+            checks.enforce(check, f"Lower {opt.min_agreement}, or leave out {opt.reuse}.")
+            if settings.refusal:
+                warn(f"This model only skips unchanged frames, and reuses no tokens: {settings.refusal}.")
+        if check.passed:
+            draft.add_reuse(name, settings.model_copy(update={"check": check}))
+        else:
+            draft.manifest, what = before, variant.precision.upper() if for_cpu else name
+            warn(f"{what} will run every frame whole. On the videos, {checks.describe_failure(check)}")
+        return check.passed
 
     @contextmanager
     def _opened(
@@ -218,7 +187,7 @@ class _Gate:
         stale = [np.broadcast_to(each[:1], each.shape) for each in played.rows]
         if self._check(exact, "on the first frame of each stretch alone", stale, played.rows).passed:
             raise InputError(
-                f"The videos in {self._videos} are no evidence: the model's answers change so little that "
+                f"The videos in {self._boldest.videos} are no evidence: the model's answers change so little that "
                 "repeating the first of each stretch would hold the budget.",
                 TYPICAL_VIDEOS,
             )
@@ -243,13 +212,6 @@ class _Gate:
         drift = drift_between(self._draft, pipeline, rows, wanted)
         ran, reference = checks.RunInfo(pipeline.spec, f"{pipeline.how}, {manner}"), self._graph.onnx(FP32)
         return checks.to_check(ran, f"{reference} on every frame", drift, self._budget.judge_new(drift))
-
-
-def _patch_counts(patches: int, leading: int) -> tuple[int, ...]:
-    rows = {max(round(each * patches / _ALIGNMENT), 1) * _ALIGNMENT for each in _FRACTIONS}
-    if counts := tuple(each - leading for each in sorted(rows) if 0 < each - leading < 2 * patches / 3):
-        return counts
-    raise Refusal(f"it has only {patches} patches")
 
 
 def _rounding_session(path: Path) -> object:
