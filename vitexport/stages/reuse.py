@@ -187,8 +187,8 @@ class _Gate:
         stale = [np.broadcast_to(each[:1], each.shape) for each in played.rows]
         if self._check(exact, "on the first frame of each stretch alone", stale, played.rows).passed:
             raise InputError(
-                f"The videos in {self._boldest.videos} are no evidence: the model's answers change so little that "
-                "repeating the first of each stretch would hold the budget.",
+                f"The videos in {self._boldest.videos} are no evidence: the answers change so little "
+                "that repeating the first of each stretch would hold the budget.",
                 TYPICAL_VIDEOS,
             )
         return played
