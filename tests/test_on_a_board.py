@@ -29,7 +29,7 @@ def test_the_gpu_suite_passes_and_prints_its_table(tmp_path):
         "| CUDA | driver for 12.6; bindings for 12.6 |",
         "| TensorRT | 10.3.0 |",
         "| the_engine_agrees_with_pytorch[yours-int8] | passed | cosine 0.9",
-        "12 passed, 2 skipped",
+        "13 passed, 2 skipped",
     ):
         assert row in finished.stdout
 

@@ -33,7 +33,7 @@ from vitexport.verify.timing import time_interleaved
 
 _PROMPTS = ["a person", "a car", "a bottle", "a book", "a chair"]
 _MODELS: dict[str, tuple[str, str, dict[str, Any], tuple[float, ...], float]] = {
-    "vit": ("ViT-B's embeddings", "vit_base_patch16_224", {"features": True}, (0.97, 0.95), 2.5),
+    "vit": ("ViT-B's embeddings", "vit_base_patch16_224", {"features": True}, (0.97,), 2.5),
     "owl": ("OWL-ViT", "hf:google/owlvit-base-patch32", {"prompts": _PROMPTS}, (0.97, 0.85), 4),
 }
 """A title, the model and its options, the budgets, and the target at the first of those."""

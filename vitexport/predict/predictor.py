@@ -116,11 +116,14 @@ class Predictor(Loaded):
         self._sizes = [each.manifest.preprocessing for each in self._tasks.values()]
         self._open_text, self._opening, self._text = open_text, Lock(), list[TextEncoder]()
         self._open_second, self._seconds = open_second, dict[Path, Predictor]()
-        self._reuse = Lazy(open_reuse and (lambda size: open_reuse(self._pipelines[size])))
-        self._frames = Lazy(
-            open_frames
-            and (lambda size: open_frames(self._pipeline_at(nearest(self._sizes, size).size), size))
-        )
+        # These hold no reference to the predictor, so that dropping it frees the GPU's memory at once.
+        loaded, sizes = self._pipelines, self._sizes
+
+        def for_frames(frame: Size) -> FrameEngines | None:
+            pipeline = loaded.get(nearest(sizes, frame).size)
+            return open_frames(pipeline, frame) if open_frames and pipeline else None
+
+        self._reuse, self._frames = Lazy(open_reuse and (lambda it: open_reuse(loaded[it]))), Lazy(for_frames)
         self._publishers = WeakSet[Publisher]()
         self._with_features = {size: each.alone(each.runners[0]) for size, each in self._pipelines.items()}
         super().__init__(task_of(manifest), pipelines[0].spec, "; ".join(each.how for each in pipelines))

@@ -11,7 +11,7 @@ from tests.support.graphs import assert_same
 from vitexport import InputError
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec
-from vitexport.backends.tensorrt.cuda import DeviceArray
+from vitexport.backends.tensorrt.cuda import Buffer, DeviceArray
 from vitexport.bundle.variants import FP32
 
 STREAMING = RunSpec(FP32, "tensorrt", pipeline="streaming")
@@ -27,6 +27,7 @@ def test_time_steps_never_come_to_the_host_and_their_memory_is_used_again(built,
     frames = list(np.concatenate(built.references()[0]))
     with open_pipeline(built, STREAMING) as gpu, open_pipeline(built, RunSpec(FP32)) as whole:
         monkeypatch.setattr(DeviceArray, "__array__", None)
+        monkeypatch.setattr(Buffer, "download", None)  # The temporal encoder's own is in its CUDA graph.
         run, allocated = gpu.new_state().run, []
         for first in range(0, len(frames) - 8, 2):
             clip = frames[first : first + 8]

@@ -15,7 +15,6 @@ from tests.support import dense, scenes, tiny
 from tests.support.drawing import blobs, write_video
 from tests.support.fakes import parsing
 from vitexport import GateError, InputError, VitexportWarning
-from vitexport.backends.tensorrt.cuda import Buffer
 from vitexport.backends.tensorrt.frame_graphs import FrameGraphs
 from vitexport.bundle import Preprocessing, editing
 from vitexport.media import frames as decoding
@@ -80,13 +79,9 @@ def build(fake_gpu, tmp_path):
 
 
 @pytest.fixture
-def downloads(monkeypatch):
-    """The shapes of all that is copied from the GPU."""
-    shapes, download = set(), Buffer.download
-    monkeypatch.setattr(
-        Buffer, "download", lambda it, *more: shapes.add(it.host.shape[1:]) or download(it, *more)
-    )
-    return shapes
+def downloads(fake_gpu):
+    """The sizes in bytes of all that is copied from the GPU."""
+    return fake_gpu.downloads
 
 
 def both_ways(bundle, clip, downloads, monkeypatch, **options):
@@ -108,7 +103,7 @@ def test_a_segmenter_copies_back_only_its_mask(segmenter, build, clip, downloads
     assert "grey levels (at most 2)" in engine.checks["engines/fp16-frame-128x96.engine"].basis
     for ours, exact in zip(*both_ways(engine.bundle, clip, downloads, monkeypatch), strict=True):
         assert (ours.mask == exact.mask).mean() > 0.98 and len(ours.classes) > 1
-    assert downloads == {(96, 128), (1,)}
+    assert downloads == {96 * 128, 4}
     assert "--frame 128x96" in (shown := cli("info", engine.bundle.path).out) and "results-128x96" in shown
     fake_gpu.assert_clean()
 
@@ -130,7 +125,7 @@ def test_a_detector_copies_back_its_best_queries_or_all_if_more_pass(
 ):
     bundle = build(dense_bundle("crowded", Crowded, batch="1:2", **dense.AS_DETR)).bundle
     found, exact = both_ways(bundle, clip, downloads, monkeypatch, threshold=0.5)
-    assert downloads == {(300, 4), (1,)} and sum(len(each.boxes) for each in exact) > 10
+    assert downloads == {2 * 300 * 16, 2 * 4} and sum(len(each.boxes) for each in exact) > 10
     for ours, theirs in zip(found, exact, strict=True):
         count = min(len(ours.boxes), len(theirs.boxes))
         assert abs(len(ours.boxes) - len(theirs.boxes)) <= 3
@@ -144,7 +139,7 @@ def test_clips_are_joined_on_the_gpu(exported_once, build, tmp_path, downloads, 
     bundle = build(exported_once("vivit", tiny.VIVITS["encoder"], random_weights=True)).bundle
     clip = scenes.write(tmp_path / "clip.mp4", scenes.crossing())
     found, exact = both_ways(bundle, clip, downloads, monkeypatch)
-    assert downloads == {(400,)}
+    assert downloads == {400 * 4}
     assert [it.top[0].score for it in found] == pytest.approx([it.top[0].score for it in exact], rel=0.02)
 
 

@@ -47,6 +47,8 @@ class Gpu:
         self.memory, self.freed, self.streams, self.graphs = {}, [], {}, {}
         self.calls, self.released, self.misuses = Counter(), [], []
         self.caches_offered, self.builds, self.profiles_run = [], [], []
+        self.downloads = set()
+        """The sizes of the copies to the host that have run."""
         self.handles = itertools.count(1)
 
     def require(self, condition, problem):
@@ -115,8 +117,13 @@ class Runtime:
             for address, kind in zip((source, target), direction, strict=True):
                 self.gpu.view(address, kind, size)
 
+        def copy():
+            check()
+            ctypes.memmove(target, source, size)
+            self.gpu.downloads.update([size] * (direction[1] == "host"))
+
         check()
-        self.gpu.enqueue(stream, lambda: (check(), ctypes.memmove(target, source, size)))
+        self.gpu.enqueue(stream, copy)
 
     def cudaMemsetAsync(self, address, value, size, stream):
         self.gpu.enqueue(stream, lambda: self.gpu.view(address, "device", size)[:size].fill(value))

@@ -34,7 +34,7 @@ class EngineSession:
         self._engine: Any = None
         self._context: Any = None
         self._graph: CudaGraph | None = None
-        self._rows = 0
+        self._rows, self._keeps_all = 0, False
         self._running: StartedBatch | None = None
         self._spares: list[dict[str, Buffer]] = []
         # TensorRT-RTX captures graphs itself, since it compiles kernels as it goes.
@@ -59,9 +59,10 @@ class EngineSession:
         """With `keeps_all`, every output stays on the GPU."""
         self._collect()
         rows = len(feeds[self._takes[0].name])
-        if is_new_size := rows != self._rows:
+        if is_new_size := (rows, keeps_all) != (self._rows, self._keeps_all):
+            self._keeps_all = keeps_all
             self._resize(rows)
-        outputs = self._run(feeds, keeps_all)
+        outputs = self._run(feeds)
         # Only a size that repeats is captured: a context holds one graph, and each new size discards it.
         if self._may_capture and not (self._graph or is_new_size):
             self._capture(feeds, outputs)
@@ -71,7 +72,7 @@ class EngineSession:
         """It is uploaded while the last batch still runs, and then queued behind that."""
         rows = len(feeds[self._takes[0].name])
         on_gpu = any(isinstance(each, DeviceArray) for each in feeds.values())
-        if on_gpu or rows != self._rows or (self._may_capture and not self._graph):
+        if on_gpu or self._keeps_all or rows != self._rows or (self._may_capture and not self._graph):
             return StartedBatch(self.run(feeds))
         # The engine's own inputs are in use, and the last batch may not yet have left its spares.
         while len(self._spares) < 2:
@@ -165,18 +166,24 @@ class EngineSession:
             self._expect(switched, f"switch to the kernels for a batch of {rows}")
             self._bind()
 
-    def _run(self, feeds: Feeds, keeps_all: bool = False) -> dict[str, Any]:
+    def _run(self, feeds: Feeds) -> dict[str, Any]:
         with self._drained_on_error():
             for each in self._takes:
                 self._buffers[each.name].fill(feeds[each.name], self._stream)
             self._launch()
-        return self._outputs(keeps_all)
+        return self._outputs()
 
     def _launch(self) -> None:
         (self._graph.launch if self._graph else self._enqueue)()
 
     def _enqueue(self) -> None:
         self._expect(self._context.execute_async_v3(int(self._stream.handle)), "run the engine")
+        for each in self._gives:
+            if not self._stays(each):
+                self._buffers[each.name].download(self._rows, self._stream)
+
+    def _stays(self, output: TensorSpec) -> bool:
+        return output.on_device or self._keeps_all
 
     def _collect(self) -> None:
         """Whoever needs the engine next collects the outputs, so a caller that is away blocks nobody."""
@@ -192,14 +199,9 @@ class EngineSession:
             call_in_cleanup("cudaStreamSynchronize", self._stream.handle)  # A copy may be under way.
             raise
 
-    def _outputs(self, keeps_all: bool = False) -> dict[str, Any]:
-        rows, buffers, kept = self._rows, self._buffers, {}
-        with self._drained_on_error():
-            for each in self._gives:
-                if keeps_all or each.on_device:
-                    kept[each.name] = buffers[each.name].keep(rows, self._stream)
-                else:
-                    buffers[each.name].download(rows, self._stream)
+    def _outputs(self) -> dict[str, Any]:
+        rows, buffers = self._rows, self._buffers
+        kept = {it.name: buffers[it.name].keep(rows, self._stream) for it in self._gives if self._stays(it)}
         self._stream.synchronize()
         return {
             each.name: kept.get(each.name) or buffers[each.name].host[:rows].copy() for each in self._gives
