@@ -145,7 +145,7 @@ class Detect(Task):
         ]
         for whole, each in zip(self.flat.outputs, kept, strict=True):
             graph.op("GatherND", whole.name, places, name=each.name, batch_dims=1)
-        return [*kept, add_total(graph, logits)]
+        return [*kept, add_total(graph, logits.name, axes=2)]
 
     def suffices(self, short: Tensors) -> bool:
         """If even the last that is kept passes the threshold, so may others."""

@@ -11,7 +11,7 @@ from PIL import Image
 from vitexport.bundle import Array, Floats, Size, Tensors, TensorSpec
 from vitexport.errors import InputError, opt
 from vitexport.names import OUTPUT, TaskName
-from vitexport.onnx_bytes import Writer, integers
+from vitexport.onnx_bytes import Writer
 from vitexport.taps import Taps
 from vitexport.tasks.agreement import Agreement, Likeness, Rows, Scorer, Tally
 from vitexport.tasks.drawing import colour_of
@@ -24,7 +24,7 @@ RARE = 1e-3
 _MOST_CLASSES, _PALETTE = 1 << 16, 256
 _VALUES_AT_ONCE = 1 << 18
 _MOST_NAMED = 5
-_MASK, _FAR_BEHIND = "mask", -60_000
+_MASK = "mask"
 _MOST_ON_A_GPU = 350_000_000
 """Enlarged logits, of two bytes each. That takes in 150 classes at 1080p."""
 
@@ -135,13 +135,11 @@ class Segment(Task):
         rows, columns = (
             each.as_matrix(side).astype(np.float16) for each, side in zip(self._taps(size), grid, strict=True)
         )
-        # With the best at 0, FP16 is finest just where the classes compete.
-        behind = graph.op("Sub", logits.name, graph.op("ReduceMax", logits.name, integers(1)))
-        behind = graph.cast(graph.op("Max", behind, np.array(_FAR_BEHIND, np.float32)), "float16")
-        enlarged = graph.op("MatMul", rows[None, None], graph.op("MatMul", behind, columns.T))
+        wide = graph.op("MatMul", graph.cast(logits.name, "float16"), columns.T)
+        enlarged = graph.op("MatMul", rows[None, None], wide)
         best = graph.op("ArgMax", enlarged, axis=1, keepdims=0)
         graph.cast(graph.cast(best, "float32"), "uint8", _MASK)  # TensorRT makes bytes only of floats.
-        return [TensorSpec(name=_MASK, dtype="uint8", shape=size), add_total(graph, logits)]
+        return [TensorSpec(name=_MASK, dtype="uint8", shape=size), add_total(graph, wide, axes=3)]
 
     def _taps(self, size: Size) -> tuple[Taps, Taps]:
         return taps_for(self.flat.outputs[0].shape[1:], size, self.manifest.preprocessing, "bilinear")

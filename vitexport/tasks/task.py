@@ -240,9 +240,10 @@ class Task(ABC):
         return False
 
 
-def add_total(graph: Writer, logits: TensorSpec) -> TensorSpec:
-    graph.op("ReduceSum", graph.reshape(logits.name, 0, -1), integers(1), name=TOTAL)
-    return TensorSpec(name=TOTAL, shape=(1,))
+def add_total(graph: Writer, logits: str, axes: int) -> TensorSpec:
+    """`axes` is how many they have after the batch."""
+    graph.op("ReduceSum", graph.cast(logits, "float32"), integers(*range(1, axes + 1)), name=TOTAL)
+    return TensorSpec(name=TOTAL, shape=(1,) * axes)
 
 
 def thinned(values: Array) -> Array:
