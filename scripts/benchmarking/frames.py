@@ -29,15 +29,15 @@ def targets(folder: Path, name: str, videos: Path) -> Iterator[Target]:
         vitexport.build_engine(bundle, frame="1920x1080")
         with vitexport.load(bundle) as model:
             list(model.stream(clip, duration=0.1))
-            # From here the GPU's copies and kernels cost the host nothing, and nor do the fake's checks.
-            gpu.enqueue = gpu.view = lambda *_: None
             on_the_cpu = replace(model.configure(decode="fast"), engines_for=None)
             runs: dict[str, Callable[[], Iterator[object]]] = {
                 "Decoding alone": lambda: _decoded(clip),
                 "With the frame's engine": lambda: model.stream(clip),
                 "With fast decoding on the CPU": lambda: from_files([str(clip)], on_the_cpu, Event()),
             }
-            times = [[_cpu_ms(each) for each in runs.values()] for _ in range(_ROUNDS)]
+            # The GPU's copies and kernels cost the host nothing, and nor must the fake's checks.
+            with patch.multiple(gpu, enqueue=lambda *_: None, view=lambda *_: None):
+                times = [[_cpu_ms(each) for each in runs.values()] for _ in range(_ROUNDS)]
     print("\n| CPU time for a frame | ms | Against decoding |\n|---|--:|--:|")
     ratios = [median(each[place] / each[0] for each in times) for place in range(len(runs))]
     for name, each, ratio in zip(runs, zip(*times, strict=True), ratios, strict=True):
