@@ -209,6 +209,10 @@ class Quantization(Record):
     """Of all the model's multiply-adds."""
     int8_layers_by_graph: dict[str, tuple[str, ...]] = {}
     """For each graph that has only some of them."""
+    cpu_only_layers: tuple[str, ...] = ()
+    """Small ones that are INT8 in the CPU's file as well, such as the patch embedding."""
+    bfloat16: bool = False
+    """Whether the CPU's file also held the budget in OpenVINO with bfloat16 for all that is not INT8."""
     scale_type: Literal["fp16", "fp32"] = "fp32"
     """Of the Q/DQ scales in TensorRT's file."""
     built_in_added: int = 0
@@ -246,6 +250,24 @@ class Merging(Record):
             return f"tokens by the schedule {self.as_option}"
         start = f" from block {self.first_block}" * bool(self.first_block)
         return f"{counted(self.tokens, 'token')} a block{start}"
+
+
+class Pruning(Record):
+    """What a detector does without. Its graph still takes and gives tensors of the same shapes."""
+
+    scale: Fraction = 1
+    """Of the input's sides. The graph itself shrinks the image."""
+    decoder_layers: PositiveInt | None = None
+    """How many are kept, from the first."""
+    queries: tuple[NonNegativeInt, ...] | None = None
+    """Those that are kept."""
+    min_agreement: Fraction
+
+    def __str__(self) -> str:
+        parts = [f"{self.scale:.0%} of each side"] * (self.scale < 1)
+        parts += [counted(self.decoder_layers, "decoder layer")] if self.decoder_layers else []
+        parts += [f"{len(self.queries)} of the queries"] if self.queries else []
+        return ", ".join(parts)
 
 
 class Tuning(Record):

@@ -56,13 +56,14 @@ class Inputs:
     preprocessing: Preprocessing
     views: int = 1
     batch: int = 1
+    first_view: int = 0
 
     def __len__(self) -> int:
-        return math.ceil(len(self.paths) * self.views / self.batch)
+        return math.ceil(len(self.paths) * (self.views - self.first_view) / self.batch)
 
     def __iter__(self) -> Iterator[Pixels]:
         # View by view, so that the first few inputs are all different images.
-        views = [(path, view) for view in range(self.views) for path in self.paths]
+        views = [(path, view) for view in range(self.first_view, self.views) for path in self.paths]
         for start in range(0, len(views), self.batch):
             yield np.stack([self._sample(path, view) for path, view in views[start : start + self.batch]])
 
@@ -78,6 +79,10 @@ class Inputs:
     def with_more_views(self) -> "Inputs":
         wanted = (_LARGE if self.preprocessing.is_large else _IMAGES).with_more_views
         return replace(self, views=max(self.views, min(wanted // len(self.paths), len(_VIEWS))))
+
+    def beyond(self, views: int) -> "Inputs":
+        """Without what so many views hold too. A video's clips are spread anew for each number of views."""
+        return self if any(map(is_video, self.paths)) else replace(self, first_view=views)
 
     def split(self) -> tuple["Inputs", "Inputs"]:
         """In two, with no image in both, unless there is only one."""

@@ -248,6 +248,8 @@ def _expose_integer_convolutions(model: ir.Model) -> None:
     for node in editing.nodes(model, "QLinearConv"):
         levels, parameters = node.outputs[0], node.inputs[6:8]
         readers, emit = list(levels.uses()), Emitter.after(levels)
+        if dequantize := editing.sole_consumer(levels, "DequantizeLinear"):  # It may scale each channel.
+            parameters = dequantize.inputs[1:]
         floats = emit.op("DequantizeLinear", levels, *parameters)
         floats.type = ir.TensorType(FP32)
         again = emit.op("QuantizeLinear", floats, *parameters)

@@ -9,7 +9,7 @@ from onnx import defs
 from vitexport.bundle import Tensors
 from vitexport.graph import editing, uint8_input
 from vitexport.graph.editing import FP16, FP32, Emitter, operand
-from vitexport.precision.session import Range, measure_ranges
+from vitexport.precision.session import STEEP_NEAR_ZERO, Range, measure_ranges
 
 FP16_MAX = 65504.0
 FP16_SMALLEST_NORMAL = 2.0**-14
@@ -25,7 +25,6 @@ _SUMMING = (*_NORMS, "ReduceMean", "ReduceSum", "CumSum")
 """A strongly typed engine promises FP32 accumulation only where the node itself is FP32."""
 _GROWING = ("Exp", "Pow", "ReduceL2", "ReduceSumSquare", "ReduceLogSumExp", "ReduceProd")
 _BOUNDING = ("Softmax", "Sigmoid", "Tanh", "Erf", "LayerNormalization")
-_STEEP_NEAR_ZERO = {"Div": 1, "Log": 0, "Sqrt": 0, "Reciprocal": 0}
 
 
 def convert_to_fp16(model: ir.Model, batches: Iterable[Tensors], keep_fp32: Collection[ir.Node] = ()) -> int:
@@ -210,8 +209,8 @@ def _has_weights(node: ir.Node) -> bool:
 
 
 def _near_zero_arguments(model: ir.Model, ranges: Mapping[str, Range]) -> Iterator[ir.Node]:
-    for node in editing.nodes(model, *_STEEP_NEAR_ZERO):
-        argument = ranges.get(str(operand(node, _STEEP_NEAR_ZERO[node.op_type]).name))
+    for node in editing.nodes(model, *STEEP_NEAR_ZERO):
+        argument = ranges.get(str(operand(node, STEEP_NEAR_ZERO[node.op_type]).name))
         if argument and argument.smallest < FP16_SMALLEST_NORMAL * HEADROOM:
             yield node
             yield from node.predecessors()

@@ -13,13 +13,15 @@ from vitexport import progress
 from vitexport.bundle import Floats, Tensors
 from vitexport.graph.editing import batch_of, dims
 from vitexport.precision.int8.sites import Site, in_groups
-from vitexport.precision.session import Perturbed, squared_change
+from vitexport.precision.parts import PerturbedInParts
+from vitexport.precision.session import squared_change
 
 OutputErrors = Callable[[Site, Floats], Iterable[Floats]]
 """From a site's input, with its channels last, to the error in each of its layers' outputs."""
 
 _IMAGES, _LARGE_SAMPLES = 10, 3
 """A clip, or an image with boxes or maps for its outputs, says as much as several and takes as long."""
+_SITES_A_PART = 6
 
 
 def fallbacks(
@@ -47,15 +49,17 @@ def measure_sensitivity(
     """Each site's mean squared error in the logits, with every other site in float."""
     tensors = [str(site.input.name) for site in sites.values()]
     outputs = {name: [str(layer.output.name) for layer in site.layers] for name, site in sites.items()}
-    perturbed = Perturbed(model, chain(*outputs.values()), exposed=tensors)
+    parts = math.ceil(len(sites) / _SITES_A_PART)
+    perturbed = PerturbedInParts(model, set(chain(*outputs.values())), set(tensors), parts)
     sensitivity = dict.fromkeys(sites, 0.0)
     for batch in progress.track(batches, "Measuring each layer's sensitivity"):
-        reference, inputs = perturbed.run(batch), perturbed.run(batch, exposed=tensors)
+        known = perturbed.run(batch)
+        reference, inputs = perturbed.outputs(known, {}), [known[name] for name in tensors]
         # All of numpy's work comes first: its idle threads would compete with ONNX Runtime's.
         errors = {
             name: dict(zip(outputs[name], errors_of(site, site.channels_last(values)), strict=True))
             for (name, site), values in zip(sites.items(), inputs, strict=True)
         }
         for name, error in errors.items():
-            sensitivity[name] += squared_change(perturbed.run(batch, error), reference) / len(batches)
+            sensitivity[name] += squared_change(perturbed.outputs(known, error), reference) / len(batches)
     return sensitivity

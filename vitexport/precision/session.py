@@ -14,6 +14,10 @@ from vitexport.backends.cpu import create_session
 from vitexport.bundle import Floats, Tensors
 from vitexport.graph import editing, files
 from vitexport.graph.editing import FP16, FP32, Emitter, constant
+from vitexport.precision.integer_products import integer_sums_are_exact, multiply_in_integers
+
+STEEP_NEAR_ZERO = {"Div": 1, "Log": 0, "Sqrt": 0, "Reciprocal": 0}
+"""With the slot of that argument."""
 
 
 def open_session(model: ir.Model, threads: int | None = None, *, optimize: bool = True) -> Any:
@@ -44,7 +48,7 @@ class Perturbed:
     def __init__(
         self, model: ir.Model, names: Iterable[str], exposed: Iterable[str] = (), threads: int | None = None
     ) -> None:
-        copy, count = exposing(model, exposed), len(model.graph.outputs)
+        copy = model.clone()
         values, self._no_errors = values_by_name(copy), dict[str, Floats]()
         for name in names:
             value, rank = values[name], len(editing.dims(values[name]))
@@ -53,11 +57,11 @@ class Perturbed:
             readers, perturbed = list(value.uses()), Emitter.after(value).op("Add", value, error)
             for reader, slot in readers:
                 reader.replace_input_with(slot, perturbed)
-            for place, output in enumerate(copy.graph.outputs[:count]):
+            for place, output in enumerate(copy.graph.outputs):
                 if output is value:
                     perturbed.type, copy.graph.outputs[place] = value.type, perturbed
-        self._outputs = [each.name for each in copy.graph.outputs[:count]]
-        self._session = open_session(copy, threads)
+        self._outputs = [each.name for each in copy.graph.outputs]
+        self._session = open_session(exposing(copy, exposed), threads)
 
     def run(self, batch: Tensors, errors: Tensors | None = None, exposed: Sequence[str] = ()) -> list[Floats]:
         """The model's outputs, or else those of the exposed tensors that are named."""
@@ -79,30 +83,32 @@ def squared_change(outputs: Sequence[Floats], reference: Sequence[Floats]) -> fl
 @dataclass(frozen=True)
 class Range:
     smallest: float
+    """Of its magnitudes. It is left at 0 unless an operator that is steep near zero reads it."""
     peak: float
 
 
 def measure_ranges(model: ir.Model, batches: Iterable[Tensors]) -> dict[str, Range]:
     """By name, for every float tensor that a node makes, and every float constant."""
     copy = model.clone()
-    names = []
     copy.graph.outputs.clear()
-    for node in list(copy.graph):
-        for value in node.outputs:
-            if value.dtype == FP32:
-                # Reduced inside the graph, so that no more than a few tensors are alive at once.
-                emit = Emitter(node, after=True)
-                magnitudes = emit.op("Abs", value)
-                for reduction in ("ReduceMin", "ReduceMax"):
-                    extreme = emit.op(reduction, magnitudes, keepdims=0)
-                    extreme.type, extreme.shape = value.type, ir.Shape([])
-                    copy.graph.outputs.append(extreme)
-                names.append(str(value.name))
+    steep = {node.inputs[STEEP_NEAR_ZERO[node.op_type]] for node in editing.nodes(copy, *STEEP_NEAR_ZERO)}
+    measured = [value for node in copy.graph for value in node.outputs if value.dtype == FP32]
+    for value in measured:
+        # Reduced inside the graph, so that no more than a few tensors are alive at once.
+        emit = Emitter.after(value)
+        source = emit.op("Abs", value) if value in steep else value
+        for reduction in ("ReduceMin", "ReduceMax"):
+            extreme = emit.op(reduction, source, keepdims=0)
+            extreme.type, extreme.shape = value.type, ir.Shape([])
+            copy.graph.outputs.append(extreme)
 
     session = open_session(copy, optimize=False)
-    extremes = np.reshape([session.run(None, batch) for batch in batches], (-1, len(names), 2))
-    smallest, peaks = extremes[..., 0].min(axis=0).tolist(), extremes[..., 1].max(axis=0).tolist()
-    ranges = dict(zip(names, map(Range, smallest, peaks), strict=True))
+    extremes = np.reshape([session.run(None, batch) for batch in batches], (-1, len(measured), 2))
+    lows, highs = extremes[..., 0].min(axis=0), extremes[..., 1].max(axis=0)
+    ranges = {
+        str(value.name): Range(low if value in steep else 0, peak)
+        for value, low, peak in zip(measured, lows.tolist(), np.maximum(-lows, highs).tolist(), strict=True)
+    }
     for name, value in model.graph.initializers.items():
         if value.dtype == FP32 and (array := np.abs(np.asarray(editing.constant(value)))).size:
             ranges[name] = Range(float(array.min()), float(array.max()))
@@ -112,6 +118,8 @@ def measure_ranges(model: ir.Model, batches: Iterable[Tensors]) -> dict[str, Ran
 def open_rounding_session(path: Path, threads: int | None = None) -> Any:
     """An FP16 or Q/DQ file on a CPU, with the rounding that a GPU would do."""
     model = ir.load(path)  # In its own opset.
+    if integer_sums_are_exact():
+        multiply_in_integers(model)
     fold_weight_quantizers(model)
     round_fp16(model)
     return open_session(model, threads, optimize=False)

@@ -3,7 +3,7 @@
 A GPU may gain less than a CPU from merging, and more from INT8. Each that misses its gate is left out.
 """
 
-from functools import partial
+from functools import lru_cache, partial
 
 from vitexport import progress
 from vitexport.backends.runner import specs_of
@@ -37,16 +37,20 @@ def add_candidates(draft: Draft, conversion: Conversion) -> None:
 def _add_unmerged_int8(draft: Draft, conversion: Conversion) -> None:
     data, held_out = conversion.data, conversion.held_out
     assert data and held_out and conversion.candidate
+    by_site = conversion.candidate.by_site
     variants = [Variant("int8", "unmerged")] * bool(draft.manifest.merging)
     exact = partial(load_fp32, draft, variant=draft.manifest.exact)
     variants += [Variant("int8", "attention")] * bool(find_attentions(exact()))
+    # Both forms have the same integers. Only the last size's are kept, as they take much memory.
+    integers = lru_cache(1)(lambda graph: make_integer_model(exact(graph), by_site))
     for variant in variants:
         with draft.attempt():
             for spec in specs_of(draft.manifest, variant):
                 ((graph, feeds),) = range_feeds(draft, spec, data)
-                integers = make_integer_model(exact(graph), conversion.candidate.by_site)
                 batches, attention = progress.track(feeds, "Measuring ranges"), variant.form == "attention"
-                write_model(draft, graph, variant, tensorrt_form(integers, batches, attention=attention))
+                write_model(
+                    draft, graph, variant, tensorrt_form(integers(graph), batches, attention=attention)
+                )
                 enforce(held_out.check_files(draft, spec, for_cpu=False), "")
             known = () if draft.manifest.quantization else data.fingerprints
             draft.update(candidate_agreement=held_out.budget.min_agreement, candidate_fingerprints=known)

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.runner import RunSpec, specs_of
-from vitexport.bundle import FP32, UNMERGED, Draft, Manifest, Merging
+from vitexport.bundle import FP32, UNMERGED, Draft, Manifest, Merging, Variant
 from vitexport.errors import GateError, InputError, call, opt
 from vitexport.graph.files import load_fp32
 from vitexport.graph.token_merging.analysis import require_blocks
@@ -40,12 +40,22 @@ def require_mergeable(manifest: Manifest) -> None:
         )
 
 
-def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
-    """fp32.onnx becomes unmerged.onnx, and its merging form takes the name."""
+def before_merging(manifest: Manifest) -> Variant:
+    """What INT8 and FP8 are calibrated on. Tokens are merged afterwards, but a pruned graph is its own."""
+    return UNMERGED if manifest.merging else FP32
+
+
+def keep_exact(draft: Draft) -> None:
+    """As unmerged.onnx, before a lossy graph takes the name fp32.onnx."""
     for graph in draft.manifest.graphs:
         write_model(draft, graph, UNMERGED, load_fp32(draft, graph))
     for spec in specs_of(draft.manifest, UNMERGED):
         check_files(draft, spec, OUR_FAULT)
+
+
+def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
+    """fp32.onnx becomes unmerged.onnx, and its merging form takes the name."""
+    keep_exact(draft)
     tokens = require_blocks(first := load_fp32(draft))[0].tokens
     schedule = merging.schedule or even_schedule(first, merging.tokens, merging.first_block)
     merging = Merging(schedule=schedule, of_tokens=tokens, min_agreement=merging.min_agreement)
@@ -65,12 +75,15 @@ def add_merging(draft: Draft, held_out: HeldOut, merging: Merging) -> None:
 
 def require_room(draft: Draft, held_out: HeldOut) -> None:
     """Otherwise every layer would fall back to float in turn before the budget failed."""
-    if not draft.manifest.merging:
+    if draft.manifest.exact == FP32:
         return
     with open_pipeline(draft, RunSpec(FP32)) as pipeline:
         check = held_out.judge(draft, pipeline)
     if not check.passed:
+        what, less = (
+            ("Token merging", "merge fewer tokens") if draft.manifest.merging else ("Pruning", "do not prune")
+        )
         raise GateError(
-            f"Token merging alone misses the budget: {check.basis}. Nothing was written.",
-            f"Lower {opt.min_agreement}, or export again and merge fewer tokens.",
+            f"{what} alone misses the budget: {check.basis}. Nothing was written.",
+            f"Lower {opt.min_agreement}, or export again and {less}.",
         )

@@ -1,13 +1,13 @@
 """A calibrated model in its two INT8 forms: integer operators for the CPU, and Q/DQ for TensorRT."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from vitexport.bundle import Tensors
+from vitexport.bundle import Floats, Tensors
 from vitexport.graph import editing
 from vitexport.graph.editing import Emitter
 from vitexport.graph.layers import Convolution, Linear, epilogue_of
@@ -16,8 +16,9 @@ from vitexport.precision.int8 import scales
 from vitexport.precision.int8.scales import IntegerWeight, Quantizer, QuantParams, Unsigned
 from vitexport.precision.int8.sites import Layer, find_sites, layer_at
 from vitexport.precision.int8.smoothquant import smooth
+from vitexport.precision.integer_products import integer_sums_are_exact, multiply_in_integers
 from vitexport.precision.qdq import Quantizers, find_attentions
-from vitexport.precision.session import measure_ranges
+from vitexport.precision.session import Range, measure_ranges
 
 _ONNX_RUNTIME = "com.microsoft"
 _LEAST_PEAK = 1e-6
@@ -40,16 +41,20 @@ class IntegerModel:
     """The float graph after SmoothQuant."""
     by_site: dict[str, tuple[QuantParams, int]]
     """By the name of the MatMul or Conv node, with its place among the layers of its site."""
+    known: dict[tuple[str, Quantizer], tuple[IntegerWeight, Floats]] = field(default_factory=dict)
+    """Each layer's rounded weight and bias correction. Copies that merge tokens have the same."""
 
     def rounded(self, quantize: Quantizer) -> tuple[ir.Model, list[IntegerLayer]]:
-        """A copy whose weights are rounded to their integer levels, with the biases corrected."""
+        """A copy with the biases corrected, and its layers with the integers that are to be their weights."""
         model, layers = self.smoothed.clone(), []
         for node in list(model.graph):
             if str(node.name) in self.by_site and (layer := layer_at(node)):
                 params, place = self.by_site[str(node.name)]
-                weight = quantize(layer.weight)
-                layer.set_bias(layer.bias + params.bias_correction(layer.weight, weight.values))
-                layer.set_weight(weight.values)
+                if (key := (str(node.name), quantize)) not in self.known:
+                    weight = quantize(exact := layer.weight)
+                    self.known[key] = weight, params.bias_correction(exact, weight.values)
+                weight, correction = self.known[key]
+                layer.set_bias(layer.bias + correction)
                 layers.append(IntegerLayer(layer, params, weight, place))
         return model, layers
 
@@ -57,7 +62,7 @@ class IntegerModel:
 def make_integer_model(model: ir.Model, by_site: Mapping[str, QuantParams]) -> IntegerModel:
     """Only the sites that it has, and that have parameters, are changed, in a copy."""
     smoothed = model.clone()
-    sites = find_sites(smoothed)
+    sites = find_sites(smoothed, with_small=True)
     by_site = {name: params for name, params in by_site.items() if name in sites}
     chosen = {
         str(layer.node.name): (params, place)
@@ -95,12 +100,19 @@ def cpu_form(integer_model: IntegerModel) -> ir.Model:
         if isinstance(layer, Linear):
             editing.replace(layer.output, _multiply(emit, source, layer, integer))
             continue
-        wanted = _reader_levels(layer, by_site) or integer.params.outputs[integer.place]
-        result = _convolve(emit, source, layer, integer, wanted)
-        floats = emit.op("DequantizeLinear", *result)
+        readers, gains = _reader_levels(layer, by_site), integer.params.output_gains
+        wanted = readers or integer.params.outputs[integer.place]
+        if gains and not readers:
+            gain = gains[integer.place]
+            result = _convolve(emit, source, layer, integer, wanted, gain)
+            steps, zeros = emit.constant(wanted.scale * gain, "scale"), np.full(len(gain), wanted.zero_point)
+            floats = emit.op("DequantizeLinear", result.levels, steps, emit.constant(zeros, "zero", np.uint8))
+        else:
+            result = _convolve(emit, source, layer, integer, wanted)
+            floats = emit.op("DequantizeLinear", *result)
+            quantized[floats, wanted] = result
         # With a zero point of 0, the kernel's own clamp is the ReLU.
         editing.replace(layer.activated if wanted.zero_point == 0 else layer.output, floats)
-        quantized[floats, wanted] = result
     editing.tidy(model)
     return model
 
@@ -140,9 +152,14 @@ def _multiply(emit: Emitter, source: _Quantized, linear: Linear, integer: Intege
 
 
 def _convolve(
-    emit: Emitter, source: _Quantized, convolution: Convolution, integer: IntegerLayer, output: Unsigned
+    emit: Emitter,
+    source: _Quantized,
+    convolution: Convolution,
+    integer: IntegerLayer,
+    output: Unsigned,
+    gain: Floats | float = 1,
 ) -> _Quantized:
-    """ONNX Runtime's only fast integer convolution also has an integer output."""
+    """ONNX Runtime's only fast integer convolution also has an integer output. That is divided by `gain`."""
     weight, parameters = integer.weight, _parameters(emit, output, "output")
     attributes: dict[str, Any] = dict(convolution.node.attributes)
     bias = np.rint(convolution.bias / (integer.params.unsigned.scale * weight.scale.astype(np.float64)))
@@ -150,7 +167,7 @@ def _convolve(
         "QLinearConv",
         *source,
         emit.constant(convolution.as_kernel(weight.levels), "weight_levels", np.int8),
-        emit.constant(weight.scale, "weight_scale"),
+        emit.constant(weight.scale / gain, "weight_scale"),
         emit.constant(np.zeros_like(weight.scale), "weight_zero_point", np.int8),
         *parameters,
         emit.constant(bias.clip(-(2**30), 2**30), "bias", np.int32),
@@ -169,23 +186,39 @@ def tensorrt_form(
     `batches` are for measuring what must stay FP32, and with `attention` the ranges within that.
     """
     model, layers = integer_model.rounded(scales.full_range)
+    for integer in layers:
+        integer.layer.set_weight(integer.weight.values)
     offsets = _centre_one_sided_inputs(layers)
     editing.tidy(model)
-    ranges, attentions = measure_ranges(model, batches), find_attentions(model) if attention else []
+    ranges, attentions = _ranges(model, layers, batches), find_attentions(model) if attention else []
     peaks = {where: peak for each in attentions for where, peak in each.peaks(ranges).items()}
     wide = [*offsets, *_with_epilogues(each.layer.node for each in layers)]
     wide += [node for each in attentions for node in each.nodes]
     retype(model, {*wide, *fragile_nodes(model, ranges)})
-    quantize = Quantizers(np.int8)
-    for integer in layers:
-        layer, levels = integer.layer, integer.weight.levels
-        quantize.on_activation(layer.node, 0, integer.params.scale)
-        levels, axis = (levels, 1) if isinstance(layer, Linear) else (layer.as_kernel(levels), 0)
-        quantize.on_weight(layer.node, levels, integer.weight.scale, axis=axis)
+    quantize = _add_pairs(model, layers)
     for (node, slot), peak in peaks.items():
         quantize.on_activation(node, slot, max(peak, _LEAST_PEAK) / 127)
     editing.tidy(model)
     return model
+
+
+def _add_pairs(model: ir.Model, layers: list[IntegerLayer]) -> Quantizers:
+    """To the nodes that have those layers' names."""
+    quantize, nodes = Quantizers(np.int8), {node.name: node for node in model.graph}
+    for integer in layers:
+        layer, levels, node = integer.layer, integer.weight.levels, nodes[integer.layer.node.name]
+        quantize.on_activation(node, 0, integer.params.scale)
+        levels, axis = (levels, 1) if isinstance(layer, Linear) else (layer.as_kernel(levels), 0)
+        quantize.on_weight(node, levels, integer.weight.scale, axis=axis)
+    return quantize
+
+
+def _ranges(model: ir.Model, layers: list[IntegerLayer], batches: Iterable[Tensors]) -> dict[str, Range]:
+    """With the layers in integers where the CPU can do that, which is faster."""
+    if integer_sums_are_exact():
+        _add_pairs(model := model.clone(), layers)
+        multiply_in_integers(model)
+    return measure_ranges(model, batches)
 
 
 def widen_scales(model: ir.Model) -> None:

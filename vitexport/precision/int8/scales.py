@@ -49,6 +49,8 @@ class QuantParams:
     never_negative: bool = False
     outputs: tuple[Unsigned, ...] = ()
     """For each convolution of the site."""
+    output_gains: tuple[Floats, ...] = ()
+    """Likewise, where each of the output's channels has a scale of its own: that over the common one."""
 
     @property
     def unsigned(self) -> Unsigned:
@@ -64,7 +66,9 @@ class QuantParams:
         return not self.shift.any() and bool((self.gain == 1).all())
 
     def exact_levels(self, values: Floats) -> Floats:
-        return (values - self.shift) / self.steps
+        levels = values - self.shift
+        levels /= self.steps
+        return levels
 
     def levels(self, values: Floats) -> Floats:
         """Counted from the zero point."""

@@ -1,8 +1,10 @@
 """Quantizing to INT8: collect statistics, choose scales, then fall back to float by sensitivity."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -41,9 +43,21 @@ class Candidate:
     float_layers: list[str]
     int8_fraction: float
     """Of all the model's multiply-adds."""
+    small: dict[str, QuantParams] = field(default_factory=dict)
+    """Further sites, which are INT8 only in the CPU's file."""
+
+    def small_by_kind(self) -> list[dict[str, QuantParams]]:
+        """The linear layers, and then the convolutions, whose error is usually larger."""
+        kinds = (
+            {name: it for name, it in self.small.items() if bool(it.outputs) == convolves}
+            for convolves in (False, True)
+        )
+        return list(filter(None, kinds))
 
 
-def candidates(model: ir.Model, splits: Splits, keep_float: Sequence[str] = ()) -> Iterator[Candidate]:
+def candidates(
+    model: ir.Model, splits: Splits, keep_float: Sequence[str] = (), *, with_small: bool = False
+) -> Iterator[Candidate]:
     """First all but the named layers in INT8, then more and more of the most sensitive kept in float."""
     sites = find_sites(model)
     if not sites:
@@ -58,18 +72,27 @@ def candidates(model: ir.Model, splits: Splits, keep_float: Sequence[str] = ()) 
     for name in keep_float:
         if not named_sites(sites, [name]):
             warn(f"{name} is never made INT8, so keeping it in float changes nothing there.")
-    sites = {name: site for name, site in sites.items() if name not in asked}
-    statistics = collect(model, sites, splits)
+    every = {name: it for name, it in find_sites(model, with_small=with_small).items() if name not in asked}
+    sites = {name: site for name, site in every.items() if name in sites}
+    statistics = collect(model, every, splits)
     by_site, ranking = {}, {}
-    for name, site in progress.track(sites.items(), "Choosing scales"):
-        by_site[name], ranking[name] = search_params(statistics.pop(name), site)
+    for name, site in progress.track(every.items(), "Choosing scales"):
+        by_site[name], ranking[name] = search_params(statistics.pop(name), site, is_small=name not in sites)
+    small = {name: by_site.pop(name) for name in every if name not in sites}
     total = multiply_adds(model)
     work = {name: site.multiply_adds / total for name, site in sites.items()}
-    yield Candidate(by_site, asked, sum(work.values()))
+    yield Candidate(by_site, asked, sum(work.values()), small)
 
     for floats in fallbacks(model, sites, partial(output_errors, ranking), splits[1]):
         kept = {name: params for name, params in by_site.items() if name not in floats}
-        yield Candidate(kept, [*asked, *floats], sum(work[name] for name in kept))
+        yield Candidate(kept, [*asked, *floats], sum(work[name] for name in kept), small)
+
+
+def skipping_hopeless(found: Iterator[Candidate], holds: Callable[[Candidate], bool]) -> Iterator[Candidate]:
+    """One of the first two usually serves. The rest start at the first that `holds`, found by bisection."""
+    yield from islice(found, 2)
+    rest = list(found)
+    yield from rest[bisect_left(rest[:-1], True, key=holds) :]
 
 
 def output_errors(by_site: Mapping[str, QuantParams], site: Site, values: Floats) -> Iterator[Floats]:
@@ -97,7 +120,9 @@ class _Setting:
     clip: float = 1
 
 
-def search_params(statistics: Statistics, site: Site) -> tuple[QuantParams, QuantParams]:
+def search_params(
+    statistics: Statistics, site: Site, *, is_small: bool = False
+) -> tuple[QuantParams, QuantParams]:
     """The parameters over all images, and the same over the first split alone, to try on the second."""
     rows, fractions, weight = statistics.rows, statistics.fractions, site.weight
     style: Style = "symmetric" if site.convolutions else "one-sided" if site.one_sided else "centred"
@@ -105,19 +130,35 @@ def search_params(statistics: Statistics, site: Site) -> tuple[QuantParams, Quan
     weight = np.ascontiguousarray(weight[:, :: max(weight.shape[1] // _COLUMNS_TO_JUDGE_BY, 1)])
     exact = (rows - fractions @ rows) @ weight
 
+    @cache
+    def rounded(unclipped: _Setting) -> Floats:
+        """Times the steps. A clip scales all channels alike, so the weight's integers stay the same."""
+        return full_range(
+            weight * _params(statistics.first_split, weight_peaks, unclipped).steps[:, None]
+        ).values
+
     def error(setting: _Setting) -> float:
-        params = _params(statistics.first_split, weight_peaks, setting)
-        levels = params.levels(rows)
-        levels -= fractions @ levels  # The mean error is corrected in the bias.
-        difference = levels @ (full_range(params.smooth(weight)).values * np.float32(params.scale)) - exact
+        params, unclipped = _params(statistics.first_split, weight_peaks, setting), replace(setting, clip=1)
+        widening = params.steps[0] / _params(statistics.first_split, weight_peaks, unclipped).steps[0]
+        difference = params.levels(rows) @ rounded(unclipped)
+        difference *= widening
+        difference -= exact
+        difference -= fractions @ difference  # The mean error is corrected in the bias.
         return float(fractions @ np.einsum("ij,ij->i", difference, difference))
 
     by_input = [_Setting(style, alpha) for alpha in _ALPHAS]
     by_both = [_Setting(style, alpha, 1 - alpha) for alpha in _ALPHAS_WITH_WEIGHTS]
-    least, setting = _best(by_input + by_both, error)
+    least, setting = _best([by_input, by_both], error)
     if fold_target(site) is None and not site.convolutions:
-        unsmoothed, plain = _best([_Setting("plain")], error)
+        unsmoothed, plain = _best([[_Setting("plain")]], error)
         setting = plain if unsmoothed <= _WORTH_AN_OPERATOR * least else setting
+
+    # A patch embedding's channels differ widely in size, and its output is rounded to 8 bits too.
+    gains = [_floored(np.maximum(-each.low, each.high)) for each in statistics.outputs if is_small]
+    evened = [
+        Extent(each.low / gain, each.high / gain)
+        for each, gain in zip(statistics.outputs, gains, strict=False)
+    ]
 
     def finished(extent: Extent) -> QuantParams:
         params = _params(extent, weight_peaks, setting)
@@ -127,14 +168,29 @@ def search_params(statistics: Statistics, site: Site) -> tuple[QuantParams, Quan
             mean_levels=mean,
             mean_error=mean - fractions @ params.levels(rows),
             never_negative=style == "symmetric" and site.one_sided and bool(statistics.extent.low.min() >= 0),
-            outputs=tuple(map(Unsigned.spanning, statistics.outputs)),
+            outputs=tuple(map(Unsigned.spanning, evened or statistics.outputs)),
+            output_gains=tuple(gains),
         )
 
     return finished(statistics.extent), finished(statistics.first_split)
 
 
-def _best(settings: Sequence[_Setting], error: Callable[[_Setting], float]) -> tuple[float, _Setting]:
-    least, best = min(((error(setting), setting) for setting in settings), key=lambda tried: tried[0])
+def _valley(settings: Sequence[_Setting], error: Callable[[_Setting], float]) -> tuple[float, _Setting]:
+    """The error has one minimum along them, so it is followed downhill from the middle."""
+    middle = len(settings) // 2
+    least, best = error(settings[middle]), settings[middle]
+    for direction in (settings[:middle][::-1], settings[middle + 1 :]):
+        for setting in direction:
+            if (found := error(setting)) >= least:
+                break
+            least, best = found, setting
+        if best != settings[middle]:
+            break
+    return least, best
+
+
+def _best(series: Sequence[Sequence[_Setting]], error: Callable[[_Setting], float]) -> tuple[float, _Setting]:
+    least, best = min((_valley(each, error) for each in series), key=lambda tried: tried[0])
     for direction in _CLIPS:
         for clip in direction:
             if (found := error(replace(best, clip=clip))) >= least:

@@ -1,5 +1,6 @@
 """Where INT8 applies. A site is one tensor with the layers that read it, such as q, k and v."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
@@ -19,6 +20,8 @@ _SMALLEST_SIDE = 16
 """Below this in any direction, a product is bound by memory and integer kernels gain nothing."""
 _LEAST_FRACTION = 1e-4
 """A layer with less of the work would add its error and save no time."""
+_LEAST_SMALL_FRACTION = 4e-3
+"""Of the work for a convolution, and of the weights for a linear layer."""
 _CONVOLUTION_HEAVY = 0.15
 """The fraction of the work from which convolutions are quantized. A transformer's tokens stay below it."""
 _ONE_SIDED = ("Gelu", "Relu", "HardSwish")
@@ -66,13 +69,21 @@ def layer_at(node: ir.Node) -> Layer | None:
     return Linear.at(node) or Convolution.at(node)
 
 
-def find_sites(model: ir.Model) -> dict[str, Site]:
-    """By name, in the order in which they run."""
+def find_sites(model: ir.Model, *, with_small: bool = False) -> dict[str, Site]:
+    """By name, in the order in which they run.
+
+    `with_small` adds, after them, those that only a CPU gains from: a patch embedding or a stem, and layers
+    that read many weights for a few tokens, as the last block does for the class token.
+    """
     fragile, batch = by_construction(model), editing.batch_of(model)
-    layers = [
+    every = [
         layer
         for node in model.graph
         if node not in fragile and (layer := layer_at(node)) and not editing.is_constant(layer.input)
+    ]
+    layers = [
+        layer
+        for layer in every
         if min(count(dims(layer.output)) // layer.shape[1] // batch, *layer.shape) >= _SMALLEST_SIDE
     ]
     total = multiply_adds(model)
@@ -80,11 +91,29 @@ def find_sites(model: ir.Model) -> dict[str, Site]:
     convolving = sum(layer.multiply_adds for layer in layers if isinstance(layer, Convolution))
     if convolving < _CONVOLUTION_HEAVY * total:
         layers = [layer for layer in layers if isinstance(layer, Linear)]
+    layers = _without_gelus_into_float(layers)
+    sites = _by_input(layers, {})
+    return _by_input(_small(every, layers, total), sites) if with_small and sites else sites
 
+
+def _small(every: list[Layer], large: list[Layer], total: int) -> list[Layer]:
+    """Not a head, whose error no later layer would average out."""
+    taken, weights = {layer.node for layer in large}, sum(math.prod(layer.shape) for layer in every)
+
+    def is_worthwhile(layer: Layer) -> bool:
+        if isinstance(layer, Convolution):
+            return layer.multiply_adds >= _LEAST_SMALL_FRACTION * total
+        return math.prod(layer.shape) >= _LEAST_SMALL_FRACTION * weights
+
+    inner = (layer for layer in every if layer.node not in taken and not layer.output.is_graph_output())
+    return [layer for layer in inner if layer.shape[1] >= _SMALLEST_SIDE and is_worthwhile(layer)]
+
+
+def _by_input(layers: list[Layer], earlier: dict[str, Site]) -> dict[str, Site]:
     by_input: dict[tuple[ir.Value, type], list[Layer]] = {}
-    for layer in _without_gelus_into_float(layers):
+    for layer in layers:
         by_input.setdefault((layer.input, type(layer)), []).append(layer)
-    sites: dict[str, Site] = {}
+    sites = dict(earlier)
     for readers in by_input.values():
         name = stem = _common_module(readers) or readers[0].name
         while name in sites:  # A module that is called twice.
@@ -118,14 +147,16 @@ def _without_gelus_into_float(layers: list[Layer]) -> list[Layer]:
 
 def multiply_adds(model: ir.Model) -> int:
     """Of all products and convolutions, those that INT8 cannot take included."""
-    total = 0
-    for node in editing.nodes(model, "MatMul", "Gemm", "Conv", "ConvTranspose"):
-        if node.op_type in ("MatMul", "Gemm"):
-            total += count(dims(node.outputs[0])) * count(dims(operand(node))[-1:])
-        else:
-            maps = node.outputs[0] if node.op_type == "Conv" else operand(node)
-            total += count(dims(maps)) * count(dims(operand(node, 1))[1:])
-    return total
+    return sum(map(multiply_adds_of, model.graph))
+
+
+def multiply_adds_of(node: ir.Node) -> int:
+    if node.op_type in ("MatMul", "Gemm"):
+        return count(dims(node.outputs[0])) * count(dims(operand(node))[-1:])
+    if node.op_type in ("Conv", "ConvTranspose"):
+        maps = node.outputs[0] if node.op_type == "Conv" else operand(node)
+        return count(dims(maps)) * count(dims(operand(node, 1))[1:])
+    return 0
 
 
 def _is_one_sided(value: ir.Value) -> bool:

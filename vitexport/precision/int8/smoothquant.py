@@ -16,7 +16,7 @@ from vitexport.precision.int8.sites import Layer, Site, find_sites
 
 def smooth(model: ir.Model, by_site: Mapping[str, QuantParams]) -> int:
     """In place. Returns the number of sites at which it cost no extra operator."""
-    sites = find_sites(model)
+    sites = find_sites(model, with_small=True)
     folded = 0
     for name, params in by_site.items():
         if params.is_plain:

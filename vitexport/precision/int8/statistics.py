@@ -80,7 +80,8 @@ def collect(model: ir.Model, sites: Mapping[str, Site], splits: Splits) -> dict[
             update(done, len(first) + len(second))
             values = dict(zip(tensors, session.run(tensors, batch), strict=True))
             for site, found in zip(sites.values(), statistics.values(), strict=True):
-                outputs = (values[str(each.activated.name)].reshape(-1, 1) for each in site.convolutions)
+                maps = (site.channels_last(values[str(each.activated.name)]) for each in site.convolutions)
+                outputs = (each.reshape(-1, each.shape[-1]) for each in maps)
                 found.outputs = list(map(Extent.including, found.outputs, outputs))
                 tokens = site.channels_last(values[str(site.input.name)]).reshape(-1, site.channels)
                 found.extent = found.extent.including(tokens)

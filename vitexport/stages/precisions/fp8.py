@@ -16,7 +16,7 @@ from vitexport.precision.sensitivity import fallbacks
 from vitexport.precision.session import measure_ranges
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
 from vitexport.stages.conversion import Conversion, HeldOut, require_fp8_opset
-from vitexport.stages.merging import require_room
+from vitexport.stages.merging import before_merging, require_room
 from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify.checks import record_caveats
 
@@ -25,7 +25,7 @@ def add(draft: Draft, conversion: Conversion) -> None:
     require_fp8_opset(draft.manifest.opset)
     data = conversion.data or recorded_calibration(draft)
     budget = conversion.min_agreement or draft.manifest.default_agreement
-    exact = load_fp32(draft, None, draft.manifest.exact)
+    exact = load_fp32(draft, None, before_merging(draft.manifest))
     layer_names.require_known(exact, conversion.keep_float)
     asked = layer_names.named_sites(fp8_sites(exact), conversion.keep_float)
     sites = {name: site for name, site in fp8_sites(exact).items() if name not in asked}
@@ -76,7 +76,7 @@ def add(draft: Draft, conversion: Conversion) -> None:
 
 def _layers_by_site(draft: Draft, graph: Graph) -> dict[str, list[str]]:
     """A graph's nodes may be numbered otherwise than the first's, but its sites have the same names."""
-    sites = fp8_sites(load_fp32(draft, graph, draft.manifest.exact))
+    sites = fp8_sites(load_fp32(draft, graph, before_merging(draft.manifest)))
     return {name: [str(each.node.name) for each in site.layers] for name, site in sites.items()}
 
 

@@ -1,6 +1,6 @@
 """The float model to both INT8 files, with more layers kept in float until both hold the budget."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -19,12 +19,12 @@ from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.int8 import forms
 from vitexport.precision.int8.scales import QuantParams
-from vitexport.precision.int8.search import Candidate, candidates
+from vitexport.precision.int8.search import Candidate, candidates, skipping_hopeless
 from vitexport.precision.int8.sites import find_sites, reads_attention
 from vitexport.precision.session import open_session
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
 from vitexport.stages.conversion import Conversion, HeldOut
-from vitexport.stages.merging import merged, require_room
+from vitexport.stages.merging import before_merging, merged, require_room
 from vitexport.stages.staging import range_feeds, write_model
 from vitexport.verify import checks
 from vitexport.verify.checks import record_caveats
@@ -42,8 +42,11 @@ class _Part:
     by_site: dict[str, QuantParams]
     feeds: list[Tensors]
 
-    def in_integers(self, bundle: Bundle) -> forms.IntegerModel:
-        return with_merging(forms.make_integer_model(self.model, self.by_site), bundle.manifest.merging)
+    def in_integers(
+        self, bundle: Bundle, small: Mapping[str, QuantParams] | None = None
+    ) -> forms.IntegerModel:
+        integers = forms.make_integer_model(self.model, {**self.by_site, **(small or {})})
+        return with_merging(integers, bundle.manifest.merging)
 
     def without_output_projections(self) -> "_Part":
         sites = find_sites(self.model)
@@ -62,14 +65,21 @@ def add(draft: Draft, conversion: Conversion) -> None:
         warn(
             f"INT8 is calibrated on the built-in photos. Your own {own} are better: pass {opt.calib('DIR')}."
         )
-    model = load_fp32(draft, None, draft.manifest.exact)
+    model = load_fp32(draft, None, before_merging(draft.manifest))
     layer_names.require_known(model, conversion.keep_float)
     held_out = conversion.held_out or HeldOut(draft, data, min_agreement)
     if conversion.candidate:
         found = iter([conversion.candidate])
     else:
         data, found = calibrate(draft, model, data, held_out, conversion.keep_float)
-    for number, candidate in enumerate(found):
+
+    def holds_on_the_cpu(candidate: Candidate) -> bool:
+        spec = specs_of(draft.manifest, INT8)[0]
+        return _for_cpu(draft, held_out, spec, _parts(draft, spec, data, model, candidate), candidate)[
+            0
+        ].passed
+
+    for number, candidate in enumerate(skipping_hopeless(found, holds_on_the_cpu)):
         if (check := _try(draft, held_out, data, model, candidate)).passed:
             return
         if number == 0:
@@ -82,7 +92,13 @@ def add(draft: Draft, conversion: Conversion) -> None:
 
 
 def calibrate(
-    bundle: Bundle, model: ir.Model, data: CalibrationData, held_out: HeldOut, keep_float: Sequence[str] = ()
+    bundle: Bundle,
+    model: ir.Model,
+    data: CalibrationData,
+    held_out: HeldOut,
+    keep_float: Sequence[str] = (),
+    *,
+    with_small: bool = False,
 ) -> tuple[CalibrationData, Iterator[Candidate]]:
     """The images that were used, and the candidates in the order in which to try them.
 
@@ -93,7 +109,7 @@ def calibrate(
 
     def search(data: CalibrationData) -> Iterator[Candidate]:
         first, second = (GraphFeeds(graph, each) for each in data.calibration.split())
-        return candidates(model, (first, second), keep_float)
+        return candidates(model, (first, second), keep_float, with_small=with_small)
 
     if data.is_built_in:
         return data, search(data)
@@ -116,22 +132,15 @@ def calibrate(
 def _try(
     draft: Draft, held_out: HeldOut, data: CalibrationData, model: ir.Model, candidate: Candidate
 ) -> Check:
-    """Stage the files of both forms, and record them if all pass. `model` is the first graph, unmerged.
-
-    Every graph's layers have that one's names and inputs, so one calibration serves them all.
-    """
+    """Stage the files of both forms, and record them if all pass."""
     made: dict[RunSpec, list[_Part]] = {}
     for spec in specs_of(draft.manifest, INT8):
-        parts = made[spec] = []
-        for graph, feeds in range_feeds(draft, spec, data):
-            own = model if graph == draft.manifest.graph else load_fp32(draft, graph, draft.manifest.exact)
-            by_site = {name: candidate.by_site[name] for name in find_sites(own) if name in candidate.by_site}
-            parts.append(_Part(graph, own, by_site, feeds))
-        integers = [each.in_integers(draft) for each in parts]
-        for part, each in zip(parts, integers, strict=True):
-            write_model(draft, part.graph, INT8, forms.cpu_form(each), for_cpu=True)
-        if not (check := held_out.check_files(draft, spec, for_cpu=True)).passed:
+        parts = made[spec] = _parts(draft, spec, data, model, candidate)
+        check, integers = _for_cpu(draft, held_out, spec, parts, candidate)
+        if not check.passed:
             return check
+        if candidate.small:
+            integers = [each.in_integers(draft) for each in parts]
         if not (check := _for_tensorrt(draft, held_out, spec, parts, integers)).passed:
             return check
         del integers
@@ -140,6 +149,34 @@ def _try(
     fewer = [each for parts in made.values() for each in parts if len(each.by_site) < len(candidate.by_site)]
     _record(draft, held_out, data, candidate, {each.graph.name: tuple(each.by_site) for each in fewer})
     return check
+
+
+def _parts(
+    draft: Draft, spec: RunSpec, data: CalibrationData, model: ir.Model, candidate: Candidate
+) -> list[_Part]:
+    """`model` is the first graph, unmerged.
+
+    Every graph's layers have that one's names and inputs, so one calibration serves them all.
+    """
+    parts = []
+    for graph, feeds in range_feeds(draft, spec, data):
+        own = (
+            model
+            if graph == draft.manifest.graph
+            else load_fp32(draft, graph, before_merging(draft.manifest))
+        )
+        by_site = {name: candidate.by_site[name] for name in find_sites(own) if name in candidate.by_site}
+        parts.append(_Part(graph, own, by_site, feeds))
+    return parts
+
+
+def _for_cpu(
+    draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part], candidate: Candidate
+) -> tuple[Check, list[forms.IntegerModel]]:
+    integers = [each.in_integers(draft, candidate.small) for each in parts]
+    for part, each in zip(parts, integers, strict=True):
+        write_model(draft, part.graph, INT8, forms.cpu_form(each), for_cpu=True)
+    return held_out.check_files(draft, spec, for_cpu=True), integers
 
 
 def _for_tensorrt(
@@ -196,6 +233,7 @@ def _record(
             float_layers=tuple(candidate.float_layers),
             int8_share=round(candidate.int8_fraction, 3),
             int8_layers_by_graph=by_graph,
+            cpu_only_layers=tuple(candidate.small),
             built_in_added=data.built_in_added,
             fingerprints=data.fingerprints,
         ),
