@@ -10,7 +10,10 @@ import pytest
 import vitexport
 from vitexport import InputError, VitexportWarning
 from vitexport.api import tune as tune_module
+from vitexport.backends import openvino
 from vitexport.bundle.reading import open_bundle
+from vitexport.graph import files
+from vitexport.graph.editing import nodes
 from vitexport.precision.int8 import forms
 from vitexport.stages import race, tuner
 from vitexport.stages.schedules import work
@@ -19,16 +22,20 @@ from vitexport.stages.schedules import work
 @pytest.fixture
 def clock(monkeypatch, vit_bundle):
     """Milliseconds by precision and back end, less for each merged token. Tracing is done once for all."""
-    costs = {"fp32": 10.0, "int8": 5.0, "cpu": 1.0, "openvino": 1.5, "token": 0.05}
+    costs = {"fp32": 10.0, "int8": 5.0, "cpu": 1.0, "openvino": 1.5, "token": 0.05, "bfloat16": 1.0}
 
     def fake(calls, rounds):
         runners = [call.func.__self__ for call in calls]
         mergings = [each.merging for each in runners]
         merged = [(1 - work(each.schedule, 2, 17)) * 17 if each else 0 for each in mergings]
         return [
-            [costs[each.spec.precision] * costs[each.spec.backend] * (1 - costs["token"] * tokens)]
+            [whole(each) * (1 - costs["token"] * tokens)]
             for each, tokens in zip(runners, merged, strict=True)
         ]
+
+    def whole(pipeline):
+        cost = costs[pipeline.spec.precision] * costs[pipeline.spec.backend]
+        return cost * costs["bfloat16"] ** pipeline.runners[0].bfloat16
 
     def exported(model, output, **options):
         files = {name: vit_bundle.manifest.files[name] for name in ("reference.npz", "fp32.onnx")}
@@ -190,6 +197,54 @@ def test_the_faster_back_end_wins(clock, tune):
     assert vitexport.load(report.bundle, backend="cpu", precision="fp32").how.startswith("fp32.onnx, in ONNX")
 
 
+def test_bfloat16_runs_only_where_it_was_gated(clock, tune, monkeypatch):
+    if not openvino.has_bfloat16():
+        pytest.skip("This CPU has no bfloat16.")
+    clock.update(bfloat16=0.5)
+    report = tune(backend="openvino", merge=False, min_agreement=0.9)
+    (checked,) = vitexport.check(report.bundle, precision="int8").stages
+    assert report.winner.bfloat16 and checked.passed and "with bfloat16" in checked.how
+    assert "bfloat16" not in vitexport.load(report.bundle, precision="fp32").how
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(openvino, "has_bfloat16", lambda: False)
+        (wider,) = vitexport.check(report.bundle, precision="int8").stages
+    assert "bfloat16" not in wider.how and wider.noise != checked.noise
+    with pytest.warns(VitexportWarning, match="no longer tuned"):
+        assert not vitexport.quantize(report.bundle).manifest.quantization.bfloat16
+
+
+def test_bfloat16_that_is_wrong_in_the_final_file_gives_way(clock, tune, monkeypatch):
+    if not openvino.has_bfloat16():
+        pytest.skip("This CPU has no bfloat16.")
+    opening = openvino.OpenVinoRunner.open
+
+    def spoiled(*arguments):
+        runner = opening(*arguments)
+        if runner.bfloat16:
+            infer = runner.infer
+            runner.infer = lambda feeds: {"logits": -infer(feeds)["logits"]}
+        return runner
+
+    monkeypatch.setattr(openvino.OpenVinoRunner, "open", spoiled)
+    clock.update(bfloat16=0.5)
+    report = tune(backend="openvino", merge=False, min_agreement=0.9)
+    assert (report.winner.precision, report.winner.bfloat16) == ("int8", False)
+    assert not report.bundle.manifest.quantization.bfloat16
+
+
+def test_small_layers_are_int8_for_the_cpu_alone(clock, tune, monkeypatch):
+    monkeypatch.setattr(tuner, "is_worth_its_error", lambda *_: True)
+    monkeypatch.setattr(tuner, "ranked", lambda points: sorted(points, key=lambda it: -it.cpu_only_layers))
+    bundle = tune(merge=False, min_agreement=0.9).bundle
+    assert "patch_embed.proj" in bundle.manifest.quantization.cpu_only_layers
+    for_cpu, for_tensorrt = (files.load(bundle.file(name)) for name in ("int8-cpu.onnx", "int8.onnx"))
+    assert (len(nodes(for_cpu, "QLinearConv")), nodes(for_cpu, "Conv")) == (1, [])
+    assert nodes(for_tensorrt, "Conv")[0].inputs[1].is_initializer()
+    report = vitexport.check(bundle, precision="int8", layers=True)
+    (patches,) = (each for each in report.layers[0].layers if each.name == "patch_embed.proj")
+    assert report.passed and not patches.left_in_float and 0 < patches.own_error < 0.05
+
+
 def test_a_slower_back_end_that_was_asked_for_is_said_to_be(clock, tune):
     clock.update(openvino=4)
     with pytest.warns(VitexportWarning, match=r"0\.50x the speed of ONNX Runtime's FP32"):
@@ -205,15 +260,18 @@ def test_quantizing_again_says_that_it_ends_the_tuning(clock, tune):
 def test_a_winner_whose_tensorrt_file_fails_gives_way(clock, tune, monkeypatch):
     tensorrt_form = forms.tensorrt_form
 
-    def without_the_heads_bias(*arguments):
-        model = tensorrt_form(*arguments)
-        model.graph[-1].replace_input_with(2, None)
+    def without_the_heads_bias(integers, *arguments):
+        model = tensorrt_form(integers, *arguments)
+        if len(integers.by_site) == 12:
+            model.graph[-1].replace_input_with(2, None)
         return model
 
     monkeypatch.setattr(forms, "tensorrt_form", without_the_heads_bias)
     report = tune(merge=False)
-    assert [(point.precision, point.passed) for point in report.tried] == [("fp32", True), ("int8", False)]
-    assert report.bundle.manifest.precisions == ["fp32"]
+    assert {each.passed for each in report.tried if each.precision == "int8" and not each.float_layers} == {
+        False
+    }
+    assert report.winner.float_layers == len(report.bundle.manifest.quantization.float_layers) > 0
 
 
 def test_the_table(clock, cli, photos):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vitexport.stages.frontier import Point, frontier, largest_passing, ranked
+from vitexport.stages.frontier import Point, frontier, is_worth_its_error, largest_passing, ranked
 from vitexport.verify.timing import percentile
 
 
@@ -34,11 +34,17 @@ def test_accuracy_is_not_given_up_for_a_speed_up_within_the_scatter():
     ]
 
 
+def test_more_error_must_buy_more_speed_than_merging_would():
+    plain = point(2, 0.04)
+    others = point(2.1, 0.045), point(2.1, 0.1), point(1.99, 0.03), point(3, 0.045, passed=False)
+    assert [is_worth_its_error(each, plain, 0.12) for each in others] == [True, False, False, False]
+
+
 @pytest.mark.parametrize("limit", [0, 1, 7, 19, 35, 98])
-def test_bisection_ends_within_a_tenth_in_few_steps(limit):
+def test_bisection_finds_the_limit_in_few_steps(limit):
     tried = []
     found = largest_passing(lambda tokens: tried.append(tokens) or tokens <= limit, 98)
-    assert 0.9 * limit <= found <= limit
+    assert found == limit
     assert len(tried) == len(set(tried)) <= 7 and 1 <= min(tried) <= max(tried) <= 98
 
 

@@ -1,8 +1,9 @@
 """`vitexport.tune`."""
 
 import os
-import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -14,26 +15,37 @@ from vitexport.backends.choice import open_pipeline
 from vitexport.backends.gpu import find_gpu
 from vitexport.backends.openvino import has_openvino
 from vitexport.backends.runner import RunSpec, require_threads, use_the_cpu
-from vitexport.bundle import FP32, Bundle, Draft, Step, StrPath, creating, open_bundle, require_free, step_of
-from vitexport.data.calibration import CalibrationData
+from vitexport.bundle import (
+    FP32,
+    Bundle,
+    Draft,
+    Size,
+    Step,
+    StrPath,
+    creating,
+    open_bundle,
+    require_free,
+    step_of,
+)
 from vitexport.data.datasets import list_images
 from vitexport.errors import GateError, InputError, MachineError, Option, call, opt, warn
-from vitexport.extras import require, require_onnx_tooling
+from vitexport.extras import has_exporter, quiet, require, require_onnx_tooling
 from vitexport.models.registry import MODELS
 from vitexport.names import DEFAULT_MIN_AGREEMENT, MANIFEST, CpuBackend
 from vitexport.results import Result
 from vitexport.stages.calibration import read_calibration
 from vitexport.stages.conversion import Conversion, HeldOut
-from vitexport.stages.frontier import WORTHWHILE, Point, frontier, ranked
+from vitexport.stages.frontier import WORTHWHILE, Point, frontier
 from vitexport.stages.precision import add_precision
 from vitexport.stages.race import race_engines, race_on_cpu
-from vitexport.verify.decoding import add_decoding_checks
 from vitexport.verify.gates import Budget, require_reachable
+from vitexport.verify.reference import torch_model_of
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from vitexport.stages.tuner import Configuration
+    from vitexport.models.torch_model import TorchModel
+    from vitexport.stages.pruning import Pruner
 
 _CHOSEN_BY_THE_SEARCH = ("fp16", "int8", "merge_tokens", "merge_from", "merge_schedule")
 
@@ -63,13 +75,15 @@ def tune(
     backend: Literal["auto", "tensorrt"] | CpuBackend = "auto",
     threads: int | None = None,
     merge: bool = True,
+    prune: bool = True,
     candidates: bool = True,
     fp8: bool = False,
     **options: Any,
 ) -> TuneReport:
     """Write the bundle that is fastest on this CPU while it holds the budget on held-out images.
 
-    The search is over precision, float layers, token merging and back end. `options` are those of `export`
+    The search is over precision, float layers, token merging and back end. With `prune`, a detector is also
+    tried on a smaller image, and with fewer decoder layers and queries. `options` are those of `export`
     that describe the model, such as `checkpoint` and `size`. With `candidates`, the bundle also gets files
     for TensorRT that hold the budget.
 
@@ -87,7 +101,7 @@ def tune(
         searching = {"output": output, "fp8": fp8, "min_agreement": budget}
         fix = f"Leave that out, or add {opt.calib('DIR')}."
         _require_defaults(searching, "Without images a bundle is only timed", fix)
-        return _tune_bundle(source, backend, threads, merge, size)
+        return _tune_bundle(source, backend, threads, size, merge=merge, prune=prune)
     if backend == "tensorrt":
         raise InputError(
             f"{opt.backend('tensorrt')} times the engines of a finished bundle, "
@@ -112,12 +126,13 @@ def tune(
 
     named = backend != "auto" and backend
     search = step_of("tune", calib=calib, min_agreement=budget, backend=named, threads=threads, fp8=fp8)
-    switches = {"merge": merge, "candidates": candidates}
+    switches = {"merge": merge, "prune": prune, "candidates": candidates}
     search.options.update({name: False for name, is_on in switches.items() if not is_on})
     require_onnx_tooling()
     from vitexport.stages.candidates import add_candidates
     from vitexport.stages.staging import exact_copy
     from vitexport.stages.tuner import Tuner
+    from vitexport.stages.winner import WinnerWriter
 
     with tempfile.TemporaryDirectory(prefix="vitexport-", ignore_cleanup_errors=True) as scratch:
         place = Path(scratch, "base")
@@ -127,16 +142,26 @@ def tune(
 
         data = read_calibration(base, Path(calib))
         held_out = HeldOut(base, data, min_agreement)
-        with open_pipeline(base, RunSpec(FP32, "cpu", threads)) as baseline:
-            tuner = Tuner(base, data, held_out, baseline, Path(scratch), threads)
-            tuner.search(backends, merge)
-            for_board = Conversion(
-                tuner.data, held_out=held_out, candidate=tuner.unmerged_int8() if candidates else None
-            )
-        points = list(tuner.configurations)
-        for winner in ranked(points):
-            with creating(folder, base.manifest) as draft:
-                if _add_winner(draft, base, tuner.configurations[winner], held_out, tuner.data):
+        is_detector = base.manifest.task == "detect"
+        pruner = (
+            _pruner(base, None if source else ExportOptions(model, **options))
+            if is_detector and prune
+            else None
+        )
+        with (
+            open_pipeline(base, RunSpec(FP32, "cpu", threads)) as baseline,
+            Tuner(base, data, held_out, baseline, Path(scratch), threads, pruner) as tuner,
+        ):
+            tuner.search(backends, merge and not is_detector)
+            writer = WinnerWriter(base, held_out, pruner, threads)
+            while winner := tuner.best():
+                with creating(folder, base.manifest) as draft:
+                    has_files = writer.add(draft, tuner.configurations[winner], tuner.data)
+                    if not (has_files and writer.holds_on_its_back_end(draft, winner)):
+                        tuner.reject(winner, with_its_files=not has_files)
+                        continue
+                    unmerged = tuner.unmerged_int8() if candidates else None
+                    for_board = Conversion(tuner.data, held_out=held_out, candidate=unmerged)
                     if candidates:
                         add_candidates(draft, for_board)
                     if fp8:
@@ -144,10 +169,10 @@ def tune(
                     draft.update(tuning=winner.as_tuning(threads), steps=_steps(base, search, bool(source)))
                     bundle = draft.commit()
                     break
-            points[points.index(winner)] = replace(winner, passed=False, verdict="fail")
-        else:
-            raise GateError("Not even FP32 holds its gate in OpenVINO here.", use_the_cpu())
+            else:
+                raise GateError("Not even FP32 holds its gate in OpenVINO here.", use_the_cpu())
 
+    points = list(tuner.configurations)
     int8_speedup = _int8_speedup(points)
     samples = len(data.held_out.paths) * data.held_out.views
     _note_caveats(winner, int8_speedup, held_out.budget, samples)
@@ -189,13 +214,12 @@ def _require_defaults(options: dict[str, Any], reason: str, fix: str) -> None:
 
 
 def _tune_bundle(
-    bundle: Bundle, backend: str, threads: int | None, merge: bool, size: Sizes | None
+    bundle: Bundle, backend: str, threads: int | None, size: Sizes | None, *, merge: bool, prune: bool
 ) -> TuneReport:
     sizes = sizes_among(bundle, size)
-    if bundle.manifest.merging and not merge:
-        raise InputError(
-            "This bundle already merges tokens.", f"Add {opt.calib('DIR')} to make it anew without."
-        )
+    if (bundle.manifest.merging and not merge) or (bundle.manifest.pruning and not prune):
+        what = "already merges tokens" if bundle.manifest.merging else "is already pruned"
+        raise InputError(f"This bundle {what}.", f"Add {opt.calib('DIR')} to make it anew without.")
     gpu = find_gpu() if backend in ("auto", "tensorrt") else None
     if backend == "tensorrt" and gpu is None:
         raise MachineError(
@@ -209,23 +233,28 @@ def _tune_bundle(
     return TuneReport(bundle, winner, by_speed, points, len(bundle.references()[1]), None)
 
 
-def _add_winner(
-    draft: Draft, base: Bundle, configuration: "Configuration", held_out: HeldOut, data: CalibrationData
-) -> bool:
-    """False if one of its files misses the budget: the search ran only the one that the CPU does."""
-    from vitexport.stages.merging import add_merging
+def _pruner(base: Bundle, options: ExportOptions | None) -> "Pruner | None":
+    """Without the options that it was exported with, the bundle itself says where its model is."""
+    if not has_exporter():
+        warn("Pruning is left out of the search, since the [export] extra is not installed.")
+        return None
 
-    for name in base.manifest.files:
-        shutil.copyfile(base.file(name), draft.stage(name))
-    add_decoding_checks(draft, data)
-    try:
-        if configuration.merging:
-            add_merging(draft, held_out, configuration.merging)
-        if configuration.int8:
-            add_precision(draft, "int8", Conversion(data, held_out=held_out, candidate=configuration.int8))
-    except GateError:
-        return False
-    return True
+    from vitexport.models.loading import opened
+    from vitexport.stages.pruning import Pruner
+
+    @contextmanager
+    def open_model(size: Size | None) -> Iterator["TorchModel"]:
+        with ExitStack() as cleanup:
+            if options is None:
+                yield torch_model_of(base, cleanup, size)
+                return
+            request = replace(options.request(), size=base.manifest.at(size).preprocessing.size)
+            request = replace(request, first_size=base.manifest.graph.size)
+            with quiet():  # Its notes were given at the export.
+                model = cleanup.enter_context(opened(request, options.model, base.manifest.input.shape[0]))
+            yield model
+
+    return Pruner(base, open_model)
 
 
 def _add_fp8(draft: Draft, conversion: Conversion) -> None:
@@ -256,6 +285,6 @@ def _note_caveats(winner: Point, int8_speedup: float | None, budget: Budget, sam
 
 
 def _int8_speedup(points: list[Point]) -> float | None:
-    whole = [each for each in points if not (each.merge_tokens or each.float_layers)]
+    whole = [each for each in points if not (each.merge_tokens or each.pruning or each.float_layers)]
     fp32, int8 = ([each.speedup for each in whole if each.precision == name] for name in ("fp32", "int8"))
     return max(int8) / max(fp32) if int8 else None

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from vitexport.backends.runner import Feeds, Runner, RunSpec
-from vitexport.bundle import Bundle, Graph
+from vitexport.bundle import INT8, Bundle, Graph
 from vitexport.errors import MachineError, opt, warn
 from vitexport.extras import require
 
@@ -23,11 +23,16 @@ _LONGEST_REASON = 160
 class OpenVinoRunner(Runner):
     where = "OpenVINO on the CPU"
 
-    def __init__(self, graph: Graph, spec: RunSpec, path: Path, int8_layers: int = 1) -> None:
+    def __init__(
+        self, graph: Graph, spec: RunSpec, path: Path, int8_layers: int = 1, *, bfloat16: bool = False
+    ) -> None:
+        """With `bfloat16`, that is the type of all that is not INT8. The CPU must have it."""
         super().__init__(graph, spec, path)
+        if bfloat16:
+            self.bfloat16, self.note = True, " with bfloat16 between the INT8 layers"
         openvino = require("openvino", extra="openvino")
         try:
-            compiled = compile_model(openvino, path, spec.threads)
+            compiled = compile_model(openvino, path, spec.threads, bfloat16)
         except RuntimeError as error:
             raise MachineError(
                 f"OpenVINO cannot load {path.name}: {_reason(error)}.",
@@ -44,7 +49,9 @@ class OpenVinoRunner(Runner):
     def open(cls, bundle: Bundle, graph: Graph, spec: RunSpec) -> Runner:
         made = bundle.manifest.quantization
         layers = made.int8_layers_by_graph.get(graph.name, made.int8_layers) if made else ()
-        return cls(graph, spec, bundle.file(spec.onnx(graph)), len(layers))
+        is_gated = bool(made and made.bfloat16) and spec.variant == INT8 and not graph.stays_fp32
+        path = bundle.file(spec.onnx(graph))
+        return cls(graph, spec, path, len(layers), bfloat16=is_gated and has_bfloat16())
 
     def infer(self, feeds: Feeds) -> dict[str, Any]:
         with self._lock:
@@ -66,11 +73,18 @@ def has_openvino() -> bool:
     return find_spec("openvino") is not None
 
 
-def compile_model(openvino: ModuleType, path: Path, threads: int | None) -> Any:
+def has_bfloat16() -> bool:
+    """Whether this CPU has instructions for it. OpenVINO would emulate them, slowly."""
+    return "BF16" in core(require("openvino", extra="openvino")).get_property(
+        "CPU", "OPTIMIZATION_CAPABILITIES"
+    )
+
+
+def compile_model(openvino: ModuleType, path: Path, threads: int | None, bfloat16: bool = False) -> Any:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         # Left alone, it computes FP32 in bfloat16 or FP16 wherever the CPU can, and rounds inputs to 8 bits.
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
         "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         # Pinning would keep the caller's own thread on one core, and decoding with it.
         "ENABLE_CPU_PINNING": False,

@@ -101,6 +101,8 @@ class Runner(Closable):
     """Whether `start` returns while its batch still runs."""
     where: str
     """The library and the device, in words."""
+    bfloat16 = False
+    """Whether it computes in that whatever is not INT8."""
     note = ""
     """How the run differs from what the file says, in words."""
 

@@ -3,10 +3,11 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+import onnx_ir as ir
 
 from vitexport import __version__, progress
 from vitexport.backends.runner import specs_of
-from vitexport.bundle import FP32, Draft, Floats, Graph, Pixels, Size
+from vitexport.bundle import FP32, Draft, Floats, Graph, Manifest, Pixels, Size
 from vitexport.errors import warn
 from vitexport.graph import editing
 from vitexport.graph.optimize import optimize
@@ -44,13 +45,13 @@ def add_fp32(draft: Draft, size: Size | None, model: TorchModel, inputs: Pixels,
         check_files(draft, spec, OUR_FAULT)
 
 
-def _write(draft: Draft, graph: Graph, module: "nn.Module") -> bool:
-    """Returns whether the graph has a top-k."""
-    preprocessing, takes = draft.manifest.at(graph.size).preprocessing, graph.inputs[0]
+def graph_of(manifest: Manifest, graph: Graph, module: "nn.Module") -> tuple[ir.Model, dict[str, int]]:
+    """The module, traced and rewritten, and how many places each pass changed."""
+    preprocessing, takes = manifest.at(graph.size).preprocessing, graph.inputs[0]
     takes_bytes = takes.dtype == "uint8"
     shape = (*takes.shape[:-3], preprocessing.channels, *preprocessing.size) if takes_bytes else takes.shape
     with progress.task("Tracing"):
-        if draft.manifest.weights.origin == "onnx":
+        if manifest.weights.origin == "onnx":
             traced = from_onnx.graph_of(module, shape, graph)
         else:
             example = shape if takes.name == INPUT else graph.feeds(takes.usual[None])
@@ -59,16 +60,22 @@ def _write(draft: Draft, graph: Graph, module: "nn.Module") -> bool:
         model, rewrites = optimize(traced)
         if takes_bytes:
             use_uint8_input(model, preprocessing)
-        if graph == draft.manifest.graph:
-            if lacking := not_in_tensorrt(model):
-                warn(f"{OLDEST} lacks {'; '.join(lacking)}. With it, the bundle will run only on the CPU.")
-            if draft.manifest.opset == OLDEST.opset and (misread := misread_in_newest_opset(model)):
-                draft.update(opset=OLDEST.opset - 1)
-                warn(f"The files are in opset {draft.manifest.opset}: later, TensorRT misreads {misread}.")
-            if editing.ends_in(model, "Softmax", "Sigmoid"):
-                draft.update(scores="given")
-            draft.update(rewrites=rewrites, not_in_tensorrt=tuple(lacking))
-        model.producer_name, model.producer_version = "vitexport", __version__
-        model.metadata_props["weights"] = draft.manifest.weights.origin
-        write_model(draft, graph, FP32, model)
+    model.producer_name, model.producer_version = "vitexport", __version__
+    model.metadata_props["weights"] = manifest.weights.origin
+    return model, rewrites
+
+
+def _write(draft: Draft, graph: Graph, module: "nn.Module") -> bool:
+    """Returns whether the graph has a top-k."""
+    model, rewrites = graph_of(draft.manifest, graph, module)
+    if graph == draft.manifest.graph:
+        if lacking := not_in_tensorrt(model):
+            warn(f"{OLDEST} lacks {'; '.join(lacking)}. With it, the bundle will run only on the CPU.")
+        if draft.manifest.opset == OLDEST.opset and (misread := misread_in_newest_opset(model)):
+            draft.update(opset=OLDEST.opset - 1)
+            warn(f"The files are in opset {draft.manifest.opset}: later, TensorRT misreads {misread}.")
+        if editing.ends_in(model, "Softmax", "Sigmoid"):
+            draft.update(scores="given")
+        draft.update(rewrites=rewrites, not_in_tensorrt=tuple(lacking))
+    write_model(draft, graph, FP32, model)
     return bool(editing.nodes(model, "TopK"))

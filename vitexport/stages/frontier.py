@@ -13,6 +13,8 @@ from vitexport.results import Result
 WORTHWHILE = 1.05
 """A smaller speed-up is too near the timing's own scatter to give up accuracy for."""
 _A_TIE = 1.02
+_BUDGET_FOR_TIME = 3
+"""Near its limit, merging takes about 3% of the budget to save 1% of the time."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Point(Result):
     verdict: Outcome | None = None
     merge_schedule: str | None = None
     form: Form | None = None
+    bfloat16: bool = False
+    """Whether OpenVINO computes in that between the INT8 layers."""
+    cpu_only_layers: int = 0
+    """How many small layers, such as the patch embedding, are INT8 as well."""
+    pruning: str | None = None
+    """What is left of a detector, in words."""
 
     @classmethod
     def of(cls, check: Check, times: list[float], baseline: list[float], **lossy: Any) -> "Point":
@@ -60,7 +68,7 @@ class Point(Result):
 
     @property
     def is_exact(self) -> bool:
-        return self.precision == "fp32" and not (self.merge_tokens or self.merge_schedule)
+        return self.precision == "fp32" and not (self.merge_tokens or self.merge_schedule or self.pruning)
 
 
 def frontier(points: Sequence[Point]) -> list[Point]:
@@ -84,10 +92,16 @@ def ranked(points: Sequence[Point]) -> list[Point]:
     return order
 
 
+def is_worth_its_error(lossier: Point, point: Point, error_limit: float) -> bool:
+    """Whether what it adds to the error buys more speed than merging would. Errors add as squares."""
+    spent = (lossier.noise**2 - point.noise**2) / error_limit**2
+    return lossier.passed and _BUDGET_FOR_TIME * (lossier.speedup / point.speedup - 1) > max(spent, 0)
+
+
 def largest_passing(passes: Callable[[int], bool], most: int) -> int:
-    """Of 1 to `most`, by bisection, to within a tenth. 0 if none passes."""
+    """Of 1 to `most`, by bisection. 0 if none passes."""
     good, bad = 0, most + 1
-    while bad - good > max(1, good // 10):
+    while bad - good > 1:
         middle = (good + bad) // 2
         good, bad = (middle, bad) if passes(middle) else (good, middle)
     return good

@@ -11,7 +11,7 @@ from vitexport.backends.runner import RunSpec
 from vitexport.backends.tensorrt.library import library_for_building
 from vitexport.backends.tensorrt.manifest import Fastest
 from vitexport.backends.tensorrt.settings import Settings
-from vitexport.bundle import Bundle, Check, Size, Variant, editing, read_bundle, step_of
+from vitexport.bundle import INT8, Bundle, Check, Size, Variant, editing, read_bundle, step_of
 from vitexport.errors import GateError, InputError, call, warn
 from vitexport.names import FASTEST, Backend
 from vitexport.stages.conversion import Conversion
@@ -108,6 +108,8 @@ def _race(bundle: Bundle, models: Sequence[RunSpec]) -> tuple[list[Point], Point
 def _point(bundle: Bundle, pipeline: Pipeline, check: Check, times: list[float], first: list[float]) -> Point:
     variant, merging = pipeline.spec.variant, pipeline.merging
     made = bundle.manifest.calibration_of(Variant(variant.precision))
+    pruning, int8 = bundle.manifest.pruning_of(variant), bundle.manifest.quantization
+    is_for_cpu = variant == INT8 and not pipeline.spec.on_gpu
     return Point.of(
         check,
         times,
@@ -116,4 +118,7 @@ def _point(bundle: Bundle, pipeline: Pipeline, check: Check, times: list[float],
         merge_tokens=merging.tokens if merging else 0,
         merge_from=min(merging.schedule, default=merging.first_block) if merging else 0,
         merge_schedule=merging.as_option or None if merging else None,
+        bfloat16=pipeline.runners[0].bfloat16,
+        cpu_only_layers=len(int8.cpu_only_layers) if int8 and is_for_cpu else 0,
+        pruning=str(pruning) if pruning else None,
     )

@@ -160,7 +160,7 @@ def budget(manifest: Manifest, min_agreement: float, merging: Merging | None = N
 def budget_of(manifest: Manifest, variant: Variant) -> Budget:
     """Plain FP32 and FP16 have none of their own, and take INT8's."""
     merging = manifest.merging_of(variant)
-    made = manifest.calibration_of(variant) or merging
+    made = manifest.calibration_of(variant) or merging or manifest.pruning_of(variant)
     own = made.min_agreement if made else variant.form and manifest.candidate_agreement
     return budget(manifest, own or manifest.default_agreement, merging)
 
@@ -169,7 +169,8 @@ def lossy_file(manifest: Manifest, spec: RunSpec) -> str | None:
     """The file that had to hold a budget for this to run, if one did."""
     if spec.variant.is_quantized:
         return spec.onnx(spec.graphs(manifest)[0])
-    return manifest.at(spec.size).graph.onnx(FP32) if manifest.merging_of(spec.variant) else None
+    does_less = manifest.merging_of(spec.variant) or manifest.pruning_of(spec.variant)
+    return manifest.at(spec.size).graph.onnx(FP32) if does_less else None
 
 
 def is_for_own_images(manifest: Manifest, variant: Variant) -> bool:
@@ -200,7 +201,8 @@ def caveat(manifest: Manifest, variant: Variant, name: str | None) -> str | None
         )
     else:
         return None
-    what = variant.precision.upper() if variant.is_quantized else "Token merging"
+    less = "Pruning" if manifest.pruning else "Token merging"
+    what = variant.precision.upper() if variant.is_quantized else less
     return f"{what} holds only for images like yours, which it was made with: {reason}."
 
 
