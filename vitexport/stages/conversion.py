@@ -31,7 +31,6 @@ class HeldOut:
         self.budget, self.data = checks.budget(bundle.manifest, min_agreement), data
         self._exact = defaultdict[Size, _Outputs](dict)
         """What the exact float model gives, by the input size."""
-        self._checked: dict[tuple[object, ...], tuple[Check, float | None]] = {}
         if data:
             with open_pipeline(bundle, RunSpec(bundle.manifest.exact)) as exact:
                 require_variety(bundle, exact, data)
@@ -82,29 +81,18 @@ class HeldOut:
 
     def check_files(self, draft: Draft, spec: RunSpec, *, for_cpu: bool) -> Check:
         """It is the very files that would be kept that run. A pass is recorded with them."""
-        names = [each.onnx(spec.variant, for_cpu=for_cpu) for each in spec.graphs(draft.manifest)]
-        # A search may come back to files. One that shares its weights holds their hash.
-        if (
-            key := (spec, for_cpu, *(draft.manifest.files[each].sha256 for each in names))
-        ) not in self._checked:
-            self._checked[key] = self._check(draft, spec, for_cpu)
-        check, error = self._checked[key]
-        if check.passed:
-            draft.annotate(names, check, reference_noise=error)
-        return check
-
-    def _check(self, draft: Draft, spec: RunSpec, for_cpu: bool) -> tuple[Check, float | None]:
-        """With the relative error on the built-in photos, if it passes."""
         with (open_pipeline if for_cpu else checks.open_rounding)(draft, spec) as pipeline:
             if not (check := self.judge(draft, pipeline)).passed:
-                return check, None
+                return check
             drift = checks.measure_on_references(draft, pipeline)
         budget = checks.budget(draft.manifest, self.budget.min_agreement, pipeline.merging)
         stored = budget.judge_stored(drift, for_own_images=self.has_own_images)
         if not stored.passed:
             failed = checks.to_check(pipeline, checks.stored_reference(draft.manifest), drift, stored)
-            return failed.model_copy(update={"basis": f"on the built-in photos, {stored.basis}"}), None
-        return check, drift.relative_error
+            return failed.model_copy(update={"basis": f"on the built-in photos, {stored.basis}"})
+        names = [each.onnx(spec.variant, for_cpu=for_cpu) for each in spec.graphs(draft.manifest)]
+        draft.annotate(names, check, reference_noise=drift.relative_error)
+        return check
 
 
 def _run(pipeline: Pipeline, inputs: Inputs, known: _Outputs) -> list[Floats]:

@@ -23,7 +23,7 @@ from vitexport.graph import files
 from vitexport.graph.token_merging.analysis import find_readout, require_blocks
 from vitexport.names import Backend, Precision
 from vitexport.precision.int8.forms import IntegerModel, cpu_form, make_integer_model
-from vitexport.precision.int8.search import Candidate, skipping_hopeless
+from vitexport.precision.int8.search import Candidate
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.session import open_session
 from vitexport.stages.conversion import HeldOut
@@ -172,23 +172,11 @@ class Tuner(Closable):
         )
         runtimes = list(map(_Runtime, backends))
         may_use_bfloat16 = "openvino" in backends and has_bfloat16()
-        plain_points: dict[int, Point] = {}
-
-        def plain_point(candidate: Candidate, integers: IntegerModel | None = None) -> Point:
-            if (floats := len(candidate.float_layers)) not in plain_points:
-                integers = integers or make_integer_model(self.model, candidate.by_site)
-                configuration = Configuration(replace(candidate, small={}))
-                plain_points[floats] = _fastest(self._try(configuration, integers, runtimes))
-                runtimes[:] = [_Runtime.of(plain_points[floats])]
-            return plain_points[floats]
-
-        def holds(candidate: Candidate) -> bool:
-            fewer = (it for floats, it in plain_points.items() if floats < len(candidate.float_layers))
-            return any(each.passed for each in fewer) or plain_point(candidate).passed
-
-        for candidate in skipping_hopeless(candidates, holds):
-            plain, integers = replace(candidate, small={}), make_integer_model(self.model, candidate.by_site)
-            point = plain_point(candidate, integers)
+        for candidate in candidates:
+            plain = replace(candidate, small={})
+            integers = make_integer_model(self.model, plain.by_site)
+            point = _fastest(self._try(Configuration(plain), integers, runtimes))
+            runtimes = [_Runtime.of(point)]
             if point.passed and may_use_bfloat16:
                 narrower = self._try(Configuration(plain), integers, [_Runtime("openvino", True)])
                 point = self._better(point, narrower)

@@ -6,7 +6,7 @@ from tests.support.graphs import assert_same, normal, operators, optimized_opera
 from vitexport.graph.editing import constant
 from vitexport.precision.int8.forms import cpu_form, make_integer_model, tensorrt_form
 from vitexport.precision.int8.scales import QuantParams, full_range, pair_limited
-from vitexport.precision.int8.search import candidates, skipping_hopeless
+from vitexport.precision.int8.search import candidates
 from vitexport.precision.int8.sites import find_sites
 from vitexport.precision.int8.smoothquant import smooth
 from vitexport.precision.int8.statistics import SAMPLE_ROWS, collect
@@ -160,13 +160,6 @@ def test_the_most_sensitive_layer_falls_back_first():
     assert [len(candidate.by_site) for candidate in found] == [3, 2, 1]
     assert found[1].float_layers == ["layer2"]
     assert found[1].int8_fraction == pytest.approx(2 / 3)
-
-
-@pytest.mark.parametrize(("first", "expected"), [(2, 2), (11, 11), (99, 17)])
-def test_candidates_that_would_fail_are_skipped_by_bisection(first, expected):
-    tried = []
-    left = list(skipping_hopeless(iter(range(18)), lambda each: tried.append(each) or each >= first))
-    assert left == [0, 1, *range(expected, 18)] and len(tried) <= 4
 
 
 def test_statistics_see_every_image_and_do_not_grow():

@@ -1,10 +1,8 @@
 """Quantizing to INT8: collect statistics, choose scales, then fall back to float by sensitivity."""
 
-from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from itertools import islice
 from typing import Literal
 
 import numpy as np
@@ -86,13 +84,6 @@ def candidates(
     for floats in fallbacks(model, sites, partial(output_errors, ranking), splits[1]):
         kept = {name: params for name, params in by_site.items() if name not in floats}
         yield Candidate(kept, [*asked, *floats], sum(work[name] for name in kept), small)
-
-
-def skipping_hopeless(found: Iterator[Candidate], holds: Callable[[Candidate], bool]) -> Iterator[Candidate]:
-    """One of the first two usually serves. The rest start at the first that `holds`, found by bisection."""
-    yield from islice(found, 2)
-    rest = list(found)
-    yield from rest[bisect_left(rest[:-1], True, key=holds) :]
 
 
 def output_errors(by_site: Mapping[str, QuantParams], site: Site, values: Floats) -> Iterator[Floats]:

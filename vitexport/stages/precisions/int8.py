@@ -19,7 +19,7 @@ from vitexport.graph.files import load_fp32
 from vitexport.precision import layer_names
 from vitexport.precision.int8 import forms
 from vitexport.precision.int8.scales import QuantParams
-from vitexport.precision.int8.search import Candidate, candidates, skipping_hopeless
+from vitexport.precision.int8.search import Candidate, candidates
 from vitexport.precision.int8.sites import find_sites, reads_attention
 from vitexport.precision.session import open_session
 from vitexport.stages.calibration import GraphFeeds, recorded_calibration
@@ -72,14 +72,7 @@ def add(draft: Draft, conversion: Conversion) -> None:
         found = iter([conversion.candidate])
     else:
         data, found = calibrate(draft, model, data, held_out, conversion.keep_float)
-
-    def holds_on_the_cpu(candidate: Candidate) -> bool:
-        spec = specs_of(draft.manifest, INT8)[0]
-        return _for_cpu(draft, held_out, spec, _parts(draft, spec, data, model, candidate), candidate)[
-            0
-        ].passed
-
-    for number, candidate in enumerate(skipping_hopeless(found, holds_on_the_cpu)):
+    for number, candidate in enumerate(found):
         if (check := _try(draft, held_out, data, model, candidate)).passed:
             return
         if number == 0:
@@ -132,12 +125,22 @@ def calibrate(
 def _try(
     draft: Draft, held_out: HeldOut, data: CalibrationData, model: ir.Model, candidate: Candidate
 ) -> Check:
-    """Stage the files of both forms, and record them if all pass."""
+    """Stage the files of both forms, and record them if all pass. `model` is the first graph, unmerged.
+
+    Every graph's layers have that one's names and inputs, so one calibration serves them all.
+    """
     made: dict[RunSpec, list[_Part]] = {}
+    unmerged = before_merging(draft.manifest)
     for spec in specs_of(draft.manifest, INT8):
-        parts = made[spec] = _parts(draft, spec, data, model, candidate)
-        check, integers = _for_cpu(draft, held_out, spec, parts, candidate)
-        if not check.passed:
+        parts = made[spec] = []
+        for graph, feeds in range_feeds(draft, spec, data):
+            own = model if graph == draft.manifest.graph else load_fp32(draft, graph, unmerged)
+            by_site = {name: candidate.by_site[name] for name in find_sites(own) if name in candidate.by_site}
+            parts.append(_Part(graph, own, by_site, feeds))
+        integers = [each.in_integers(draft, candidate.small) for each in parts]
+        for part, each in zip(parts, integers, strict=True):
+            write_model(draft, part.graph, INT8, forms.cpu_form(each), for_cpu=True)
+        if not (check := held_out.check_files(draft, spec, for_cpu=True)).passed:
             return check
         if candidate.small:
             integers = [each.in_integers(draft) for each in parts]
@@ -149,34 +152,6 @@ def _try(
     fewer = [each for parts in made.values() for each in parts if len(each.by_site) < len(candidate.by_site)]
     _record(draft, held_out, data, candidate, {each.graph.name: tuple(each.by_site) for each in fewer})
     return check
-
-
-def _parts(
-    draft: Draft, spec: RunSpec, data: CalibrationData, model: ir.Model, candidate: Candidate
-) -> list[_Part]:
-    """`model` is the first graph, unmerged.
-
-    Every graph's layers have that one's names and inputs, so one calibration serves them all.
-    """
-    parts = []
-    for graph, feeds in range_feeds(draft, spec, data):
-        own = (
-            model
-            if graph == draft.manifest.graph
-            else load_fp32(draft, graph, before_merging(draft.manifest))
-        )
-        by_site = {name: candidate.by_site[name] for name in find_sites(own) if name in candidate.by_site}
-        parts.append(_Part(graph, own, by_site, feeds))
-    return parts
-
-
-def _for_cpu(
-    draft: Draft, held_out: HeldOut, spec: RunSpec, parts: list[_Part], candidate: Candidate
-) -> tuple[Check, list[forms.IntegerModel]]:
-    integers = [each.in_integers(draft, candidate.small) for each in parts]
-    for part, each in zip(parts, integers, strict=True):
-        write_model(draft, part.graph, INT8, forms.cpu_form(each), for_cpu=True)
-    return held_out.check_files(draft, spec, for_cpu=True), integers
 
 
 def _for_tensorrt(
