@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
+from operator import or_
 from typing import Any, cast
 
 import numpy as np
@@ -66,13 +67,8 @@ class Pruner:
         with self._open(manifest.graph.size) as model:
             trials = _Trials(model, manifest, np.concatenate(batches), budget)
             axes = [list(trials.steps(name, values)) for name, values in trials.choices()]
-        ladder, changes, saving = [], dict[str, Any](), dict[str, float]()
-        for step in _cheapest_first(axes):
-            changes |= step.change
-            saving |= dict.fromkeys(step.change, step.saving)
-            if sum(saving.values()) >= _LEAST_SAVING:
-                ladder.append(Pruning(**changes, min_agreement=budget.min_agreement))
-        return ladder
+        changes = accumulate((step.change for step in _cheapest_first(axes)), or_)
+        return [Pruning(**each, min_agreement=budget.min_agreement) for each in changes]
 
     def graph(self, graph: Graph, pruning: Pruning) -> ir.Model:
         if (key := (graph.name, str(pruning))) not in self._traced:
@@ -116,7 +112,7 @@ class _Trials:
 
     def steps(self, name: str, values: Iterable[Any]) -> Iterator[_Step]:
         """Up to the first that misses the budget even by itself."""
-        saved = 0.0
+        saved = _LEAST_SAVING
         for value in values:
             pruning = Pruning(**{name: value}, min_agreement=self._budget.min_agreement)
             try:
