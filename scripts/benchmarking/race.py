@@ -28,7 +28,7 @@ class Result:
 
 def race(entries: list[Entry], bundle: Bundle, images: Path, rounds: int) -> list[Result]:
     """`bundle` is ViT-B's, whose PyTorch entry comes first among that model's."""
-    milliseconds = _time(entries, np.ascontiguousarray(bundle.references()[0][:1]), rounds)
+    milliseconds = time_in_turns(entries, np.ascontiguousarray(bundle.references()[0][:1]), rounds)
     samples = read_dataset(images, bundle.manifest)
     inputs = [preprocess(read_image(each.path), bundle.manifest.preprocessing)[None] for each in samples]
     labels, wanted, results = [each.label for each in samples], None, []
@@ -43,7 +43,8 @@ def race(entries: list[Entry], bundle: Bundle, images: Path, rounds: int) -> lis
     return results
 
 
-def _time(entries: list[Entry], batch: np.ndarray, rounds: int) -> list[float]:
+def time_in_turns(entries: list[Entry], batch: np.ndarray, rounds: int) -> list[float]:
+    """Each one's median, in milliseconds."""
     times: list[list[float]] = [[] for _ in entries]
     random = np.random.default_rng(0)
     for _ in range(_WARM_UP_ROUNDS + rounds):

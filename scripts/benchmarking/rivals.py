@@ -29,8 +29,8 @@ def pytorch_module(name: str, random_weights: bool, *, as_published: bool = True
     return module
 
 
-def plain_export(module: torch.nn.Module, target: Path) -> None:
-    program = torch.onnx.export(module, (torch.zeros(1, 3, 224, 224),), input_names=["input"], verbose=False)
+def plain_export(module: torch.nn.Module, target: Path, size: tuple[int, int] = (224, 224)) -> None:
+    program = torch.onnx.export(module, (torch.zeros(1, 3, *size),), input_names=["input"], verbose=False)
     onnx.save(onnxsim.simplify(program.model_proto)[0], target)
 
 
