@@ -29,6 +29,7 @@ from benchmarking import (
     reuse,
     rivals,
     serving,
+    tuned,
     video,
     whole_path,
 )
@@ -62,8 +63,11 @@ def parse_options() -> argparse.Namespace:
         default=Path(__file__).parents[3] / "shared/video",
         help="clips from fixed cameras",
     )
-    parts = ["reuse", "frames", "images", "decoding", "video", "prompts", "counting", "serving", "limits"]
+    parts = ["reuse", "frames", "images", "tune", "detector", "decoding"]
+    parts += ["video", "prompts", "counting", "serving", "limits"]
     parser.add_argument("--only", choices=parts, help="by default, all")
+    coco = Path(__file__).parents[3] / "shared/coco"
+    parser.add_argument("--coco", type=Path, default=coco, help="with images/train and instances_val.json")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--runs", type=int, default=60)
     parser.add_argument("--plot", type=Path, default=Path("benchmark.png"))
@@ -78,6 +82,8 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"{options.videos} is not a folder: pass --videos DIR")
     if min(options.threads, options.runs) < 1 or not options.plot.absolute().parent.is_dir():
         parser.error("--threads and --runs must be 1 or more, and --plot must be in a folder that exists")
+    if options.only in (None, "detector") and not (options.coco / "instances_val.json").is_file():
+        parser.error(f"{options.coco} has no instances_val.json: pass --coco DIR")
     if options.only in (None, "limits") and not shutil.which("mediamtx"):
         parser.error(f"{mediamtx.HOW_TO_GET_IT} Or choose another part with --only.")
     if options.only not in ("counting", "limits") and options.calib.resolve() == options.data.resolve():
@@ -193,6 +199,7 @@ def image_targets(root: Path, options: argparse.Namespace, setting: str) -> list
     print(f"\nWrote {options.plot}", flush=True)
     return [
         *speed_targets(results),
+        *tuned.against_nncf(results),
         *targets,
         ("Quantizing ViT-B, in FP32 inferences", 1000 * seconds / fastest(results, VIT, FP32), "<=", 2000),
         ("Quantizing ViT-B, peak GB", gigabytes, "<=", 3),
@@ -230,6 +237,11 @@ def main() -> None:
             targets += frames.targets(Path(place), _TINY, options.videos)
         if options.only in (None, "images"):
             targets += image_targets(Path(place), options, setting)
+        if options.only == "tune":  # The images' race has its rows too.
+            show_results(results := tuned.classifier(Path(place, VIT), options))
+            targets += tuned.against_nncf(results)
+        if options.only in (None, "detector"):
+            targets += tuned.detector(Path(place, "detr"), options)
         if options.only in (None, "decoding"):
             bundles = {title: entries.own_bundle(name, Path(place, name)) for name, title in TITLES.items()}
             targets += decoding.targets(bundles, options.data)

@@ -35,8 +35,17 @@ def plain_export(module: torch.nn.Module, target: Path, size: tuple[int, int] = 
 
 
 def quantize_dynamic(plain: Path, target: Path) -> None:
+    model = _load(plain)
+    stacks = {
+        each.name for each in model.graph.initializer if len(each.dims) > 2
+    }  # Its kernel fails on these.
     quantization.quantize_dynamic(
-        _load(plain), target, op_types_to_quantize=_PRODUCTS, per_channel=True, reduce_range=saturates()
+        model,
+        target,
+        op_types_to_quantize=_PRODUCTS,
+        nodes_to_exclude=[node.name for node in model.graph.node if stacks.intersection(node.input)],
+        per_channel=True,
+        reduce_range=saturates(),
     )
 
 

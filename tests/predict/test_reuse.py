@@ -298,3 +298,10 @@ def test_what_cannot_work_is_refused_at_once(options, message, reuse_videos, pho
     options = {"calib": reuse_videos} | {key: photos if it == "photos" else it for key, it in options.items()}
     with pytest.raises(InputError, match=message):
         vitexport.export(dense.Embedder(), output=tmp_path, reuse=True, **options)
+
+
+def test_tune_does_not_lose_it(reuse_bundle, photos):
+    with pytest.raises(InputError, match="has token reuse, which the tuned bundle would lack"):
+        vitexport.tune(reuse_bundle, calib=photos)
+    with pytest.raises(InputError, match="makes no token reuse"):
+        vitexport.tune(dense.Embedder(), calib=photos, reuse=True)

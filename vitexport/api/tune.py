@@ -110,6 +110,13 @@ def tune(
         )
     if fixed := [name for name in _CHOSEN_BY_THE_SEARCH if name in options]:
         raise InputError(f"tune chooses {fixed[0]} itself.", "Leave it out, or use export.")
+    if options.get("reuse"):
+        raise InputError("tune searches on photos, and makes no token reuse.", "Leave it out, or use export.")
+    if source and source.manifest.reuse and output is None:
+        raise InputError(
+            f"{source.path} has token reuse, which the tuned bundle would lack.",
+            f"Name another folder with {opt.output}.",
+        )
     if calib is None or min_agreement is None:
         raise InputError(
             "Unless it is given a bundle, tune needs images and a budget.",

@@ -54,12 +54,30 @@ class OpenVinoRunner(Runner):
         return cls(graph, spec, path, len(layers), bfloat16=is_gated and has_bfloat16())
 
     def infer(self, feeds: Feeds) -> dict[str, Any]:
+        if self.graph.outputs[-1].updates:
+            return self._infer_in_place(feeds)
         with self._lock:
             found = self._request.infer([feeds[each.name] for each in self.graph.inputs]).to_tuple()
         return {each.name: values for each, values in zip(self.graph.outputs, found, strict=True)}
 
     def close(self) -> None:
         self._request = None
+
+    def _infer_in_place(self, feeds: Feeds) -> dict[str, Any]:
+        """It works on our own arrays, so the state is not copied in and out."""
+        shared = partial(require("openvino", extra="openvino").Tensor, shared_memory=True)
+        outputs = {
+            each.name: np.asarray(feeds[each.updates])
+            if each.updates in feeds
+            else np.empty(each.shape, each.dtype)
+            for each in self.graph.outputs
+        }
+        with self._lock:
+            for name, values in (*feeds.items(), *outputs.items()):
+                self._request.set_tensor(name, shared(np.require(values, requirements="CW")))
+            self._request.start_async()
+            self._request.wait()
+        return outputs
 
 
 RUNNER = OpenVinoRunner

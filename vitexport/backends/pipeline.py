@@ -66,7 +66,9 @@ class Pipeline(Closable):
     def how(self) -> str:
         """What really runs, in words."""
         files, last = " and ".join(each.what for each in self.runners), self.runners[-1]
-        return f"{files}{last.note}, in {last.where}" + (f", merging {self.merging}" if self.merging else "")
+        pruning = self.manifest.pruning_of(self.spec.variant)
+        less = f", merging {self.merging}" if self.merging else f", pruned to {pruning}" if pruning else ""
+        return f"{files}{last.note}, in {last.where}{less}"
 
     @property
     def usual_hop(self) -> int:

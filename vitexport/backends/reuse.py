@@ -36,7 +36,7 @@ class ReuseGraphs(Closable):
 
 def open_reuse(bundle: Bundle, plain: Runner) -> ReuseGraphs | None:
     """Those of the file that `plain` runs, on the same back end. None where it was not gated with any."""
-    if (settings := bundle.manifest.reuse.get(getattr(plain, "source", plain.what))) is None:
+    if (settings := bundle.manifest.reuse.get(plain.source)) is None:
         return None
     with ExitStack() as cleanup:
         opened = (type(plain).open(bundle, each, plain.spec) for each in settings.graphs(plain.graph))

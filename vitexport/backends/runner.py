@@ -109,6 +109,8 @@ class Runner(Closable):
     def __init__(self, graph: Graph, spec: RunSpec, path: Path) -> None:
         """`path` is the file to run. A subclass loads it."""
         self.graph, self.spec, self.what = graph, spec, path.name
+        self.source = path.name
+        """The ONNX file that runs, or that the engine was built from."""
         if spec.is_widened:
             self.note = " (widened to FP32)"
 

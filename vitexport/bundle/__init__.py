@@ -5,7 +5,7 @@
 from .manifest import METADATA_KEY, Description, Manifest, size_key
 from .graphs import FP16, MODEL, Array, DataType, Graph, Tensors, TensorSpec, TextTower, filled, weights_name
 from .preprocessing import Preprocessing, format_size, nearest
-from .records import Check, Fp8, Merging, Postprocessing, Quantization, Start, Step, Tuning, Weights
+from .records import Check, Fp8, Merging, Postprocessing, Pruning, Quantization, Start, Step, Tuning, Weights
 from .records import MAX_BATCH, MAX_FRAMES, AnswerCheck, Record, Size, Training, first_fault
 from .reuse import Reuse
 from .variants import BUILDABLE, FP32, INT8, INT8_FALLBACK, UNMERGED, Form, Variant, one_precision

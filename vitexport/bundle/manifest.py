@@ -76,6 +76,7 @@ class Manifest(Record):
     merging: Merging | None = None
     reuse: dict[records.FileName, Reuse] = Field(default_factory=dict)
     """By the ONNX file that it stands in for on videos and cameras."""
+    pruning: records.Pruning | None = None
     tuning: records.Tuning | None = None
     candidate_agreement: records.Fraction | None = None
     """The budget that the candidates for TensorRT were held to."""
@@ -206,7 +207,7 @@ class Manifest(Record):
 
     def without_lossy_files(self) -> "Manifest":
         """It lists no files at all, until the exact ones are recorded again."""
-        lossy = {"quantization", "fp8", "keep_float", "merging", "reuse", "tuning"}
+        lossy = {"quantization", "fp8", "keep_float", "merging", "pruning", "reuse", "tuning"}
         lossy |= {"candidate_agreement", "candidate_fingerprints"}
         return Manifest.model_validate(self.model_dump(exclude={*lossy, "files", "format_version"}))
 
@@ -220,6 +221,9 @@ class Manifest(Record):
 
     def merging_of(self, variant: Variant) -> Merging | None:
         return None if variant.form else self.merging
+
+    def pruning_of(self, variant: Variant) -> records.Pruning | None:
+        return None if variant.form else self.pruning
 
     def calibration_of(self, variant: Variant) -> Quantization | Fp8 | None:
         made: dict[str, Quantization | Fp8 | None] = {"int8": self.quantization, "fp8": self.fp8}
@@ -250,12 +254,12 @@ class Manifest(Record):
     @property
     def exact(self) -> Variant:
         """The one that gives PyTorch's outputs."""
-        return UNMERGED if self.merging else FP32
+        return UNMERGED if self.merging or self.pruning else FP32
 
     @property
     def default_agreement(self) -> float:
         """The budget for INT8 or FP8 where none is given: the one that was asked for before."""
-        lossy = self.quantization or self.fp8 or self.merging
+        lossy = self.quantization or self.fp8 or self.merging or self.pruning
         return lossy.min_agreement if lossy else names.DEFAULT_MIN_AGREEMENT
 
     @property

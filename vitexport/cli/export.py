@@ -85,6 +85,9 @@ class Tuning(options.Exporting):
     output: Path | None = options.OUTPUT
     min_agreement: float = option("FRACTION", options.HOW_WELL, default=DEFAULT_MIN_AGREEMENT)
     merge: bool = option(None, "Whether to try token merging.", default=True)
+    prune: bool = option(
+        None, "Whether to try a detector with fewer pixels, layers and queries.", default=True
+    )
     candidates: bool = option(None, "Whether to store files for the board's TensorRT to try.", default=True)
     fp8: bool = options.FP8
     backend: Literal["auto", "cpu", "openvino", "tensorrt"] = options.running(
@@ -128,10 +131,10 @@ def _show_points(report: "vitexport.TuneReport") -> None:
     def row(point: "vitexport.Point") -> list[str]:
         each_block = f"{point.merge_tokens} from block {point.merge_from}" if point.merge_tokens else "none"
         return [
-            point.name,
-            point.backend,
+            point.name + "+small" * bool(point.cpu_only_layers),
+            point.backend + "+bf16" * point.bfloat16,
             str(point.float_layers) if point.variant.is_quantized else "all",
-            point.merge_schedule or each_block,
+            point.pruning or point.merge_schedule or each_block,
             f"{point.p50_ms:.2f}",
             f"{point.speedup:.2f}x",
             f"{point.top1_agreement:.1%}",
@@ -139,7 +142,8 @@ def _show_points(report: "vitexport.TuneReport") -> None:
             summary.VERDICTS[point.verdict] + "  WINNER" * (point == report.winner),
         ]
 
-    header = ["precision", "back end", "float layers", "merging", "ms", "speed-up"]
+    less = "pruning" if any(point.pruning for point in report.frontier) else "merging"
+    header = ["precision", "back end", "float layers", less, "ms", "speed-up"]
     header += ["agreement", "relative error", "verdict"]
     show_table(header, list(map(row, report.frontier)), "<<><>>>><")
     show()

@@ -81,6 +81,8 @@ def show_model(manifest: "Manifest") -> None:
         show(f"Merging  {manifest.merging}")
     for place, (name, reuse) in enumerate(manifest.reuse.items()):
         show(f"{'' if place else 'Reuse':8} {name} does {reuse.work:.0%} of the work: {reuse}")
+    if manifest.pruning:
+        show(f"Pruned   to {manifest.pruning}")
     if rewrites := [f"{name} ({count})" for name, count in manifest.rewrites.items() if count]:
         explain(f"Rewrites: {', '.join(rewrites)}.")
     show()

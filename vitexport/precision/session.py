@@ -135,6 +135,8 @@ def round_fp16(model: ir.Model) -> None:
         if value.dtype == FP16:
             value.const_value = ir.Tensor(np.asarray(constant(value), np.float32), name=value.name)
             value.type = ir.TensorType(FP32)
+    for value in model.graph.inputs:  # Token reuse's state, which was rounded as it was made.
+        value.type = ir.TensorType(FP32) if value.dtype == FP16 else value.type
     halves = [(node, each) for node in model.graph for each in node.outputs if each.dtype == FP16]
     for node, value in halves:
         value.type = ir.TensorType(FP32)

@@ -53,7 +53,7 @@ def write(
     lossy = [
         (check, worst)
         for check, worst in zip(verdicts.checks, verdicts.worst, strict=True)
-        if not (check.streaming or check.form) and (check.precision != "fp32" or bundle.manifest.merging)
+        if not (check.streaming or check.form) and check.variant != bundle.manifest.exact
     ]
     changed = [
         check

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from vitexport.backends.choice import open_pipeline
 from vitexport.backends.cpu import CpuRunner
@@ -30,7 +29,7 @@ from vitexport.bundle import (
 )
 from vitexport.data.stretches import TYPICAL_VIDEOS, Stretches, choose_stretches
 from vitexport.errors import InputError, opt, warn
-from vitexport.precision.session import fold_weight_quantizers, open_session, round_fp16
+from vitexport.precision.session import open_rounding_session
 from vitexport.stages.reuse_files import write_graphs
 from vitexport.tasks import task_of
 from vitexport.verify import checks
@@ -148,7 +147,7 @@ class _Gate:
 
         def open_runner(bundle: Bundle, graph: Graph, spec: RunSpec) -> CpuRunner:
             path = bundle.file(graph.onnx(variant, for_cpu=for_cpu))
-            return CpuRunner(graph, spec, path, None if for_cpu else _rounding_session(path))
+            return CpuRunner(graph, spec, path, None if for_cpu else open_rounding_session(path))
 
         with ExitStack() as cleanup:
             runners = [
@@ -212,12 +211,3 @@ class _Gate:
         drift = drift_between(self._draft, pipeline, rows, wanted)
         ran, reference = checks.RunInfo(pipeline.spec, f"{pipeline.how}, {manner}"), self._graph.onnx(FP32)
         return checks.to_check(ran, f"{reference} on every frame", drift, self._budget.judge_new(drift))
-
-
-def _rounding_session(path: Path) -> object:
-    model = ir.load(path)
-    for each in model.graph.inputs:
-        each.dtype = ir.DataType.FLOAT if each.dtype == ir.DataType.FLOAT16 else each.dtype
-    fold_weight_quantizers(model)
-    round_fp16(model)
-    return open_session(model, optimize=False)

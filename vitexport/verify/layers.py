@@ -56,17 +56,18 @@ def by_layer(bundle: Bundle, specs: list[RunSpec], batches: list[Tensors]) -> li
     found = []
     for spec in lossy:
         file = bundle.file(spec.onnx(graph))
-        sites = _sites(bundle, graph, exact) if spec.variant.is_quantized else {}
         smoothed = made.int8_layers if made and spec.precision == "int8" else ()
-        drifts = attribute(exact, file, spec.precision, sites, smoothed, batches, spec.threads)
+        small = made.cpu_only_layers if made and smoothed and not spec.on_gpu else ()
+        sites = _sites(bundle, graph, exact, bool(small)) if spec.variant.is_quantized else {}
+        drifts = attribute(exact, file, spec.precision, sites, (*smoothed, *small), batches, spec.threads)
         found.append(_with_reasons(drifts, sites, bundle.manifest.keep_float.get(spec.precision, ())))
     return found
 
 
-def _sites(bundle: Bundle, graph: Graph, fp32: ir.Model) -> dict[str, Site]:
+def _sites(bundle: Bundle, graph: Graph, fp32: ir.Model, with_small: bool) -> dict[str, Site]:
     """As they were calibrated, which is before any merging."""
     exact = files.load_fp32(bundle, graph, bundle.manifest.exact) if bundle.manifest.merging else fp32
-    return find_sites(exact)
+    return find_sites(exact, with_small=with_small)
 
 
 def _with_reasons(found: Attribution, sites: dict[str, Site], kept: tuple[str, ...]) -> Attribution:

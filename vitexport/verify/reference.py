@@ -71,7 +71,7 @@ def _exact_backend(bundle: Bundle, size: Size | None) -> Backend:
     try:
         require("onnxruntime", extra="cpu")
     except MachineError as error:
-        if bundle.manifest.merging or not find_gpu():
+        if bundle.manifest.exact != FP32 or not find_gpu():
             raise
         if not has_engine(bundle, FP32, size):
             raise MachineError(
