@@ -159,20 +159,21 @@ def _race(
     for name, row in rows.items():
         by_clip = ", ".join(f"{rows[fastest].seconds[clip] / it:.1f}" for clip, it in row.seconds.items())
         show(name, seconds[name], by_clip, fmean(row.work or [1]), row.outputs)
-    whole = "vitexport INT8, on every frame"
     for name, row in rows.items():
-        if row.reuses and (step := round(seconds[whole] / seconds[name])) > 1:
-            held = [_skipping(rows[whole].model, clip, step) for clip in frames]
-            show(f"INT8 on one frame in {step}", seconds[whole] / step, "", 1 / step, held)
+        if row.reuses:
+            whole = f"vitexport {(precision := row.model.precision.upper())}, on every frame"
+            part = min(seconds[name] / seconds[whole], 1)
+            held = [_skipping(row.model, clip, part) for clip in frames]
+            show(f"{precision}, skipping frames at the same cost", seconds[name], "", part, held)
     print(f"The clips are {', '.join(each.name for each in frames)}.")
     return {row.budget: seconds[fastest] / seconds[name] for name, row in rows.items() if row.budget}
 
 
-def _skipping(model: Predictor, clip: Path, step: int) -> np.ndarray:
-    """For each frame that is compared, the outputs of the last one that ran."""
+def _skipping(model: Predictor, clip: Path, part: float) -> np.ndarray:
+    """For each frame that is compared, the outputs of the last one that ran, if that `part` of them do."""
     reader, rows = model.configure().reader, []
     for number, frame in enumerate(reader.frames(clip)):
-        if number % step == 0:
+        if number * part // 1 > (number - 1) * part // 1:
             last = frame
         if number % _EVERY == 0:
             pixels = last.pixels(reader.preprocessing, reader.fast)

@@ -36,9 +36,7 @@ def plain_export(module: torch.nn.Module, target: Path, size: tuple[int, int] = 
 
 def quantize_dynamic(plain: Path, target: Path) -> None:
     model = _load(plain)
-    stacks = {
-        each.name for each in model.graph.initializer if len(each.dims) > 2
-    }  # Its kernel fails on these.
+    stacks = {each.name for each in model.graph.initializer if len(each.dims) > 2}  # It fails on these.
     quantization.quantize_dynamic(
         model,
         target,

@@ -66,15 +66,16 @@ class OpenVinoRunner(Runner):
     def _infer_in_place(self, feeds: Feeds) -> dict[str, Any]:
         """It works on our own arrays, so the state is not copied in and out."""
         shared = partial(require("openvino", extra="openvino").Tensor, shared_memory=True)
+        inputs = {name: np.require(np.asarray(each), None, ["C", "W"]) for name, each in feeds.items()}
         outputs = {
-            each.name: np.asarray(feeds[each.updates])
-            if each.updates in feeds
-            else np.empty(each.shape, each.dtype)
-            for each in self.graph.outputs
+            it.name: inputs[it.updates]
+            if it.updates and it.updates in inputs
+            else np.empty(it.shape, it.dtype)
+            for it in self.graph.outputs
         }
         with self._lock:
-            for name, values in (*feeds.items(), *outputs.items()):
-                self._request.set_tensor(name, shared(np.require(values, requirements="CW")))
+            for name, values in (inputs | outputs).items():
+                self._request.set_tensor(name, shared(values))
             self._request.start_async()
             self._request.wait()
         return outputs
