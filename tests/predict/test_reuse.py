@@ -145,7 +145,8 @@ def test_the_commands_show_the_work(reuse_bundle, reuse_videos, cli):
 
     assert (found := work())[0] == 1 and 0 < np.mean(found) < 0.6
     assert set(work("--no-reuse")) == {None}
-    assert "Reuse    fp32.onnx does " in cli("info", reuse_bundle.path).out
+    shown = cli("info", reuse_bundle.path).out
+    assert "Reuse    fp32.onnx does " in shown and "Its mean cosine is " in shown
 
 
 def test_bench_times_a_video_with_and_without_it(reuse_bundle, reuse_videos, cli, monkeypatch):
@@ -235,6 +236,12 @@ def test_a_model_that_cannot_be_rewritten_skips_unchanged_frames(segmenter, reus
         found = list(loaded.stream(iter(scenes.crossing(5, 6))))
         assert [each.work for each in found] == [1, 1, 1, 1, 0, 1]
         assert np.array_equal(found[4].mask, loaded.predict(scenes.crossing(5, 6)[4]).mask)
+
+
+def test_a_threshold_that_no_frame_has_tried_is_not_taken(segmenter, tmp_path):
+    cuts = scenes.write(tmp_path / "cuts.mp4", list(map(scenes.room, range(16))))
+    made = with_reuse(segmenter, tmp_path / "copy", cuts).manifest.reuse["fp32.onnx"]
+    assert (made.work, made.threshold) == (1, 1)
 
 
 def test_vivits_spatial_encoder(exported_once, tmp_path):

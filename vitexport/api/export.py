@@ -1,7 +1,7 @@
 """`vitexport.export`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import KW_ONLY, dataclass, fields
 from functools import wraps
 from inspect import signature
@@ -286,7 +286,9 @@ def export(options: ExportOptions) -> Bundle:
             if options.reuse:
                 require_reusable(manifest)
             if options.int8 or options.fp8 or (images and (merging or options.precisions())):
-                data = calibration_data(images, manifest.preprocessing, batches[0])
+                # FP16 only takes ranges from reuse's videos, so it does not matter that they are few.
+                with extras.quiet() if options.reuse and options.precisions() == ["fp16"] else nullcontext():
+                    data = calibration_data(images, manifest.preprocessing, batches[0])
             manifest = manifest.model_copy(update={"opset": opset}).after(step)
             return stack.enter_context(creating(folder, manifest))
 

@@ -51,6 +51,8 @@ LEVELS: tuple[Level, ...] = (
 """Thresholds with their margins, the safest first. Past the last, an object that anyone sees is no change."""
 _NOTIONAL_PATCH = 16
 """For a model that has no patches, and only skips frames."""
+_MOST_WORK = 0.95
+"""With more, nearly every frame ran whole, and a pass says nothing about the threshold."""
 _TRIES_BEFORE_DOUBT = 2
 """After so many failures, it is asked whether the precision alone misses the budget."""
 
@@ -128,6 +130,8 @@ class _Gate:
         with self._opened(variant, for_cpu, write_graphs(draft, name, skipping)) as (pipeline, graphs):
             levels = self._search(pipeline, graphs, levels) if for_cpu else levels
             settings, check = self._hold(pipeline, graphs, levels)
+            if check.passed and settings.work > _MOST_WORK and len(levels) > 1:
+                settings, check = self._hold(pipeline, graphs, levels[:1])
         if variant == FP32:
             checks.enforce(check, f"Lower {opt.min_agreement}, or leave out {opt.reuse}.")
             if settings.refusal:
