@@ -232,6 +232,23 @@ def test_bfloat16_that_is_wrong_in_the_final_file_gives_way(clock, tune, monkeyp
     assert not report.bundle.manifest.quantization.bfloat16
 
 
+def test_a_merging_graph_that_bfloat16_cannot_compile_is_tried_without(clock, tune, monkeypatch):
+    if not openvino.has_bfloat16():
+        pytest.skip("This CPU has no bfloat16.")
+    compile_model = openvino.compile_model
+
+    def refusing(module, path, threads, bfloat16=False):
+        if bfloat16 and nodes(files.load(path), "TopK"):
+            raise RuntimeError("No such kernel")
+        return compile_model(module, path, threads, bfloat16)
+
+    monkeypatch.setattr(openvino, "compile_model", refusing)
+    clock.update(bfloat16=0.5)
+    with pytest.warns(VitexportWarning, match="Bfloat16 is left out"):
+        report = tune(backend="openvino", min_agreement=0.9)
+    assert {each.bfloat16 for each in report.tried if each.merge_schedule} == {False}
+
+
 def test_small_layers_are_int8_for_the_cpu_alone(clock, tune, monkeypatch):
     monkeypatch.setattr(tuner, "is_worth_its_error", lambda *_: True)
     monkeypatch.setattr(tuner, "ranked", lambda points: sorted(points, key=lambda it: -it.cpu_only_layers))

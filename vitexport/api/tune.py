@@ -38,6 +38,7 @@ from vitexport.stages.conversion import Conversion, HeldOut
 from vitexport.stages.frontier import WORTHWHILE, Point, frontier
 from vitexport.stages.precision import add_precision
 from vitexport.stages.race import race_engines, race_on_cpu
+from vitexport.tasks import task_of
 from vitexport.verify.gates import Budget, require_reachable
 from vitexport.verify.reference import torch_model_of
 
@@ -149,7 +150,7 @@ def tune(
 
         data = read_calibration(base, Path(calib))
         held_out = HeldOut(base, data, min_agreement)
-        is_detector = base.manifest.task == "detect"
+        is_detector = task_of(base.manifest).can_be_pruned
         pruner = (
             _pruner(base, None if source else ExportOptions(model, **options))
             if is_detector and prune

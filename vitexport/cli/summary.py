@@ -81,9 +81,8 @@ def show_model(manifest: "Manifest") -> None:
         show(f"Merging  {manifest.merging}")
     for place, (name, reuse) in enumerate(manifest.reuse.items()):
         show(f"{'' if place else 'Reuse':8} {name} does {reuse.work:.0%} of the work: {reuse}")
-    if manifest.task == "embed" and (
-        cosines := [it.check.cosine for it in manifest.reuse.values() if it.check]
-    ):
+    cosines = [each.check.cosine for each in manifest.reuse.values() if each.check]
+    if cosines and task_of(manifest).agreement(None).has_many_ties:
         show(f"         Its mean cosine is {min(cosines):.4f}. Its agreement is low where frames nearly tie.")
     if manifest.pruning:
         show(f"Pruned   to {manifest.pruning}")

@@ -247,7 +247,11 @@ class Tuner(Closable):
             changed = (
                 replace(start, merging=less) if isinstance(less, Merging) else replace(start, pruning=less)
             )
-            return _fastest(self._try(changed, integers, [_Runtime.of(whole)])).passed
+            # OpenVINO cannot compile every such graph in bfloat16.
+            tries = (
+                self._try(changed, integers, [it]) for it in (_Runtime.of(whole), _Runtime(whole.backend))
+            )
+            return _fastest(next(filter(None, tries))).passed
 
         largest_passing(holds, len(ladder))
 

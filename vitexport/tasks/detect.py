@@ -37,7 +37,7 @@ _RANKED = ("labels", "boxes", "scores")
 class Detect(Task):
     needs = "logits of shape (batch, queries, classes) and boxes of shape (batch, queries, 4)"
     telling_names = "box|^dets$"
-    needs_settings = is_spatial = finds_objects = chooses_classes = True
+    needs_settings = is_spatial = finds_objects = chooses_classes = can_be_pruned = True
     measure = "of the boxes are the same"
     needs_varied_outputs = False  # Most queries find nothing in any image.
     settings, truth = ("scores", "box_format"), "boxes"

@@ -32,7 +32,7 @@ class Instances(Detect):
         "logits of shape (batch, queries, classes) and masks of shape (batch, queries, height, width), "
         "with or without boxes"
     )
-    telling_names = "mask"
+    telling_names, can_be_pruned = "mask", False
     measure = "of the masks are the same"
     truth = "instances"  # type: ignore[assignment]
     columns = (*Detect.columns, "area")  # type: ignore[assignment]

@@ -55,6 +55,8 @@ class Task(ABC):
     chooses_classes = False
     """Whether its result is some of its classes, of which a user may keep fewer."""
     can_be_drawn = True
+    can_be_pruned = False
+    """Whether `tune` may try it on a smaller image, and with fewer decoder layers and queries."""
     truth: Literal["classes", "groups", "boxes", "masks", "instances", "keypoints"] | None = None
     """What labelled data holds for it. Groups are classes that the model need not know."""
     suffix: str | None = None
